@@ -1,0 +1,93 @@
+"""Embed sentences with a pretrained model, graphed, and check the embeddings against eager.
+
+    python examples/embed.py [hub name or folder]
+
+Needs `transformers`. Runs in fp16 on a GPU; without one it rehearses on the CPU.
+"""
+
+import argparse
+import sys
+
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+import graphreplay as gr
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE = 3
+PADDED_LENGTH = 32
+TOLERANCES = {torch.float16: 5e-3, torch.float32: 1e-5}
+SENTENCES = [
+    "The cat fell asleep on the warm windowsill.",
+    "Interest rates rose for the third time this year.",
+    "Whisk the eggs before you add the flour.",
+    "Our train leaves from platform nine at noon.",
+    "The goalkeeper saved a penalty in the last minute.",
+    "Heavy rain is expected along the coast tonight.",
+    "She practises the violin for two hours every morning.",
+    "The program crashed because it ran out of memory.",
+    "Astronomers found a planet orbiting a nearby star.",
+    "A kitten is napping in the sun.",
+    "The central bank made borrowing more expensive again.",
+    "Beat the yolks, then fold in the dry ingredients.",
+    "The express departs from the station at twelve.",
+    "A late spot kick was stopped, and the match ended in a draw.",
+    "Storms will reach the shore this evening.",
+    "He rehearses on the cello daily.",
+    "A leak used up all the RAM and killed the process.",
+    "The telescope revealed a new world beyond the solar system.",
+]
+
+
+def load(name, device="cpu", dtype=torch.float32):
+    return AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name, dtype=dtype).to(device).eval()
+
+
+def tokenize_in_batches(tokenizer, device):
+    # Padding to one length gives every batch the same signature, so one graph serves them all.
+    options = {"padding": "max_length", "max_length": PADDED_LENGTH, "truncation": True, "return_tensors": "pt"}
+    starts = range(0, len(SENTENCES), BATCH_SIZE)
+    return [tokenizer(SENTENCES[start : start + BATCH_SIZE], **options).to(device) for start in starts]
+
+
+def print_closest_pairs(embeddings):
+    half = len(SENTENCES) // 2
+    scores, matches = (embeddings[:half] @ embeddings[half:].T).max(dim=1)
+    for sentence, score, match in zip(SENTENCES[:half], scores.tolist(), matches.tolist(), strict=True):
+        print(f"{score:.2f}  {sentence}  ~  {SENTENCES[half + match]}")
+
+
+def main(model_name):
+    on_gpu = torch.cuda.is_available() and gr.is_supported()
+    device, dtype, backend = ("cuda", torch.float16, "cuda") if on_gpu else ("cpu", torch.float32, "rehearsal")
+    print(f"Embedding with {model_name} in {dtype}, on the {backend} backend.\n")
+    tokenizer, model = load(model_name, device, dtype)
+
+    def embed(batch):
+        tokens = model(**batch).last_hidden_state
+        mask = batch["attention_mask"].unsqueeze(-1)
+        mean = (tokens * mask).sum(dim=1) / mask.sum(dim=1)
+        return torch.nn.functional.normalize(mean, dim=-1)
+
+    fast_embed = gr.graphed(embed, backend=backend)
+
+    batches = tokenize_in_batches(tokenizer, device)
+    with torch.no_grad():
+        embeddings = torch.cat([fast_embed(batch) for batch in batches])
+        expected = torch.cat([embed(batch) for batch in batches])
+
+    report = gr.report(fast_embed)
+    difference = (embeddings - expected).abs().max().item()
+    print_closest_pairs(embeddings)
+    print(f"\n{report}\n\nLargest difference from eager: {difference:.1e}")
+    if not difference <= TOLERANCES[dtype]:
+        sys.exit("FAILED: the embeddings differ from eager's.")
+    # The first replay runs on the batch that was captured, so only later ones show that new inputs get through.
+    if report.replays < 2:
+        sys.exit("FAILED: the graph did not replay on new batches; the report says why.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    main(parser.parse_args().model)

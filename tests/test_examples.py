@@ -1,0 +1,49 @@
+"""The examples work, and notice when they do not. GRAPHREPLAY_EMBED_MODEL names a local copy of the model."""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+import graphreplay as gr
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(scope="module")
+def run_embed():
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "embed.py"))
+    model = os.environ.get("GRAPHREPLAY_EMBED_MODEL")
+    if not model:
+        model = example["DEFAULT_MODEL"]
+        try:
+            example["load"](model)
+        except OSError as error:
+            pytest.skip(f"cannot fetch {model}; set GRAPHREPLAY_EMBED_MODEL to a folder that holds it ({error})")
+    return lambda: example["main"](model)
+
+
+def test_embed_replays_and_matches_eager(run_embed, capsys):
+    run_embed()
+    assert "on the warm windowsill.  ~  A kitten is napping" in capsys.readouterr().out
+
+
+def test_embed_fails_when_nothing_replays(run_embed, monkeypatch):
+    graphed = gr.graphed
+    monkeypatch.setattr(gr, "graphed", lambda function, backend: graphed(function, backend="off"))
+    with pytest.raises(SystemExit, match="did not replay"):
+        run_embed()
+
+
+def test_embed_fails_when_results_are_wrong(run_embed, monkeypatch):
+    graphed = gr.graphed
+
+    def graph_with_shuffled_rows(function, backend):
+        return graphed(lambda batch: function(batch).roll(1, 0), backend=backend)
+
+    monkeypatch.setattr(gr, "graphed", graph_with_shuffled_rows)
+    with pytest.raises(SystemExit, match="differ from eager"):
+        run_embed()
