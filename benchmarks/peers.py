@@ -1,0 +1,120 @@
+"""The ways to run a workload. To add one, add an entry to `PEERS`, such as
+
+"unoptimized": Peer(partial(start_graphreplay, optimize=False)),
+"graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, cuda_only=True),
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import graphreplay as gr
+from benchmarks.workloads import Function
+
+CALLS_TO_FIRST_REPLAY = 3
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A peer that has reached its first replay."""
+
+    call: Function
+    find_fault: Callable[[], str | None] = lambda: None
+    """Says, after the calls, why they were not the replays that they claim to be."""
+    release: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Peer:
+    start: Callable[..., Runner]
+    """`start(function, inputs, device)` wraps the function and makes the calls up to its first replay."""
+    compile: Callable[[Function], Function] | None = None
+    """A slow step before `start`, which all workers take at the same time."""
+    cuda_only: bool = False
+    requires: str | None = None
+
+
+def make_first_calls(function, inputs):
+    for x in inputs[:CALLS_TO_FIRST_REPLAY]:
+        function(x)
+
+
+def start_eager(function, inputs, device):
+    make_first_calls(function, inputs)
+    return Runner(function)
+
+
+def start_by_hand(function, inputs, device):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function(inputs[0])
+        function(inputs[1])
+    torch.cuda.current_stream().wait_stream(stream)
+
+    static_input = inputs[2].clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        static_output = function(static_input)
+
+    def call(x):
+        static_input.copy_(x)
+        graph.replay()
+        return static_output.clone()
+
+    call(inputs[2])
+    return Runner(call)
+
+
+def start_tensordict(function, inputs, device):
+    from tensordict.nn import CudaGraphModule
+    from tensordict.utils import logger
+
+    # It logs every capture, which would break up the table.
+    logger.setLevel(logging.WARNING)
+    module = CudaGraphModule(function)
+    make_first_calls(module, inputs)
+    return Runner(module)
+
+
+def start_reduce_overhead(compiled, inputs, device):
+    """Its results are not cloned, which favours it: each call overwrites the last one's."""
+    make_first_calls(compiled, inputs)
+
+    def find_fault():
+        from torch._dynamo.utils import counters
+
+        return "torch.compile skipped its CUDA graphs" if counters["inductor"]["cudagraph_skips"] else None
+
+    return Runner(compiled, find_fault)
+
+
+def start_graphreplay(function, inputs, device, **options):
+    fast = gr.graphed(function, backend=device.graphreplay_backend, **options)
+    make_first_calls(fast, inputs)
+    if not gr.report(fast).replays:
+        # State that has not settled earns one more warm-up call, and the first replay's time must include it.
+        fast(inputs[CALLS_TO_FIRST_REPLAY])
+
+    def find_fault():
+        report = gr.report(fast)
+        if report.captures == 1 and report.replays and report.eager_calls <= CALLS_TO_FIRST_REPLAY:
+            return None
+        counts = f"{report.captures} captures, {report.replays} replays, {report.eager_calls} eager calls"
+        return " ".join([f"did not replay one graph throughout ({counts}).", *(r.message for r in report.reasons)])
+
+    return Runner(fast, find_fault, release=partial(gr.release, fast))
+
+
+PEERS = {
+    "eager": Peer(start_eager),
+    "by-hand": Peer(start_by_hand, cuda_only=True),
+    "tensordict": Peer(start_tensordict, cuda_only=True, requires="tensordict"),
+    "reduce-overhead": Peer(
+        start_reduce_overhead, compile=partial(torch.compile, mode="reduce-overhead"), cuda_only=True
+    ),
+    "graphreplay": Peer(start_graphreplay),
+}

@@ -1,0 +1,119 @@
+"""One workload's process: what runs in it, and the supervisor's handle on it."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+
+import torch
+
+from benchmarks.devices import DEVICES
+from benchmarks.measurement import Measurement, describe_exception
+
+EXIT_SECONDS = 5
+
+
+class Channel:
+    """The worker's end of the pipe. A message is a kind, a peer or `None`, and a payload."""
+
+    def __init__(self, connection):
+        self.connection = connection
+
+    def begin_step(self, peer, step):
+        self.connection.send(("step", peer, step))
+
+    def record(self, peer, **figures):
+        self.connection.send(("figures", peer, figures))
+
+    def describe_machine(self, facts):
+        self.connection.send(("machine", None, facts))
+
+    def give_up(self, reason):
+        self.connection.send(("failed", None, reason))
+
+    def sleep_until_told(self):
+        self.connection.send(("asleep", None, None))
+        self.connection.recv()
+
+
+def work(connection, workload, peers, device, threads):
+    # The supervisor ends a hung worker with SIGTERM; this prints where it hung.
+    faulthandler.register(signal.SIGTERM, chain=True)
+    faulthandler.enable()
+    torch.set_num_threads(threads)
+    # Twice the fair share, because the small workloads finish compiling early.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(2 * threads))
+    channel = Channel(connection)
+    try:
+        channel.describe_machine(DEVICES[device].describe())
+        measurement = Measurement(workload, peers, device, channel)
+        measurement.prepare()
+        channel.sleep_until_told()
+        measurement.run()
+        # Tearing down a CUDA context would disturb the next worker's timings, so all workers exit at the end.
+        with contextlib.suppress(EOFError):
+            channel.sleep_until_told()
+    except Exception as error:
+        traceback.print_exc()
+        channel.give_up(describe_exception(error))
+
+
+class Worker:
+    """The supervisor's end. `busy` is true until the worker falls asleep or fails."""
+
+    def __init__(self, workload, peers, device, threads, results):
+        self.workload, self.peers, self.results = workload, peers, results
+        self.peer, self.step = None, "build the workload"
+        self.busy, self.failure = True, None
+        # A fresh interpreter, because CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn")
+        self.connection, far_end = context.Pipe()
+        self.process = context.Process(target=work, args=(far_end, workload, peers, device, threads))
+        self.process.start()
+        far_end.close()
+        self.last_heard = time.monotonic()
+
+    def wake(self):
+        self.busy, self.last_heard = True, time.monotonic()
+        # If it died in its sleep, `receive` finds out.
+        with contextlib.suppress(OSError):
+            self.connection.send("measure")
+
+    def receive(self):
+        try:
+            kind, peer, payload = self.connection.recv()
+        except (EOFError, OSError):
+            self.process.join(EXIT_SECONDS)
+            self.fail(f"the worker died with exit status {self.process.exitcode}")
+            return
+        self.last_heard = time.monotonic()
+        match kind:
+            case "step":
+                self.peer, self.step = peer, payload
+            case "figures":
+                self.results.record(self.workload, peer, **payload)
+            case "machine":
+                self.results.environment.update(payload)
+            case "failed":
+                self.fail(payload)
+            case "asleep":
+                self.peer, self.step, self.busy = None, "sleep", False
+
+    def time_out(self, seconds):
+        self.process.terminate()
+        self.fail(f"no progress for {seconds:g} s")
+
+    def fail(self, reason):
+        self.busy, self.failure = False, f"{reason} (step: {self.step})"
+        self.join()
+
+    def dismiss(self):
+        self.connection.close()
+
+    def join(self):
+        self.process.join(EXIT_SECONDS)
+        self.process.kill()
+        self.process.join(EXIT_SECONDS)
