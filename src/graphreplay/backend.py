@@ -1,0 +1,143 @@
+"""What the decorator asks of a backend. Arrays are opaque to the decorator."""
+
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
+from typing import Any, Protocol, TypeVar
+
+from graphreplay.reasons import Reason
+
+T = TypeVar("T")
+
+# Addresses of machine words, in stages: a stage may be read only while the words of those before it are unchanged.
+Words = Sequence[Sequence[int]]
+
+
+class Retry(BaseException):
+    """The capture met something that it could have prepared for. Another, given these hints, will be."""
+
+    def __init__(self, hints: Any) -> None:
+        self.hints = hints
+
+
+def watched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Run the user's code from within a tracer, whose own frames the observer skips."""
+    return function(*args, **kwargs)
+
+
+class Tracer(Protocol):
+    """Sees the device work of one call, between `__enter__` and `__exit__`."""
+
+    refusal: Reason | None
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: Any) -> None: ...
+
+    def before_builtin(self, builtin: Any) -> None:
+        """The body is about to call a C function. May raise Refusal."""
+
+    def after_builtin(self, builtin: Any) -> None: ...
+
+    def expect_foreign_code(self) -> None:
+        """The body can reach code that launches kernels by itself."""
+
+    def idleness(self, arrays: Sequence[Any]) -> Reason | None:
+        """After the call, given the arrays that it could reach: a reason if it left the device alone."""
+
+
+class Trial(Tracer, Protocol):
+    """Traces a plain call so that its device effects can be listed and undone."""
+
+    def written(self) -> list[Any]:
+        """The arrays, older than the call, that it wrote."""
+
+    def undo(self) -> None: ...
+
+
+class Program(Protocol):
+    """A captured call."""
+
+    nodes: int
+    picky: bool  # whether `accepts` can say no
+
+    def accepts(self, arrays: Sequence[Any]) -> bool:
+        """Whether these inputs overlap each other, and outside memory, as the captured ones did."""
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]: ...
+
+
+class Recording(Tracer, Protocol):
+    """A capture. Its device work takes no effect until the program runs."""
+
+    stand_ins: list[Any]
+
+    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
+        """`lasting` says which outputs must survive the next call; `reached` lists the guarded arrays."""
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        """The kind and message for an error that capturing caused, or None if it may be the body's own."""
+
+
+class Workspace(Protocol):
+    """The memory that one function's graphs share."""
+
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+        """Arrays at the `pinned` positions are used in place. `hints` is a finished `Backend.tracer()`, or None."""
+
+
+class Arrays(Protocol):
+    """A framework's arrays, and its other types."""
+
+    array_types: tuple[type, ...]
+    constant_types: tuple[type, ...]
+    # Modules whose objects and globals are the framework's own bookkeeping.
+    machinery: tuple[str, ...]
+    # Modules whose code runs once to compile, and has no effect on later calls.
+    compilers: tuple[str, ...]
+    # Code that uses `__dict__` only to reach the attribute that its caller named.
+    attribute_code: frozenset[CodeType]
+
+    def describe(self, array: Any) -> tuple[Any, ...] | None:
+        """The array's part of a signature, or None if it must be treated as state instead of copied."""
+
+    def format(self, description: tuple[Any, ...]) -> dict[str, str]: ...
+
+    def placement(self, array: Any) -> tuple[Any, ...]:
+        """Everything about an outside array that a graph bakes in. It keeps the memory alive."""
+
+    def put_back(self, array: Any, placement: tuple[Any, ...]) -> None: ...
+
+    def words(self, array: Any) -> Words | None:
+        """Words of which one changes whenever the placement does."""
+
+    def linked(self, array: Any) -> tuple[str, ...]:
+        """Attributes outside `__dict__` through which the array leads to others."""
+
+    def understands(self, value: object) -> bool:
+        """Whether this extension object is one whose state the tracer accounts for."""
+
+    def copy(self, array: Any) -> Any: ...
+
+    def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
+
+
+class Backend(Protocol):
+    name: str
+    arrays: Arrays
+    ambient_names: tuple[str, ...]
+
+    def ambient(self) -> tuple[Hashable, ...]:
+        """The global and per-thread settings that decide which kernels run."""
+
+    def obstacle(self) -> Reason | None:
+        """Why nothing can be captured under the present ambient settings."""
+
+    def is_capturing(self) -> bool: ...
+
+    def restore_ambient(self, settings: tuple[Hashable, ...]) -> None: ...
+
+    def tracer(self) -> Tracer: ...
+
+    def trial(self) -> Trial: ...
+
+    def workspace(self) -> Workspace: ...

@@ -1,0 +1,21 @@
+"""Filling and copying device memory."""
+
+from collections.abc import Callable
+
+from graphreplay.driver.api import DriverError, bindings, call
+
+
+def clear(address: int, size: int, stream: int) -> None:
+    call("cuMemsetD8Async", address, 0, size, stream)
+
+
+def copier() -> Callable[[int, int, int, int], None]:
+    """A function of (destination, source, bytes, stream), with every lookup done ahead of the replay path."""
+    memcpy = bindings().cuMemcpyDtoDAsync
+
+    def copy(destination: int, source: int, size: int, stream: int) -> None:
+        (status,) = memcpy(destination, source, size, stream)
+        if status:
+            raise DriverError("cuMemcpyDtoDAsync", status)
+
+    return copy

@@ -1,0 +1,28 @@
+"""Adapters. Each is imported only once the user has imported its framework."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from graphreplay.graph import framework
+
+
+def _torch_framework() -> framework.Framework | None:
+    if sys.modules.get("torch") is None:
+        return None
+    from graphreplay.frameworks.torch import lending
+
+    return lending.framework()
+
+
+framework.finders.append(_torch_framework)
+
+
+def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
+    """A stand-in for `target` whose forward pass is wrapped, or None if it is no framework's module."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(target, torch.nn.Module):
+        return None
+    from graphreplay.frameworks.torch import module
+
+    return module.wrap(target, wrap_forward)

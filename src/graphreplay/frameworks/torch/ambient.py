@@ -1,0 +1,67 @@
+"""The settings, global or per thread, that decide what a PyTorch call does."""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.reasons import Reason, reason_here
+
+
+def _autocast(device_type: str) -> tuple[Any, Any]:
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+
+    def write(value: Any) -> None:
+        torch.set_autocast_enabled(device_type, bool(value))
+        if value:
+            torch.set_autocast_dtype(device_type, value)
+
+    return lambda: enabled(device_type) and dtype(device_type), write
+
+
+class Ambient:
+    def __init__(self, device_type: str) -> None:
+        # A setting without a writer can only be entered and left by a `with` block.
+        settings: dict[str, tuple[Any, Any]] = {
+            "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+            "inference mode": (torch.is_inference_mode_enabled, None),
+            "autocast": _autocast(device_type),
+            "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+            "default device": (private.function_modes, _write_default_device),
+            "dispatch modes": (private.dispatch_mode_count, None),
+            "function transforms": (private.in_function_transform, None),
+            "JIT tracing": (private.is_jit_tracing, None),
+            "forward AD level": (private.forward_ad_level, None),
+            **private.KERNEL_SETTINGS,
+        }
+        if device_type == "cuda":
+            settings |= {"current device": (private.current_device, torch.cuda.set_device)}
+        settings |= private.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private.CPU_KERNEL_SETTINGS
+        self.names = tuple(settings)
+        self._writers = [write for _, write in settings.values()]
+        self._readers = functools.partial(map, operator.call, [read for read, _ in settings.values()])
+
+    def read(self) -> tuple[Hashable, ...]:
+        return tuple(self._readers())
+
+    def restore(self, settings: tuple[Hashable, ...]) -> None:
+        for write, old, new in zip(self._writers, settings, self.read(), strict=True):
+            if old != new and write is not None:
+                write(old)
+
+
+def _write_default_device(modes: tuple[str, ...]) -> None:
+    torch.set_default_device(modes[0] if modes else None)
+
+
+def obstacle() -> Reason | None:
+    if private.in_function_transform() or private.forward_ad_level() >= 0:
+        return reason_here("ambient", "it is called under a torch.func transform or forward-mode AD")
+    if private.is_jit_tracing():
+        return reason_here("ambient", "it is being traced by torch.jit")
+    if private.dispatch_mode_count() or "other" in private.function_modes():
+        return reason_here("ambient", "it is called under a PyTorch mode that expects to see every op")
+    return None

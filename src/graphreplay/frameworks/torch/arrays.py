@@ -1,0 +1,90 @@
+"""Tensors, as the decorator needs to know them."""
+
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Words
+from graphreplay.frameworks.torch import private, tensor_words
+
+_Tensor, _STRIDED = torch.Tensor, torch.strided
+# Results are compared with plain calls, whose kernels may differ in the order of their sums.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+_OPAQUE = ("Event", "ScriptModule", "ScriptObject", "ScriptMethod", "CUDAGraph")
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a storage, an offset, a shape and strides say all about where its values are."""
+    plain = type(tensor).__torch_dispatch__ is _Tensor.__torch_dispatch__
+    return plain and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.is_quantized)
+
+
+def on_storage(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+class TorchArrays:
+    array_types: tuple[type, ...] = (_Tensor,)
+    constant_types: tuple[type, ...] = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    machinery: tuple[str, ...] = (
+        *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._library", "torch._compile"),
+        *("torch._guards", "torch._logging", "torch._subclasses", "torch.utils._config_module", "triton"),
+    )
+    compilers: tuple[str, ...] = ("torch._dynamo.convert_frame", "triton.compiler")
+    attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
+
+    @staticmethod
+    def describe(array: Any) -> tuple[Any, ...] | None:
+        # A copy would lose a subclass, attributes and lazy flags. Parameters are state by their nature.
+        if type(array) is not _Tensor or array.layout is not _STRIDED or array.is_nested or array.is_quantized:
+            return None
+        if array.__dict__ or array.is_conj() or array.is_neg():
+            return None
+        return array.shape, array.stride(), array.dtype, array.device, array.requires_grad
+
+    def format(self, description: tuple[Any, ...]) -> dict[str, str]:
+        shape, *rest = description
+        names = ("shape", "strides", "dtype", "device", "requires_grad")
+        return {
+            name: str(value).removeprefix("torch.") for name, value in zip(names, (tuple(shape), *rest), strict=True)
+        }
+
+    def placement(self, array: Any) -> tuple[Any, ...]:
+        with private.unobserved():
+            if not is_dense(array):
+                return ()
+            storage = array.untyped_storage()
+            return (
+                *(storage, array.dtype, array.storage_offset(), array.shape, array.stride()),
+                *(array.requires_grad, storage.data_ptr()),
+            )
+
+    def put_back(self, array: Any, placement: tuple[Any, ...]) -> None:
+        if placement:
+            array.data = on_storage(*placement[:5])
+            if array.is_leaf:
+                array.requires_grad = placement[5]
+
+    def words(self, array: Any) -> Words | None:
+        with private.unobserved():
+            return tensor_words.words_of(array) if is_dense(array) else None
+
+    def linked(self, array: Any) -> tuple[str, ...]:
+        with private.unobserved():
+            return ("grad",) if array.is_leaf else ()
+
+    def understands(self, value: object) -> bool:
+        cls = type(value)
+        return str(cls.__module__).partition(".")[0] == "torch" and cls.__name__ not in _OPAQUE
+
+    def copy(self, array: Any) -> Any:
+        return array.detach().clone()
+
+    def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None:
+        usual = _TOLERANCES.get(want.dtype, 1e-9 if want.is_floating_point() or want.is_complex() else 0)
+        rtol, atol = usual if rtol is None else rtol, usual if atol is None else atol
+        try:
+            torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+        except AssertionError as error:
+            return " ".join(str(error).split())
+        return None

@@ -1,0 +1,22 @@
+"""The part of a backend that is the same on the GPU and in rehearsal."""
+
+from graphreplay.backend import Arrays
+from graphreplay.frameworks.torch import ambient
+from graphreplay.frameworks.torch.arrays import TorchArrays
+from graphreplay.frameworks.torch.tracing import Tracer, Trial
+
+
+class TorchBackend:
+    arrays: Arrays = TorchArrays()
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        settings = ambient.Ambient(device_type)
+        self.ambient_names, self.ambient, self.restore_ambient = settings.names, settings.read, settings.restore
+        self.obstacle = ambient.obstacle
+
+    def tracer(self) -> Tracer:
+        return Tracer(self._device_type)
+
+    def trial(self) -> Trial:
+        return Trial(self._device_type)

@@ -1,0 +1,82 @@
+"""The CUDA backend for PyTorch."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Program, Recording
+from graphreplay.driver import devices
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.base import TorchBackend
+from graphreplay.frameworks.torch.cuda_recording import CudaRecording
+from graphreplay.frameworks.torch.lending import PrivateMemory
+from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.reasons import refuse
+
+
+@functools.cache
+def missing_gpu() -> str | None:
+    if torch.version.cuda is None:
+        return "this build of PyTorch has no CUDA support"
+    return None if torch.cuda.device_count() else "PyTorch finds no NVIDIA driver or no GPU"
+
+
+def is_in_use() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+class CudaBackend(TorchBackend):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        torch.cuda.init()
+        super().__init__("cuda")
+
+    def is_capturing(self) -> bool:
+        if not _thread.has_context:
+            devices.ensure_context(private.current_device())
+            _thread.has_context = True
+        return private.is_capturing()
+
+    def workspace(self) -> "CudaWorkspace":
+        return CudaWorkspace()
+
+
+class CudaWorkspace:
+    """Only graphs hold the memory, so that it goes with the last of them."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, CaptureLane] = {}
+        self._memory: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
+
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+        known = [hints.device] if hints is not None and hints.device is not None else []
+        found = known or [array.device for array in (*arrays, *reached) if array.is_cuda]
+        device = found[0].index if found else private.current_device()
+        lane = self._lanes.setdefault(device, lane_for(device, private.current_raw_stream(device)))
+        try:
+            part = self._memory.get(device) or self._memory.setdefault(device, PrivateMemory(device))
+            kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
+            return kind(lane, part, arrays, pinned, reached, hints)
+        except torch.OutOfMemoryError:
+            raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
+
+
+class _OtherDeviceRecording(CudaRecording):
+    """For tensors on a device that is not the current one. The current device is part of the signature."""
+
+    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Any:
+        program: Program = super().finish(outputs, lasting, reached)
+        program.run = devices.on_device(self.target.index)(program.run)  # type: ignore[method-assign]
+        return program

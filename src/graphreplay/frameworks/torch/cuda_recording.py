@@ -1,0 +1,308 @@
+"""Capturing a call's PyTorch ops into a CUDA graph."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Retry
+from graphreplay.driver import memory, streams
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.escapes import Escapes
+from graphreplay.frameworks.torch.lending import (
+    PooledDriverRecorder,
+    PrivateMemory,
+    TorchFramework,
+    TorchRecorder,
+    using_stream,
+)
+from graphreplay.frameworks.torch.program import Launchable
+from graphreplay.frameworks.torch.recording import Recording
+from graphreplay.frameworks.torch.spans import Region
+from graphreplay.frameworks.torch.tracing import (
+    Backups,
+    Step,
+    Tracer,
+    called_by_trusted_code,
+    default_generator,
+    is_extension_function,
+)
+from graphreplay.graph.framework import Recorder
+from graphreplay.graph.lane import CaptureLane, Lane
+from graphreplay.graph.session import Executable, Session
+
+_WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
+_STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
+_UPLOADERS = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
+_TURN_SECONDS = 30
+
+# Functions share capture streams, and PyTorch 2.11 its generators' capture state.
+_turn = threading.Lock()
+
+
+@functools.cache
+def _library_memory(device: int) -> PrivateMemory:
+    """Holds the capture streams' cuBLAS workspaces for good: PyTorch frees them while graphs still use them."""
+    return PrivateMemory(device)
+
+
+@functools.cache
+def _random_lane(device: int) -> Lane:
+    """All graphs read a generator's offset from one place on the device."""
+    return Lane(device)
+
+
+class CudaRecording(Recording):
+    def __init__(
+        self,
+        lane: CaptureLane,
+        part: PrivateMemory,
+        arrays: Sequence[torch.Tensor],
+        pinned: set[int],
+        reached: Sequence[torch.Tensor],
+        hints: Tracer | None,
+    ) -> None:
+        super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints)
+        self._lane, self._part = lane, part
+        self._hints = hints or Tracer("cuda")
+        self._hints.uses_libraries |= hints is None
+        self._constants: list[torch.Tensor] = []
+        self._backups = Backups()
+        self._executable: Executable | None = None
+        self._escapes: Escapes
+        self._rejects_default_stream = False
+
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        lane, hints, device = self._lane, self._hints, self._lane.device
+        if not _turn.acquire(timeout=_TURN_SECONDS):
+            self.refuse("capture_failed", "another thread's capture did not end")
+        exits.callback(_turn.release)
+        # A blocking stream turns a stray launch into an error, but would do the same to innocent threads.
+        self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
+        stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
+        if hints.uses_libraries or hints.uses_foreign_code:
+            self._prepare_libraries(stream)
+        if hints.draws or not private.DRIVER_CAN_CAPTURE:
+            # Beginning such a capture resets the offset that those graphs read.
+            shared = _random_lane(device)
+            exits.enter_context(shared.lock)
+            exits.callback(shared.wait)
+            shared.enter(stream)
+            exits.callback(shared.leave, stream)
+            recorder: Recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
+        else:
+            recorder = PooledDriverRecorder(self._part)
+        session = Session(TorchFramework(), recorder, device, stream, "thread_local")
+        exits.push(functools.partial(self._end, session))
+        self._escapes = Escapes(stream)
+
+    def _own_generators(self) -> list[torch.Generator]:
+        default = default_generator(self.target)
+        return [
+            each
+            for each in self._hints.generators
+            if each.device.type == "cuda" and not private.same_generator(each, default)
+        ]
+
+    def _prepare_libraries(self, stream: int) -> None:
+        """cuBLAS sets itself up for each thread and stream on first use, which must not be during capture."""
+        device = self._lane.device
+        with using_stream(device, stream), torch.autocast("cuda", enabled=False), _library_memory(device).allocating():
+            square = torch.empty(16, 16, dtype=torch.float32, device=self.target)
+            torch.mm(square, square)
+            torch.addmm(square[0], square, square)
+
+    def _end(self, session: Session, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error is None and streams.capture_status(session.stream) == "active":
+                self._escapes.count_foreign()
+                self._escapes.check()
+        except BaseException:
+            self._abort(session)
+            raise
+        if error is None:
+            self._executable = session.finish()
+            self._executable.wait = self._lane.wait
+        else:
+            self._abort(session)
+            if "not in capture mode" in str(error) and not self._hints.draws:
+                self._hints.draws = True
+                raise Retry(self._hints)
+
+    def _abort(self, session: Session) -> None:
+        session.abort()
+        if self._backups.tensors:
+            # A kernel that escaped has run for real, on a stream that we do not know.
+            torch.cuda.synchronize(self.target)
+            self._backups.restore()
+
+    @contextlib.contextmanager
+    def _for_real(self) -> Iterator[None]:
+        """Run the block's ops now, outside the graph."""
+        side = self._lane.side_stream
+        with streams.relaxed(), using_stream(self._lane.device, side), private.untraced():
+            yield
+            streams.synchronize(side)
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._for_real():
+            self._constants.append(tensor.to(self.target))
+        return self._constants[-1]
+
+    def _back_up(self, tensor: torch.Tensor) -> None:
+        storage = private.storage_id(tensor)
+        if not (self._rejects_default_stream or storage in self.fresh or storage in self.inputs.members):
+            with self._for_real():
+                self._backups.save(tensor)
+
+    def expect_foreign_code(self) -> None:
+        super().expect_foreign_code()
+        if not self._hints.uses_foreign_code:
+            self._hints.uses_foreign_code = True
+            if hasattr(self, "_escapes"):
+                raise Retry(self._hints)
+
+    def before_builtin(self, builtin: Any) -> None:
+        name = builtin.__name__
+        if name in _WAITS or (
+            name in _STREAM_WAITS and isinstance(builtin.__self__, torch.Stream | torch.Event | torch.cuda.Event)
+        ):
+            self.refuse("host_read", f"it waits for the device with {name.rpartition('_')[2]}()")
+        super().before_builtin(builtin)
+        if is_extension_function(builtin):
+            self.expect_foreign_code()
+            if not self._rejects_default_stream:
+                self._escapes.expect_launch(None, f"it calls the extension function {name}()")
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        super().before_method(tensor, name)
+        if name == "data_ptr" and not called_by_trusted_code():
+            if tensor.device != self.target:
+                self.refuse("cpu_tensor", f"it takes the address of a tensor on {tensor.device}")
+            self.expect_foreign_code()
+            self._back_up(tensor)
+            self._escapes.expect_launch(tensor, "it hands a tensor's address to other code")
+
+    def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
+        if tensor.is_cuda:
+            super().before_host_read(tensor, how)
+        if private.storage_id(tensor) not in self.fresh:
+            self.refuse("cpu_tensor", f"it reads a CPU tensor with {how}, whose values a replay would freeze")
+
+    def record(self, step: Step) -> Any:
+        op, wanted = step.op, step.kwargs.get("device")
+        on_device = [tensor for tensor in step.tensors if tensor.is_cuda]
+        on_host = [tensor for tensor in step.tensors if not tensor.is_cuda]
+        if op.name == "_pin_memory" or step.kwargs.get("pin_memory"):
+            self.refuse("cpu_tensor", "it pins host memory")
+        if op.name != "lift_fresh" and any(private.storage_id(each) not in self.fresh for each in on_host):
+            self.refuse("cpu_tensor", f"{op.name} uses a CPU tensor, whose values a replay would freeze")
+        if not on_device and (wanted is None or wanted.type != "cuda"):
+            # Host tensors made from constants are constants.
+            if op.draws(step.args, step.kwargs):
+                self.refuse("host_random", f"it draws random numbers on the CPU with {op.name}")
+            return step.run()
+
+        self._check_devices(step, on_device)
+        self.refuse_host_dependence(step)
+        if op.draws(step.args, step.kwargs):
+            self._check_generators()
+        if op.is_view:
+            return step.run()
+        if not private.is_capturing():
+            self.refuse("other_stream", f"{op.name} runs on a stream that does not wait for the current one")
+        self._escapes.count_foreign()
+        if op.is_foreign:
+            self.expect_foreign_code()
+            for tensor in step.written:
+                self._back_up(tensor)
+        result = self._with_constants(step).run() if on_host else step.run()
+        if self._escapes.count_own():
+            self._escapes.check(on_device)
+        elif op.is_foreign and any(each.numel() for each in on_device) and (step.written or torch.is_tensor(result)):
+            self.refuse("other_stream", f"no kernel of the custom op {op.name} reached the capturing stream")
+        return result
+
+    def _check_devices(self, step: Step, on_device: list[torch.Tensor]) -> None:
+        op, wanted = step.op, step.kwargs.get("device")
+        if (wanted is not None and wanted.type != "cuda") or not all(each.is_cuda for each in step.written):
+            if op.name in ("_to_copy", "copy_"):
+                self.before_host_read(on_device[0], "a copy to the CPU")
+            self.refuse("cpu_tensor", f"{op.name} makes a CPU tensor from a GPU one")
+        others = {each.device for each in on_device} - {self.target}
+        if (
+            wanted is not None
+            and (torch.cuda.current_device() if wanted.index is None else wanted.index) != self.target.index
+        ):
+            others.add(wanted)
+        if others:
+            self.refuse("several_devices", f"it works on both {self.target} and {others.pop()}")
+
+    def _check_generators(self) -> None:
+        hints = self._hints
+        new = [
+            each for each in self.generators if not any(private.same_generator(each, old) for old in hints.generators)
+        ]
+        if new or not hints.draws:
+            hints.draws = True
+            hints.generators += new
+            raise Retry(hints)
+
+    def _with_constants(self, step: Step) -> Step:
+        """Copying from the host is no graph's business, so such values go to the device once, now."""
+        if step.op.is_masked_fill(step.args, step.kwargs):
+            keep = step.args[2]
+        elif step.op.name in _UPLOADERS or step.op.name == "_to_copy":
+            keep = None
+        else:
+            return step
+
+        def uploaded(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [uploaded(each) for each in value]
+            return self._upload(value) if torch.is_tensor(value) and not value.is_cuda and value is not keep else value
+
+        return step._replace(args=tuple(map(uploaded, step.args)))
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        text = str(error).lower()
+        if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
+            return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
+        if "unjoined" in text:
+            return "other_stream", "it leaves work on another stream that the current one never waits for"
+        if "captur" in text and ("cuda" in text or "stream" in text):
+            return "capture_failed", "CUDA cannot capture what it does: {}"
+        return super().explain(error)
+
+    def has_unseen_writes(self) -> bool:
+        return self._escapes.foreign_nodes > 0
+
+    def made_unseen(self, storages: list[Any]) -> set[int]:
+        segments = torch.cuda.memory_snapshot(self._part.id)
+        pool = Region((each["address"], each["address"] + each["total_size"]) for each in segments)
+        return {private.raw_storage_id(each) for each in storages if pool.touches(each.data_ptr(), each.data_ptr() + 1)}
+
+    def launchable(self) -> Launchable:
+        executable, device, nodes = self._executable, self._lane.device, self._escapes.nodes
+        assert executable is not None
+        if self.device is None and not nodes:
+            self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+        executable.keep_alive += [self._part, self._constants]
+        launch = executable.launch if nodes else lambda stream: None
+        if self._hints.draws:
+            launch = _in_lane(_random_lane(device), launch)
+        current_stream = functools.partial(private.current_raw_stream, device)
+        return Launchable(nodes, self._lane, current_stream, memory.copier(), launch, executable.keep_alive, executable)
+
+
+def _in_lane(lane: Lane, launch: Callable[[int], None]) -> Callable[[int], None]:
+    def ordered_launch(stream: int) -> None:
+        with lane.lock:
+            lane.enter(stream)
+            launch(stream)
+            lane.leave(stream)
+
+    return ordered_launch

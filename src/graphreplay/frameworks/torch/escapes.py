@@ -1,0 +1,43 @@
+"""Noticing kernels that foreign code launches outside the capture, where they run once and never again."""
+
+import sys
+
+import torch
+
+from graphreplay.driver import graphs, streams
+from graphreplay.frameworks.torch import private
+from graphreplay.reasons import Refusal, reason_among, stack_places
+
+
+class Escapes:
+    """Counts the graph's nodes around each op. Code that was handed a tensor must add some of its own."""
+
+    def __init__(self, stream: int) -> None:
+        self._graph = streams.graph_under_capture(stream)
+        self.nodes = 0
+        self.foreign_nodes = 0
+        self._awaited: dict[int | None, tuple[str, list[tuple[str, int]]]] = {}
+
+    def expect_launch(self, tensor: torch.Tensor | None, what: str) -> None:
+        self.count_foreign()
+        storage = None if tensor is None else private.storage_id(tensor)
+        self._awaited.setdefault(storage, (what, stack_places(sys._getframe())))
+
+    def count_foreign(self) -> None:
+        """Call between ops: any node that is new came from other code."""
+        added = self.count_own()
+        if added:
+            self.foreign_nodes += added
+            self._awaited.clear()
+
+    def count_own(self) -> int:
+        before, self.nodes = self.nodes, graphs.node_count(self._graph)
+        return self.nodes - before
+
+    def check(self, tensors: list[torch.Tensor] | None = None) -> None:
+        """Raise if a launch is still awaited on one of these tensors, or with None, on any."""
+        if self._awaited:
+            storages = self._awaited if tensors is None else map(private.storage_id, tensors)
+            for what, places in (self._awaited[storage] for storage in storages if storage in self._awaited):
+                message = f"{what}, but no kernel of that code reached the capturing stream"
+                raise Refusal(reason_among("other_stream", message, places))

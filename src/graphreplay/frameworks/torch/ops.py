@@ -1,0 +1,104 @@
+"""What is known about each PyTorch op."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+
+# Their schemas do not say that they update these arguments while training.
+_STATISTICS = ("running_mean", "running_var")
+# These read device values on the host inside C++, where no mode sees it.
+_HIDDEN_HOST_READS = {
+    *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_eigvals", "linalg_lstsq"),
+    *("normal.Tensor_Tensor", "normal.float_Tensor", "_nested_tensor_from_mask_left_aligned", "linalg_matrix_exp"),
+    *("_nested_tensor_from_mask", "_is_all_true_host", "cholesky", "cholesky_inverse"),
+}
+_INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    argument_names: tuple[str, ...]
+    written: tuple[str, ...]
+    is_view: bool
+    changes_metadata: bool
+    is_composite: bool
+    is_foreign: bool
+    is_simple: bool  # it calls no library that keeps a workspace
+    is_seeded: bool
+    reads_on_host: bool
+    may_size_by_values: bool
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
+        if name in self.argument_names[: len(args)]:
+            return args[self.argument_names.index(name)]
+        return kwargs.get(name, default)
+
+    def writes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        if not self.written:
+            return []
+        training = self.argument("training", args, kwargs, True)
+        names = [name for name in self.written if training or name not in _STATISTICS]
+        return tensors_in([self.argument(name, args, kwargs) for name in names])
+
+    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Attention and recurrent ops are marked as random even with no dropout."""
+        if not self.is_seeded:
+            return False
+        rate = next((name for name in ("dropout_p", "dropout") if name in self.argument_names), None)
+        return rate is None or bool(self.argument(rate, args, kwargs, 0) and self.argument("train", args, kwargs, True))
+
+    def sizes_by_values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.name == "index" or self.name in _INDEX_WRITES:
+            indices = tensors_in(args[1])
+            if not any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+                return False
+            return self.name == "index" or not self.is_masked_fill(args, kwargs)
+        return self.may_size_by_values and self.argument("output_size", args, kwargs) is None
+
+    def is_masked_fill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """`x[mask] = number` needs no count of the mask."""
+        if self.name not in _INDEX_WRITES or self.argument("accumulate", args, kwargs):
+            return False
+        return len(tensors_in(args[1])) == 1 and args[2].numel() == 1 and args[2].is_cpu
+
+
+@functools.cache
+def op_of(overload: Any, device_type: str) -> Op:
+    schema, tags, Tag = private.schema_of(overload), overload.tags, torch.Tag
+    name = schema.name.partition("::")[2]
+    names = tuple(argument.name for argument in schema.arguments)
+    written = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    if "batch_norm" in name and "backward" not in name and "no_" not in name:
+        written += [each for each in _STATISTICS if each in names and each not in written]
+    own_kernels = (device_type.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    hidden_read = not _HIDDEN_HOST_READS.isdisjoint((name, f"{name}.{schema.overload_name}"))
+    return Op(
+        name=name,
+        argument_names=names,
+        written=tuple(written),
+        is_view=overload.is_view or name == "_unsafe_view",
+        changes_metadata=Tag.inplace_view in tags or name in ("resize_", "resize_as_", "set_"),
+        is_composite=private.has_kernel(overload, "CompositeImplicitAutograd")
+        and not any(private.has_kernel(overload, key) for key in own_kernels),
+        is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler"),
+        is_simple=Tag.pointwise in tags or overload.is_view,
+        is_seeded=Tag.nondeterministic_seeded in tags,
+        reads_on_host=Tag.data_dependent_output in tags or hidden_read,
+        may_size_by_values=Tag.dynamic_output_shape in tags,
+    )
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found.extend(tensors_in(value))
+    return found

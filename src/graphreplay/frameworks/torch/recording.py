@@ -1,0 +1,237 @@
+"""What capturing on a GPU and rehearsing on a CPU have in common: the rules, and the way to a program."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.inputs import Inputs
+from graphreplay.frameworks.torch.ops import Op, tensors_in
+from graphreplay.frameworks.torch.outputs import plan_outputs
+from graphreplay.frameworks.torch.program import Launchable, Program
+from graphreplay.frameworks.torch.spans import Region, has_gaps
+from graphreplay.frameworks.torch.tracing import Step, Tracer
+from graphreplay.reasons import Refusal, reason_among, stack_places
+
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_AUTOGRAD_METHODS = ("register_hook", "retain_grad")
+
+
+class _ListCheck(TorchFunctionMode):
+    """`torch.tensor([x[0], x[1]])` reads its items on the host, out of a dispatch mode's sight.
+
+    It is in force only around those calls, because PyTorch leaves its fast paths under any function mode.
+    """
+
+    def __init__(self, recording: "Recording") -> None:
+        self._recording = recording
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        lists = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, list | tuple)]
+        for tensor in tensors_in(lists):
+            self._recording.before_host_read(tensor, f"{function.__name__}() on a list of tensors")
+        return function(*args, **(kwargs or {}))
+
+
+class Recording(Tracer):
+    def __init__(
+        self,
+        device: torch.device,
+        arrays: Sequence[torch.Tensor],
+        pinned: set[int],
+        reached: Sequence[torch.Tensor],
+        hints: Tracer | None,
+    ) -> None:
+        super().__init__(device.type)
+        self.target = device
+        # An input that shares memory with written state cannot be copied.
+        shared = {private.storage_id(each) for each in reached if is_dense(each)}
+        shared &= hints.written_storages if hints else set()
+        pinned = pinned | {index for index, array in enumerate(arrays) if private.storage_id(array) in shared}
+        self.inputs = Inputs(arrays, pinned, device)
+        self.stand_ins = self.inputs.stand_ins
+        # Older memory that ops used: a tensor on it, and where in the code that was.
+        self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
+        self._reached = {private.storage_id(each) for each in reached if is_dense(each)}
+        self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
+        self._list_check: _ListCheck | None = None
+        self._exits = contextlib.ExitStack()
+
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        raise NotImplementedError
+
+    def record(self, step: Step) -> Any:
+        raise NotImplementedError
+
+    def launchable(self) -> Launchable:
+        raise NotImplementedError
+
+    def has_unseen_writes(self) -> bool:
+        """Whether kernels were launched that no op accounts for. They may write anything."""
+        return False
+
+    def made_unseen(self, storages: list[Any]) -> set[int]:
+        """Which of these storages the call allocated without an op."""
+        return set()
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        return (
+            ("out_of_memory", "capturing it ran out of memory") if isinstance(error, torch.OutOfMemoryError) else None
+        )
+
+    def __enter__(self) -> object:
+        with contextlib.ExitStack() as exits:
+            # A cached cast would be read at an address that autocast frees, or be cached without its values.
+            torch.clear_autocast_cache()
+            exits.callback(torch.clear_autocast_cache)
+            self.begin(exits)
+            exits.enter_context(private.visible_literals())
+            super().__enter__()
+            exits.push(super().__exit__)
+            exits.callback(self.after_builtin, None)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.__exit__(*error)
+
+    def refuse(self, kind: str, message: str) -> None:
+        super().refuse(kind, message)
+        assert self.refusal is not None
+        raise Refusal(self.refusal)
+
+    def refuse_tensor(self, op: Op) -> None:
+        self.refuse("unsupported_tensor", f"{op.name} works on a sparse, nested or quantized tensor")
+
+    def before_builtin(self, builtin: Any) -> None:
+        super().before_builtin(builtin)
+        if builtin.__name__ in _CONSTRUCTORS and self._list_check is None and _belongs_to_torch(builtin):
+            self._list_check = _ListCheck(self).__enter__()  # type: ignore[no-untyped-call]
+            self._checked = builtin.__name__
+
+    def after_builtin(self, builtin: Any) -> None:
+        if self._list_check is not None and (builtin is None or builtin.__name__ == self._checked):
+            check, self._list_check = self._list_check, None
+            check.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        super().before_method(tensor, name)
+        if name in ("tolist", "numpy"):
+            self.before_host_read(tensor, f"{name}()")
+        elif name == "storage_offset" and is_dense(tensor) and private.storage_id(tensor) in self.inputs.members:
+            self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
+
+    def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
+        self.refuse("host_read", f"it reads a device value on the host with {how}, which a replay would freeze")
+
+    def execute(self, step: Step) -> Any:
+        op, members = step.op, self.inputs.members
+        if op.name == "lift_fresh":
+            if not step.args[0].untyped_storage().resizable():
+                self._host_memory.add(private.storage_id(step.args[0]))
+            return self.record(step)
+        for tensor in step.tensors:
+            storage = private.storage_id(tensor)
+            if storage not in self.fresh and storage not in members and storage not in self.outside:
+                places = [] if storage in self._reached else stack_places(sys._getframe())
+                self.outside[storage] = tensor, places
+        for tensor in step.written:
+            storage = private.storage_id(tensor)
+            if storage in self._host_memory:
+                self.refuse("host_array", f"{op.name} writes to a host array")
+            if storage not in self.fresh and _reshapes(step, tensor) and not self._is_new_view(tensor):
+                self.refuse(
+                    "tensor_metadata", f"{op.name} changes the shape or storage of a tensor that outlives the call"
+                )
+            if (
+                storage not in self.fresh
+                and torch.is_grad_enabled()
+                and any(each.requires_grad for each in step.tensors)
+            ):
+                self.refuse(
+                    "gradients", f"{op.name} writes a value that needs a gradient to a tensor that outlives the call"
+                )
+        restrides_input = op.name == "as_strided" and private.storage_id(step.args[0]) in members
+        if restrides_input and (
+            has_gaps(step.args[0]) or op.argument("storage_offset", step.args, step.kwargs) is not None
+        ):
+            self.refuse("tensor_metadata", "as_strided may reach beyond an argument's own elements")
+        return self.record(step)
+
+    def _is_new_view(self, tensor: torch.Tensor) -> bool:
+        """Reshaping a temporary view is harmless. If it is not temporary, the checks after the call notice."""
+        return private.is_view(tensor)
+
+    def refuse_host_dependence(self, step: Step) -> None:
+        op = step.op
+        if op.reads_on_host:
+            self.before_host_read(step.tensors[0], "item() or a test of its truth" if "scalar" in op.name else op.name)
+        if op.sizes_by_values(step.args, step.kwargs):
+            self.refuse("dynamic_shape", f"the shape that {op.name} works with depends on the values in a tensor")
+
+    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
+        self._check_outputs(outputs)
+        if self.inputs.were_altered():
+            self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
+        state = [each for each in reached if is_dense(each) and each.device == self.target]
+        # Inputs used in place are guarded by their address.
+        state += [each for each in self.stand_ins if each.device == self.target and not self._is_stand_in(each)]
+        self._check_outside(outputs, {private.storage_id(each) for each in state})
+
+        target, members = self.launchable(), self.inputs.members
+        declared = [each for each in state if private.storage_id(each) in self.written_storages]
+        unseen = self.has_unseen_writes()
+        storages = [each.untyped_storage() for each in state]
+        self.inputs.plan(
+            set(members) if unseen else self.written_storages,
+            Region.of_storages(storages),
+            Region.of_storages([each.untyped_storage() for each in (state if unseen else declared)]),
+        )
+        makers = plan_outputs(outputs, lasting, self.inputs, self.fresh, target.copy)
+        target.keep_alive += [self.inputs, storages, makers, [each.untyped_storage() for each in outputs]]
+        written_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
+        return Program(target, self.inputs, makers, len(outputs), written_inputs, declared)
+
+    def _is_stand_in(self, tensor: torch.Tensor) -> bool:
+        return private.storage_id(tensor) in self.inputs.members
+
+    def _check_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
+        for output in outputs:
+            if output.requires_grad and (output.grad_fn is not None or not private.is_view(output)):
+                self.refuse("gradients", "its result needs gradients")
+            if type(output) is not torch.Tensor or not is_dense(output) or output.is_neg() or vars(output):
+                self.refuse("unsupported_tensor", "it returns or stores a tensor subclass, or a tensor with attributes")
+            if output.device != self.target:
+                self.refuse("cpu_tensor", f"it returns or stores a new tensor on {output.device}")
+            if private.storage_id(output) in self._host_memory:
+                self.refuse("host_array", "it returns or stores a view of a host array")
+
+    def _check_outside(self, outputs: Sequence[torch.Tensor], guarded: set[int]) -> None:
+        used = {private.storage_id(each): (each, stack_places(sys._getframe())) for each in outputs} | self.outside
+        unknown = {
+            storage: use
+            for storage, use in used.items()
+            if storage not in guarded and storage not in self.fresh and storage not in self.inputs.members
+            if use[0].numel()
+        }
+        if unknown:
+            self.fresh |= self.made_unseen([tensor.untyped_storage() for tensor, _ in unknown.values()])
+        for storage, (tensor, places) in unknown.items():
+            if storage not in self.fresh:
+                message = f"it uses a tensor of shape {tuple(tensor.shape)} that is kept where no guard can see it"
+                raise Refusal(reason_among("unreachable_tensor", message, places))
+
+
+def _belongs_to_torch(builtin: Any) -> bool:
+    return builtin.__name__ == "new_tensor" or builtin is getattr(torch, builtin.__name__)
+
+
+def _reshapes(step: Step, tensor: torch.Tensor) -> bool:
+    """An `out=` argument with no elements is about to be resized."""
+    resized = tensor.numel() == 0 and any(tensor is each for each in step.kwargs.values())
+    return step.op.changes_metadata or resized

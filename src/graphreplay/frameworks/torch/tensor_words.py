@@ -1,0 +1,77 @@
+"""Where PyTorch keeps a tensor's address, shape and flags, found by looking at samples."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from graphreplay.backend import Words
+from graphreplay.frameworks.torch import private
+from graphreplay.memory_words import READABLE, WORD, changed_offsets, offset_of, word_at
+
+_TENSOR_BYTES, _STORAGE_BYTES, _AUTOGRAD_BYTES = 176, 64, 208
+_INLINE_DIMENSIONS = 5
+
+
+@dataclass(frozen=True)
+class _Offsets:
+    tensor: int  # in the Python object
+    storage: int
+    rank: int
+    sizes: int
+    strides: int
+    offset: int
+    dtype: int
+    autograd: int
+    data: int  # in the storage
+    requires_grad: int  # in the autograd record
+    grad_fn: int
+
+
+def _first_change(address: int, size: int, change: Callable[[], object]) -> int | None:
+    return next(iter(changed_offsets(address, 2 * WORD, size, change)), None)
+
+
+@functools.cache
+def offsets() -> _Offsets | None:
+    """None unless every field is found."""
+    if not READABLE:
+        return None
+    with torch.inference_mode(False), private.untraced():
+        memory = torch.zeros(9000, dtype=torch.float32, device="cpu")
+        sample, integers = (
+            each.as_strided((7, 11, 13), (701, 53, 2), 29).data for each in (memory, memory.view(torch.int32))
+        )
+        address, storage = private.tensor_address(sample), private.storage_id(sample)
+        found = [offset_of(address, id(sample), 2 * WORD, 4 * WORD)]
+        found += [offset_of(value, address, 2 * WORD, _TENSOR_BYTES) for value in (storage, 3, 7, 701, 29)]
+        found.append(
+            _first_change(private.tensor_address(integers), _TENSOR_BYTES, lambda: setattr(integers, "data", sample))
+        )
+        autograd = _first_change(address, _TENSOR_BYTES, sample.requires_grad_)
+        if autograd is None:
+            return None
+        record, trained = word_at(address + autograd), torch.ones((), device="cpu", requires_grad=True)
+        found += [
+            autograd,
+            next((at for at in range(0, _STORAGE_BYTES, WORD) if word_at(storage + at) == memory.data_ptr()), None),
+            _first_change(record, _AUTOGRAD_BYTES, lambda: sample.requires_grad_(False)),
+            _first_change(record, _AUTOGRAD_BYTES, lambda: sample.add_(trained)),
+        ]
+    known = [offset for offset in found if offset is not None]
+    return _Offsets(*known) if len(known) == len(found) else None
+
+
+def words_of(tensor: torch.Tensor) -> Words | None:
+    """The caller keeps the tensor and its storage alive."""
+    at = offsets()
+    if at is None or tensor.dim() > _INLINE_DIMENSIONS or not tensor.is_leaf:
+        return None
+    address, dimensions = private.tensor_address(tensor), range(0, WORD * tensor.dim(), WORD)
+    fields = [at.storage, at.rank, at.offset, at.dtype, at.autograd]
+    fields += [first + step for first in (at.sizes, at.strides) for step in dimensions]
+    stages = [[id(tensor) + at.tensor, private.storage_id(tensor) + at.data], [address + field for field in fields]]
+    if record := word_at(address + at.autograd):
+        stages.append([record + at.requires_grad, record + at.grad_fn])
+    return stages

@@ -1,0 +1,215 @@
+"""Following a plain call's ops, to learn what a capture of it must prepare for."""
+
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from graphreplay.backend import watched
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
+from graphreplay.reasons import Reason, reason_here
+
+_GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_offset", "get_offset"}
+# These launch on the current stream, and take addresses also to look at their alignment.
+_TRUSTED_PACKAGES = ("torch", "triton", "transformers")
+
+
+class Step(NamedTuple):
+    """One op about to run."""
+
+    overload: Any
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]
+    written: list[torch.Tensor]
+
+    def run(self) -> Any:
+        if self.op.is_foreign:
+            return watched(self.overload, *self.args, **self.kwargs)
+        return self.overload(*self.args, **self.kwargs)
+
+
+class Tracer:
+    """Storages are known by their ids. One is fresh if the call made it."""
+
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
+        self.refusal: Reason | None = None
+        self.device: torch.device | None = None
+        self.fresh: set[int] = set()
+        self.written_storages: set[int] = set()
+        self.draws = False
+        self.generators: list[torch.Generator] = []
+        self.uses_libraries = False
+        self.uses_foreign_code = False
+
+    def __enter__(self) -> object:
+        # Made here and dropped on exit, since it refers back to this tracer.
+        self._mode = private.DispatchMode(self._dispatch)
+        return self._mode.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._mode.__exit__()
+        del self._mode
+
+    def refuse(self, kind: str, message: str) -> None:
+        if self.refusal is None:
+            self.refusal = reason_here(kind, message)
+
+    def expect_foreign_code(self) -> None:
+        self.uses_foreign_code = True
+
+    def idleness(self, arrays: Sequence[Any]) -> Reason | None:
+        if self.device is not None or any(array.device.type == self.device_type for array in arrays):
+            return None
+        return reason_here("no_gpu_work", "it does no GPU work")
+
+    def before_builtin(self, builtin: Any) -> None:
+        owner, name = builtin.__self__, builtin.__name__
+        if issubclass(type(owner), torch.Tensor):
+            self.before_method(owner, name)
+        elif name == "run_backward":
+            self.refuse("gradients", "it runs a backward pass")
+        elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
+            self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
+        elif is_extension_function(builtin):
+            self.uses_foreign_code = True
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        if name == "data_ptr" and not called_by_trusted_code():
+            self.uses_foreign_code = True
+
+    def after_builtin(self, builtin: Any) -> None:
+        pass
+
+    def _dispatch(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(overload, private.OpOverload):
+            self.refuse("capture_failed", f"it calls the higher-order op {overload.name()}")
+            return overload(*args, **kwargs)
+        op = op_of(overload, self.device_type)
+        tensors = tensors_in((*args, *kwargs.values()))
+        if not all(map(is_dense, tensors)):
+            self.refuse_tensor(op)
+            return overload(*args, **kwargs)
+        if op.is_composite:
+            with self._mode:
+                if op.is_foreign:
+                    return watched(private.decompose, overload, *args, **kwargs)
+                return private.decompose(overload, *args, **kwargs)
+
+        step = Step(overload, op, args, kwargs, tensors, op.writes(args, kwargs))
+        self._note(step)
+        result = self.execute(step)
+        outputs = tensors_in([result])
+        if not all(map(is_dense, outputs)):
+            self.refuse_tensor(op)
+            return result
+        given = () if op.name == "lift_fresh" else set(map(private.storage_id, tensors))
+        self.fresh.update(storage for storage in map(private.storage_id, outputs) if storage not in given)
+        if self.device is None:
+            self.device = next(
+                (each.device for each in (*tensors, *outputs) if each.device.type == self.device_type), None
+            )
+        return result
+
+    def refuse_tensor(self, op: Op) -> None:
+        """Only a hint in a plain call: libraries take other paths under capture."""
+
+    def _note(self, step: Step) -> None:
+        op = step.op
+        self.uses_libraries |= not op.is_simple
+        self.uses_foreign_code |= op.is_foreign
+        if not op.changes_metadata:
+            self.written_storages.update(set(map(private.storage_id, step.written)) - self.fresh)
+        if op.draws(step.args, step.kwargs):
+            self.draws = True
+            generator = op.argument("generator", step.args, step.kwargs)
+            if generator is not None and not any(private.same_generator(generator, each) for each in self.generators):
+                self.generators.append(generator)
+
+    def execute(self, step: Step) -> Any:
+        return step.run()
+
+
+def is_extension_function(builtin: Any) -> bool:
+    """Whether it is a pybind11 function from outside PyTorch: the usual way to ship a kernel."""
+    owner = builtin.__self__
+    if type(owner) is ModuleType or not type(owner).__name__.startswith(("PyCapsule", "pybind11")):
+        return False
+    return str(builtin.__module__).partition(".")[0] not in (*_TRUSTED_PACKAGES, "optree")
+
+
+def called_by_trusted_code() -> bool:
+    """For use under the profile hook. Array interfaces hand the address on to anyone."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("graphreplay."):
+        frame = frame.f_back
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _TRUSTED_PACKAGES and frame.f_code.co_name not in ("__cuda_array_interface__", "__dlpack__")
+
+
+class Backups:
+    """Copies of older memory and of generator states, taken before a call first changes them."""
+
+    def __init__(self) -> None:
+        self._memory: dict[int, tuple[Any, Any]] = {}
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def save(self, tensor: torch.Tensor) -> None:
+        key, storage = private.storage_id(tensor), tensor.untyped_storage()
+        if key not in self._memory:
+            self._memory[key] = storage, storage.clone()
+            self.tensors[key] = on_storage(storage, tensor.dtype, 0, (storage.nbytes() // tensor.itemsize,), (1,))
+
+    def save_generator(self, generator: torch.Generator) -> None:
+        if not any(private.same_generator(generator, each) for each, _ in self._generators):
+            self._generators.append((generator, generator.get_state()))
+
+    def save_for(self, step: Step, tracer: Tracer) -> None:
+        for tensor in step.written:
+            if private.storage_id(tensor) not in tracer.fresh and not step.op.changes_metadata:
+                self.save(tensor)
+        if step.op.draws(step.args, step.kwargs):
+            device = torch.device(step.kwargs.get("device") or (step.tensors[0].device if step.tensors else "cpu"))
+            self.save_generator(step.op.argument("generator", step.args, step.kwargs) or default_generator(device))
+
+    def restore(self) -> None:
+        for storage, copy in self._memory.values():
+            if storage.nbytes() == copy.nbytes():
+                storage.copy_(copy)
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+class Trial(Tracer):
+    def __init__(self, device_type: str) -> None:
+        super().__init__(device_type)
+        self._backups = Backups()
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        if name == "data_ptr" and private.storage_id(tensor) not in self.fresh:
+            with private.untraced():
+                self._backups.save(tensor)
+
+    def execute(self, step: Step) -> Any:
+        self._backups.save_for(step, self)
+        return step.run()
+
+    def written(self) -> list[Any]:
+        return list(self._backups.tensors.values())
+
+    def undo(self) -> None:
+        self._backups.restore()

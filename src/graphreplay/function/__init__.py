@@ -1,0 +1,1 @@
+"""The decorator: signatures, guards, effects and reports. Imports no framework."""

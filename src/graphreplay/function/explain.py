@@ -1,0 +1,101 @@
+"""Saying how one signature differs from another, and noticing when they never repeat."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphreplay.backend import Backend
+from graphreplay.function.signature import (
+    METHOD,
+    NUMBER,
+    STATE,
+    argument_names,
+    count_values,
+    describe,
+    differences,
+)
+from graphreplay.function.variants import Function
+from graphreplay.reasons import Reason, reason_here
+
+Facts = dict[str, str]
+
+_SETTING = "the setting "
+# Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
+_SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
+
+
+def facts_of_call(function: Function, key: Any, backend: Backend) -> Facts:
+    tokens, keywords, ambient, user_key = key
+    names = argument_names(function, count_values(tokens) - len(keywords), keywords)
+    facts = describe(tokens, names, backend.arrays)
+    facts.update(
+        (f"{_SETTING}'{name}'", str(value)) for name, value in zip(backend.ambient_names, ambient, strict=True)
+    )
+    facts[f"{_SETTING}key="] = repr(user_key)
+    return facts
+
+
+def summary(facts: Facts) -> str:
+    parts = [
+        f"{path}: {facts[path + ' dtype']} {facts[path + ' shape']}" if text == "an array" else f"{path}={text}"
+        for path, text in facts.items()
+        if not path.startswith(_SETTING) and facts.get(path.rpartition(" ")[0]) != "an array"
+    ]
+    return ", ".join(parts[:8] + ["..."] * (len(parts) > 8)) or "no arguments"
+
+
+def nearest_difference(facts: Facts, others: list[Facts]) -> str:
+    if not others:
+        return ""
+    nearest = min(reversed(others), key=lambda other: len(other.items() ^ facts.items()))
+    return "; ".join(differences(nearest, facts)[:3]) or "its keywords came in another order"
+
+
+class Novelty:
+    """Follows a run of calls that each bring a signature never seen before."""
+
+    def __init__(self) -> None:
+        self.studied: Any = None
+        self._run = self._replays = 0
+        self._previous: Any = None
+        self._latest: Any = None
+        self._reason: Reason | None = None
+        self._crowding: Reason | None = None
+        self.is_certain = False
+
+    def reset(self) -> None:
+        self._run, self.is_certain = 0, False
+
+    def note(self, key: Any, replays: int) -> bool:
+        """Count a new signature. True once the run is long enough to report."""
+        if replays != self._replays:
+            self._replays = replays
+            self.reset()
+        self._run += 1
+        self._previous, self._latest = self._latest, key
+        if self._run < _SUSPICIOUS_RUN:
+            return False
+        if not self.is_certain:
+            changed = [new for old, new in zip(self._previous[0], key[0], strict=False) if old != new]
+            one_off = any(token[0] is NUMBER or token[0] is STATE or token[0] is METHOD for token in changed)
+            self.is_certain = one_off or self._run >= _CERTAIN_RUN
+        return True
+
+    def reason(self, facts: Callable[[Any], Facts]) -> Reason:
+        if self._reason is None:
+            change = nearest_difference(facts(self._latest), [facts(self._previous)])
+            self._reason = reason_here("changing_signature", f"its signature keeps changing: {change}")
+        return self._reason
+
+    def crowding(self, is_full: bool, facts: Callable[[Any], Facts], key: Any) -> Reason:
+        """The reason for when signatures do repeat, but too briefly to pay for their captures."""
+        if self._crowding is None:
+            change = (
+                nearest_difference(facts(key), [facts(self.studied)]) if key != self.studied else "so does its state"
+            )
+            kind, problem = (
+                ("too_many_graphs", "it needs more graphs than max_graphs allows, as its signature keeps changing")
+                if is_full
+                else ("changing_signature", "its signature keeps changing")
+            )
+            self._crowding = reason_here(kind, f"{problem}: {change}")
+        return self._crowding

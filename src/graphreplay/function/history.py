@@ -1,0 +1,162 @@
+"""All that is remembered about one signature, and what is learnt when its state changes."""
+
+from collections import Counter
+from typing import Any
+
+from graphreplay.function.budget import Budget
+from graphreplay.function.shapes import Shape
+from graphreplay.function.signature import ARRAY, Roles, describe, differences
+from graphreplay.function.state.observer import blame
+from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
+from graphreplay.function.variants import Replay, Sighting, Slot, Variant, tokens_of
+from graphreplay.reasons import Reason
+
+_SLOW_CALLS = 16
+_SIGHTINGS_KEPT = 5
+_STRIKES = 3
+
+
+class History:
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
+        self.budget = Budget(_SLOW_CALLS)
+        self.graphs: list[Replay] = []
+        self.sightings: list[Sighting] = []
+        self.latest: Variant | None = None
+        self.replays = 0
+        self.failures = 0
+        self.obstacle: Reason | None = None
+        self.carried: dict[Any, Slot] = {}
+        self.ignored: set[Any] = set()
+        self.cause = ""  # why the latest call fitted no variant
+        self.trouble: Reason | None = None  # the reason to give once the budget is spent
+        self._strikes: Counter[Any] = Counter()
+        self._drift: dict[Any, bool] = {}
+        self._unsettled_calls = 0
+
+    def add_sighting(self, sighting: Sighting) -> None:
+        self.sightings = [sighting, *self.sightings[: _SIGHTINGS_KEPT - 1]]
+        self.latest = sighting
+
+    def matching_sighting(self) -> Sighting | None:
+        for sighting in self.sightings:
+            if sighting.matches():
+                if sighting.refusal is not None:
+                    sighting.guards.speed_up()
+                    self.latest = sighting
+                    self.settled()
+                return sighting
+        return None
+
+    def refuse(self, sighting: Sighting, reason: Reason) -> None:
+        sighting.refusal = self.trouble = reason
+        self.add_sighting(sighting)
+        self.settled()
+
+    def drop(self, graph: Replay) -> None:
+        self.graphs = [other for other in self.graphs if other is not graph]
+        if self.latest is graph:
+            self.latest, self.cause = None, "its earlier graph had been dropped to make room"
+
+    def settled(self) -> None:
+        self._unsettled_calls = 0
+        self._drift = {}
+
+    def learn_from_writes(self, writes: list[Change], variant: Variant, older: set[int]) -> None:
+        """A rebound array is carried from now on. A counter or a growing container will never repeat."""
+        rebound = [change for change in writes if self._can_carry(change)]
+        # Arrays that only trade places come round again, and then need no copies.
+        if any(id(change.new) not in older for change in rebound):
+            for change in rebound:
+                self._carry(change, variant)
+        lasting = [change for change in writes if change.slot not in self.carried]
+        drift = {change.slot: grew for change in lasting if (grew := _direction(change)) is not None}
+        counter = next(
+            (change for change in lasting if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
+        )
+        self._drift = drift
+        if lasting:
+            self._blame(counter or lasting[0], variant, "each call changes state that it depends on")
+        self._unsettled_calls += 1
+        if counter is not None or self._unsettled_calls > _SIGHTINGS_KEPT:
+            self.budget.exhaust()
+
+    def learn_from_miss(self) -> bool:
+        """See what changed since the latest variant. True if a sighting was loosened, and may match now."""
+        variant = self.latest
+        if variant is None:
+            return False
+        changes = variant.guards.changes()
+        if not changes:
+            self.cause = self._explain_slots(variant)
+            self.trouble = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
+            return False
+        self.cause = str(changes[0]) + (f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else "")
+        outside = changes
+        if isinstance(variant, Sighting):
+            outside = [change for change in changes if change.slot not in variant.lead.written]
+        loosened = False
+        for change in outside:
+            # Changing twice in a row is proof enough that it will go on.
+            self._strikes[change.slot] += _STRIKES if self._unsettled_calls else 1
+            if self._strikes[change.slot] >= _STRIKES and self._loosen(change, variant):
+                loosened = True
+            elif change is outside[0]:
+                self._blame(change, variant, "state that it depends on keeps changing")
+        return loosened
+
+    def _loosen(self, change: Change, variant: Variant) -> bool:
+        if variant.is_unread(change):
+            self.ignored.add(change.slot)
+            assert isinstance(change.watch, Contents)
+            change.watch.loose.add(change.key)
+            return True
+        if self._can_carry(change):
+            self._carry(change, variant)
+            return isinstance(variant, Sighting)
+        return False
+
+    def _can_carry(self, change: Change) -> bool:
+        if change.key is WHOLE or change.key in ("__dict__", "__class__"):
+            return False
+        return self._is_data(change.old) and self._is_data(change.new)
+
+    def _is_data(self, value: Any) -> bool:
+        role = self._roles[type(value)]
+        return self._roles.describe(value) is not None if role is ARRAY else type(role) is Shape
+
+    def _carry(self, change: Change, variant: Variant) -> None:
+        assert isinstance(change.watch, Contents)
+        if change.slot not in self.carried:
+            slot = self.carried[change.slot] = Slot(change.watch.place, change.key, change.path)
+            if isinstance(variant, Sighting):
+                change.watch.loose.add(change.key)
+                variant.carry(slot, change.old)
+
+    def _blame(self, change: Change, variant: Variant, summary: str) -> None:
+        self.trouble = blame("changing_state", f"{summary}: {change}", change.path, variant.codes)
+
+    def _explain_slots(self, variant: Variant) -> str:
+        slots: list[Slot] = []
+        before: list[Any] = []
+        if isinstance(variant, Replay):
+            slots, before = list(variant.slots), variant.slot_tokens
+        elif isinstance(variant, Sighting):
+            slots = [slot for slot, tokens in variant.carried if tokens]
+            before = [token for _, tokens in variant.carried for token in tokens or ()]
+        after = tokens_of(tuple(slot.get() for slot in slots), self._roles)
+        if after is not None:
+            names, arrays = [spell(slot.path) for slot in slots], self._roles.arrays
+            found = differences(describe(before, names, arrays), describe(after[1:], names, arrays))
+            if found:
+                return found[0]
+        return "its arguments share memory, with each other or with its state, in a new way"
+
+
+def _direction(change: Change) -> bool | None:
+    """Whether a number or a container grew; None for any other change."""
+    if change.key is WHOLE and change.old is not None:
+        return None if len(change.old) == len(change.new) else len(change.new) > len(change.old)
+    if type(change.old) in (int, float) and type(change.new) in (int, float):
+        return bool(change.new > change.old)
+    return None

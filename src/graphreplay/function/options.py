@@ -1,0 +1,41 @@
+"""The decorator's options, checked when it is applied."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from graphreplay.errors import InputError
+
+BACKENDS = ("auto", "cuda", "rehearsal", "off")
+
+
+@dataclass(frozen=True)
+class Options:
+    warmup: int = 2
+    strict: bool = False
+    max_graphs: int = 64
+    key: Callable[..., Hashable] | None = None
+    outputs: str = "fresh"
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        rules = {
+            "warmup": (type(self.warmup) is int and self.warmup >= 0, "a whole number, 0 or more"),
+            "strict": (type(self.strict) is bool, "True or False"),
+            "max_graphs": (type(self.max_graphs) is int and self.max_graphs >= 1, "a whole number, 1 or more"),
+            "key": (self.key is None or callable(self.key), "a function of the call's arguments, or None"),
+            "outputs": (self.outputs in ("fresh", "borrowed"), "'fresh' or 'borrowed'"),
+            "backend": (self.backend in BACKENDS, f"one of {BACKENDS}"),
+        }
+        for name, (valid, expected) in rules.items():
+            if not valid:
+                raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+        self.chosen_backend()
+
+    def chosen_backend(self) -> str:
+        if self.backend != "auto":
+            return self.backend
+        name = os.environ.get("GRAPHREPLAY_BACKEND") or "auto"
+        if name not in BACKENDS:
+            raise InputError(f"GRAPHREPLAY_BACKEND must be one of {BACKENDS}, not {name!r}.")
+        return name

@@ -1,0 +1,123 @@
+"""Copying arguments for a capture, and remaking a call's results and writes on each replay."""
+
+from collections.abc import Callable, Container, Sequence
+from types import MethodType, ModuleType
+from typing import Any, NoReturn
+
+from graphreplay.function.shapes import Shape, shape_of
+from graphreplay.function.signature import (
+    ARRAY,
+    CONSTANT,
+    EXTENSION,
+    MAX_DEPTH,
+    MAX_LEAVES,
+    NUMBER,
+    Roles,
+    hides_extensions,
+)
+from graphreplay.reasons import refuse
+
+# Makes one value from the caller's objects, the program's outputs, and the objects made so far in this replay.
+Builder = Callable[[Sequence[Any], Sequence[Any], dict[int, Any]], Any]
+
+
+class Tripwire:
+    """Takes the place of an argument that is not in the signature, and stops a capture that uses it."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, hidden: object) -> None:
+        self.name = type(hidden).__name__
+
+    def _trip(self, *args: Any) -> NoReturn:
+        name = object.__getattribute__(self, "name")
+        raise refuse("host_array", f"it uses the {name} inside a mapping argument, whose contents no guard can see")
+
+    __getattribute__ = __bool__ = __len__ = __iter__ = __getitem__ = __float__ = __index__ = _trip
+    __eq__ = __hash__ = __repr__ = _trip
+
+
+def substitute(value: Any, roles: Roles, copies: dict[int, Any], in_mapping: bool = False) -> Any:
+    """Copy the containers in `value`. `copies` gives replacements by id, and receives the mutable copies."""
+    if id(value) in copies:
+        return copies[id(value)]
+    shape = roles[type(value)]
+    if type(shape) is not Shape:
+        return Tripwire(value) if shape is EXTENSION and in_mapping else value
+    layout, children = shape.split(value)
+    in_mapping = in_mapping or hides_extensions(shape)
+    copy = shape.make(layout, [substitute(child, roles, copies, in_mapping) for child in children])
+    if shape.mutable:
+        copies[id(value)] = copy
+    return copy
+
+
+class Blueprint:
+    """Turns values that a capture produced into builders, and collects the arrays that these need."""
+
+    def __init__(self, roles: Roles, arguments: Sequence[Any], older: Container[int]) -> None:
+        self._roles = roles
+        self._older = older
+        self._builders = {id(value): _argument(position) for position, value in enumerate(arguments)}
+        self._seen: list[Any] = []  # held, so that their ids stay theirs
+        self.outputs: list[Any] = []
+
+    def builder(self, value: Any, depth: int = 0) -> Builder:
+        known = self._builders.get(id(value))
+        if known is not None:
+            return known
+        if self._is_fixed(value):
+            return lambda arguments, outputs, made: value
+        self._seen.append(value)
+        if depth > MAX_DEPTH or len(self._seen) > MAX_LEAVES:
+            raise refuse("limit", f"its result is over {MAX_DEPTH} deep or holds over {MAX_LEAVES:,} values")
+        if self._roles[type(value)] is ARRAY:
+            position = len(self.outputs)
+            self.outputs.append(value)
+            build = self._builders[id(value)] = lambda arguments, outputs, made: outputs[position]
+            return build
+        if type(value) is MethodType and self._is_fixed(value.__func__):
+            function, owner = value.__func__, self.builder(value.__self__, depth + 1)
+            return lambda *sources: MethodType(function, owner(*sources))
+        return self._composite(value, depth)
+
+    def _is_fixed(self, value: Any) -> bool:
+        cls = type(value)
+        role = self._roles[cls]
+        if role is CONSTANT or role is NUMBER or id(value) in self._older:
+            return True
+        return cls is object or issubclass(cls, type | ModuleType)
+
+    def _composite(self, value: Any, depth: int) -> Builder:
+        shape = None if type(value) is Tripwire else shape_of(type(value))
+        if shape is None:
+            raise refuse("result", f"it returns or stores a {type(value).__name__}, which cannot be made anew")
+        layout, children = shape.split(value)
+        self.check_keys(layout.keys or ())
+        parts: list[Builder] = []
+        identity = id(value)
+
+        def build(arguments: Sequence[Any], outputs: Sequence[Any], made: dict[int, Any]) -> Any:
+            if identity in made:
+                return made[identity]
+            if shape.mutable:
+                result = made[identity] = shape.blank(layout)
+                shape.fill(result, layout, [part(arguments, outputs, made) for part in parts])
+                return result
+            return made.setdefault(identity, shape.make(layout, [part(arguments, outputs, made) for part in parts]))
+
+        # Registered before its parts, which may lead back to it.
+        self._builders[identity] = build
+        parts.extend(self.builder(child, depth + 1) for child in children)
+        return build
+
+    def check_keys(self, keys: Sequence[Any]) -> None:
+        for key in keys:
+            if type(key) in (tuple, frozenset):
+                self.check_keys(tuple(key))
+            elif not self._is_fixed(key):
+                raise refuse("result", f"it uses a new {type(key).__name__} as a key or a member of a set")
+
+
+def _argument(position: int) -> Builder:
+    return lambda arguments, outputs, made: arguments[position]

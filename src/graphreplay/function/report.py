@@ -1,0 +1,85 @@
+"""What happened to a graphed function's calls."""
+
+import dataclasses
+import logging
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.errors import CaptureError, FallbackWarning
+from graphreplay.reasons import Reason
+
+log = logging.getLogger("graphreplay")
+
+_MAX_REASONS = 100
+
+
+@dataclass(frozen=True)
+class GraphSummary:
+    """One live graph. `cause` says how its call differed from the nearest earlier graph's."""
+
+    number: int
+    signature: str
+    cause: str
+    nodes: int
+    replays: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A graphed function's record so far. The capturing call counts as a replay."""
+
+    name: str
+    backend: str
+    captures: int
+    replays: int
+    eager_calls: int
+    reasons: list[Reason]
+    graphs: list[GraphSummary]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.name}() on {self.backend}: "
+            f"{self.captures} captured, {self.replays} replayed, {self.eager_calls} run plainly"
+        ]
+        for graph in self.graphs:
+            lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
+            if graph.cause:
+                lines.append(f"    captured because {graph.cause}")
+        lines.extend(f"  {reason}" for reason in self.reasons)
+        return "\n".join(lines)
+
+
+class Journal:
+    """The counts and reasons behind a Report."""
+
+    def __init__(self, name: str, strict: bool) -> None:
+        self.name, self._strict = name, strict
+        self.captures = self.replays = self.eager_calls = 0
+        self.reasons: dict[tuple[str, str, int], Reason] = {}
+        self._announced: set[tuple[str, str, int]] = set()
+
+    def note(self, reason: Reason) -> Reason:
+        """Put the reason in the report, once for each kind and place."""
+        key = reason.kind, reason.file, reason.line
+        known = self.reasons.get(key)
+        if known is None:
+            known = dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
+            if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
+                log.info("%s", known)
+        return known
+
+    def announce(self, reason: Reason) -> None:
+        """Warn once, or under `strict` raise every time."""
+        key = reason.kind, reason.file, reason.line
+        if key in self._announced:
+            return
+        noted = self.note(reason)
+        if self._strict:
+            message = f"{self.name}() cannot be graphed because {reason.message}"
+            raise CaptureError(str(dataclasses.replace(reason, message=message)))
+        self._announced.add(key)
+        warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)

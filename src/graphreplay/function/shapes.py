@@ -1,0 +1,184 @@
+"""Taking containers and plain objects apart, and putting them together without running their code."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import pathlib
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from types import EllipsisType, MappingProxyType, MemberDescriptorType, NoneType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _Missing(enum.Enum):
+    MISSING = "nothing"
+
+
+MISSING = _Missing.MISSING
+
+EXACT_TYPES = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
+# Equality is too coarse for these (0.0 and -0.0) or too fine (NaN), so they are compared by their text.
+INEXACT_TYPES = (float, complex, decimal.Decimal, np.number)
+_VALUE_TYPES = (
+    range,
+    enum.Enum,
+    fractions.Fraction,
+    pathlib.PurePath,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    np.generic,
+    np.dtype,
+)
+_BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
+_IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
+
+
+def is_constant_type(cls: type) -> bool:
+    return cls in EXACT_TYPES or (issubclass(cls, INEXACT_TYPES + _VALUE_TYPES) and cls is not np.void)
+
+
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    }
+
+
+def own_dict(value: object) -> dict[str, Any] | None:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return attributes if isinstance(attributes, dict) else None
+
+
+class Layout(NamedTuple):
+    """All of a container but its children: the values of its items, then those of its attributes."""
+
+    length: int
+    keys: tuple[Any, ...] | None
+    key_types: tuple[type, ...] | None  # 1, 1.0 and True are equal keys
+    attributes: tuple[str, ...]
+    setting: Any  # a deque's maxlen, a defaultdict's factory
+
+    def labels(self) -> list[str]:
+        keys = range(self.length) if self.keys is None else self.keys[: self.length]
+        return [f"[{key!r}]" for key in keys] + [f".{name}" for name in self.attributes]
+
+
+class Shape:
+    """How instances of one class come apart."""
+
+    def __init__(self, cls: type, base: Any) -> None:
+        self.cls: Any = cls
+        self._base = base
+        self._has_dict = cls.__dictoffset__ != 0 and cls is not OrderedDict
+        self._slots = slots_of(cls)
+        self.mutable = base not in _IMMUTABLE_BASES
+        self.is_mapping = issubclass(cls, Mapping)
+        # Arguments of other classes are state: they are guarded, not copied.
+        self.is_container = base not in (object, SimpleNamespace) or self.is_mapping or dataclasses.is_dataclass(cls)
+
+    def split(self, value: Any) -> tuple[Layout, list[Any]]:
+        base, keys, setting = self._base, None, None
+        if base in (tuple, list, deque):
+            children = list(base.__iter__(value))
+            setting = value.maxlen if base is deque else None
+        elif base in (dict, OrderedDict, defaultdict, MappingProxyType):
+            keys, children = tuple(base.keys(value)), list(base.values(value))
+            setting = value.default_factory if base is defaultdict else None
+        elif base in (set, frozenset):
+            keys, children = tuple(base.__iter__(value)), []
+        else:
+            children = [value.start, value.stop, value.step] if base is slice else []
+        length = len(children)
+        attributes = self._attributes(value) if self._has_dict or self._slots else {}
+        children.extend(attributes.values())
+        return Layout(length, keys, keys and tuple(map(type, keys)), tuple(attributes), setting), children
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        attributes = dict(own_dict(value) or ())
+        for name, member in self._slots.items():
+            try:
+                attributes[name] = member.__get__(value)
+            except AttributeError:
+                continue
+        return attributes
+
+    def blank(self, layout: Layout) -> Any:
+        """An empty instance of a mutable class. It can be referred to before it is filled."""
+        value = self._base.__new__(self.cls)
+        if self._base in (deque, defaultdict):
+            self._base.__init__(value, *([(), layout.setting] if self._base is deque else [layout.setting]))
+        return value
+
+    def fill(self, value: Any, layout: Layout, children: Sequence[Any]) -> None:
+        """Replace all that a mutable instance holds."""
+        base = self._base
+        if base in (list, deque):
+            base.clear(value)
+            base.extend(value, children[: layout.length])
+        elif base is set:
+            set.clear(value)
+            set.update(value, layout.keys or ())
+        elif layout.keys is not None:
+            base.clear(value)
+            for key, child in zip(layout.keys, children, strict=False):
+                base.__setitem__(value, key, child)
+        if self._has_dict or self._slots:
+            self._set_attributes(value, dict(zip(layout.attributes, children[layout.length :], strict=True)))
+
+    def _set_attributes(self, value: Any, attributes: dict[str, Any]) -> None:
+        for name, member in self._slots.items():
+            # Setting first makes the deletion safe whether or not the slot was filled.
+            member.__set__(value, attributes.get(name))
+            if attributes.pop(name, MISSING) is MISSING:
+                member.__delete__(value)
+        held = own_dict(value)
+        if held is not None:
+            held.clear()
+            held.update(attributes)
+
+    def make(self, layout: Layout, children: Sequence[Any]) -> Any:
+        base, items = self._base, children[: layout.length]
+        if self.mutable:
+            value = self.blank(layout)
+            self.fill(value, layout, children)
+            return value
+        if base is slice:
+            return slice(*items)
+        if base is MappingProxyType:
+            return MappingProxyType(dict(zip(layout.keys or (), items, strict=True)))
+        if hasattr(self.cls, "n_sequence_fields"):
+            return self.cls(items)
+        value = base.__new__(self.cls, layout.keys if base is frozenset else items)
+        if layout.attributes:
+            self._set_attributes(value, dict(zip(layout.attributes, children[layout.length :], strict=True)))
+        return value
+
+
+def shape_of(cls: Any) -> Shape | None:
+    """None for a class whose instances hold more than Python can see, or do something as they die."""
+    return _shape_of(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape_of(cls: Any) -> Shape | None:
+    if hasattr(cls, "__del__"):
+        return None
+    base: Any = next((base for base in _BASES if issubclass(cls, base)), object)
+    if base not in (slice, MappingProxyType) and not hasattr(cls, "n_sequence_fields"):
+        try:
+            base.__new__(cls)
+        except TypeError:
+            return None
+    return Shape(cls, base)

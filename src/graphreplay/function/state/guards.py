@@ -1,0 +1,166 @@
+"""Checking, before each replay, that all watched state is as the capture found it."""
+
+import ctypes
+import functools
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphreplay.backend import Words
+from graphreplay.function.state.watches import Change, Contents, Variables, Watch
+from graphreplay.memory_words import WORD
+
+_chain = itertools.chain.from_iterable
+
+
+@functools.cache
+def _memory() -> Any:
+    """The address space as an array of words, starting at the second, since no buffer may start at zero."""
+    everything: Any = (ctypes.c_char * (1 << 60)).from_address(WORD)
+    return np.frombuffer(everything, np.uint64)
+
+
+class _Stage:
+    """Words that are read in one gather."""
+
+    def __init__(self, addresses: list[int], owners: list[Watch]) -> None:
+        self.owners = owners
+        self.indices = np.array(addresses, np.int64) // WORD - 1
+        self.read = functools.partial(_memory().take, self.indices)
+        self.expected: bytes = self.read().tobytes()
+
+
+class _Dicts:
+    """Compares many dicts in a few passes, for Python versions whose dicts have no usable version."""
+
+    def __init__(self, watches: list[Contents]) -> None:
+        self.watches = watches
+        self._dicts = [watch.place.holder for watch in watches]
+        self._lengths = list(map(len, self._dicts))
+        self._filled = [each for each in self._dicts if each]
+        self._keys = list(_chain(self._filled))
+        self._values = list(_chain(map(dict.values, self._filled)))
+
+    def unchanged(self) -> bool:
+        try:
+            return (
+                list(map(len, self._dicts)) == self._lengths
+                and all(map(operator.is_, _chain(map(dict.values, self._filled)), self._values))
+                and all(map(operator.is_, _chain(self._filled), self._keys))
+            )
+        except RuntimeError:  # another thread resized one
+            return False
+
+
+class Guards:
+    """The watches decide. Unchanged words only spare asking them: they were read just before all last held.
+
+    The owner serializes calls.
+    """
+
+    def __init__(self, watches: Sequence[Watch], quick: bool) -> None:
+        self.watches = watches
+        self._still_fails: Callable[[], bool] | None = None
+        self._quick = quick
+        self._restless: set[Watch] = set()  # their words change for no reason that matters
+        self._armed = False
+        self._stages: list[_Stage] = []
+        self._dicts: _Dicts | None = None
+        self._direct: Sequence[Watch] = watches
+
+    def hold(self) -> bool:
+        # What failed last time usually fails again, which makes a miss cheap.
+        if self._still_fails is not None:
+            if self._still_fails():
+                return False
+            self._still_fails = None
+        if not self._armed:
+            return self._arm()
+        for stage in self._stages:
+            now = stage.read().tobytes()
+            if now != stage.expected and not self._forgive(stage, now):
+                return self._still_fails is None and self._arm()
+        if self._dicts is not None and not self._dicts.unchanged():
+            return self._arm()
+        return self._all_hold(self._direct)
+
+    def changes(self) -> list[Change]:
+        return [
+            change
+            for watch in self.watches
+            if not watch.holds()
+            for change in watch.changes()
+            if not (isinstance(watch, Contents) and change.key in watch.loose)
+        ]
+
+    def speed_up(self) -> None:
+        """Worth it once the guards are known to be checked often."""
+        if not self._quick:
+            self._quick, self._armed = True, False
+
+    def _all_hold(self, watches: Sequence[Watch]) -> bool:
+        for watch in watches:
+            if not watch.holds():
+                self._still_fails = watch.witness()
+                return False
+        return True
+
+    def _forgive(self, stage: _Stage, now: bytes) -> bool:
+        """Accept new words if their watches still hold. False with no failed watch asks for arming anew."""
+        moved = np.flatnonzero(np.frombuffer(now, np.uint64) != np.frombuffer(stage.expected, np.uint64))
+        suspects = list(dict.fromkeys(stage.owners[index] for index in moved.tolist()))
+        if not self._all_hold(suspects):
+            return False
+        # A new pointer cannot be trusted: its object is not held, so another may come to have its address.
+        restless = [watch for watch in suspects if not watch.versioned or isinstance(watch, Variables)]
+        self._restless.update(restless)
+        stage.expected = now
+        return not restless
+
+    def _arm(self) -> bool:
+        self._armed = False
+        if not self._all_hold(self.watches):
+            return False
+        if not self._quick:
+            return True
+        located: dict[Watch, Words] = {}
+        dicts: list[Contents] = []
+        direct: list[Watch] = []
+        for watch in self.watches:
+            steady = watch not in self._restless and not (isinstance(watch, Contents) and watch.loose)
+            found = watch.words() if steady and _is_exact(watch) else None
+            if found is not None:
+                located[watch] = found
+            elif steady and type(watch) is Contents and type(watch.place.holder) in (dict, OrderedDict):
+                dicts.append(watch)
+            else:
+                direct.append(watch)
+        self._stages = _stages_of(located)
+        self._dicts = _Dicts(dicts) if dicts else None
+        self._direct = direct
+        # Asked again, in case another thread changed something before its words were read.
+        self._armed = self._all_hold(self.watches)
+        return self._armed
+
+
+def _is_exact(watch: Watch) -> bool:
+    """Whether its pointers lead to the very objects that the watch holds, not just to equal ones."""
+    if not isinstance(watch, Contents) or watch.versioned:
+        return True
+    return all(map(operator.is_, watch.place.read().values(), watch.expected.values()))
+
+
+def _stages_of(located: dict[Watch, Words]) -> list[_Stage]:
+    stages = []
+    for depth in range(max(map(len, located.values()), default=0)):
+        pairs = sorted(
+            ((address, watch) for watch, found in located.items() if depth < len(found) for address in found[depth]),
+            key=operator.itemgetter(0),
+        )
+        if pairs:
+            stages.append(_Stage([address for address, _ in pairs], [watch for _, watch in pairs]))
+    return stages

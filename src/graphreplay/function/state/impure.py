@@ -1,0 +1,53 @@
+"""C functions whose results or effects a replay would lose."""
+
+import datetime
+import functools
+import io
+from types import ModuleType
+from typing import Any
+
+from graphreplay.function.state.words import IMMUTABLE_TYPE
+
+_CLOCK = ("clock", "it reads the clock")
+_RANDOM = ("host_random", "it draws a random number on the host")
+_IO = ("io", "it does input or output")
+_THREADS = ("io", "it hands work to another thread")
+
+_MODULES = {
+    "time": _CLOCK,
+    "_random": _RANDOM,
+    "_uuid": _RANDOM,
+    "_queue": _THREADS,
+    **dict.fromkeys(("posix", "nt", "io", "_io", "_socket", "socket", "_ssl", "select", "mmap", "fcntl"), _IO),
+    **dict.fromkeys(("sqlite3", "_sqlite3", "_csv", "_posixsubprocess", "_multiprocessing", "syslog"), _IO),
+}
+_FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
+    **dict.fromkeys([("builtins", "print"), ("builtins", "input"), ("builtins", "breakpoint")], _IO),
+    **dict.fromkeys([("posix", "urandom"), ("nt", "urandom"), ("posix", "getrandom")], _RANDOM),
+    **dict.fromkeys([("_thread", "start_new_thread"), ("_thread", "start_joinable_thread")], _THREADS),
+    **dict.fromkeys([(module, name) for module in ("posix", "nt") for name in ("fspath", "_path_normpath")]),
+    **dict.fromkeys([(module, name) for module in ("posix", "nt") for name in ("getpid", "cpu_count")]),
+    **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
+    ("time", "sleep"): ("clock", "it waits for time to pass"),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods_of(cls: type) -> tuple[str, str] | None:
+    if issubclass(cls, io.IOBase):
+        return _IO
+    native = (base for base in cls.__mro__ if base.__flags__ & IMMUTABLE_TYPE or base.__module__ == "_random")
+    return next((_MODULES[base.__module__] for base in native if base.__module__ in _MODULES), None)
+
+
+def impurity(builtin: Any) -> tuple[str, str] | None:
+    """The kind and message of the reason that calling this function gives, if it gives one."""
+    owner, name = builtin.__self__, builtin.__name__
+    cls: Any = type(owner)
+    if cls is ModuleType:
+        found = _FUNCTIONS.get((owner.__name__, name), _MODULES.get(owner.__name__))
+    elif name in ("now", "utcnow", "today") and isinstance(owner, type) and issubclass(owner, datetime.date):
+        found = _CLOCK
+    else:
+        found = _methods_of(cls)
+    return found and (found[0], f"{found[1]} with {name}()")

@@ -1,0 +1,185 @@
+"""Runs a call under a profile hook, which tells the walk what code runs and catches host effects."""
+
+import inspect
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from types import CodeType, FrameType, MemberDescriptorType
+from typing import Any
+
+from graphreplay.backend import Arrays, Tracer, watched
+from graphreplay.function.shapes import MISSING
+from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.impure import impurity
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import Path
+from graphreplay.reasons import Origin, Reason, Refusal, origin_of_file, reason_among, reason_at, stack_places
+
+# What these do happens once per process, not once per call.
+_ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
+_LOG = logging.Logger._log.__code__
+_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
+_WATCHED = watched.__code__
+
+
+class _Thread(threading.local):
+    observing = False
+
+
+this_thread = _Thread()
+
+
+def can_observe() -> bool:
+    """False under a profiler written in C that could not be put back afterwards."""
+    profiler = sys.getprofile()
+    return profiler is None or callable(profiler) or hasattr(profiler, "enable")
+
+
+class Observer:
+    """With `stop`, the first thing that a replay could not repeat raises Refusal before it happens."""
+
+    def __init__(self, walk: Walk, tracer: Tracer, arrays: Arrays, stop: bool) -> None:
+        self._walk, self._tracer, self._arrays, self._stop = walk, tracer, arrays, stop
+        self.refusal: Reason | None = None
+        self.other_threads = threading.active_count() > 1
+        self._inert: set[tuple[int, int]] = set()  # code that needs no further attention
+        self._held: list[CodeType] = []
+        # Frames at which observation was switched off or on again, innermost last.
+        self._switches: list[FrameType] = []
+        self._switch: FrameType | None = None
+        self._muted = False
+        self._previous: Any = None
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._take_problems(None)
+        previous = sys.getprofile()
+        self._previous = previous if callable(previous) else None
+        this_thread.observing = True
+        try:
+            with self._tracer:
+                sys.setprofile(self._chained_hook if self._previous else self._hook)
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    sys.setprofile(self._previous)
+        finally:
+            this_thread.observing = False
+            self._switches.clear()
+            self._switch = None
+            self.other_threads |= threading.active_count() > 1
+            if previous is not self._previous:
+                previous.enable()  # type: ignore[union-attr]
+
+    def _chained_hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        if arg is not sys.setprofile:
+            self._previous(frame, event, arg)
+        self._hook(frame, event, arg)
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "return":
+            if frame is self._switch:
+                self._switches.pop()
+                self._switch = self._switches[-1] if self._switches else None
+                self._muted = not self._muted
+        elif self._muted:
+            if event == "call" and frame.f_code is _WATCHED:
+                self._flip(frame)
+        elif event == "call":
+            if (id(frame.f_code), id(frame.f_globals)) not in self._inert:
+                self._on_call(frame)
+        elif event == "c_call":
+            self._on_builtin(frame, arg)
+        else:
+            self._tracer.after_builtin(arg)
+
+    def _flip(self, frame: FrameType) -> None:
+        self._switches.append(frame)
+        self._switch = frame
+        self._muted = not self._muted
+
+    def _on_call(self, frame: FrameType) -> None:
+        code, walk = frame.f_code, self._walk
+        key = id(code), id(frame.f_globals)
+        origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
+        tracing = origin is Origin.OURS and code.co_name.startswith("__torch_")
+        if tracing or module in _ONE_TIME_MODULES or module.startswith(self._arrays.compilers):
+            self._flip(frame)
+            return
+        if origin is Origin.OURS or module.startswith(self._arrays.machinery):
+            self._inert.add(key)
+            self._held.append(code)
+            return
+        if key not in walk.ran:
+            walk.enter(code, frame.f_globals)
+        if code is _LOG:
+            self._refuse("io", "it writes a log message", frame)
+        elif code is _LOG_LEVEL:
+            walk.add(frame.f_locals["self"], "logger")
+        elif facts_of(code).reflects and code not in self._arrays.attribute_code:
+            self._open_subjects(frame, origin)
+        else:
+            self._inert.add(key)
+        self._take_problems(frame)
+
+    def _open_subjects(self, frame: FrameType, origin: Origin) -> None:
+        facts, variables, walk = facts_of(frame.f_code), frame.f_locals, self._walk
+        subjects = [_resolve(chain, variables, frame.f_globals) for chain in facts.subjects]
+        if facts.unknown_subjects or any(subject is MISSING for subject in subjects):
+            if origin is Origin.USER:
+                walk.open_all()
+            subjects.extend(variables.values())
+        for subject in subjects:
+            walk.open(subject)
+        walk.name([value for value in variables.values() if type(value) is str and value.isidentifier()])
+
+    def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
+        found = impurity(builtin)
+        if found is None and builtin is warnings.warn and origin_of_file(frame.f_code.co_filename) is Origin.USER:
+            found = "io", "it issues a warning"
+        if found is None:
+            self._tracer.before_builtin(builtin)
+        elif not str(frame.f_globals.get("__name__")).startswith(self._arrays.machinery):
+            self._refuse(*found, frame)
+
+    def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
+        if self.refusal is None:
+            self.refusal = reason_among(kind, message, stack_places(frame))
+        if self._stop:
+            raise Refusal(self.refusal)
+
+    def _take_problems(self, frame: FrameType | None) -> None:
+        walk = self._walk
+        if walk.launches_kernels:
+            self._tracer.expect_foreign_code()
+        if walk.problems and self.refusal is None:
+            self.refusal = blame(*walk.problems[0], walk.codes, frame)
+        if self.refusal is not None and self._stop:
+            raise Refusal(self.refusal)
+
+
+def _resolve(chain: tuple[str, ...], variables: dict[str, Any], module: dict[str, Any]) -> Any:
+    """Evaluate `variable.attribute...` without running any code. MISSING if that would take some."""
+    value = variables.get(chain[0], module.get(chain[0], MISSING))
+    for name in chain[1:]:
+        owner, value = value, inspect.getattr_static(value, name, MISSING)
+        if type(value) is MemberDescriptorType:
+            value = getattr(owner, name, MISSING)
+        elif hasattr(type(value), "__get__"):
+            return MISSING
+    return value
+
+
+def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:
+    """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
+    codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
+    while isinstance(path, tuple):
+        path, _, name = path
+        if isinstance(name, str):
+            stores = [(code, facts_of(code).stores) for code in codes]
+            for code, lines in stores + [(code, facts_of(code).lines) for code in codes]:
+                if name in lines:
+                    return reason_at(kind, message, code.co_filename, lines[name])
+    definitions = [(code.co_filename, facts_of(code).lines.get(path, code.co_firstlineno)) for code in codes[:1]]
+    return reason_among(kind, message, definitions or stack_places(frame or sys._getframe()))

@@ -1,0 +1,276 @@
+"""Places that hold state, behind one interface: read all of it, read a key, write a key."""
+
+import contextvars
+import gc
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType
+from typing import Any
+
+from graphreplay.backend import Words
+from graphreplay.function.shapes import MISSING, own_dict, slots_of
+from graphreplay.function.state import words
+from graphreplay.memory_words import WORD, word_at
+
+_LONGEST_LIST_BY_WORDS = 4096
+
+
+def reference(value: object) -> Callable[[], Any]:
+    """A weak reference where the object allows one."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _at(holder: object, *offsets: int | None) -> Words | None:
+    found = [id(holder) + offset for offset in offsets if offset is not None]
+    return [found] if len(found) == len(offsets) else None
+
+
+class Place:
+    label = "{}.{}"
+    by_name = True  # its keys are attribute or variable names
+    ordered = False
+    versioned = False  # its words count changes, rather than point at the contents
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.identity = (type(self), id(holder))
+
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def get(self, key: Any) -> Any:
+        return self.read().get(key, MISSING)
+
+    def put(self, key: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def replace(self, contents: dict[Any, Any]) -> None:
+        """Only ordered places need this: the others are changed key by key."""
+        raise NotImplementedError
+
+    def words(self) -> Words | None:
+        return None
+
+
+class Attributes(Place):
+    """An instance's dict."""
+
+    versioned = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict(dict.items(self.holder))
+
+    def get(self, key: Any) -> Any:
+        return dict.get(self.holder, key, MISSING)
+
+    def put(self, key: Any, value: Any) -> None:
+        base: Any = OrderedDict if isinstance(self.holder, OrderedDict) else dict
+        if value is not MISSING:
+            base.__setitem__(self.holder, key, value)
+        elif dict.__contains__(self.holder, key):
+            base.__delitem__(self.holder, key)
+
+    def words(self) -> Words | None:
+        return _at(self.holder, words.dict_version())
+
+
+class Entries(Attributes):
+    label = "{}[{!r}]"
+    by_name = False
+    ordered = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict(OrderedDict.items(self.holder)) if isinstance(self.holder, OrderedDict) else super().read()
+
+    def replace(self, contents: dict[Any, Any]) -> None:
+        (OrderedDict if isinstance(self.holder, OrderedDict) else dict).clear(self.holder)
+        for key, value in contents.items():
+            self.put(key, value)
+
+    def words(self) -> Words | None:
+        if isinstance(self.holder, OrderedDict) and len(self.holder) > 1:
+            return _at(self.holder, words.dict_version(), words.ordered_dict_state())
+        return super().words()
+
+
+class Names(Attributes):
+    """Some of a module's variables. The others may change freely."""
+
+    def __init__(self, holder: dict[str, Any]) -> None:
+        super().__init__(holder)
+        self.names: set[str] = set()
+
+    def read(self) -> dict[Any, Any]:
+        return {name: self.holder[name] for name in self.names if name in self.holder}
+
+
+class ClassAttributes(Attributes):
+    def __init__(self, cls: type) -> None:
+        (attributes,) = gc.get_referents(vars(cls))
+        super().__init__(attributes)
+        self._cls = cls
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            type.__setattr__(self._cls, key, value)
+        elif key in self.holder:
+            type.__delattr__(self._cls, key)
+
+
+class ThreadAttributes(Place):
+    """A `threading.local`, whose dict depends on who asks."""
+
+    def read(self) -> dict[Any, Any]:
+        return dict(self.holder.__dict__)
+
+    def put(self, key: Any, value: Any) -> None:
+        Attributes(self.holder.__dict__).put(key, value)
+
+
+class Items(Place):
+    """A list or a deque."""
+
+    label = "{}[{}]"
+    by_name = False
+    ordered = True
+
+    def __init__(self, holder: Any) -> None:
+        super().__init__(holder)
+        self._base: Any = list if isinstance(holder, list) else deque
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self._base.__iter__(self.holder)))
+
+    def get(self, key: Any) -> Any:
+        return self._base.__getitem__(self.holder, key) if key < self._base.__len__(self.holder) else MISSING
+
+    def put(self, key: Any, value: Any) -> None:
+        if key < self._base.__len__(self.holder):
+            self._base.__setitem__(self.holder, key, value)
+
+    def replace(self, contents: dict[Any, Any]) -> None:
+        self._base.clear(self.holder)
+        self._base.extend(self.holder, contents.values())
+
+    def words(self) -> Words | None:
+        fields = words.list_fields()
+        if fields is None or self._base is not list or list.__len__(self.holder) > _LONGEST_LIST_BY_WORDS:
+            return None
+        length, items = (id(self.holder) + offset for offset in fields)
+        first = word_at(items)
+        return [[length, items], range(first, first + WORD * word_at(length), WORD)]
+
+
+class Members(Place):
+    label = "{}{{{!r}}}"
+    by_name = False
+    ordered = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict.fromkeys(set.__iter__(self.holder))
+
+    def replace(self, contents: dict[Any, Any]) -> None:
+        set.clear(self.holder)
+        set.update(self.holder, contents)
+
+    def words(self) -> Words | None:
+        fields = words.set_fields(self.holder)
+        return None if fields is None else _at(self.holder, *fields)
+
+
+class Cell(Place):
+    label = "{1}"
+
+    def __init__(self, holder: CellType, name: str) -> None:
+        super().__init__(holder)
+        self._name = name
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {self._name: self.holder.cell_contents}
+        except ValueError:
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.holder.cell_contents = value
+        if value is MISSING:
+            del self.holder.cell_contents
+
+    def words(self) -> Words | None:
+        return _at(self.holder, words.cell_contents())
+
+
+class ContextValue(Place):
+    label = "{0}"
+    by_name = False
+
+    def __init__(self, holder: contextvars.ContextVar[Any]) -> None:
+        super().__init__(holder)
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {"value": self.holder.get()}
+        except LookupError:
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        # Only the token of the first `set` could unset it.
+        if value is not MISSING:
+            self.holder.set(value)
+
+
+class Fields(Place):
+    """Attributes that live outside a dict: a function's defaults, a tensor's gradient."""
+
+    def __init__(self, holder: Any, names: Iterable[str]) -> None:
+        super().__init__(holder)
+        self._names = tuple(names)
+
+    def read(self) -> dict[Any, Any]:
+        return {name: getattr(self.holder, name) for name in self._names}
+
+    def put(self, key: Any, value: Any) -> None:
+        setattr(self.holder, key, value)
+
+    def words(self) -> Words | None:
+        if type(self.holder) is not FunctionType:
+            return None
+        return _at(self.holder, *map(words.function_field, self._names))
+
+
+class Instance(Place):
+    """An object's class, which dict it has, and its slots. With `weak`, it does not keep the object alive."""
+
+    def __init__(self, instance: object, weak: bool, with_dict: bool) -> None:
+        super().__init__(reference(instance) if weak else lambda: instance)
+        self.identity = (Instance, id(instance))
+        self._weak, self._with_dict = weak, with_dict
+        self._slots = slots_of(type(instance))
+
+    def read(self) -> dict[Any, Any]:
+        instance = self.holder()
+        fields = {"__class__": type(instance), "__dict__": own_dict(instance) if self._with_dict else None}
+        for name, member in self._slots.items():
+            try:
+                fields[name] = member.__get__(instance)
+            except (AttributeError, TypeError):
+                continue
+        return fields
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            object.__setattr__(self.holder(), key, value)
+        elif key in self.read():
+            object.__delattr__(self.holder(), key)
+
+    def words(self) -> Words | None:
+        instance = self.holder()
+        slots = words.slot_fields(type(instance)) if self._slots else []
+        if self._weak or slots is None:
+            return None
+        attributes = [words.dict_pointer(instance, own_dict(instance))] if self._with_dict else []
+        return _at(instance, words.class_pointer(), *attributes, *slots)

@@ -1,0 +1,264 @@
+"""A watch remembers one piece of state as a call found it."""
+
+import gc
+import operator
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from graphreplay.backend import Arrays, Words
+from graphreplay.function.shapes import INEXACT_TYPES, MISSING, is_constant_type
+from graphreplay.function.state.places import Attributes, Names, Place
+
+# A name, or (parent, format, key). Only the few paths that reach a message are ever spelled out.
+Path = str | tuple[Any, str, Any]
+WHOLE: Any = object()
+_CODE_TYPES = (type, FunctionType, BuiltinFunctionType, ModuleType)
+
+
+def spell(path: Path) -> str:
+    steps = []
+    while isinstance(path, tuple):
+        steps.append(path[1:])
+        path = path[0]
+    for label, key in reversed(steps):
+        shown = key if is_constant_type(type(key)) else type(key).__name__
+        path = label.format(path, shown)
+    for inner in ("_modules", "_parameters", "_buffers"):
+        while f".{inner}['" in path:
+            before, _, rest = path.partition(f".{inner}['")
+            path = before + "." + rest.replace("']", "", 1)
+    return path.lstrip(".")
+
+
+def same(old: Any, new: Any) -> bool:
+    """Whether code could tell the two apart, other than by `is`."""
+    if old is new:
+        return True
+    cls = type(old)
+    if cls is not type(new):
+        return False
+    if issubclass(cls, INEXACT_TYPES):
+        return repr(old) == repr(new)
+    if issubclass(cls, tuple) and not cls.__dictoffset__:
+        return len(old) == len(new) and all(map(same, old, new))
+    if cls is MethodType:
+        return old.__self__ is new.__self__ and old.__func__ is new.__func__
+    return (is_constant_type(cls) or cls in constant_types) and bool(old == new)
+
+
+# Frameworks' value types, such as dtypes and devices.
+constant_types: set[type] = set()
+
+
+def _brief(value: Any) -> str:
+    if value is MISSING:
+        return "unset"
+    if is_constant_type(type(value)) or type(value) in constant_types:
+        return reprlib.repr(value)
+    return f"a {type(value).__name__}"
+
+
+@dataclass
+class Change:
+    watch: "Watch"
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def path(self) -> Path:
+        if isinstance(self.watch, Contents) and self.key is not WHOLE:
+            return (self.watch.path, self.watch.place.label, self.key)
+        return self.watch.path
+
+    @property
+    def slot(self) -> tuple[Any, Any]:
+        return self.watch.identity, self.key
+
+    def __str__(self) -> str:
+        name = spell(self.path)
+        if not isinstance(self.watch, Contents):
+            return f"{name} {self.watch.change_text}"
+        if self.key is WHOLE:
+            if len(self.old) == len(self.new):
+                return f"the keys of {name} changed"
+            return f"{name} went from {len(self.old)} to {len(self.new)} items"
+        old, new = _brief(self.old), _brief(self.new)
+        return f"{name} was replaced" if old == new else f"{name} went from {old} to {new}"
+
+
+class Watch:
+    change_text = "changed"
+    # The kind of reason to give if the function itself changes it, which no replay can repeat.
+    refusal_kind = ""
+    versioned = False
+
+    def __init__(self, path: Path, identity: Any) -> None:
+        self.path, self.identity = path, identity
+
+    def holds(self) -> bool:
+        raise NotImplementedError
+
+    def changes(self) -> list[Change]:
+        return [] if self.holds() else [Change(self, WHOLE, None, None)]
+
+    def witness(self) -> Callable[[], bool]:
+        """For a watch that just failed: a cheap test that is true only while it still fails."""
+        return lambda: not self.holds()
+
+    def undo(self, change: Change) -> None:
+        raise NotImplementedError
+
+    def words(self) -> Words | None:
+        return None
+
+
+class Contents(Watch):
+    """The keys and values in a place. The values at `loose` keys are not compared."""
+
+    def __init__(self, path: Path, place: Place) -> None:
+        super().__init__(path, place.identity)
+        self.place = place
+        self.versioned = place.versioned
+        self.expected = place.read()
+        self.loose: set[Any] = set()
+
+    def holds(self) -> bool:
+        expected, current = self.expected, self.place.read()
+        if (
+            len(current) == len(expected)
+            and all(map(operator.is_, current.values(), expected.values()))
+            and all(map(operator.is_, current, expected))
+        ):
+            return True
+        return all(change.key in self.loose for change in self._changes(current))
+
+    def changes(self) -> list[Change]:
+        return self._changes(self.place.read())
+
+    def _changes(self, current: dict[Any, Any]) -> list[Change]:
+        expected = self.expected
+        if self.place.ordered and not (len(current) == len(expected) and all(map(same, expected, current))):
+            return [Change(self, WHOLE, expected, current)]
+        return [
+            Change(self, key, old, new)
+            for key in expected | current
+            if (old := expected.get(key, MISSING)) is not (new := current.get(key, MISSING)) and not same(old, new)
+        ]
+
+    def witness(self) -> Callable[[], bool]:
+        change = next((each for each in self.changes() if each.key not in self.loose), None)
+        if change is None:
+            return lambda: False
+        get, key, old = self.place.get, change.key, change.old
+        if key is not WHOLE:
+            return lambda: not same(old, get(key))
+        holder, length = self.place.holder, len(old)
+        return super().witness() if length == len(change.new) else lambda: len(holder) != length
+
+    def undo(self, change: Change) -> None:
+        if change.key is WHOLE:
+            self.place.replace(change.old)
+        else:
+            self.place.put(change.key, change.old)
+
+    def words(self) -> Words | None:
+        return self.place.words()
+
+
+class Variables(Contents):
+    """The variables of a module that the code names. A script's other globals change all the time."""
+
+    place: Names
+
+    def add(self, name: str) -> Any:
+        self.place.names.add(name)
+        value = self.place.get(name)
+        if value is not MISSING:
+            self.expected[name] = value
+        return value
+
+    def holds(self) -> bool:
+        get, expected = self.place.holder.get, self.expected.get
+        for name in self.place.names:
+            old, new = expected(name, MISSING), get(name, MISSING)
+            if old is not new and name not in self.loose and not same(old, new):
+                return False
+        return True
+
+
+class Placement(Watch):
+    """Where an outside array lives, and its shape."""
+
+    change_text = "was moved, resized or retyped"
+    refusal_kind = "tensor_metadata"
+
+    def __init__(self, path: Path, array: Any, arrays: Arrays) -> None:
+        super().__init__(path, id(array))
+        self._array, self._arrays = array, arrays
+        self._expected = arrays.placement(array)
+
+    def holds(self) -> bool:
+        return self._arrays.placement(self._array) == self._expected
+
+    def undo(self, change: Change) -> None:
+        self._arrays.put_back(self._array, self._expected)
+
+    def words(self) -> Words | None:
+        return self._arrays.words(self._array)
+
+
+class Snapshot(Watch):
+    """State that can only be read and restored as a whole: a host buffer, a host generator."""
+
+    def __init__(self, path: Path, kind: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
+        super().__init__(path, id(self))
+        self.refusal_kind = kind
+        self.change_text = "gave a random number" if kind == "host_random" else "changed its contents"
+        self._read, self._restore = read, restore
+        self._expected = read()
+
+    def holds(self) -> bool:
+        return bool(self._read() == self._expected)
+
+    def undo(self, change: Change) -> None:
+        self._restore(self._expected)
+
+
+class Memo(Watch):
+    """A cache that may grow, but must keep what the call found in it."""
+
+    change_text = "lost entries from its cache"
+    versioned = True
+
+    def __init__(self, path: Path, cache: dict[Any, Any], owner: Any) -> None:
+        super().__init__(path, id(cache))
+        self._cache, self._owner = cache, owner
+        self._expected = dict(cache)
+
+    def holds(self) -> bool:
+        return all(self._cache.get(key, MISSING) is value for key, value in self._expected.items())
+
+    def grew(self) -> bool:
+        return len(self._cache) != len(self._expected) or not self.holds()
+
+    def may_hold(self, classes: tuple[type, ...]) -> bool:
+        """Whether the cached values lead to an instance of these classes, short of functions and classes."""
+        layer = gc.get_referents(self._owner)
+        seen: set[int] = set()
+        while layer and len(seen) < 10_000:
+            if any(issubclass(type(each), classes) for each in layer):
+                return True
+            layer = [each for each in layer if id(each) not in seen and not isinstance(each, _CODE_TYPES)]
+            seen.update(map(id, layer))
+            layer = gc.get_referents(*layer)
+        return bool(layer)
+
+    def clear(self) -> None:
+        getattr(self._owner, "cache_clear", self._cache.clear)()
+
+    def words(self) -> Words | None:
+        return Attributes(self._cache).words()

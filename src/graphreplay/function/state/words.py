@@ -1,0 +1,96 @@
+"""Where CPython keeps the machine words that change when an object does.
+
+Comparing those words checks thousands of objects in microseconds. Each layout is tried on a sample
+first; one that fails gives None, and its objects are compared the ordinary way.
+"""
+
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from types import CellType
+
+from graphreplay.memory_words import READABLE, WORD, changed_offsets, offset_of, word_at
+
+IMMUTABLE_TYPE = 1 << 8
+_MANAGED_DICT = 1 << 4
+
+
+def _pointer_offset(holder: object, target: object) -> int | None:
+    return offset_of(id(target), id(holder), WORD, type(holder).__basicsize__)
+
+
+def _changed_offsets(holder: object, change: Callable[[], object]) -> list[int]:
+    return changed_offsets(id(holder), 2 * WORD, type(holder).__basicsize__, change)
+
+
+@functools.cache
+def dict_version() -> int | None:
+    # From 3.13 on, assigning an attribute can bypass the version of the instance's dict.
+    if not READABLE or sys.version_info >= (3, 13):
+        return None
+    sample = {"key": 0}
+    changed = _changed_offsets(sample, lambda: sample.update(key=1))
+    return changed[0] if len(changed) == 1 else None
+
+
+@functools.cache
+def ordered_dict_state() -> int | None:
+    """Reordering leaves the version alone, but counts in a word of its own."""
+    if not READABLE:
+        return None
+    sample = OrderedDict(first=0, second=0)
+    changed = _changed_offsets(sample, lambda: sample.move_to_end("first"))
+    counters = [offset for offset in changed if word_at(id(sample) + offset) < 16]
+    return counters[0] if len(counters) == 1 else None
+
+
+@functools.cache
+def class_pointer() -> int | None:
+    return _pointer_offset(object(), object)
+
+
+@functools.cache
+def cell_contents() -> int | None:
+    target = object()
+    return _pointer_offset(CellType(target), target)
+
+
+@functools.cache
+def list_fields() -> tuple[int, int] | None:
+    """The offsets of a list's length, and of the pointer to its items."""
+    sample = [object(), None, None]
+    if not READABLE or word_at(id(sample) + 2 * WORD) != len(sample) or list.__basicsize__ != 5 * WORD:
+        return None
+    return (2 * WORD, 3 * WORD) if word_at(word_at(id(sample) + 3 * WORD)) == id(sample[0]) else None
+
+
+@functools.cache
+def function_field(name: str) -> int | None:
+    def sample(positional: int = 1, *, keyword: int = 2) -> None: ...
+
+    return _pointer_offset(sample, getattr(sample, name))
+
+
+def dict_pointer(instance: object, attributes: object) -> int | None:
+    """Python classes keep it just before the object, extension types inside."""
+    if type(instance).__flags__ & _MANAGED_DICT:
+        return offset_of(id(attributes), id(instance), -4 * WORD, -2 * WORD)
+    return _pointer_offset(instance, attributes)
+
+
+def slot_fields(cls: type) -> list[int] | None:
+    """All that Python classes add to a bare object, unless they build on a type with contents of its own."""
+    if not READABLE or any(base.__flags__ & IMMUTABLE_TYPE for base in cls.__mro__[:-1]):
+        return None
+    return [
+        offset for offset in range(object.__basicsize__, cls.__basicsize__, WORD) if offset != cls.__weakrefoffset__
+    ]
+
+
+def set_fields(members: set[object]) -> list[int] | None:
+    """A small set keeps its members inside itself."""
+    if not READABLE or set.__sizeof__(members) != type(members).__basicsize__:
+        return None
+    end = set.__weakrefoffset__ if set.__len__(members) else 4 * WORD
+    return list(range(2 * WORD, end, WORD)) if word_at(id(members) + 3 * WORD) == set.__len__(members) else None

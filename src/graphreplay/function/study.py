@@ -1,0 +1,214 @@
+"""The two slow kinds of call: a plain one that is watched, and one that is captured."""
+
+import threading
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.backend import Backend, Recording, Retry, Workspace
+from graphreplay.function.effects import ArgumentContainers, Changes, Effects
+from graphreplay.function.history import History
+from graphreplay.function.options import Options
+from graphreplay.function.rebuild import Blueprint, substitute
+from graphreplay.function.shapes import Shape
+from graphreplay.function.signature import ARRAY, METHOD, STATE, Call, argument_names, paths
+from graphreplay.function.state.observer import Observer, blame
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import Contents
+from graphreplay.function.variants import Function, Lead, Replay, Sighting, Slot
+from graphreplay.reasons import Reason, Refusal, reason_among
+
+_RETRIES = 4
+
+
+class Unsettled(Exception):
+    """The capture did not go as the watched call before it had. Watch another."""
+
+
+@dataclass
+class Failure:
+    """A capture that raised. Unless `certain`, the body may raise just the same when it runs plainly."""
+
+    reason: Reason
+    certain: bool
+
+
+class Study:
+    """One call of a function that has no graph for it yet."""
+
+    def __init__(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Call,
+        history: History,
+        backend: Backend,
+        options: Options,
+    ) -> None:
+        self._function, self._args, self._kwargs, self._call = function, args, kwargs, call
+        self._history, self._backend, self._options = history, backend, options
+        self._slots = list(history.carried.values())
+
+    def _walk(self) -> Walk:
+        call, arrays = self._call, self._backend.arrays
+        walk = Walk(arrays, self._history.carried, trust_extensions=self._options.key is not None)
+        names = argument_names(self._function, len(self._args), self._kwargs)
+        state_paths = [path for path, token in paths(call.tokens, names) if token[0] is STATE or token[0] is METHOD]
+        for state, path in zip(call.states, state_paths, strict=True):
+            walk.add(state, path, weak=True)
+        walk.add(self._function, "self")
+        for token in call.tokens:
+            if type(token[0]) is Shape:
+                walk.add(token[0].cls, "")
+        return walk
+
+    def watch(self) -> Any:
+        """Run the call plainly, and leave a sighting of the state that it started in."""
+        backend, history, walk = self._backend, self._history, self._walk()
+        at_entry = [(slot, slot.get()) for slot in self._slots]
+        tracer, ambient = backend.tracer(), backend.ambient()
+        observer = Observer(walk, tracer, backend.arrays, stop=False)
+        history.budget.spend()
+        try:
+            result = observer.run(self._function, self._args, self._kwargs)
+        except Exception as error:
+            history.trouble = self._failure(error, "raises", "it raises {}")
+            raise
+        changes = Changes(walk, observer.other_threads)
+        refusal = (
+            self._placed(tracer.idleness([*self._call.arrays, *walk.reached_arrays]), walk)
+            or tracer.refusal
+            or observer.refusal
+            or changes.refusal()
+            or self._ambient_refusal(ambient, walk)
+        )
+        written = frozenset(change.slot for change in changes.own)
+        lead = Lead(
+            list(walk.ran.values()), walk.names, walk.opened, walk.all_open, written, tracer, threading.get_ident()
+        )
+        sighting = Sighting(walk, self._call, history.ignored, lead, refusal)
+        for slot, value in at_entry:
+            sighting.carry(slot, value)
+        history.learn_from_writes(changes.own, sighting, set(walk.reached))
+        if refusal is not None:
+            history.trouble = refusal
+        # What a call does while it fills a cache, the next one will not do.
+        if refusal is None or not changes.filled_a_cache:
+            history.add_sighting(sighting)
+        return result
+
+    def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
+        """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""
+        hints = lead and lead.hints
+        for _ in range(_RETRIES):
+            try:
+                return self._attempt(workspace, lead, hints)
+            except Retry as retry:
+                hints = retry.hints
+        raise Unsettled
+
+    def _attempt(self, workspace: Workspace, lead: Lead | None, hints: Any) -> Replay | Failure:
+        backend, call, slots, walk = self._backend, self._call, self._slots, self._walk()
+        at_entry = [slot.get() for slot in slots]
+        whole = call.extended(at_entry) if slots else call
+        for state in whole.states if slots else ():
+            walk.add(state, type(state).__name__)
+        if lead is not None:
+            walk.foresee(lead.ran, lead.names, lead.opened, lead.all_open)
+        pinned = {id(value) for value in whole.objects if id(value) in walk.reached}
+        pinned_arrays = {index for index, array in enumerate(whole.arrays) if id(array) in pinned}
+        recording = workspace.record(whole.arrays, pinned_arrays, walk.reached_arrays, hints)
+
+        copies = {id(value): value for value in whole.objects if id(value) in pinned}
+        copies.update(zip(map(id, whole.arrays), recording.stand_ins, strict=True))
+        args, values, placed = (
+            [substitute(value, call.roles, copies) for value in group]
+            for group in (self._args, self._kwargs.values(), at_entry)
+        )
+        arguments = [copies[id(value)] for value in whole.objects]
+        containers = ArgumentContainers(
+            {
+                position: copy
+                for position, copy in enumerate(arguments)
+                if call.roles[type(copy)] is not ARRAY and id(copy) not in pinned
+            }
+        )
+
+        observer, ambient = Observer(walk, recording, backend.arrays, stop=True), backend.ambient()
+        try:
+            try:
+                _assign(slots, placed)
+                result = observer.run(self._function, args, dict(zip(self._kwargs, values, strict=True)))
+            finally:
+                changes = Changes(walk, observer.other_threads, lead.written if lead else frozenset())
+                at_exit = [slot.get() for slot in slots]
+                refusal = observer.refusal or recording.refusal or changes.refusal()
+                refusal = refusal or self._ambient_refusal(ambient, walk)
+                changes.undo()
+                _assign(slots, at_entry)
+                backend.restore_ambient(ambient)
+        except Exception as error:
+            if refusal is None:
+                return self._explain(error, recording)
+        if refusal is not None:
+            raise Refusal(refusal)
+
+        writes = [change for change in changes.own if change.slot not in self._history.carried]
+        if (
+            changes.cached_an_array
+            or any(walk.is_read(change.watch, change.key) for change in changes.others)
+            or (observer.other_threads and any(change.slot not in (lead.written if lead else ()) for change in writes))
+            or any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
+        ):
+            raise Unsettled
+        assignments = [
+            (slot.place, slot.key, new) for slot, old, new in zip(slots, placed, at_exit, strict=True) if new is not old
+        ]
+        assignments += [
+            (change.watch.place, change.key, change.new) for change in writes if isinstance(change.watch, Contents)
+        ]
+        try:
+            blueprint = Blueprint(call.roles, [*arguments, *call.states], walk.glimpsed | walk.reached.keys())
+            effects = Effects(blueprint, assignments, containers.changed())
+            stored = len(blueprint.outputs)
+            build_result = blueprint.builder(result)
+            lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]
+            program = recording.finish(blueprint.outputs, lasting, walk.reached_arrays)
+        except Refusal as late:
+            raise Refusal(self._placed(late.reason, walk) or late.reason) from None
+        if not program.accepts(whole.arrays):
+            raise Unsettled
+        replay = Replay(walk, call, self._history.ignored, slots, whole, program, effects, build_result)
+        if lead is None:
+            self._history.learn_from_writes(changes.own, replay, set(walk.reached))
+        return replay
+
+    def _explain(self, error: Exception, recording: Recording) -> Failure:
+        known = recording.explain(error)
+        kind, message = known or ("capture_failed", "capturing it raised {}")
+        return Failure(self._failure(error, kind, message), certain=known is not None)
+
+    def _failure(self, error: Exception, kind: str, message: str) -> Reason:
+        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        places = places[::-1] + [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+        return reason_among(kind, message.replace("{}", summary), places)
+
+    def _placed(self, reason: Reason | None, walk: Walk) -> Reason | None:
+        """Move a reason found after the call from the caller's line to the function."""
+        if reason is None or reason.kind in ("unreachable_tensor", "other_stream"):
+            return reason
+        return blame(reason.kind, reason.message, "", walk.codes)
+
+    def _ambient_refusal(self, before: tuple[Any, ...], walk: Walk) -> Reason | None:
+        for name, old, new in zip(self._backend.ambient_names, before, self._backend.ambient(), strict=True):
+            if old != new:
+                return blame("ambient", f"it leaves the setting '{name}' changed", "", walk.codes)
+        return None
+
+
+def _assign(slots: Sequence[Slot], values: Sequence[Any]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        slot.place.put(slot.key, value)

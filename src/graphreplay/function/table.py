@@ -1,0 +1,77 @@
+"""One function's signatures and graphs, within their limits."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from graphreplay.function.history import History
+from graphreplay.function.signature import ARRAY, Call, Roles, owner_of
+from graphreplay.function.state.watches import Placement
+from graphreplay.function.variants import Replay
+
+# Each holds on to arrays that the user has since replaced, and may never bring back.
+_GRAPHS_OF_REPLACED_ARRAYS = 3
+
+
+class Table:
+    def __init__(self, max_graphs: int) -> None:
+        self._max_graphs = max_graphs
+        self._max_signatures = max(256, 4 * max_graphs)
+        self.histories: dict[Hashable, History] = {}
+        self._calls: dict[Hashable, int] = {}
+        self._watchers: dict[Hashable, list[Any]] = {}
+
+    def count_call(self, key: Hashable, call: Call) -> int:
+        """How many calls of this signature have missed a graph, this one included."""
+        count = self._calls.get(key, 0) + 1
+        if count == 1:
+            if len(self._calls) >= self._max_signatures:
+                self._forget_oldest()
+            if call.states:
+                self._forget_with(key, call.states)
+        self._calls[key] = count
+        return count
+
+    def history(self, key: Hashable, roles: Roles) -> History:
+        return self.histories.get(key) or self.histories.setdefault(key, History(roles))
+
+    def graphs(self) -> list[tuple[History, Replay]]:
+        return [(history, graph) for history in list(self.histories.values()) for graph in history.graphs]
+
+    def make_room(self, history: History, roles: Roles) -> None:
+        outdated = [graph for graph in history.graphs if _misses_arrays(graph, roles)]
+        outdated.sort(key=lambda graph: -graph.last_used)
+        for graph in outdated[_GRAPHS_OF_REPLACED_ARRAYS:]:
+            history.drop(graph)
+        graphs = sorted(self.graphs(), key=lambda pair: -pair[1].last_used)
+        for owner, graph in graphs[self._max_graphs - 1 :]:
+            owner.drop(graph)
+
+    def is_full(self) -> bool:
+        return len(self.graphs()) >= self._max_graphs
+
+    def forget(self, key: Hashable) -> None:
+        for table in (self._calls, self._watchers, self.histories):
+            table.pop(key, None)
+
+    def _forget_oldest(self) -> None:
+        for key in list(self._calls)[: self._max_signatures // 2]:
+            if key not in self.histories or not self.histories[key].graphs:
+                self.forget(key)
+
+    def _forget_with(self, key: Hashable, states: list[Any]) -> None:
+        """A signature that names an object ends with it, and so do its graphs."""
+        table = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (alive := table()) is not None:
+                alive.forget(key)
+
+        owners = map(owner_of, states)
+        self._watchers[key] = [weakref.ref(owner, forget) for owner in owners if type(owner).__weakrefoffset__]
+
+
+def _misses_arrays(graph: Replay, roles: Roles) -> bool:
+    return any(
+        isinstance(change.watch, Placement) or roles[type(change.old)] is ARRAY for change in graph.guards.changes()
+    )

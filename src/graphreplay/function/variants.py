@@ -1,0 +1,153 @@
+"""What is known about one signature in one state: that it was seen, that it must run plainly, or its graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from graphreplay.backend import Program
+from graphreplay.function.effects import Effects
+from graphreplay.function.rebuild import Builder
+from graphreplay.function.signature import Call, Roles, owner_of
+from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.places import Place, reference
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import Change, Contents, Path, Watch
+from graphreplay.reasons import Reason, Refusal
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that is rebound from call to call. It is treated as one more argument."""
+
+    place: Place
+    key: Any
+    path: Path
+
+    def get(self) -> Any:
+        return self.place.get(self.key)
+
+
+@dataclass
+class Lead:
+    """What a watched call tells the capture that follows it."""
+
+    ran: list[tuple[CodeType, dict[str, Any]]]
+    names: set[str]
+    opened: set[int]
+    all_open: bool
+    written: frozenset[Any]
+    hints: Any
+    thread: int
+
+
+class Variant:
+    def __init__(self, walk: Walk, call: Call, ignored: set[Any], quick: bool) -> None:
+        self._unread: dict[Watch, set[Any]] = {}
+        for watch in walk.watches:
+            if isinstance(watch, Contents) and (unread := walk.unread(watch)):
+                self._unread[watch] = unread
+                if ignored:
+                    watch.loose.update(key for key in unread if (watch.identity, key) in ignored)
+        self.guards = Guards([] if walk.overflowed else walk.watches, quick)
+        self._held = walk.held
+        # The signature has their ids, which only mean something while they live.
+        self._states = [reference(owner_of(state)) for state in call.states]
+        self.codes = walk.codes
+
+    def is_unread(self, change: Change) -> bool:
+        return change.key in self._unread.get(change.watch, ())
+
+    def _states_live(self) -> bool:
+        return all(state() is not None for state in self._states)
+
+
+def tokens_of(value: Any, roles: Roles) -> list[Any] | None:
+    call = Call(roles)
+    try:
+        call.add([value])
+    except Refusal:
+        return None
+    return call.tokens
+
+
+class Sighting(Variant):
+    """The state at the start of a watched call. When it comes back, the call is captured or refused."""
+
+    def __init__(self, walk: Walk, call: Call, ignored: set[Any], lead: Lead, refusal: Reason | None) -> None:
+        super().__init__(walk, call, ignored, quick=False)
+        self._roles = call.roles
+        self.lead, self.refusal = lead, refusal
+        self.carried: list[tuple[Slot, list[Any] | None]] = []
+
+    def carry(self, slot: Slot, value: Any) -> None:
+        self.carried.append((slot, tokens_of(value, self._roles)))
+
+    def matches(self) -> bool:
+        if (self._states and not self._states_live()) or not self.guards.hold():
+            return False
+        return not self.carried or all(tokens_of(slot.get(), self._roles) == tokens for slot, tokens in self.carried)
+
+
+class Replay(Variant):
+    """A captured call, and all that must be true for it to stand in for the plain one."""
+
+    def __init__(
+        self,
+        walk: Walk,
+        call: Call,
+        ignored: set[Any],
+        slots: Sequence[Slot],
+        whole: Call,
+        program: Program,
+        effects: Effects,
+        result: Builder,
+    ) -> None:
+        super().__init__(walk, call, ignored, quick=True)
+        self.slots = slots
+        self.slot_tokens = whole.tokens if slots else []
+        self._slot_states = whole.states if slots else []
+        # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
+        self._state_ids = frozenset(map(id, walk.held))
+        self._pinned = [value if id(value) in self._state_ids else None for value in whole.objects]
+        self._has_pins = any(value is not None for value in self._pinned)
+        self.program = program
+        self._effects = effects if effects else None
+        self._result = result
+        self.number = self.replays = self.last_used = 0
+        self.facts: dict[str, str] = {}
+        self.cause = ""
+
+    def bind(self, call: Call) -> Call | None:
+        """The call with its implicit arguments, if this graph fits it."""
+        if (self._states and not self._states_live()) or not self.guards.hold():
+            return None
+        if self.slots:
+            states = call.states
+            try:
+                call = call.extended([slot.get() for slot in self.slots])
+            except Refusal:
+                return None
+            if call.tokens != self.slot_tokens:
+                return None
+            call.states = states
+        if self._has_pins:
+            for value, pinned in zip(call.objects, self._pinned, strict=True):
+                if (value if id(value) in self._state_ids else None) is not pinned:
+                    return None
+        elif not self._state_ids.isdisjoint(call.positions):
+            return None
+        if self.program.picky and not self.program.accepts(call.arrays):
+            return None
+        return call
+
+    def run(self, call: Call) -> Any:
+        outputs = self.program.run(call.arrays)
+        arguments = call.objects + call.states if call.states else call.objects
+        made: dict[int, Any] = {}
+        if self._effects is not None:
+            self._effects.apply(arguments, outputs, made)
+        return self._result(arguments, outputs, made)
+
+
+Function = Callable[..., Any]

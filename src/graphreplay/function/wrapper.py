@@ -1,0 +1,204 @@
+"""The decorator, the wrapper that it returns, and the functions that control one."""
+
+import copy
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import Any, Literal, TypeVar, overload
+
+from graphreplay import frameworks
+from graphreplay.errors import InputError
+from graphreplay.function.engine import Engine
+from graphreplay.function.options import Options
+from graphreplay.function.report import Journal, Report
+from graphreplay.function.shapes import own_dict
+from graphreplay.function.state.walk import Transparent
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NOT_GIVEN: Any = object()
+
+
+class Graphed(Transparent):
+    """Stands in for a callable. Attributes are the original's, so the controls are functions."""
+
+    __slots__ = ("__dict__", "__weakref__", "_engine", "_slotted")
+    _engine: Engine
+    _slotted: dict[int, "Graphed"]
+
+    def __init__(self, function: Callable[..., Any], options: Options, journal: Journal | None = None) -> None:
+        name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+        object.__setattr__(self, "_engine", Engine(function, options, journal or Journal(name, options.strict)))
+        object.__setattr__(self, "_slotted", {})
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A method has graphs per instance. They are stored on the instance, so that they go with it."""
+        function = self.__wrapped__
+        if instance is None or not hasattr(type(function), "__get__") or type(function) is MethodType:
+            return self
+        if isinstance(instance, type) or (attributes := own_dict(instance)) is None:
+            methods: dict[int, Graphed] = self._slotted
+            key = id(instance)
+        else:
+            store = attributes.get(_Methods.NAME)
+            if store is None or store.owner != id(attributes):
+                store = attributes[_Methods.NAME] = _Methods(id(attributes))
+            methods, key = store.bound, id(self)
+        bound = methods.get(key)
+        if bound is None:
+            bound = methods.setdefault(key, Graphed(function.__get__(instance, owner), self._engine.options))
+        return bound
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__wrapped__", "_engine"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("__") or type(self.__wrapped__) is MethodType:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __repr__(self) -> str:
+        return f"graphed({self.__wrapped__!r})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        function, options = self.__wrapped__, self._engine.options
+        if type(function) is FunctionType:
+            # Used as a decorator, the wrapper has taken the name by which pickle would find the function.
+            found: Any = sys.modules.get(function.__module__)
+            for name in function.__qualname__.split("."):
+                found = getattr(found, name, None)
+            if found is self:
+                return function.__qualname__
+        if type(function) is MethodType:
+            method = getattr(type(function.__self__), function.__name__, None)
+            if isinstance(method, Graphed) and method.__wrapped__ is function.__func__:
+                return getattr, (function.__self__, function.__name__)
+        return Graphed, (function, options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Graphed":
+        return Graphed(copy.deepcopy(self.__wrapped__, memo), self._engine.options)
+
+
+class _Methods:
+    """An instance's graphed methods. A copy of the instance starts without any."""
+
+    NAME = "_graphreplay_methods"
+
+    def __init__(self, owner: int = 0) -> None:
+        self.owner = owner
+        self.bound: dict[int, Graphed] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForwardWrapper:
+    """Wraps a module's `forward`, and again if that is patched, keeping one record for the module."""
+
+    options: Options
+
+    def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> Graphed:
+        return Graphed(forward, self.options, previous._engine.journal if previous else None)
+
+
+@overload
+def graphed(
+    function: F,
+    /,
+    *,
+    warmup: int = ...,
+    strict: bool = ...,
+    max_graphs: int = ...,
+    key: Callable[..., Hashable] | None = ...,
+    outputs: Literal["fresh", "borrowed"] = ...,
+    backend: str = ...,
+) -> F: ...
+
+
+@overload
+def graphed(
+    *,
+    warmup: int = ...,
+    strict: bool = ...,
+    max_graphs: int = ...,
+    key: Callable[..., Hashable] | None = ...,
+    outputs: Literal["fresh", "borrowed"] = ...,
+    backend: str = ...,
+) -> Callable[[F], F]: ...
+
+
+def graphed(
+    function: Any = _NOT_GIVEN,
+    /,
+    *,
+    warmup: int = 2,
+    strict: bool = False,
+    max_graphs: int = 64,
+    key: Callable[..., Hashable] | None = None,
+    outputs: Literal["fresh", "borrowed"] = "fresh",
+    backend: str = "auto",
+) -> Any:
+    """Replay a function, a method or an `nn.Module` as CUDA graphs, or run it plainly and say why.
+
+    Args:
+        warmup: Calls of a signature that run plainly before it is captured.
+        strict: Raise CaptureError where the default is to run plainly with one FallbackWarning.
+        max_graphs: Graphs kept. The least recently used goes first.
+        key: A function of the call's arguments. Its result joins the signature, for state that no guard sees.
+        outputs: "borrowed" returns the graph's own buffers, which are valid until the next call.
+        backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
+    """
+    options = Options(warmup, strict, max_graphs, key, outputs, backend)
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, staticmethod | classmethod):
+            return type(target)(decorate(target.__func__))
+        if not callable(target):
+            raise InputError(f"graphed takes a function, a method or a module, not {target!r}. Options are keywords.")
+        if isinstance(target, Graphed):
+            target = target.__wrapped__
+        module = frameworks.wrap_module(target, _ForwardWrapper(options))
+        return Graphed(target, options) if module is None else module
+
+    return decorate if function is _NOT_GIVEN else decorate(function)
+
+
+def engine_of(wrapper: Any) -> Engine | None:
+    """Also finds the wrapper behind a module's `forward`, a class method, or other decorators."""
+    for _ in range(16):
+        if isinstance(wrapper, Graphed):
+            return wrapper._engine
+        if type(wrapper) is MethodType:
+            wrapper = wrapper.__func__
+        else:
+            wrapper = getattr(wrapper, "forward", None) or getattr(wrapper, "__wrapped__", None)
+    return None
+
+
+def _required_engine(wrapper: Any) -> Engine:
+    engine = engine_of(wrapper)
+    if engine is None:
+        raise InputError(f"Expected what graphed() returned, not a {type(wrapper).__name__}.")
+    return engine
+
+
+def report(wrapper: Callable[..., Any]) -> Report:
+    """How the calls of a graphed function, bound method or module have run so far."""
+    return _required_engine(wrapper).report()
+
+
+def release(wrapper: Callable[..., Any]) -> None:
+    """Free the wrapper's graphs and their memory. It stays usable, and warms up anew."""
+    _required_engine(wrapper).release()
+    if isinstance(wrapper, Graphed):
+        wrapper._slotted.clear()

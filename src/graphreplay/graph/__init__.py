@@ -1,0 +1,1 @@
+"""Manual capture, and the pieces of it that the decorator's CUDA backend builds on."""

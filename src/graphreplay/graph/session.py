@@ -1,0 +1,74 @@
+"""One capture from begin to end, and the executable that it yields."""
+
+import contextlib
+from collections.abc import Callable
+
+from graphreplay.driver import devices, graphs, streams
+from graphreplay.errors import CaptureError
+from graphreplay.graph import quiet
+from graphreplay.graph.framework import Framework, Recorder
+
+
+class Executable:
+    """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
+
+    def __init__(self, device: int, recorder: Recorder, graph: int) -> None:
+        self._device, self._recorder = device, recorder
+        self.wait: Callable[[], None] | None = None
+        self.keep_alive: list[object] = []
+        self.nodes = graphs.node_count(graph)
+        self.launch = recorder.instantiate()
+
+    def __del__(self) -> None:
+        recorder, wait, keep_alive = self._recorder, self.wait, self.keep_alive
+
+        def teardown() -> None:
+            if wait is not None:
+                wait()
+            recorder.close()
+            keep_alive.clear()
+
+        quiet.when_quiet(self._device, teardown)
+
+
+class Session:
+    """Begins a capture. Whichever of `finish` and `abort` follows puts the stream and the device back."""
+
+    def __init__(self, framework: Framework, recorder: Recorder, device: int, stream: int, mode: str) -> None:
+        self._recorder, self._device, self.stream = recorder, device, stream
+        current = framework.current_stream(device)
+        with contextlib.ExitStack() as restore:
+            quiet.enter_capture()
+            restore.callback(quiet.leave_capture)
+            restore.enter_context(devices.on_device(device))
+            if streams.capture_status(stream) != "none":
+                raise CaptureError("The stream is already being captured. End that capture, or pass another stream.")
+            if current != stream and streams.capture_status(current) == "none":
+                streams.order(current, stream)
+                # A recorder may queue real work as it begins, and the first launch must follow that.
+                restore.callback(_order_if_possible, stream, current)
+            restore.enter_context(framework.using_stream(device, stream))
+            recorder.begin(stream, mode)
+            self._restore = restore.pop_all()
+
+    def finish(self) -> Executable:
+        with self._restore:
+            try:
+                return Executable(self._device, self._recorder, self._recorder.end())
+            except BaseException as error:
+                quiet.when_quiet(self._device, self._recorder.close)
+                if isinstance(error, RuntimeError):
+                    raise CaptureError(f"CUDA rejected the capture: {error}") from error
+                raise
+
+    def abort(self) -> None:
+        with self._restore:
+            # The error that made the caller abort is the one to report.
+            with contextlib.suppress(RuntimeError):
+                self._recorder.end()
+            quiet.when_quiet(self._device, self._recorder.close)
+
+
+def _order_if_possible(first: int, then: int) -> None:
+    if streams.capture_status(first) == streams.capture_status(then) == "none":
+        streams.order(first, then)

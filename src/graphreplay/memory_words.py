@@ -1,0 +1,32 @@
+"""Reading this process's memory a word at a time, which is how guards check so much so quickly."""
+
+import ctypes
+import sys
+import sysconfig
+from collections.abc import Callable
+
+WORD = 8
+READABLE = (
+    sys.implementation.name == "cpython"
+    and ctypes.sizeof(ctypes.c_void_p) == WORD
+    and not sysconfig.get_config_var("Py_GIL_DISABLED")
+)
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def offset_of(value: int, address: int, start: int, stop: int) -> int | None:
+    """The one offset from `address`, in the given range, at which this value is stored."""
+    if not READABLE:
+        return None
+    found = [offset for offset in range(start, stop, WORD) if word_at(address + offset) == value]
+    return found[0] if len(found) == 1 else None
+
+
+def changed_offsets(address: int, start: int, stop: int, change: Callable[[], object]) -> list[int]:
+    offsets = range(start, stop, WORD)
+    before = [word_at(address + offset) for offset in offsets]
+    change()
+    return [offset for offset, old in zip(offsets, before, strict=True) if word_at(address + offset) != old]

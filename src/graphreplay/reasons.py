@@ -1,0 +1,129 @@
+"""Why a call runs plainly: the cause, the place in the user's code, and the fix."""
+
+import enum
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+FIXES = {
+    "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
+    "unsupported": 'Use a CUDA build of PyTorch on an NVIDIA GPU, or backend="rehearsal" to try the code without one.',
+    "no_gpu_work": "Move the tensors and the model to the GPU, or remove the decorator.",
+    "gradients": "Call it under torch.no_grad() or torch.inference_mode(), or freeze the parameters.",
+    "host_read": "Keep the value on the device (torch.where replaces a branch), or read it after the call.",
+    "dynamic_shape": "Keep the shape fixed and mask the values, for instance with torch.where.",
+    "cpu_tensor": "Move that tensor to the GPU before the call, and move results back after it.",
+    "several_devices": "Graph the work of each device in a function of its own.",
+    "other_stream": "Launch on torch.cuda.current_stream(), or on a stream that waits for it and is waited for.",
+    "foreign_code": "Call that code outside the graphed function.",
+    "unsupported_tensor": "Use dense tensors inside the graphed function.",
+    "tensor_metadata": "Make a new tensor or a view instead of changing this one's shape or storage.",
+    "unreachable_tensor": "Pass that tensor as an argument, or keep it in an attribute, a closure or a global.",
+    "generator_state": "Seed and create generators outside the graphed function.",
+    "host_random": "Draw the number with torch on the device, or draw it outside and pass it in a tensor.",
+    "clock": "Read the clock outside the graphed function.",
+    "io": "Move the input or output out of the graphed function.",
+    "iterator": "Advance the iterator outside the graphed function and pass its value in.",
+    "host_array": "Turn the array into a device tensor outside the graphed function.",
+    "opaque_state": "Pass its values as arguments, or give key= a function that returns whatever may change in it.",
+    "ambient": "Change or leave that setting outside the graphed function.",
+    "result": "Return and store tensors, plain values, containers and plain Python objects.",
+    "changing_state": "Keep a changing number in a device tensor updated in place; count and log outside the function.",
+    "changing_signature": "Pad shapes to a few sizes, pass changing numbers as tensors, and reuse objects.",
+    "too_many_graphs": "Raise max_graphs, or pad shapes to fewer sizes.",
+    "limit": "Give the function only the objects that it needs.",
+    "profiler": "Let the function capture before the profiler starts.",
+    "out_of_memory": "Free device memory, or release() other graphed functions.",
+    "raises": "Nothing needs fixing if that is meant: calls that return are graphed as usual.",
+    "capture_failed": "Move that operation out of the graphed function.",
+}
+
+
+@dataclass(frozen=True)
+class Reason:
+    """One cause of plain calls. `kind` is a stable name; `file` and `line` point into the user's code."""
+
+    kind: str
+    message: str
+    file: str
+    line: int
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}. {self.fix}"
+
+
+class Refusal(BaseException):
+    """Stops a capture. Not an Exception, so that the body's own handlers let it through."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(str(reason))
+        self.reason = reason
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    STANDARD = enum.auto()
+    OURS = enum.auto()
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_DEMO = _PACKAGE + "demo.py"
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of_file(file: str) -> Origin:
+    if file.startswith(_PACKAGE):
+        return Origin.USER if file == _DEMO else Origin.OURS
+    if "site-packages" in file or "dist-packages" in file:
+        return Origin.LIBRARY
+    if file.startswith((_STANDARD_LIBRARY, "<frozen")):
+        return Origin.STANDARD
+    return Origin.USER
+
+
+def origin_of_module(name: object) -> Origin:
+    if not isinstance(name, str):
+        return Origin.USER
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if isinstance(file, str):
+        return origin_of_file(file)
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return Origin.STANDARD
+    return origin_of_module(package) if package != name else Origin.USER
+
+
+def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
+    return Reason(kind, message, file, line, FIXES[kind])
+
+
+def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reason:
+    """Blame the first of these places, innermost first, that is in the user's own code."""
+    outside = [place for place in places if origin_of_file(place[0]) in (Origin.USER, Origin.LIBRARY)]
+    blamed = next((place for place in outside if origin_of_file(place[0]) is Origin.USER), None)
+    if blamed is None:
+        blamed = outside[0] if outside else ("<unknown>", 0)
+    elif blamed is not outside[0]:
+        message += f" (inside {outside[0][0].rpartition('-packages' + os.sep)[2]}:{outside[0][1]})"
+    return reason_at(kind, message, *blamed)
+
+
+def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:
+    places = []
+    while frame is not None:
+        places.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return places
+
+
+def reason_here(kind: str, message: str) -> Reason:
+    return reason_among(kind, message, stack_places(sys._getframe(1)))
+
+
+def refuse(kind: str, message: str) -> Refusal:
+    return Refusal(reason_here(kind, message))

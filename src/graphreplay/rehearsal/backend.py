@@ -1,0 +1,24 @@
+"""The rehearsal backend's entry points."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphreplay.backend import Recording
+from graphreplay.frameworks.torch.base import TorchBackend
+from graphreplay.rehearsal.recording import RehearsalRecording, is_recording
+
+
+class RehearsalBackend(TorchBackend):
+    name = "rehearsal"
+
+    def __init__(self) -> None:
+        super().__init__("cpu")
+
+    def is_capturing(self) -> bool:
+        return is_recording()
+
+    def workspace(self) -> "RehearsalBackend":
+        return self
+
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+        return RehearsalRecording(arrays, pinned, reached, hints)

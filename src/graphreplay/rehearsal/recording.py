@@ -1,0 +1,101 @@
+"""Recording a call's ops against fixed CPU buffers."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.ops import tensors_in
+from graphreplay.frameworks.torch.program import Launchable
+from graphreplay.frameworks.torch.recording import Recording
+from graphreplay.frameworks.torch.spans import collapsed
+from graphreplay.frameworks.torch.tracing import Backups, Step, Tracer, called_by_trusted_code, is_extension_function
+from graphreplay.rehearsal.tape import Tape
+
+
+class _Thread(threading.local):
+    recording = False
+
+
+_thread = _Thread()
+
+
+def is_recording() -> bool:
+    return _thread.recording
+
+
+private.report_capturing_when(is_recording)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def enter(self, stream: int) -> None:
+        pass
+
+    def leave(self, stream: int) -> None:
+        pass
+
+
+def _copy(destination: int, source: int, size: int, stream: int) -> None:
+    ctypes.memmove(destination, source, size)
+
+
+class RehearsalRecording(Recording):
+    """Ops really run, since only that gives their shapes. What they write to older memory is put back."""
+
+    def __init__(
+        self, arrays: Sequence[torch.Tensor], pinned: set[int], reached: Sequence[torch.Tensor], hints: Tracer | None
+    ) -> None:
+        super().__init__(torch.device("cpu"), arrays, pinned, reached, hints)
+        for stand_in, array in zip(self.stand_ins, arrays, strict=True):
+            if stand_in is not array:
+                collapsed(stand_in).copy_(collapsed(array))
+        self._backups = Backups()
+        self._tape = Tape()
+
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        exits.callback(self._backups.restore)
+        exits.callback(setattr, _thread, "recording", False)
+        _thread.recording = True
+
+    def expect_foreign_code(self) -> None:
+        self.refuse("foreign_code", "it can call native code, which rehearsal cannot record")
+
+    def before_builtin(self, builtin: Any) -> None:
+        super().before_builtin(builtin)
+        if is_extension_function(builtin):
+            self.expect_foreign_code()
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        super().before_method(tensor, name)
+        if name == "cpu":
+            self.before_host_read(tensor, "cpu()")
+        elif name == "data_ptr" and not called_by_trusted_code():
+            self.refuse("foreign_code", "it hands a tensor's address to other code, which rehearsal cannot record")
+
+    def record(self, step: Step) -> Any:
+        self.refuse_host_dependence(step)
+        wanted = step.kwargs.get("device")
+        if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
+            self.refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
+        if step.op.name == "lift_fresh":
+            self._tape.add_literal(step.args[0])
+            return step.run()
+        if step.op.is_view or step.op.changes_metadata:
+            return step.run()
+        self._backups.save_for(step, self)
+        result = step.run()
+        if step.tensors or tensors_in([result]):
+            self._tape.add(step, result)
+        return result
+
+    def launchable(self) -> Launchable:
+        if self.device is None:
+            self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
+        return Launchable(len(self._tape), _Queue(), int, _copy, self._tape.play, [], self._tape)

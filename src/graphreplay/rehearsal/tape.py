@@ -1,0 +1,48 @@
+"""A record of ops on fixed buffers, which plays without any of the function's Python."""
+
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.ops import tensors_in
+from graphreplay.frameworks.torch.spans import collapsed
+from graphreplay.frameworks.torch.tracing import Step
+
+
+def _frozen(value: Any) -> Any:
+    """Like a kernel's argument: the same memory, whatever later happens to the tensor that named it."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    return [_frozen(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._entries: list[tuple[Any, list[Any], dict[str, Any], list[torch.Tensor | None]]] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, step: Step, result: Any) -> None:
+        given = set(map(private.storage_id, step.tensors))
+        buffers = [
+            collapsed(each) if is_dense(each) and private.storage_id(each) not in given else None
+            for each in tensors_in([result])
+        ]
+        kwargs = {name: _frozen(value) for name, value in step.kwargs.items()}
+        self._entries.append((step.overload, _frozen(step.args), kwargs, buffers))
+
+    def add_literal(self, tensor: torch.Tensor) -> None:
+        """The body may go on to change it in place, so each play starts from its first value."""
+        if tensor.untyped_storage().resizable():
+            self._entries.append((torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
+
+    def play(self, stream: int) -> None:
+        # The recorded ops are those below autograd and autocast.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), private.unobserved():
+            for op, args, kwargs, buffers in self._entries:
+                for buffer, result in zip(buffers, tensors_in([op(*args, **kwargs)]), strict=False):
+                    if buffer is not None:
+                        buffer.copy_(result if result.shape == buffer.shape else collapsed(result))
