@@ -1,0 +1,1 @@
+"""What a user of `graphed` can rely on, tested on every backend."""

@@ -1,0 +1,123 @@
+"""`report`, `release`, and what is logged."""
+
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import CALLS, assert_same, counts, network
+
+import graphreplay as gr
+
+
+def double(x):
+    return x * 2
+
+
+def test_a_report_before_any_call(graphed):
+    report = gr.report(graphed(double))
+    assert (report.captures, report.replays, report.eager_calls, report.reasons, report.graphs) == (0, 0, 0, [], [])
+    assert "double" in str(report)
+
+
+def test_a_report_lists_graphs_and_reasons(graphed, pair, rand):
+    def step(x):
+        return x * 2 if x.dim() == 2 else x[x > 0]  # blamed
+
+    both = pair(step)
+    both.replays()
+    reason = both.falls_back("dynamic_shape", lambda: (rand(9),))
+    report = both.report
+    assert report.backend == graphed.keywords["backend"]
+    assert counts(both.fast) == (1, CALLS - 2, CALLS + 2)
+    (graph,) = report.graphs
+    assert graph.replays == CALLS - 2
+    assert graph.nodes > 0
+    for part in ("step()", "(3, 4)", str(reason)):
+        assert part in str(report)
+    data = json.loads(json.dumps(report.to_dict()))
+    assert (data["replays"], data["reasons"][0]["line"], len(data["graphs"])) == (CALLS - 2, reason.line, 1)
+
+
+def test_a_report_is_a_snapshot(pair):
+    both = pair(double)
+    both.replays()
+    earlier = both.report
+    text = str(earlier)
+    both.call()
+    assert str(earlier) == text != str(both.report)
+
+
+@pytest.mark.parametrize("control", [gr.report, gr.release])
+@pytest.mark.parametrize("target", [double, None, torch.nn.ReLU()], ids=["function", "None", "module"])
+def test_the_controls_refuse_what_is_not_graphed(control, target):
+    with pytest.raises(gr.InputError, match="graphed"):
+        control(target)
+
+
+def test_a_recapture_is_explained_against_the_nearest_graph(pair, rand):
+    both = pair(lambda batch, scale: batch["ids"] * scale)
+    both.replays(lambda: ({"ids": rand(4, 128)}, 2))
+    both.replays(lambda: ({"ids": rand(7).double()}, 3))
+    both.replays(lambda: ({"ids": rand(4, 131)}, 2))
+    cause = both.report.graphs[-1].cause
+    for part in ("batch", "ids", "(4, 128)", "(4, 131)"):
+        assert part in cause
+    assert "scale" not in cause
+    assert cause in str(both.report)
+
+
+def test_a_recapture_names_the_state_that_changed(twins):
+    def build():
+        config = SimpleNamespace(temperature=0.25)
+        return lambda x: x / config.temperature, config
+
+    both = twins(build)
+    both.follows(lambda config: setattr(config, "temperature", 0.75))
+    for part in ("config.temperature", "0.25", "0.75"):
+        assert part in both.report.graphs[-1].cause
+
+
+def test_a_recapture_names_the_mode_that_changed(pair):
+    both = pair(double)
+    both.replays()
+    with torch.no_grad():
+        both.replays()
+    assert "grad mode" in both.report.graphs[-1].cause
+
+
+def test_captures_and_fallbacks_are_logged_not_printed(pair, rand, caplog, capsys):
+    def step(x):
+        return x * 2 if x.dim() == 2 else x[x > 0]  # blamed
+
+    caplog.set_level(logging.INFO, "graphreplay")
+    both = pair(step)
+    both.replays()
+    both.replays(lambda: (rand(5, 4),))
+    reason = both.falls_back("dynamic_shape", lambda: (rand(9),))
+    first, second, third = [record.getMessage() for record in caplog.records if record.name == "graphreplay"]
+    assert "step()" in first
+    assert both.report.graphs[1].cause in second
+    assert third == str(reason)
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("module", [False, True], ids=["function", "module"])
+def test_release_drops_the_graphs_and_leaves_the_wrapper_usable(twins, device, module):
+    both = twins(lambda: (network(device) if module else double, None))
+    result, (x,) = both.replays()
+    gr.release(both.fast)
+    gr.release(both.fast)
+    assert both.report.graphs == []
+    both.replays()
+    assert counts(both.fast) == (2, 2 * (CALLS - 2), 4)
+    assert_same(result, both.plain(x))
+
+
+def test_releasing_one_function_leaves_another_alone(twins, device):
+    first, second = (twins(lambda: (network(device), None)) for _ in range(2))
+    first.replays()
+    second.replays()
+    gr.release(first.fast)
+    second.replays(calls=2)
