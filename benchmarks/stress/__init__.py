@@ -1,0 +1,1 @@
+"""The library under stress: `python -m benchmarks.stress`."""

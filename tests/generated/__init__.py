@@ -1,0 +1,1 @@
+"""Generated programs, compared with their plain runs."""

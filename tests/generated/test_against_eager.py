@@ -1,0 +1,75 @@
+"""Generated programs behave as they do plainly. GRAPHREPLAY_EXAMPLES sets how many are tried."""
+
+import functools
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+
+import graphreplay as gr
+
+from .comparison import compare
+from .programs import Program
+from .scenarios import Run, Scenario, scenarios
+
+EXAMPLES = int(os.environ.get("GRAPHREPLAY_EXAMPLES", "200"))
+
+pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+
+
+def test_generated_programs_match_eager(device, graphed):
+    tally, reasons = Counter(), Counter()
+
+    @settings(
+        max_examples=EXAMPLES,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        # Shrinking can take minutes, which a GPU's time is too dear for.
+        phases=[Phase.generate, Phase.shrink] if device == "cpu" else [Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(scenarios())
+    def play(scenario):
+        report = gr.report(compare(scenario, device, graphed(warmup=scenario.warmup)))
+        assert report.replays + report.eager_calls == sum(run.calls for run in scenario.runs)
+        tally.update(programs=1, replayed_programs=report.replays > report.captures)
+        tally.update(calls=report.replays + report.eager_calls, replays=report.replays)
+        reasons.update(reason.kind for reason in report.reasons)
+
+    play()
+    # A library that always ran plainly would pass every comparison.
+    summary = f"{dict(tally)}, fallbacks: {dict(reasons)}"
+    print(summary)
+    assert tally["replays"] >= 0.6 * tally["calls"], summary
+    assert tally["replayed_programs"] >= 0.8 * tally["programs"], summary
+
+
+def _caching(function):
+    results = []
+
+    def call(x):
+        results.append(function(x))
+        return [results[0][0].clone(), results[-1][1]]
+
+    return call
+
+
+FAULTS = {
+    "stale result": (_caching, "result 0 .* differs by"),
+    "lost write": (lambda function: lambda x: [function(x.clone())[0], x[1:]], "x0 differs by"),
+    "lost alias": (lambda function: lambda x: [each.clone() for each in function(x)], "differs in sharing"),
+    "ran twice": (lambda function: lambda x: function(x.clone()) and function(x), "generator's state"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_comparison_notices(device, fault):
+    wrap, message = FAULTS[fault]
+    program = Program("def program(x0):\n    x0.mul_(2)\n    return [x0 + torch.rand_like(x0), x0[1:]]\n", 1)
+    play = functools.partial(compare, Scenario(program, 4, "float32", 2, (Run("pass", ("new()",), 2),)), device)
+    play(lambda function: function, exact=True)
+    with pytest.raises(AssertionError, match=message):
+        play(wrap)
