@@ -3,8 +3,18 @@ import warnings
 
 import helpers
 import pytest
+import torch
 
 import graphreplay as gr
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _one_cpu_thread():
+    """The tensors are tiny, and on a busy machine PyTorch's workers only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(autouse=True)

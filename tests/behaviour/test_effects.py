@@ -372,6 +372,13 @@ def test_values_read_from_a_host_array(stateful, read, size):
         both.change(lambda s: s.array.__setitem__(3, s.array[3] + 50))
 
 
+def test_a_host_array_too_large_to_guard(stateful):
+    def step(s, x):
+        return x * float(s.array[3])  # blamed
+
+    stateful(step, lambda: {"array": np.ones(100_000)}).falls_back("host_array")
+
+
 def test_a_host_array_that_is_written(stateful):
     def step(s, x):
         s.array[0] += 1

@@ -57,9 +57,9 @@ def test_a_model_output_in_and_a_batch_encoding_out(pair, rand):
 
 def test_a_batch_encoding_from_a_tokenizer(pair, device):
     tokenizers = pytest.importorskip("tokenizers")
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0"))
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0} | {str(n): n for n in range(1, VOCABULARY)}))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]")
 
     def make():
         texts = [" ".join(map(str, tokens("cpu", length).tolist())) for length in (5, 3)]

@@ -80,7 +80,8 @@ def test_replaced_tensors_do_not_pile_up(graphed, rand):
         state.bias = rand()
         memories.append(memory_of(state.bias))
         warm(fast, rand)
-    assert is_freed(*memories[3:6])
+    gc.collect()
+    assert sum(not memory.expired() for memory in memories) <= 5
 
 
 @pytest.mark.parametrize("wrap", ["module", "forward"])

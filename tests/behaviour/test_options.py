@@ -1,5 +1,7 @@
 """Each option of `graphed`, and what is said about a bad one."""
 
+import hashlib
+
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts, kinds, network
@@ -97,11 +99,9 @@ def test_key_gets_the_arguments_and_joins_the_signature(graphed, rand):
     assert counts(fast) == (2, 8, 4)
 
 
-def test_key_covers_state_that_no_guard_sees(twins):
-    def build():
-        return lambda x: x * torch.get_num_threads(), None
-
-    both, threads = twins(build, key=lambda x: torch.get_num_threads()), torch.get_num_threads()
+def test_key_covers_state_that_no_guard_sees(pair):
+    both = pair(lambda x: x * torch.get_num_threads(), key=lambda x: torch.get_num_threads())
+    threads = torch.get_num_threads()
     try:
         for count in (1, 2, 1):
             torch.set_num_threads(count)
@@ -109,6 +109,17 @@ def test_key_covers_state_that_no_guard_sees(twins):
     finally:
         torch.set_num_threads(threads)
     assert both.report.captures == 2
+
+
+def digest_and_reader():
+    digest = hashlib.sha256()
+    return lambda x: x * digest.digest()[0], digest  # blamed
+
+
+def test_an_extension_object_needs_a_key(twins):
+    twins(digest_and_reader).falls_back("opaque_state")
+    both = twins(digest_and_reader, key=lambda x: both.state.digest())
+    both.follows(lambda digest: digest.update(b"more"))
 
 
 def test_an_unhashable_key_is_named(graphed, rand):
