@@ -51,6 +51,8 @@ class Trial(Tracer, Protocol):
     def written(self) -> list[Any]:
         """The arrays, older than the call, that it wrote."""
 
+    def untouched(self, arrays: Sequence[Any]) -> list[Any]: ...
+
     def undo(self) -> None: ...
 
 
@@ -58,12 +60,21 @@ class Program(Protocol):
     """A captured call."""
 
     nodes: int
+    passes: list[str]  # what each pass did, or why not
     picky: bool  # whether `accepts` can say no
+    # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
+    # as long as this test passes. Guards may then be checked while the device works.
+    early: Callable[[], bool] | None
+    # From a trial, or 0: how long a run takes to finish, and how much of that a plain call would need too.
+    seconds: float
+    kernel_seconds: float
 
-    def accepts(self, arrays: Sequence[Any]) -> bool:
+    @property
+    def accepts(self) -> Callable[[Sequence[Any]], bool]:
         """Whether these inputs overlap each other, and outside memory, as the captured ones did."""
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]: ...
+    @property
+    def run(self) -> Callable[[Sequence[Any]], list[Any]]: ...
 
 
 class Recording(Tracer, Protocol):
@@ -72,7 +83,7 @@ class Recording(Tracer, Protocol):
     stand_ins: list[Any]
 
     def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
-        """`lasting` says which outputs must survive the next call; `reached` lists the guarded arrays."""
+        """`lasting` says which outputs must survive the next call; `reached` lists all guarded objects."""
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         """The kind and message for an error that capturing caused, or None if it may be the body's own."""
@@ -97,6 +108,25 @@ class Arrays(Protocol):
     # Code that uses `__dict__` only to reach the attribute that its caller named.
     attribute_code: frozenset[CodeType]
 
+    # Code that only sets up a new object.
+    inert_code: frozenset[CodeType]
+    # Attributes whose contents change only when those of other attributes do.
+    implied_attributes: frozenset[str]
+    # Classes whose instances are the user's state, even if the machinery defines a subclass.
+    state_types: tuple[type, ...]
+
+    def source_of(self, code: CodeType) -> tuple[CodeType, set[str]] | None:
+        """For code that a compiler rewrote: the original, and the names of all the state that it baked in."""
+
+    def keep_uncompiled(self, code: CodeType) -> None:
+        """Our own code may be called from within compiled code, where the compiler would take it for the user's."""
+
+    def constants_of(self, module: dict[str, Any]) -> Sequence[Any]:
+        """The arrays in the globals of a module that a compiler generated."""
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """A quick test that arrays with no attributes of their own are distinct, and described as these are."""
+
     def describe(self, array: Any) -> tuple[Any, ...] | None:
         """The array's part of a signature, or None if it must be treated as state instead of copied."""
 
@@ -116,6 +146,8 @@ class Arrays(Protocol):
     def understands(self, value: object) -> bool:
         """Whether this extension object is one whose state the tracer accounts for."""
 
+    def write_count(self, array: Any) -> int: ...
+
     def copy(self, array: Any) -> Any: ...
 
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
@@ -129,6 +161,9 @@ class Backend(Protocol):
     def ambient(self) -> tuple[Hashable, ...]:
         """The global and per-thread settings that decide which kernels run."""
 
+    def ambient_matcher(self) -> Callable[[], bool]:
+        """A quick test that the ambient settings are as they are now."""
+
     def obstacle(self) -> Reason | None:
         """Why nothing can be captured under the present ambient settings."""
 
@@ -140,4 +175,7 @@ class Backend(Protocol):
 
     def trial(self) -> Trial: ...
 
-    def workspace(self) -> Workspace: ...
+    def workspace(self, optimize: bool) -> Workspace: ...
+
+    def synchronize(self) -> None:
+        """Wait for the work queued on the current stream."""

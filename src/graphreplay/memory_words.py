@@ -1,9 +1,13 @@
 """Reading this process's memory a word at a time, which is how guards check so much so quickly."""
 
 import ctypes
+import functools
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 WORD = 8
 READABLE = (
@@ -30,3 +34,16 @@ def changed_offsets(address: int, start: int, stop: int, change: Callable[[], ob
     before = [word_at(address + offset) for offset in offsets]
     change()
     return [offset for offset, old in zip(offsets, before, strict=True) if word_at(address + offset) != old]
+
+
+@functools.cache
+def _memory() -> Any:
+    """The address space as an array of words, starting at the second, since no buffer may start at zero."""
+    everything: Any = (ctypes.c_char * (1 << 60)).from_address(WORD)
+    return np.frombuffer(everything, np.uint64)
+
+
+def gatherer(addresses: Sequence[int]) -> Callable[[], bytes]:
+    """A function that reads the words at these addresses."""
+    memory, indices = _memory(), np.array(addresses, np.int64) // WORD - 1
+    return lambda: memory[indices].tobytes()

@@ -36,6 +36,7 @@ FIXES = {
     "limit": "Give the function only the objects that it needs.",
     "profiler": "Let the function capture before the profiler starts.",
     "out_of_memory": "Free device memory, or release() other graphed functions.",
+    "slower": 'Graph more work per call, pass fewer or smaller tensors, or use outputs="borrowed".',
     "raises": "Nothing needs fixing if that is meant: calls that return are graphed as usual.",
     "capture_failed": "Move that operation out of the graphed function.",
 }
@@ -77,6 +78,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 @functools.lru_cache(maxsize=4096)
 def origin_of_file(file: str) -> Origin:
+    if file.endswith((".pyx", ".pxi")):
+        return Origin.LIBRARY  # Cython's tracebacks name no folder
     if file.startswith(_PACKAGE):
         return Origin.USER if file == _DEMO else Origin.OURS
     if "site-packages" in file or "dist-packages" in file:

@@ -62,10 +62,11 @@ def test_the_inner_functions_key_still_counts(graphed, rand):
     inner = graphed(lambda x: x * torch.get_num_threads(), key=lambda x: torch.get_num_threads())
     outer, threads = graphed(lambda x: inner(x) + 1), torch.get_num_threads()
     try:
-        for count in (1, 2):
-            torch.set_num_threads(count)
-            for _ in range(CALLS):
-                x = rand()
-                assert_same(outer(x), x * count + 1)
+        with falls_back(outer, "opaque_state", blamed=False):
+            for count in (1, 2):
+                torch.set_num_threads(count)
+                for _ in range(CALLS):
+                    x = rand()
+                    assert_same(outer(x), x * count + 1)
     finally:
         torch.set_num_threads(threads)

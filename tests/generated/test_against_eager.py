@@ -18,11 +18,9 @@ EXAMPLES = int(os.environ.get("GRAPHREPLAY_EXAMPLES", "200"))
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
-def test_generated_programs_match_eager(device, graphed):
-    tally, reasons = Counter(), Counter()
-
-    @settings(
-        max_examples=EXAMPLES,
+def seeded(device, examples):
+    return settings(
+        max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
@@ -31,6 +29,12 @@ def test_generated_programs_match_eager(device, graphed):
         phases=[Phase.generate, Phase.shrink] if device == "cpu" else [Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
+
+
+def test_generated_programs_match_eager(device, graphed):
+    tally, reasons = Counter(), Counter()
+
+    @seeded(device, EXAMPLES)
     @given(scenarios())
     def play(scenario):
         report = gr.report(compare(scenario, device, graphed(warmup=scenario.warmup)))
@@ -45,6 +49,21 @@ def test_generated_programs_match_eager(device, graphed):
     print(summary)
     assert tally["replays"] >= 0.6 * tally["calls"], summary
     assert tally["replayed_programs"] >= 0.8 * tally["programs"], summary
+
+
+def test_the_passes_change_no_bit(device, graphed):
+    applied = Counter()
+
+    @seeded(device, EXAMPLES // 2)
+    @given(scenarios())
+    def play(scenario):
+        optimized, as_captured = (graphed(warmup=scenario.warmup, optimize=each) for each in (True, False))
+        report = gr.report(compare(scenario, device, optimized, as_captured, exact=True))
+        applied.update(note.partition(":")[0] for graph in report.graphs for note in graph.passes)
+
+    play()
+    print(dict(applied))
+    assert applied["rewired"] and (device == "cpu" or applied["rebound"]), applied
 
 
 def _caching(function):

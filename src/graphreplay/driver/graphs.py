@@ -9,8 +9,9 @@ def node_count(graph: int) -> int:
     return int(call("cuGraphGetNodes", graph, 0)[1])
 
 
-def instantiate(graph: int) -> int:
-    return int(call("cuGraphInstantiate", graph, 0))
+def instantiate(graph: int, use_node_priority: bool = False) -> int:
+    flag = bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+    return int(call("cuGraphInstantiate", graph, int(flag) if use_node_priority else 0))
 
 
 def launcher(executable: int) -> Callable[[int], None]:

@@ -5,8 +5,18 @@ from collections.abc import Callable
 from graphreplay.driver.api import DriverError, bindings, call
 
 
+def fill(address: int, byte: int, size: int, stream: int) -> None:
+    call("cuMemsetD8Async", address, byte, size, stream)
+
+
 def clear(address: int, size: int, stream: int) -> None:
-    call("cuMemsetD8Async", address, 0, size, stream)
+    fill(address, 0, size, stream)
+
+
+def read(address: int, size: int) -> bytearray:
+    contents = bytearray(size)
+    call("cuMemcpyDtoH", contents, address, size)
+    return contents
 
 
 def copier() -> Callable[[int, int, int, int], None]:

@@ -10,12 +10,18 @@ from graphreplay.graph import framework
 def _torch_framework() -> framework.Framework | None:
     if sys.modules.get("torch") is None:
         return None
-    from graphreplay.frameworks.torch import lending
+    from graphreplay.frameworks.torch.cuda import lending
 
     return lending.framework()
 
 
 framework.finders.append(_torch_framework)
+
+
+def is_being_compiled() -> bool:
+    """True only in the eyes of torch.compile, while it traces the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:

@@ -20,7 +20,7 @@ def find_backend(name: str) -> Backend | tuple[str, str]:
         from graphreplay.rehearsal.backend import RehearsalBackend
 
         return RehearsalBackend()
-    from graphreplay.frameworks.torch import cuda
+    from graphreplay.frameworks.torch.cuda import backend as cuda
 
     if (cause := cuda.missing_gpu()) is not None:
         return "unsupported", cause

@@ -10,22 +10,24 @@ class Budget:
     def __init__(self, size: int) -> None:
         self._size = self._credit = size
         self._replays_counted = 0
-        self._pause = self._calls_left = _FIRST_PAUSE
+        self._pause = _FIRST_PAUSE
+        self._resumes_at: int | None = None
 
-    def allows(self, replays: int) -> bool:
-        """Ask once for each call that would be slow. `replays` is the total so far."""
+    def allows(self, replays: int, plain_calls: int) -> bool:
+        """Whether a slow call may be made now, given these totals so far."""
         earned = (replays - self._replays_counted) // _REPLAYS_PER_CREDIT
         if earned:
             self._replays_counted += earned * _REPLAYS_PER_CREDIT
             self._credit = min(self._credit + earned, self._size)
             if self._credit == self._size:
-                self._pause = self._calls_left = _FIRST_PAUSE
-        if self._credit > 0:
-            return True
-        self._calls_left -= 1
-        if self._calls_left > 0:
-            return False
-        self._pause = self._calls_left = min(4 * self._pause, _LONGEST_PAUSE)
+                self._pause = _FIRST_PAUSE
+        if self._credit == 0:
+            if self._resumes_at is None:
+                self._resumes_at = plain_calls + self._pause
+            if plain_calls < self._resumes_at:
+                return False
+            self._pause = min(4 * self._pause, _LONGEST_PAUSE)
+        self._resumes_at = None
         return True
 
     def spend(self) -> None:

@@ -13,7 +13,7 @@ from graphreplay.function.shapes import shape_of
 from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Call, Roles
 from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import WHOLE, Contents, same, spell
+from graphreplay.function.state.watches import Contents, same, spell
 from graphreplay.function.wrapper import engine_of, graphed
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
@@ -101,6 +101,7 @@ class _PlainCall:
         self.trial = backend.trial()
         observer = Observer(self.walk, self.trial, backend.arrays, stop=False)
         self.result = observer.run(function, *example)
+        self.untouched = self.trial.untouched(self.walk.reached_arrays)
         self.changes = Changes(self.walk, observer.other_threads)
         self.can_be_undone = observer.refusal is None and self.trial.refusal is None
 
@@ -119,19 +120,22 @@ def _compare(wrapper: Any, example: Example, backend: Backend, rtol: float | Non
     engine.journal.eager_calls = plain_calls
     roles = Roles(backend.arrays)
 
-    def outcome(result: Any) -> dict[str, Any]:
-        values = {"the result": result}
-        for change in plain.changes.own:
-            if isinstance(change.watch, Contents):
-                place = change.watch.place
-                values[spell(change.path)] = place.read() if change.key is WHOLE else place.get(change.key)
+    def outcome(result: Any, changes: Changes) -> dict[str, Any]:
+        values = {"the result": result, "args": example[0], "kwargs": example[1]}
+        values.update((spell(change.path), change.new) for change in changes.own if isinstance(change.watch, Contents))
         values.update((f"tensor {n} that it writes in place", each) for n, each in enumerate(plain.trial.written()))
-        seen = set(plain.walk.glimpsed)
+        seen = plain.walk.glimpsed - arguments.positions.keys()
         return dict(leaf for path, value in values.items() for leaf in _leaves(value, path, roles, seen))
 
-    want, replays = outcome(plain.result), engine.journal.replays
+    arguments = Call(roles)
+    arguments.add([example])
+    want, replays = outcome(plain.result, plain.changes), engine.journal.replays
     plain.undo()
-    got = outcome(wrapper(*example[0], **example[1]))
+    untouched = [(array, backend.arrays.write_count(array)) for array in plain.untouched]
+    result = wrapper(*example[0], **example[1])
+    got = outcome(result, Changes(plain.walk, other_threads=False))
+    if any(backend.arrays.write_count(array) != count for array, count in untouched):
+        got["a tensor written in place"] = None
     if not plain.can_be_undone and engine.journal.replays == replays:
         return None
     for path in want | got:

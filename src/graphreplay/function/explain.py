@@ -59,7 +59,6 @@ class Novelty:
         self._previous: Any = None
         self._latest: Any = None
         self._reason: Reason | None = None
-        self._crowding: Reason | None = None
         self.is_certain = False
 
     def reset(self) -> None:
@@ -88,7 +87,7 @@ class Novelty:
 
     def crowding(self, is_full: bool, facts: Callable[[Any], Facts], key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""
-        if self._crowding is None:
+        if self._reason is None:
             change = (
                 nearest_difference(facts(key), [facts(self.studied)]) if key != self.studied else "so does its state"
             )
@@ -97,5 +96,5 @@ class Novelty:
                 if is_full
                 else ("changing_signature", "its signature keeps changing")
             )
-            self._crowding = reason_here(kind, f"{problem}: {change}")
-        return self._crowding
+            self._reason = reason_here(kind, f"{problem}: {change}")
+        return self._reason

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphreplay.function.budget import Budget
 from graphreplay.function.shapes import Shape
-from graphreplay.function.signature import ARRAY, Roles, describe, differences
+from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
 from graphreplay.function.variants import Replay, Sighting, Slot, Variant, tokens_of
@@ -23,7 +23,7 @@ class History:
         self.graphs: list[Replay] = []
         self.sightings: list[Sighting] = []
         self.latest: Variant | None = None
-        self.replays = 0
+        self._replays_of_dropped = 0
         self.failures = 0
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
@@ -33,6 +33,17 @@ class History:
         self._strikes: Counter[Any] = Counter()
         self._drift: dict[Any, bool] = {}
         self._unsettled_calls = 0
+
+    @property
+    def replays(self) -> int:
+        return self._replays_of_dropped + sum(graph.tally.replays for graph in self.graphs)
+
+    def fitting_graph(self, call: Call) -> tuple[Replay, Call] | tuple[None, None]:
+        for graph in self.graphs:
+            bound = graph.bind(call)
+            if bound is not None:
+                return graph, bound
+        return None, None
 
     def add_sighting(self, sighting: Sighting) -> None:
         self.sightings = [sighting, *self.sightings[: _SIGHTINGS_KEPT - 1]]
@@ -55,6 +66,7 @@ class History:
 
     def drop(self, graph: Replay) -> None:
         self.graphs = [other for other in self.graphs if other is not graph]
+        self._replays_of_dropped += graph.tally.replays
         if self.latest is graph:
             self.latest, self.cause = None, "its earlier graph had been dropped to make room"
 

@@ -16,6 +16,7 @@ class Options:
     max_graphs: int = 64
     key: Callable[..., Hashable] | None = None
     outputs: str = "fresh"
+    optimize: bool = True
     backend: str = "auto"
 
     def __post_init__(self) -> None:
@@ -25,6 +26,7 @@ class Options:
             "max_graphs": (type(self.max_graphs) is int and self.max_graphs >= 1, "a whole number, 1 or more"),
             "key": (self.key is None or callable(self.key), "a function of the call's arguments, or None"),
             "outputs": (self.outputs in ("fresh", "borrowed"), "'fresh' or 'borrowed'"),
+            "optimize": (type(self.optimize) is bool, "True or False"),
             "backend": (self.backend in BACKENDS, f"one of {BACKENDS}"),
         }
         for name, (valid, expected) in rules.items():

@@ -23,6 +23,7 @@ class GraphSummary:
     cause: str
     nodes: int
     replays: int
+    passes: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Report:
             lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
             if graph.cause:
                 lines.append(f"    captured because {graph.cause}")
+            lines.extend(f"    {note}" for note in graph.passes)
         lines.extend(f"  {reason}" for reason in self.reasons)
         return "\n".join(lines)
 

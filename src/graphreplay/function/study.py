@@ -47,14 +47,14 @@ class Study:
         backend: Backend,
         options: Options,
     ) -> None:
-        self._function, self._args, self._kwargs, self._call = function, args, kwargs, call
-        self._history, self._backend, self._options = history, backend, options
+        self._function, self.args, self.kwargs, self.call = function, args, kwargs, call
+        self.history, self._backend, self._options = history, backend, options
         self._slots = list(history.carried.values())
 
     def _walk(self) -> Walk:
-        call, arrays = self._call, self._backend.arrays
-        walk = Walk(arrays, self._history.carried, trust_extensions=self._options.key is not None)
-        names = argument_names(self._function, len(self._args), self._kwargs)
+        call, arrays = self.call, self._backend.arrays
+        walk = Walk(arrays, self.history.carried, trust_extensions=self._options.key is not None)
+        names = argument_names(self._function, len(self.args), self.kwargs)
         state_paths = [path for path, token in paths(call.tokens, names) if token[0] is STATE or token[0] is METHOD]
         for state, path in zip(call.states, state_paths, strict=True):
             walk.add(state, path, weak=True)
@@ -66,19 +66,19 @@ class Study:
 
     def watch(self) -> Any:
         """Run the call plainly, and leave a sighting of the state that it started in."""
-        backend, history, walk = self._backend, self._history, self._walk()
+        backend, history, walk = self._backend, self.history, self._walk()
         at_entry = [(slot, slot.get()) for slot in self._slots]
         tracer, ambient = backend.tracer(), backend.ambient()
         observer = Observer(walk, tracer, backend.arrays, stop=False)
         history.budget.spend()
         try:
-            result = observer.run(self._function, self._args, self._kwargs)
+            result = observer.run(self._function, self.args, self.kwargs)
         except Exception as error:
             history.trouble = self._failure(error, "raises", "it raises {}")
             raise
         changes = Changes(walk, observer.other_threads)
         refusal = (
-            self._placed(tracer.idleness([*self._call.arrays, *walk.reached_arrays]), walk)
+            self._placed(tracer.idleness([*self.call.arrays, *walk.reached_arrays]), walk)
             or tracer.refusal
             or observer.refusal
             or changes.refusal()
@@ -88,7 +88,7 @@ class Study:
         lead = Lead(
             list(walk.ran.values()), walk.names, walk.opened, walk.all_open, written, tracer, threading.get_ident()
         )
-        sighting = Sighting(walk, self._call, history.ignored, lead, refusal)
+        sighting = Sighting(walk, self.call, history.ignored, lead, refusal)
         for slot, value in at_entry:
             sighting.carry(slot, value)
         history.learn_from_writes(changes.own, sighting, set(walk.reached))
@@ -110,7 +110,7 @@ class Study:
         raise Unsettled
 
     def _attempt(self, workspace: Workspace, lead: Lead | None, hints: Any) -> Replay | Failure:
-        backend, call, slots, walk = self._backend, self._call, self._slots, self._walk()
+        backend, call, slots, walk = self._backend, self.call, self._slots, self._walk()
         at_entry = [slot.get() for slot in slots]
         whole = call.extended(at_entry) if slots else call
         for state in whole.states if slots else ():
@@ -125,7 +125,7 @@ class Study:
         copies.update(zip(map(id, whole.arrays), recording.stand_ins, strict=True))
         args, values, placed = (
             [substitute(value, call.roles, copies) for value in group]
-            for group in (self._args, self._kwargs.values(), at_entry)
+            for group in (self.args, self.kwargs.values(), at_entry)
         )
         arguments = [copies[id(value)] for value in whole.objects]
         containers = ArgumentContainers(
@@ -140,7 +140,7 @@ class Study:
         try:
             try:
                 _assign(slots, placed)
-                result = observer.run(self._function, args, dict(zip(self._kwargs, values, strict=True)))
+                result = observer.run(self._function, args, dict(zip(self.kwargs, values, strict=True)))
             finally:
                 changes = Changes(walk, observer.other_threads, lead.written if lead else frozenset())
                 at_exit = [slot.get() for slot in slots]
@@ -155,7 +155,7 @@ class Study:
         if refusal is not None:
             raise Refusal(refusal)
 
-        writes = [change for change in changes.own if change.slot not in self._history.carried]
+        writes = [change for change in changes.own if change.slot not in self.history.carried]
         if (
             changes.cached_an_array
             or any(walk.is_read(change.watch, change.key) for change in changes.others)
@@ -175,14 +175,15 @@ class Study:
             stored = len(blueprint.outputs)
             build_result = blueprint.builder(result)
             lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]
-            program = recording.finish(blueprint.outputs, lasting, walk.reached_arrays)
+            program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()))
         except Refusal as late:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None
         if not program.accepts(whole.arrays):
             raise Unsettled
-        replay = Replay(walk, call, self._history.ignored, slots, whole, program, effects, build_result)
+        replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result)
+        replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
         if lead is None:
-            self._history.learn_from_writes(changes.own, replay, set(walk.reached))
+            self.history.learn_from_writes(changes.own, replay, set(walk.reached))
         return replay
 
     def _explain(self, error: Exception, recording: Recording) -> Failure:

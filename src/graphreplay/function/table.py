@@ -40,10 +40,10 @@ class Table:
 
     def make_room(self, history: History, roles: Roles) -> None:
         outdated = [graph for graph in history.graphs if _misses_arrays(graph, roles)]
-        outdated.sort(key=lambda graph: -graph.last_used)
+        outdated.sort(key=lambda graph: -graph.tally.last_used)
         for graph in outdated[_GRAPHS_OF_REPLACED_ARRAYS:]:
             history.drop(graph)
-        graphs = sorted(self.graphs(), key=lambda pair: -pair[1].last_used)
+        graphs = sorted(self.graphs(), key=lambda pair: -pair[1].tally.last_used)
         for owner, graph in graphs[self._max_graphs - 1 :]:
             owner.drop(graph)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphreplay.backend import Program
 from graphreplay.function.effects import Effects
+from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
 from graphreplay.function.signature import Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
@@ -39,6 +40,14 @@ class Lead:
     written: frozenset[Any]
     hints: Any
     thread: int
+
+
+@dataclass
+class Tally:
+    """Apart from the graph, so that its shortcut can count without a cycle that would delay freeing it."""
+
+    replays: int = 0
+    last_used: int = 0
 
 
 class Variant:
@@ -108,13 +117,16 @@ class Replay(Variant):
         self.slot_tokens = whole.tokens if slots else []
         self._slot_states = whole.states if slots else []
         # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
-        self._state_ids = frozenset(map(id, walk.held))
-        self._pinned = [value if id(value) in self._state_ids else None for value in whole.objects]
-        self._has_pins = any(value is not None for value in self._pinned)
+        self.state_ids = frozenset(map(id, walk.held))
+        self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
+        self.has_pins = any(value is not None for value in self._pinned)
         self.program = program
-        self._effects = effects if effects else None
-        self._result = result
-        self.number = self.replays = self.last_used = 0
+        self.finish = _finisher(effects, result)
+        self.returns_one_array = False
+        self.number = 0
+        self.tally = Tally()
+        self.probation: Probation | None = None
+        self.shortcut: Any = None
         self.facts: dict[str, str] = {}
         self.cause = ""
 
@@ -131,23 +143,32 @@ class Replay(Variant):
             if call.tokens != self.slot_tokens:
                 return None
             call.states = states
-        if self._has_pins:
+        if self.has_pins:
             for value, pinned in zip(call.objects, self._pinned, strict=True):
-                if (value if id(value) in self._state_ids else None) is not pinned:
+                if (value if id(value) in self.state_ids else None) is not pinned:
                     return None
-        elif not self._state_ids.isdisjoint(call.positions):
+        elif not self.state_ids.isdisjoint(call.positions):
             return None
         if self.program.picky and not self.program.accepts(call.arrays):
             return None
         return call
 
     def run(self, call: Call) -> Any:
-        outputs = self.program.run(call.arrays)
         arguments = call.objects + call.states if call.states else call.objects
+        return self.finish(arguments, self.program.run(call.arrays))
+
+
+def _finisher(effects: Effects, result: Builder) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    """Repeats the call's Python effects and builds its result, from its arguments and the program's outputs."""
+    has_effects = bool(effects)
+
+    def finish(arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
         made: dict[int, Any] = {}
-        if self._effects is not None:
-            self._effects.apply(arguments, outputs, made)
-        return self._result(arguments, outputs, made)
+        if has_effects:
+            effects.apply(arguments, outputs, made)
+        return result(arguments, outputs, made)
+
+    return finish
 
 
 Function = Callable[..., Any]

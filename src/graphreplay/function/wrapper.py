@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
 from typing import Any, Literal, TypeVar, overload
@@ -14,6 +15,7 @@ from graphreplay.function.engine import Engine
 from graphreplay.function.options import Options
 from graphreplay.function.report import Journal, Report
 from graphreplay.function.shapes import own_dict
+from graphreplay.function.shortcut import MISS
 from graphreplay.function.state.walk import Transparent
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,24 +37,34 @@ class Graphed(Transparent):
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._engine(args, kwargs)
+        engine = self._engine
+        if frameworks.is_being_compiled():
+            return engine.function(*args, **kwargs)
+        shortcut = engine.shortcut
+        if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
+            return result
+        return engine.call(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """A method has graphs per instance. They are stored on the instance, so that they go with it."""
         function = self.__wrapped__
         if instance is None or not hasattr(type(function), "__get__") or type(function) is MethodType:
             return self
-        if isinstance(instance, type) or (attributes := own_dict(instance)) is None:
-            methods: dict[int, Graphed] = self._slotted
-            key = id(instance)
-        else:
-            store = attributes.get(_Methods.NAME)
-            if store is None or store.owner != id(attributes):
-                store = attributes[_Methods.NAME] = _Methods(id(attributes))
-            methods, key = store.bound, id(self)
-        bound = methods.get(key)
+        options, attributes = self._engine.options, own_dict(instance)
+        if attributes is None:
+            # With nowhere to store it, the instance is passed as an argument, which graphs do not keep alive.
+            if id(instance) not in self._slotted and type(instance).__weakrefoffset__:
+                self._slotted[id(instance)] = Graphed(function, options)
+                weakref.finalize(instance, self._slotted.pop, id(instance), None)
+            return MethodType(self._slotted.get(id(instance), self), instance)
+        store = attributes.get(_Methods.NAME)
+        if store is None:
+            store = attributes.setdefault(_Methods.NAME, _Methods(id(attributes)))
+        elif store.owner != id(attributes):
+            store = attributes[_Methods.NAME] = _Methods(id(attributes))
+        bound = store.bound.get(id(self))
         if bound is None:
-            bound = methods.setdefault(key, Graphed(function.__get__(instance, owner), self._engine.options))
+            bound = store.bound.setdefault(id(self), Graphed(function.__get__(instance, owner), options))
         return bound
 
     def __getattr__(self, name: str) -> Any:
@@ -121,6 +133,7 @@ def graphed(
     max_graphs: int = ...,
     key: Callable[..., Hashable] | None = ...,
     outputs: Literal["fresh", "borrowed"] = ...,
+    optimize: bool = ...,
     backend: str = ...,
 ) -> F: ...
 
@@ -133,6 +146,7 @@ def graphed(
     max_graphs: int = ...,
     key: Callable[..., Hashable] | None = ...,
     outputs: Literal["fresh", "borrowed"] = ...,
+    optimize: bool = ...,
     backend: str = ...,
 ) -> Callable[[F], F]: ...
 
@@ -146,6 +160,7 @@ def graphed(
     max_graphs: int = 64,
     key: Callable[..., Hashable] | None = None,
     outputs: Literal["fresh", "borrowed"] = "fresh",
+    optimize: bool = True,
     backend: str = "auto",
 ) -> Any:
     """Replay a function, a method or an `nn.Module` as CUDA graphs, or run it plainly and say why.
@@ -156,9 +171,10 @@ def graphed(
         max_graphs: Graphs kept. The least recently used goes first.
         key: A function of the call's arguments. Its result joins the signature, for state that no guard sees.
         outputs: "borrowed" returns the graph's own buffers, which are valid until the next call.
+        optimize: False launches each graph exactly as it was captured.
         backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
     """
-    options = Options(warmup, strict, max_graphs, key, outputs, backend)
+    options = Options(warmup, strict, max_graphs, key, outputs, optimize, backend)
 
     def decorate(target: Any) -> Any:
         if isinstance(target, staticmethod | classmethod):
@@ -200,5 +216,3 @@ def report(wrapper: Callable[..., Any]) -> Report:
 def release(wrapper: Callable[..., Any]) -> None:
     """Free the wrapper's graphs and their memory. It stays usable, and warms up anew."""
     _required_engine(wrapper).release()
-    if isinstance(wrapper, Graphed):
-        wrapper._slotted.clear()

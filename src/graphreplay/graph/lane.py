@@ -15,17 +15,28 @@ class Lane:
         self.last_stream: int | None = None
         with devices.on_device(device):
             self._finished = streams.Event()
-        # Recorded after every launch: by the time another stream needs it, this one may be gone or capturing.
-        self.leave = self._finished.record
 
     def enter(self, stream: int) -> None:
         # Handle 2 names a different stream in each thread.
         if stream != self.last_stream or stream == 2:
+            self._mark_default_stream()
             self._finished.hold_back(stream)
             self.last_stream = stream
 
+    def leave(self, stream: int) -> None:
+        # By the time another stream has to wait, this one may be gone or capturing. The default stream never is.
+        if stream:
+            self._finished.record(stream)
+
     def wait(self) -> None:
+        """Takes no lock, so that a finalizer can call it."""
+        if self.last_stream == 0:
+            streams.synchronize(0)
         self._finished.synchronize()
+
+    def _mark_default_stream(self) -> None:
+        if self.last_stream == 0:
+            self._finished.record(0)
 
 
 class CaptureLane(Lane):

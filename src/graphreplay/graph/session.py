@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from graphreplay.driver import devices, graphs, streams
+from graphreplay.driver import devices, streams
 from graphreplay.errors import CaptureError
 from graphreplay.graph import quiet
 from graphreplay.graph.framework import Framework, Recorder
@@ -13,19 +13,21 @@ class Executable:
     """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
 
     def __init__(self, device: int, recorder: Recorder, graph: int) -> None:
-        self._device, self._recorder = device, recorder
+        self._device = device
         self.wait: Callable[[], None] | None = None
         self.keep_alive: list[object] = []
-        self.nodes = graphs.node_count(graph)
+        self.graph = graph
+        self.closers: list[Callable[[], None]] = [recorder.close]
         self.launch = recorder.instantiate()
 
     def __del__(self) -> None:
-        recorder, wait, keep_alive = self._recorder, self.wait, self.keep_alive
+        closers, wait, keep_alive = self.closers, self.wait, self.keep_alive
 
         def teardown() -> None:
             if wait is not None:
                 wait()
-            recorder.close()
+            for close in closers:
+                close()
             keep_alive.clear()
 
         quiet.when_quiet(self._device, teardown)

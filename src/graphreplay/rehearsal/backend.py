@@ -17,8 +17,16 @@ class RehearsalBackend(TorchBackend):
     def is_capturing(self) -> bool:
         return is_recording()
 
-    def workspace(self) -> "RehearsalBackend":
-        return self
+    def synchronize(self) -> None:
+        pass
+
+    def workspace(self, optimize: bool) -> "RehearsalWorkspace":
+        return RehearsalWorkspace(optimize)
+
+
+class RehearsalWorkspace:
+    def __init__(self, optimize: bool) -> None:
+        self._optimize = optimize
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
-        return RehearsalRecording(arrays, pinned, reached, hints)
+        return RehearsalRecording(arrays, pinned, reached, hints, self._optimize)

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.compiled import INDUCTOR_BUILTINS
+from graphreplay.frameworks.torch.extents import collapsed
 from graphreplay.frameworks.torch.ops import tensors_in
-from graphreplay.frameworks.torch.program import Launchable
+from graphreplay.frameworks.torch.outputs import Maker
+from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
-from graphreplay.frameworks.torch.spans import collapsed
 from graphreplay.frameworks.torch.tracing import Backups, Step, Tracer, called_by_trusted_code, is_extension_function
 from graphreplay.rehearsal.tape import Tape
 
@@ -34,6 +36,7 @@ private.report_capturing_when(is_recording)
 class _Queue:
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.last_stream: int | None = 0
 
     def enter(self, stream: int) -> None:
         pass
@@ -50,9 +53,14 @@ class RehearsalRecording(Recording):
     """Ops really run, since only that gives their shapes. What they write to older memory is put back."""
 
     def __init__(
-        self, arrays: Sequence[torch.Tensor], pinned: set[int], reached: Sequence[torch.Tensor], hints: Tracer | None
+        self,
+        arrays: Sequence[torch.Tensor],
+        pinned: set[int],
+        reached: Sequence[torch.Tensor],
+        hints: Tracer | None,
+        optimize: bool,
     ) -> None:
-        super().__init__(torch.device("cpu"), arrays, pinned, reached, hints)
+        super().__init__(torch.device("cpu"), arrays, pinned, reached, hints, optimize)
         for stand_in, array in zip(self.stand_ins, arrays, strict=True):
             if stand_in is not array:
                 collapsed(stand_in).copy_(collapsed(array))
@@ -69,7 +77,7 @@ class RehearsalRecording(Recording):
 
     def before_builtin(self, builtin: Any) -> None:
         super().before_builtin(builtin)
-        if is_extension_function(builtin):
+        if is_extension_function(builtin) or builtin.__name__ in INDUCTOR_BUILTINS:
             self.expect_foreign_code()
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
@@ -79,15 +87,19 @@ class RehearsalRecording(Recording):
         elif name == "data_ptr" and not called_by_trusted_code():
             self.refuse("foreign_code", "it hands a tensor's address to other code, which rehearsal cannot record")
 
-    def record(self, step: Step) -> Any:
+    def admit(self, step: Step) -> bool:
         self.refuse_host_dependence(step)
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self.refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
+        return step.op.name == "lift_fresh" or not (step.op.is_view or step.op.changes_metadata)
+
+    def run_now(self, step: Step) -> Any:
+        return step.run()
+
+    def record(self, step: Step) -> Any:
         if step.op.name == "lift_fresh":
             self._tape.add_literal(step.args[0])
-            return step.run()
-        if step.op.is_view or step.op.changes_metadata:
             return step.run()
         self._backups.save_for(step, self)
         result = step.run()
@@ -95,7 +107,14 @@ class RehearsalRecording(Recording):
             self._tape.add(step, result)
         return result
 
-    def launchable(self) -> Launchable:
+    def plan(self) -> Plan:
         if self.device is None:
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
-        return Launchable(len(self._tape), _Queue(), int, _copy, self._tape.play, [], self._tape)
+        return Plan(len(self._tape), _Queue(), int, _copy, self._tape.play, [], self._tape)
+
+    def improve(
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+    ) -> Plan:
+        self._tape.shuffle()
+        plan.passes.append("rewired: each replay takes one of the allowed orders at random")
+        return plan

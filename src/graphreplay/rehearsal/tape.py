@@ -1,14 +1,18 @@
 """A record of ops on fixed buffers, which plays without any of the function's Python."""
 
+import random
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.extents import collapsed, span_of
+from graphreplay.frameworks.torch.footprint import unit_of
 from graphreplay.frameworks.torch.ops import tensors_in
-from graphreplay.frameworks.torch.spans import collapsed
 from graphreplay.frameworks.torch.tracing import Step
+from graphreplay.passes import dependencies
+from graphreplay.passes.trace import Unit
 
 
 def _frozen(value: Any) -> Any:
@@ -21,6 +25,9 @@ def _frozen(value: Any) -> Any:
 class Tape:
     def __init__(self) -> None:
         self._entries: list[tuple[Any, list[Any], dict[str, Any], list[torch.Tensor | None]]] = []
+        self._units: list[Unit] = []
+        self._before: dependencies.Predecessors | None = None
+        self._random = random.Random(0)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -33,16 +40,23 @@ class Tape:
         ]
         kwargs = {name: _frozen(value) for name, value in step.kwargs.items()}
         self._entries.append((step.overload, _frozen(step.args), kwargs, buffers))
+        self._units.append(unit_of(step, result, range(0), "cpu"))
 
     def add_literal(self, tensor: torch.Tensor) -> None:
         """The body may go on to change it in place, so each play starts from its first value."""
         if tensor.untyped_storage().resizable():
             self._entries.append((torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
+            self._units.append(Unit("literal", range(0), [], [span_of(tensor)], understood=True))
+
+    def shuffle(self) -> None:
+        """From now on, play in orders that a rewired graph could take."""
+        self._before = dependencies.predecessors(self._units)
 
     def play(self, stream: int) -> None:
+        order = range(len(self)) if self._before is None else dependencies.random_order(self._before, self._random)
         # The recorded ops are those below autograd and autocast.
         with torch.inference_mode(), torch.autocast("cpu", enabled=False), private.unobserved():
-            for op, args, kwargs, buffers in self._entries:
+            for op, args, kwargs, buffers in map(self._entries.__getitem__, order):
                 for buffer, result in zip(buffers, tensors_in([op(*args, **kwargs)]), strict=False):
                     if buffer is not None:
                         buffer.copy_(result if result.shape == buffer.shape else collapsed(result))

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,15 +11,8 @@ from graphreplay.frameworks.torch import private
 from graphreplay.reasons import Reason, reason_here
 
 
-def _autocast(device_type: str) -> tuple[Any, Any]:
-    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-
-    def write(value: Any) -> None:
-        torch.set_autocast_enabled(device_type, bool(value))
-        if value:
-            torch.set_autocast_dtype(device_type, value)
-
-    return lambda: enabled(device_type) and dtype(device_type), write
+def _per_device(device_type: str, *functions: Any) -> Any:
+    return tuple(functools.partial(function, device_type) for function in functions)
 
 
 class Ambient:
@@ -28,7 +21,8 @@ class Ambient:
         settings: dict[str, tuple[Any, Any]] = {
             "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
             "inference mode": (torch.is_inference_mode_enabled, None),
-            "autocast": _autocast(device_type),
+            "autocast": _per_device(device_type, torch.is_autocast_enabled, torch.set_autocast_enabled),
+            "autocast dtype": _per_device(device_type, torch.get_autocast_dtype, torch.set_autocast_dtype),
             "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
             "default device": (private.function_modes, _write_default_device),
             "dispatch modes": (private.dispatch_mode_count, None),
@@ -42,10 +36,21 @@ class Ambient:
         settings |= private.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private.CPU_KERNEL_SETTINGS
         self.names = tuple(settings)
         self._writers = [write for _, write in settings.values()]
-        self._readers = functools.partial(map, operator.call, [read for read, _ in settings.values()])
+        self._readers = [read for read, _ in settings.values()]
+        self._priority = self.names.index("attention priority")
 
     def read(self) -> tuple[Hashable, ...]:
-        return tuple(self._readers())
+        values = list(map(operator.call, self._readers))
+        values[self._priority] = tuple(values[self._priority])
+        return tuple(values)
+
+    def matcher(self) -> Callable[[], bool]:
+        """A quicker test than `read` that the settings are as they are now."""
+        readers, call = self._readers, operator.call
+        if not private.function_mode_count():
+            readers = [private.function_mode_count if each is private.function_modes else each for each in readers]
+        expected = list(map(call, readers))
+        return lambda: list(map(call, readers)) == expected
 
     def restore(self, settings: tuple[Hashable, ...]) -> None:
         for write, old, new in zip(self._writers, settings, self.read(), strict=True):

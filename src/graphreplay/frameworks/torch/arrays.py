@@ -1,11 +1,12 @@
 """Tensors, as the decorator needs to know them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.backend import Words
-from graphreplay.frameworks.torch import private, tensor_words
+from graphreplay.frameworks.torch import compiled, private, tensor_words
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
@@ -32,6 +33,16 @@ class TorchArrays:
     )
     compilers: tuple[str, ...] = ("torch._dynamo.convert_frame", "triton.compiler")
     attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
+
+    inert_code = frozenset({torch.nn.Module.__init__.__code__})
+    implied_attributes = private.HOOK_DETAILS
+    state_types: tuple[type, ...] = (torch.nn.Module,)
+    source_of = staticmethod(compiled.source_of)
+    keep_uncompiled = staticmethod(private.never_compile)
+    constants_of = staticmethod(compiled.constants_of)
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return private.tensor_matcher(arrays) if arrays else lambda: True
 
     @staticmethod
     def describe(array: Any) -> tuple[Any, ...] | None:
@@ -76,6 +87,9 @@ class TorchArrays:
     def understands(self, value: object) -> bool:
         cls = type(value)
         return str(cls.__module__).partition(".")[0] == "torch" and cls.__name__ not in _OPAQUE
+
+    def write_count(self, array: Any) -> int:
+        return private.version_of(array)
 
     def copy(self, array: Any) -> Any:
         return array.detach().clone()

@@ -13,6 +13,7 @@ class TorchBackend:
         self._device_type = device_type
         settings = ambient.Ambient(device_type)
         self.ambient_names, self.ambient, self.restore_ambient = settings.names, settings.read, settings.restore
+        self.ambient_matcher = settings.matcher
         self.obstacle = ambient.obstacle
 
     def tracer(self) -> Tracer:

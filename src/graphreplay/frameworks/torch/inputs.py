@@ -7,13 +7,18 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import TorchArrays, on_storage
-from graphreplay.frameworks.torch.spans import Region, Span, collapsed, has_gaps, overlap_groups, overlaps, span_bytes
+from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes
+from graphreplay.passes.spans import Region, Span, overlap_groups, overlaps
 
 Copy = Callable[[int, int, int, int], Any]  # destination, source, bytes, stream
+Transfer = Callable[[Sequence[torch.Tensor], int], None]  # the caller's tensors, stream
 
 _WIDEST_ELEMENT = 16
 # Up to this size, copying a tensor's gaps along with it costs less than a strided copy's launch.
 _SMALL_SPAN = 1 << 20
+# From this many tensors of a dtype, one launch for all costs less than a copy for each.
+_BATCH = 4
+_BATCH_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
 
 
 class Inputs:
@@ -23,7 +28,7 @@ class Inputs:
         self.stand_ins = list(arrays)
         self._pinned = {index: arrays[index].data_ptr() for index in in_place}
         copied = [index for index, array in enumerate(arrays) if index not in in_place and array.device == device]
-        self._sizes = {index: size for index in copied if (size := span_bytes(arrays[index]))}
+        self.sizes = {index: size for index in copied if (size := span_bytes(arrays[index]))}
         spans = self._spans(arrays)
         self._overlaps = overlaps(spans)
         self.members: dict[int, list[int]] = {}  # by storage
@@ -35,11 +40,7 @@ class Inputs:
             if index not in spans:
                 self._allocate({index: 0}, 0, device)
         self._descriptions = {index: self._describe(index) for index in copied}
-        self._loads: list[tuple[int, int, int]] = []
-        self._strided_loads: list[tuple[int, torch.Tensor]] = []
-        self._stores: list[tuple[int, int, int]] = []
-        self._strided_stores: list[tuple[int, torch.Tensor]] = []
-        self._written: set[int] = set()
+        self.written: set[int] = set()
         self._reached = self._written_outside = Region(())
         self.picky = False
 
@@ -52,7 +53,7 @@ class Inputs:
             self.stand_ins[index] = stand_in.requires_grad_(array.requires_grad)
 
     def _spans(self, arrays: Sequence[torch.Tensor]) -> dict[int, Span]:
-        return {index: ((start := arrays[index].data_ptr()), start + size) for index, size in self._sizes.items()}
+        return {index: ((start := arrays[index].data_ptr()), start + size) for index, size in self.sizes.items()}
 
     def _describe(self, index: int) -> tuple[Any, ...]:
         return TorchArrays.describe(self.stand_ins[index]), self.stand_ins[index].data_ptr()
@@ -62,21 +63,9 @@ class Inputs:
         return any(self._describe(index) != before for index, before in self._descriptions.items())
 
     def plan(self, written_storages: set[int], reached: Region, written_outside: Region) -> None:
-        self._written = {index for storage in written_storages for index in self.members.get(storage, ())}
+        self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
         self._reached, self._written_outside = reached, written_outside
-        self.picky = bool(self._pinned or self._overlaps or self._written or (written_outside and self._sizes))
-        for index, size in self._sizes.items():
-            stand_in = self.stand_ins[index]
-            gaps, whole = has_gaps(stand_in), (index, stand_in.data_ptr(), size)
-            if gaps and size > _SMALL_SPAN:
-                self._strided_loads.append((index, collapsed(stand_in)))
-            else:
-                self._loads.append(whole)
-            # The gaps belong to someone else, who may be writing them.
-            if index in self._written and gaps:
-                self._strided_stores.append((index, collapsed(stand_in)))
-            elif index in self._written:
-                self._stores.append(whole)
+        self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
 
     def accepts(self, arrays: Sequence[torch.Tensor]) -> bool:
         """Copies behave like the originals unless a write should have shown through another name."""
@@ -84,21 +73,51 @@ class Inputs:
             if arrays[index].data_ptr() != address:
                 return False
         spans = self._spans(arrays)
-        if len(spans) > 1 and (self._written or self._overlaps) and overlaps(spans) != self._overlaps:
+        if len(spans) > 1 and (self.written or self._overlaps) and overlaps(spans) != self._overlaps:
             return False
         for index, span in spans.items():
-            if (self._reached if index in self._written else self._written_outside).touches(*span):
+            if (self._reached if index in self.written else self._written_outside).touches(*span):
                 return False
         return True
 
-    def load(self, arrays: Sequence[torch.Tensor], copy: Copy, stream: int) -> None:
-        for index, address, size in self._loads:
-            copy(address, arrays[index].data_ptr(), size, stream)
-        for index, view in self._strided_loads:
-            view.copy_(collapsed(arrays[index]))
+    def loader(self, indices: Sequence[int], copy: Copy) -> Transfer | None:
+        strided = [index for index in indices if has_gaps(self.stand_ins[index]) and self.sizes[index] > _SMALL_SPAN]
+        batches = self._batches(indices)
+        whole = self._whole(set(indices).difference(strided, *(batch for batch, _ in batches)))
+        views = [(index, collapsed(self.stand_ins[index])) for index in strided]
 
-    def store(self, arrays: Sequence[torch.Tensor], copy: Copy, stream: int) -> None:
-        for index, address, size in self._stores:
-            copy(arrays[index].data_ptr(), address, size, stream)
-        for index, view in self._strided_stores:
-            collapsed(arrays[index]).copy_(view)
+        def load(arrays: Sequence[torch.Tensor], stream: int) -> None:
+            for index, address, size in whole:
+                copy(address, arrays[index].data_ptr(), size, stream)
+            for batch, targets in batches:
+                private.copy_all(targets, [arrays[index] for index in batch])
+            for index, view in views:
+                view.copy_(collapsed(arrays[index]))
+
+        return load if indices else None
+
+    def storer(self, indices: Sequence[int], copy: Copy) -> Transfer | None:
+        written = self.written.intersection(indices)
+        # The gaps belong to someone else, who may be writing them.
+        views = [(index, collapsed(self.stand_ins[index])) for index in written if has_gaps(self.stand_ins[index])]
+        whole = self._whole(written.difference(index for index, _ in views))
+
+        def store(arrays: Sequence[torch.Tensor], stream: int) -> None:
+            for index, address, size in whole:
+                copy(arrays[index].data_ptr(), address, size, stream)
+            for index, view in views:
+                collapsed(arrays[index]).copy_(view)
+
+        return store if written else None
+
+    def _whole(self, indices: set[int]) -> list[tuple[int, int, int]]:
+        return [(index, self.stand_ins[index].data_ptr(), self.sizes[index]) for index in sorted(indices)]
+
+    def _batches(self, indices: Sequence[int]) -> list[tuple[list[int], list[torch.Tensor]]]:
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for index in indices:
+            stand_in = self.stand_ins[index]
+            alone = len(self.members[private.storage_id(stand_in)]) == 1
+            if alone and stand_in.is_contiguous() and not stand_in.requires_grad and stand_in.dtype in _BATCH_DTYPES:
+                by_dtype.setdefault(stand_in.dtype, []).append(index)
+        return [(batch, [self.stand_ins[i] for i in batch]) for batch in by_dtype.values() if len(batch) >= _BATCH]

@@ -5,12 +5,15 @@ Its class derives from the module's, so inherited methods such as `generate` cal
 """
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
+
+from graphreplay.frameworks.torch import private
 
 WrapForward = Callable[[Any, Any], Any]
 
@@ -21,8 +24,8 @@ _LINK = "_graphreplay_link"
 class _Link:
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
         self.module, self.wrap_forward = module, wrap_forward
-        self.plain: Any = None
-        self.graphed: Any = None
+        self.plain: Any = module.forward
+        self.graphed: Any = wrap_forward(self.plain, None)
 
     def forward(self) -> Any:
         plain = self.module.forward
@@ -31,8 +34,9 @@ class _Link:
         return self.graphed
 
 
-def _class_for(base: type) -> type:
+def _class_for(base: Any) -> type:
     slot: Any
+    hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
 
     def link_of(module: Any) -> _Link | None:
         # PyTorch makes further instances of a module's class, for slices and replicas. Those are plain.
@@ -45,6 +49,20 @@ def _class_for(base: type) -> type:
     def get_forward(self: Any) -> Any:
         link = link_of(self)
         return link.forward() if link else vars(self).get("forward") or super(cls, self).forward
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return (link.module if (link := getattr(self, _LINK, None)) else super(cls, self).__call__)(*args, **kwargs)
+        # With no hooks to run, PyTorch's way to `forward` only costs time.
+        link, attributes = getattr(self, _LINK, None), self.__dict__
+        if (
+            link is None
+            or any(hooks_of(attributes))
+            or any(private.GLOBAL_HOOKS)
+            or private.COMPILED_CALL in attributes
+        ):
+            return base.__call__(self, *args, **kwargs)
+        return link.forward()(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         link = link_of(self)
@@ -67,6 +85,8 @@ def _class_for(base: type) -> type:
         "__deepcopy__": deep_copy,
         "forward": _Forward(base, get_forward),
     }
+    if private.module_call_is_plain(base):
+        namespace["__call__"] = call
     cls: Any = type(base)(base.__name__, (base,), namespace)
     slot = vars(cls)[_LINK]
     return cls  # type: ignore[no-any-return]

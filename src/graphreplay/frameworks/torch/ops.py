@@ -1,6 +1,7 @@
 """What is known about each PyTorch op."""
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,22 @@ _STATISTICS = ("running_mean", "running_var")
 _HIDDEN_HOST_READS = {
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_eigvals", "linalg_lstsq"),
     *("normal.Tensor_Tensor", "normal.float_Tensor", "_nested_tensor_from_mask_left_aligned", "linalg_matrix_exp"),
-    *("_nested_tensor_from_mask", "_is_all_true_host", "cholesky", "cholesky_inverse"),
+    *("_nested_tensor_from_mask", "cholesky", "cholesky_inverse"),
 }
+# Families of ops known to touch only their arguments, their results, the allocator and cuBLAS's workspace.
+_NEVER_TRAP = re.compile(
+    r"(b|add|badd|baddb|addb)?mm|(add)?mv|dot|_addmm_activation|(cudnn_)?convolution(_relu|_add_relu)?|_convolution"
+    r"|.*(batch|layer|group|rms)_norm.*|_(safe_|log_)?softmax|_scaled_dot_product_.*attention.*|.*(max|avg)_pool.d.*"
+    r"|upsample_.*|.*_pad(.d|_nd)|cat|stack|clone|copy|_to_copy|roll|flip|repeat|tri[lu]|fill|masked_fill|zero|where"
+    r"|(new_)?(zeros|ones|full|empty)(_like|_strided)?|arange|eye|scalar_tensor|cum(sum|prod)|sort|topk|arg(max|min)"
+    r"|a?(max|min)|sum|mean|prod|any|all|var|std|var_mean|linalg_vector_norm|logsumexp|glu|gelu|hardswish|hardsigmoid"
+    r"|hardtanh|leaky_relu|softplus|mish|elu|_prelu_kernel|native_dropout|rand(n|int)?(_like)?|uniform|normal"
+    r"|exponential|im2col|pixel_shuffle|channel_shuffle|floor_divide|_foreach_.*|_fused_(adamw?|sgd)"
+)
+# These stop the device with an assertion if an index is out of range.
+_MAY_TRAP = re.compile(
+    r"embedding|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
+)
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
 
 
@@ -30,9 +45,15 @@ class Op:
     is_composite: bool
     is_foreign: bool
     is_simple: bool  # it calls no library that keeps a workspace
+    is_understood: bool
+    can_trap: bool
     is_seeded: bool
     reads_on_host: bool
     may_size_by_values: bool
+
+    @property
+    def may_use_scratch(self) -> bool:
+        return not self.is_simple
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
         if name in self.argument_names[: len(args)]:
@@ -78,6 +99,8 @@ def op_of(overload: Any, device_type: str) -> Op:
         written += [each for each in _STATISTICS if each in names and each not in written]
     own_kernels = (device_type.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     hidden_read = not _HIDDEN_HOST_READS.isdisjoint((name, f"{name}.{schema.overload_name}"))
+    family = name.removesuffix("_")
+    safe = overload.namespace == "aten" and (Tag.pointwise in tags or bool(_NEVER_TRAP.fullmatch(family)))
     return Op(
         name=name,
         argument_names=names,
@@ -88,6 +111,8 @@ def op_of(overload: Any, device_type: str) -> Op:
         and not any(private.has_kernel(overload, key) for key in own_kernels),
         is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler"),
         is_simple=Tag.pointwise in tags or overload.is_view,
+        is_understood=safe or (overload.namespace == "aten" and bool(_MAY_TRAP.fullmatch(family))),
+        can_trap=not safe,
         is_seeded=Tag.nondeterministic_seeded in tags,
         reads_on_host=Tag.data_dependent_output in tags or hidden_read,
         may_size_by_values=Tag.dynamic_output_shape in tags,

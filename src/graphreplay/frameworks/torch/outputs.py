@@ -1,5 +1,6 @@
 """Handing out a graph's results: new tensors, or views of what the plain results are views of."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -7,33 +8,36 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
+from graphreplay.frameworks.torch.extents import span_bytes
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
-from graphreplay.frameworks.torch.spans import span_bytes
+from graphreplay.graph.binding import Binding
 
 # Fills in its part of the results, given the caller's tensors and the stream.
 Maker = Callable[[list[Any], Sequence[torch.Tensor], int], None]
 
 _WIDEST_ELEMENT = 16
+_SMALL = 1 << 20
 
 
 def plan_outputs(
     outputs: Sequence[torch.Tensor], lasting: Sequence[bool], inputs: Inputs, fresh: Container[int], copy: Copy
-) -> list[Maker]:
+) -> tuple[list[Maker], dict[int, Maker]]:
+    """All the makers, and by storage those that copy."""
     by_storage: dict[int, dict[int, torch.Tensor]] = {}
     for position, output in enumerate(outputs):
         by_storage.setdefault(private.storage_id(output), {})[position] = output
-    makers = []
+    makers: list[Maker] = []
+    copies: dict[int, Maker] = {}
     for storage, group in by_storage.items():
         if storage in inputs.members:
             makers += [_input_view(position, output, inputs, storage) for position, output in group.items()]
         elif storage not in fresh or not any(lasting[position] for position in group):
             makers += [_alias(position, output) for position, output in group.items()]
-        elif len(group) == 1:
-            makers.append(_single_copy(*group.popitem(), copy))
         else:
-            makers.append(_shared_copy(group, copy))
+            copies[storage] = _copier(group, copy)
+            makers.append(copies[storage])
     makers += [_conjugate(position) for position, output in enumerate(outputs) if output.is_conj()]
-    return makers
+    return makers, copies
 
 
 def _conjugate(position: int) -> Maker:
@@ -71,40 +75,101 @@ def _input_view(position: int, output: torch.Tensor, inputs: Inputs, storage: in
     return make
 
 
-def _single_copy(position: int, output: torch.Tensor, copy: Copy) -> Maker:
-    shape, strides, dtype, device = tuple(output.shape), output.stride(), output.dtype, output.device
-    source, size, empty = output.data_ptr(), span_bytes(output), torch.empty_strided
+class _Block:
+    """New memory for results that share a storage, from `start` bytes into it, and those results on it."""
 
-    def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
-        result = results[position] = empty(shape, strides, dtype=dtype, device=device)
-        if size:
-            copy(result.data_ptr(), source, size, stream)
+    def __init__(self, group: dict[int, torch.Tensor], start: int, size: int) -> None:
+        first = next(iter(group.values()))
+        self._views = [
+            (position, each.dtype, (_start(each) - start) // each.itemsize, each.shape, each.stride())
+            for position, each in group.items()
+        ]
+        # The usual case, in which the block is the result.
+        self.position = (
+            next(iter(group)) if len(group) == 1 and (_start(first), span_bytes(first)) == (start, size) else None
+        )
+        shape, strides = (
+            ((-(-size // first.itemsize),), (1,)) if self.position is None else (tuple(first.shape), first.stride())
+        )
+        quick = private.quick_empty_strided(first.device)
+        self.allocate: Callable[[], torch.Tensor] = (
+            functools.partial(quick, shape, strides, first.dtype)
+            if quick
+            else functools.partial(torch.empty_strided, shape, strides, dtype=first.dtype, device=first.device)
+        )
+        if first.is_inference() != torch.is_inference_mode_enabled():
+            self.allocate = torch.inference_mode(first.is_inference())(lambda allocate=self.allocate: allocate())
 
-    return make
-
-
-def _shared_copy(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
-    """Results that share memory go on sharing it."""
-    first = next(iter(group.values()))
-    starts = {position: int(output.storage_offset()) * output.itemsize for position, output in group.items()}
-    start = min(starts.values()) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
-    size = max(starts[position] + span_bytes(output) for position, output in group.items()) - start
-    size = max(min(size, first.untyped_storage().nbytes() - start), 0)
-    source, device, dtype = first.untyped_storage().data_ptr() + start, first.device, first.dtype
-    length = -(-size // first.itemsize)
-    views = [
-        (position, output.dtype, (starts[position] - start) // output.itemsize, output.shape, output.stride())
-        for position, output in group.items()
-    ]
-
-    def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
-        base = torch.empty(length, dtype=dtype, device=device)
-        if size:
-            copy(base.data_ptr(), source, size, stream)
-        for position, view_dtype, offset, shape, strides in views:
-            if view_dtype is dtype:
-                results[position] = base.as_strided(shape, strides, offset)
+    def hand_out(self, block: torch.Tensor, results: list[Any]) -> None:
+        if self.position is not None:
+            results[self.position] = block
+            return
+        for position, dtype, offset, shape, strides in self._views:
+            if dtype is block.dtype:
+                results[position] = block.as_strided(shape, strides, offset)
             else:
-                results[position] = on_storage(base.untyped_storage(), view_dtype, offset, shape, strides)
+                results[position] = on_storage(block.untyped_storage(), dtype, offset, shape, strides)
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _extent(group: dict[int, torch.Tensor]) -> tuple[int, int]:
+    """The start and size of the part of their storage that these results cover."""
+    tensors = list(group.values())
+    if len(tensors) == 1:
+        return _start(tensors[0]), span_bytes(tensors[0])
+    start = min(map(_start, tensors)) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
+    end = min(max(_start(each) + span_bytes(each) for each in tensors), tensors[0].untyped_storage().nbytes())
+    return start, max(end - start, 0)
+
+
+def _copier(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
+    start, size = _extent(group)
+    block, source = _Block(group, start, size), next(iter(group.values())).untyped_storage().data_ptr() + start
+
+    def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
+        memory = block.allocate()
+        if size:
+            copy(memory.data_ptr(), source, size, stream)
+        block.hand_out(memory, results)
 
     return make
+
+
+def is_worth_binding(group: dict[int, torch.Tensor]) -> bool:
+    """A bound result gets all of its storage, which a small view of a large one should not keep alive."""
+    size, whole = _extent(group)[1], next(iter(group.values())).untyped_storage().nbytes()
+    return size > 0 and whole <= max(2 * size, _SMALL)
+
+
+class BoundOutput:
+    """Results that the graph writes straight into new memory."""
+
+    def __init__(self, group: dict[int, torch.Tensor], binding: Binding) -> None:
+        size = next(iter(group.values())).untyped_storage().nbytes()
+        self.binding, self._block = binding, _Block(group, 0, size)
+        # Whether to prepare the next call's memory while the device is busy with this one.
+        self.ahead = size <= _SMALL
+        self._spare: torch.Tensor | None = None
+        self._stream = 0
+
+    def prepare(self, stream: int) -> torch.Tensor:
+        self._spare = None
+        memory = self._block.allocate()
+        address = memory.data_ptr()
+        if address != self.binding.address:
+            self.binding.move(address)
+        self._spare, self._stream = memory, stream
+        return memory
+
+    def discard_spare(self) -> None:
+        self._spare = None
+
+    def take(self, results: list[Any], stream: int) -> None:
+        memory = self._spare
+        if memory is None or stream != self._stream:
+            memory = self.prepare(stream)
+        self._spare = None
+        self._block.hand_out(memory, results)

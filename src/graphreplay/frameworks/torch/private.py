@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ DRIVER_CAN_CAPTURE = VERSION < (2, 12)
 OpOverload: Any = torch._ops.OpOverload
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
+copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 untraced: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableTorchDispatch
 
 
@@ -107,6 +108,7 @@ def function_modes() -> tuple[str, ...]:
     return tuple(str(mode.device) if type(mode).__name__ == "DeviceContext" else "other" for mode in modes)
 
 
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
@@ -144,7 +146,7 @@ KERNEL_SETTINGS: dict[str, tuple[Any, Any]] = {
     "memory-efficient attention": (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
     "math attention": (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
     "cuDNN attention": (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
-    "attention priority": (lambda: tuple(_C._get_sdp_priority_order()), _C._set_sdp_priority_order),
+    "attention priority": _pair("sdp_priority_order"),
     "reduced-precision math attention": _pair("math_sdp_allow_fp16_bf16_reduction"),
 }
 CPU_KERNEL_SETTINGS = {
@@ -191,3 +193,72 @@ def same_generator(first: Any, second: Any) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
+
+
+def tensor_matcher(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that tensors are distinct, and have these ones' class, layout, flags, dtype, device and strides."""
+    sizes, strides = [list(each.shape) for each in examples], [list(each.stride()) for each in examples]
+    guards = _C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
+
+
+def quick_empty_strided(device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """A function of shape, strides and dtype that skips the dispatcher. It allocates on the current device."""
+    return _C._dynamo.guards._empty_strided_cuda if device.type == "cuda" and device.index == current_device() else None
+
+
+def compiled_guards(code: Any) -> tuple[Any, str] | None:
+    """For code that torch.compile rewrote: the original code, and the text of the rewritten one's guards."""
+    original = sys.modules["torch._dynamo.utils"].orig_code_map.get(code)
+    if original is None:
+        return None
+    entries = _skip._debug_get_cache_entry_list(original)
+    return original, "\n".join(str(entry.guard_manager) for entry in entries if entry.code is code)
+
+
+@contextlib.contextmanager
+def allocator_history() -> Iterator[None]:
+    """Have the allocator list what it does. A history that the user keeps goes on as it was."""
+    memory: Any = torch.cuda.memory
+    ours, label = not _C._cuda_isHistoryEnabled(), memory._get_memory_metadata()
+    if ours:
+        memory._record_memory_history("all", context=None, stacks="python")
+    try:
+        yield
+    finally:
+        label_allocations(label)
+        if ours:
+            memory._record_memory_history(None)
+
+
+def label_allocations(label: str) -> None:
+    _C._cuda_setMemoryMetadata(label)
+
+
+def history_entries(device: int) -> list[dict[str, Any]]:
+    return list(_C._cuda_memorySnapshot(None)["device_traces"][device])
+
+
+def bytes_freed(device: int) -> int:
+    return int(_C._cuda_memoryStats(device)["requested_bytes"]["all"]["freed"])
+
+
+def module_call_is_plain(cls: Any) -> bool:
+    """Whether calling such a module runs only hooks and `forward`."""
+    module = torch.nn.Module
+    return cls.__call__ is module._wrapped_call_impl and cls._call_impl is module._call_impl
+
+
+_modules: Any = torch.nn.modules.module
+# While all of these are empty, in a module's dict and globally, calling the module is calling its `forward`.
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(getattr(_modules, f"_global{name}") for name in MODULE_HOOKS)
+COMPILED_CALL = "_compiled_call_impl"
+# These change only together with the hooks that they describe.
+HOOK_DETAILS = frozenset(
+    {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"}
+)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,22 +1,25 @@
-"""One replay: copy in, launch, copy out."""
+"""One replay: bind or copy the inputs, launch, hand out the results."""
 
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
-from graphreplay.frameworks.torch.outputs import Maker
+from graphreplay.frameworks.torch.outputs import BoundOutput, Maker
+from graphreplay.graph.binding import ALIGNMENT, Binding
+from graphreplay.passes.spans import Region
+from graphreplay.passes.trace import Unit
 
 
 class Queue(Protocol):
     """Orders the launches of graphs that share memory."""
 
-    @property
-    def lock(self) -> AbstractContextManager[Any]: ...
+    lock: threading.RLock
+    last_stream: int | None
 
     def enter(self, stream: int) -> None: ...
 
@@ -24,8 +27,8 @@ class Queue(Protocol):
 
 
 @dataclass
-class Launchable:
-    """The device's side of a program."""
+class Plan:
+    """All that a replay does. Passes change it before it becomes a Program."""
 
     nodes: int
     queue: Queue
@@ -34,39 +37,76 @@ class Launchable:
     launch: Callable[[int], None]
     keep_alive: list[object]  # freed only once the last launch has finished
     owner: object
+    makers: list[Maker] = field(default_factory=list)
+    output_count: int = 0
+    bound_inputs: dict[int, Binding] = field(default_factory=dict)
+    bound_outputs: list[BoundOutput] = field(default_factory=list)
+    unbindable: Region | None = None  # the graph overwrites it, so inputs that lie there are copied first
+    written_inputs: list[int] = field(default_factory=list)
+    written_outside: list[torch.Tensor] = field(default_factory=list)
+    early: Callable[[], bool] | None = None
+    passes: list[str] = field(default_factory=list)
+    units: Sequence[Unit] = ()
+    seconds: float = 0.0
+    kernel_seconds: float = 0.0
 
 
 class Program:
-    def __init__(
-        self,
-        target: Launchable,
-        inputs: Inputs,
-        makers: list[Maker],
-        output_count: int,
-        written_inputs: list[int],
-        written_outside: list[torch.Tensor],
-    ) -> None:
-        self._target, self._inputs, self._makers = target, inputs, makers
-        self._no_results = [None] * output_count
-        self._written_inputs, self._written_outside = written_inputs, written_outside
-        self.nodes, self.picky, self.accepts = target.nodes, inputs.picky, inputs.accepts
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        self.plan = plan
+        self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
+        self.seconds, self.kernel_seconds = plan.seconds, plan.kernel_seconds
+        self.picky, self.accepts = inputs.picky, inputs.accepts
+        self.run = _specialized(plan, inputs)
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        target, inputs = self._target, self._inputs
-        queue, stream = target.queue, target.current_stream()
-        results = self._no_results.copy()
-        with queue.lock:
-            queue.enter(stream)
+
+def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[Any]]:
+    """Everything is looked up here, once, and steps that this graph does not need cost one test each."""
+    queue, current_stream, copy, launch, makers = plan.queue, plan.current_stream, plan.copy, plan.launch, plan.makers
+    lock, unbindable, bound_outputs = queue.lock, plan.unbindable, plan.bound_outputs
+    bound_inputs = [(index, binding, inputs.loader([index], copy)) for index, binding in plan.bound_inputs.items()]
+    copied = [index for index in inputs.sizes if index not in plan.bound_inputs]
+    load, store = inputs.loader(copied, copy), inputs.storer(copied, copy)
+    bound_stores = [
+        (binding, each) for index, binding in plan.bound_inputs.items() if (each := inputs.storer([index], copy))
+    ]
+    written_inputs, written_outside = plan.written_inputs, plan.written_outside
+    no_results = [None] * plan.output_count
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        stream, results = current_stream(), no_results.copy()
+        with lock:
+            if stream or queue.last_stream != 0:
+                queue.enter(stream)
             try:
-                inputs.load(arrays, target.copy, stream)
-                target.launch(stream)
-                if self.picky:
-                    inputs.store(arrays, target.copy, stream)
-                for make in self._makers:
+                for index, binding, load_one in bound_inputs:
+                    address = arrays[index].data_ptr()
+                    if address % ALIGNMENT or (unbindable and unbindable.touches(address, address + 1)):
+                        load_one(arrays, stream)  # type: ignore[misc]
+                        address = binding.home
+                    if address != binding.address:
+                        binding.move(address)
+                if load:
+                    load(arrays, stream)
+                for output in bound_outputs:
+                    output.take(results, stream)
+                launch(stream)
+                if store:
+                    store(arrays, stream)
+                for binding, store_one in bound_stores:
+                    if binding.address == binding.home:
+                        store_one(arrays, stream)
+                for make in makers:
                     make(results, arrays, stream)
+                for output in bound_outputs:
+                    if output.ahead:
+                        output.prepare(stream)
             finally:
-                queue.leave(stream)
-        if self._written_inputs or self._written_outside:
+                if stream:
+                    queue.leave(stream)
+        if written_inputs or written_outside:
             # Autograd relies on these counts to notice that a saved tensor was overwritten.
-            private.increment_versions([*self._written_outside, *(arrays[index] for index in self._written_inputs)])
+            private.increment_versions([*written_outside, *(arrays[index] for index in written_inputs)])
         return results
+
+    return run

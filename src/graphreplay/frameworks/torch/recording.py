@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from graphreplay import passes
+from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.extents import has_gaps, storage_span
+from graphreplay.frameworks.torch.folding import Folding
 from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.frameworks.torch.ops import Op, tensors_in
-from graphreplay.frameworks.torch.outputs import plan_outputs
-from graphreplay.frameworks.torch.program import Launchable, Program
-from graphreplay.frameworks.torch.spans import Region, has_gaps
-from graphreplay.frameworks.torch.tracing import Step, Tracer
+from graphreplay.frameworks.torch.outputs import Maker, plan_outputs
+from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.frameworks.torch.tracing import Step, Tracer, default_generator
+from graphreplay.passes.spans import Region
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -46,12 +50,18 @@ class Recording(Tracer):
         pinned: set[int],
         reached: Sequence[torch.Tensor],
         hints: Tracer | None,
+        optimize: bool,
     ) -> None:
         super().__init__(device.type)
-        self.target = device
+        self.target, self.optimize, self.arrays = device, optimize, arrays
+        self.hints = hints or Tracer(device.type)
+        self.hints.uses_libraries |= hints is None
+        folds = optimize and "folding" in passes.ENABLED and self.hints.can_fold and not self.hints.uses_foreign_code
+        self.folding = Folding(device) if folds else None
+        self.kept: list[object] = []
         # An input that shares memory with written state cannot be copied.
         shared = {private.storage_id(each) for each in reached if is_dense(each)}
-        shared &= hints.written_storages if hints else set()
+        shared &= self.hints.written_storages
         pinned = pinned | {index for index, array in enumerate(arrays) if private.storage_id(array) in shared}
         self.inputs = Inputs(arrays, pinned, device)
         self.stand_ins = self.inputs.stand_ins
@@ -65,10 +75,24 @@ class Recording(Tracer):
     def begin(self, exits: contextlib.ExitStack) -> None:
         raise NotImplementedError
 
+    def admit(self, step: Step) -> bool:
+        """Refuse an op that cannot be captured. False if it can just run, because it queues no device work."""
+        raise NotImplementedError
+
     def record(self, step: Step) -> Any:
         raise NotImplementedError
 
-    def launchable(self) -> Launchable:
+    def run_now(self, step: Step) -> Any:
+        """Run an op once, outside the graph."""
+        raise NotImplementedError
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def improve(
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+    ) -> Plan:
+        """Apply the passes. `state` and `writable` are the outside storages that the graph may use and write."""
         raise NotImplementedError
 
     def has_unseen_writes(self) -> bool:
@@ -134,7 +158,7 @@ class Recording(Tracer):
         if op.name == "lift_fresh":
             if not step.args[0].untyped_storage().resizable():
                 self._host_memory.add(private.storage_id(step.args[0]))
-            return self.record(step)
+            return self._fold_or_record(step)
         for tensor in step.tensors:
             storage = private.storage_id(tensor)
             if storage not in self.fresh and storage not in members and storage not in self.outside:
@@ -161,7 +185,29 @@ class Recording(Tracer):
             has_gaps(step.args[0]) or op.argument("storage_offset", step.args, step.kwargs) is not None
         ):
             self.refuse("tensor_metadata", "as_strided may reach beyond an argument's own elements")
-        return self.record(step)
+        return self._fold_or_record(step)
+
+    def _fold_or_record(self, step: Step) -> Any:
+        folding = self.folding
+        if not self.admit(step):
+            return step.run()
+        if folding is None:
+            return self.record(step)
+        if folding.can_fold(step):
+            result = self.run_now(step)
+            folding.add(result)
+            return result
+        for tensor in folding.note_recorded(step):
+            self._reset_on_each_replay(tensor.untyped_storage())
+        result = self.record(step)
+        folding.forget(step, result)
+        return result
+
+    def _reset_on_each_replay(self, storage: Any) -> None:
+        contents = on_storage(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
+        first_value = self.run_now(self.step(torch.ops.aten.clone.default, (contents,), {}))
+        self.kept.append(first_value)
+        self.record(self.step(torch.ops.aten.copy_.default, (contents, first_value), {}))
 
     def _is_new_view(self, tensor: torch.Tensor) -> bool:
         """Reshaping a temporary view is harmless. If it is not temporary, the checks after the call notice."""
@@ -176,26 +222,46 @@ class Recording(Tracer):
 
     def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
         self._check_outputs(outputs)
+        self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
-        state = [each for each in reached if is_dense(each) and each.device == self.target]
         # Inputs used in place are guarded by their address.
-        state += [each for each in self.stand_ins if each.device == self.target and not self._is_stand_in(each)]
+        tensors = [each for each in (*reached, *self.stand_ins) if issubclass(type(each), torch.Tensor)]
+        state = [
+            each for each in tensors if is_dense(each) and each.device == self.target and not self._is_stand_in(each)
+        ]
         self._check_outside(outputs, {private.storage_id(each) for each in state})
+        folding, unseen = self.folding, self.has_unseen_writes()
+        if folding is not None and folding.folded and (folding.spoiled or unseen):
+            self.hints.can_fold = False
+            raise Retry(self.hints)
 
-        target, members = self.launchable(), self.inputs.members
-        declared = [each for each in state if private.storage_id(each) in self.written_storages]
-        unseen = self.has_unseen_writes()
-        storages = [each.untyped_storage() for each in state]
+        plan, members = self.plan(), self.inputs.members
+        plan.written_outside = [each for each in state if private.storage_id(each) in self.written_storages]
+        plan.written_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
+        storages = _storages_of(state)
+        writable = storages if unseen else _storages_of(plan.written_outside)
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
-            Region.of_storages(storages),
-            Region.of_storages([each.untyped_storage() for each in (state if unseen else declared)]),
+            Region(map(storage_span, storages)),
+            Region(map(storage_span, writable)),
         )
-        makers = plan_outputs(outputs, lasting, self.inputs, self.fresh, target.copy)
-        target.keep_alive += [self.inputs, storages, makers, [each.untyped_storage() for each in outputs]]
-        written_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
-        return Program(target, self.inputs, makers, len(outputs), written_inputs, declared)
+        if folding is not None and folding.folded:
+            plan.passes.append(f"folded: {folding.folded} ops on constants run once")
+            # The caller may write to a borrowed result.
+            lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
+            self.kept.append(folding.used)
+        plan.makers, copies = plan_outputs(outputs, lasting, self.inputs, self.fresh, plan.copy)
+        plan.output_count = len(outputs)
+        plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
+        if self.optimize and plan.nodes:
+            plan = self.improve(plan, outputs, copies, storages, writable)
+        return Program(plan, self.inputs)
+
+    def _check_generators(self, reached: Sequence[Any]) -> None:
+        known = [default_generator(self.target), *(each for each in reached if type(each) is torch.Generator)]
+        if not all(any(private.same_generator(used, each) for each in known) for used in self.generators):
+            self.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
 
     def _is_stand_in(self, tensor: torch.Tensor) -> bool:
         return private.storage_id(tensor) in self.inputs.members
@@ -225,6 +291,10 @@ class Recording(Tracer):
             if storage not in self.fresh:
                 message = f"it uses a tensor of shape {tuple(tensor.shape)} that is kept where no guard can see it"
                 raise Refusal(reason_among("unreachable_tensor", message, places))
+
+
+def _storages_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return list({private.storage_id(each): each.untyped_storage() for each in tensors}.values())
 
 
 def _belongs_to_torch(builtin: Any) -> bool:

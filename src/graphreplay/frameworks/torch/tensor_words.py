@@ -1,14 +1,14 @@
 """Where PyTorch keeps a tensor's address, shape and flags, found by looking at samples."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from graphreplay.backend import Words
 from graphreplay.frameworks.torch import private
-from graphreplay.memory_words import READABLE, WORD, changed_offsets, offset_of, word_at
+from graphreplay.memory_words import READABLE, WORD, changed_offsets, gatherer, offset_of, word_at
 
 _TENSOR_BYTES, _STORAGE_BYTES, _AUTOGRAD_BYTES = 176, 64, 208
 _INLINE_DIMENSIONS = 5
@@ -75,3 +75,13 @@ def words_of(tensor: torch.Tensor) -> Words | None:
     if record := word_at(address + at.autograd):
         stages.append([record + at.requires_grad, record + at.grad_fn])
     return stages
+
+
+def storage_matcher(storages: Sequence[torch.UntypedStorage]) -> Callable[[], bool] | None:
+    """A test that these storages, which the caller keeps alive, still have the memory that they have now."""
+    at = offsets()
+    if at is None:
+        return None
+    read = gatherer([private.raw_storage_id(storage) + at.data for storage in storages])
+    expected = read()
+    return lambda: read() == expected

@@ -10,6 +10,7 @@ import torch
 from graphreplay.backend import watched
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.compiled import INDUCTOR_BUILTINS
 from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
 from graphreplay.reasons import Reason, reason_here
 
@@ -47,6 +48,7 @@ class Tracer:
         self.generators: list[torch.Generator] = []
         self.uses_libraries = False
         self.uses_foreign_code = False
+        self.can_fold = True
 
     def __enter__(self) -> object:
         # Made here and dropped on exit, since it refers back to this tracer.
@@ -77,6 +79,8 @@ class Tracer:
             self.refuse("gradients", "it runs a backward pass")
         elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
             self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
+        elif name in INDUCTOR_BUILTINS:
+            self.can_fold = False
         elif is_extension_function(builtin):
             self.uses_foreign_code = True
 
@@ -87,12 +91,16 @@ class Tracer:
     def after_builtin(self, builtin: Any) -> None:
         pass
 
+    def step(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+        op = op_of(overload, self.device_type)
+        return Step(overload, op, args, kwargs, tensors_in((*args, *kwargs.values())), op.writes(args, kwargs))
+
     def _dispatch(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(overload, private.OpOverload):
             self.refuse("capture_failed", f"it calls the higher-order op {overload.name()}")
             return overload(*args, **kwargs)
-        op = op_of(overload, self.device_type)
-        tensors = tensors_in((*args, *kwargs.values()))
+        step = self.step(overload, args, kwargs)
+        op, tensors = step.op, step.tensors
         if not all(map(is_dense, tensors)):
             self.refuse_tensor(op)
             return overload(*args, **kwargs)
@@ -102,7 +110,6 @@ class Tracer:
                     return watched(private.decompose, overload, *args, **kwargs)
                 return private.decompose(overload, *args, **kwargs)
 
-        step = Step(overload, op, args, kwargs, tensors, op.writes(args, kwargs))
         self._note(step)
         result = self.execute(step)
         outputs = tensors_in([result])
@@ -210,6 +217,9 @@ class Trial(Tracer):
 
     def written(self) -> list[Any]:
         return list(self._backups.tensors.values())
+
+    def untouched(self, arrays: Sequence[Any]) -> list[Any]:
+        return [each for each in arrays if is_dense(each) and private.storage_id(each) not in self._backups.tensors]
 
     def undo(self) -> None:
         self._backups.restore()

@@ -1,27 +1,17 @@
 """Checking, before each replay, that all watched state is as the capture found it."""
 
-import ctypes
-import functools
 import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphreplay.backend import Words
 from graphreplay.function.state.watches import Change, Contents, Variables, Watch
-from graphreplay.memory_words import WORD
+from graphreplay.memory_words import gatherer
 
 _chain = itertools.chain.from_iterable
-
-
-@functools.cache
-def _memory() -> Any:
-    """The address space as an array of words, starting at the second, since no buffer may start at zero."""
-    everything: Any = (ctypes.c_char * (1 << 60)).from_address(WORD)
-    return np.frombuffer(everything, np.uint64)
 
 
 class _Stage:
@@ -29,9 +19,8 @@ class _Stage:
 
     def __init__(self, addresses: list[int], owners: list[Watch]) -> None:
         self.owners = owners
-        self.indices = np.array(addresses, np.int64) // WORD - 1
-        self.read = functools.partial(_memory().take, self.indices)
-        self.expected: bytes = self.read().tobytes()
+        self.read = gatherer(addresses)
+        self.expected = self.read()
 
 
 class _Dicts:
@@ -81,12 +70,16 @@ class Guards:
         if not self._armed:
             return self._arm()
         for stage in self._stages:
-            now = stage.read().tobytes()
+            now = stage.read()
             if now != stage.expected and not self._forgive(stage, now):
                 return self._still_fails is None and self._arm()
         if self._dicts is not None and not self._dicts.unchanged():
             return self._arm()
-        return self._all_hold(self._direct)
+        return not self._direct or self._all_hold(self._direct)
+
+    @property
+    def failed_last_time(self) -> bool:
+        return self._still_fails is not None
 
     def changes(self) -> list[Change]:
         return [

@@ -25,7 +25,7 @@ _WATCHED = watched.__code__
 
 
 class _Thread(threading.local):
-    observing = False
+    observer: "Observer | None" = None
 
 
 this_thread = _Thread()
@@ -54,9 +54,11 @@ class Observer:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._take_problems(None)
+        for hook in (self._hook, self._chained_hook):
+            self._arrays.keep_uncompiled(hook.__code__)
         previous = sys.getprofile()
         self._previous = previous if callable(previous) else None
-        this_thread.observing = True
+        this_thread.observer = self
         try:
             with self._tracer:
                 sys.setprofile(self._chained_hook if self._previous else self._hook)
@@ -65,12 +67,17 @@ class Observer:
                 finally:
                     sys.setprofile(self._previous)
         finally:
-            this_thread.observing = False
+            this_thread.observer = None
             self._switches.clear()
             self._switch = None
             self.other_threads |= threading.active_count() > 1
             if previous is not self._previous:
                 previous.enable()  # type: ignore[union-attr]
+
+    def join_keyed(self, name: str) -> None:
+        """A graphed function with a key joins this call. Its key says that it has state that no guard sees."""
+        if not self._walk.trust_extensions:
+            self._refuse("opaque_state", f"it calls {name}(), whose key= a replay would not evaluate", sys._getframe())
 
     def _chained_hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if arg is not sys.setprofile:
@@ -107,7 +114,9 @@ class Observer:
         if tracing or module in _ONE_TIME_MODULES or module.startswith(self._arrays.compilers):
             self._flip(frame)
             return
-        if origin is Origin.OURS or module.startswith(self._arrays.machinery):
+        if origin is Origin.OURS or module.startswith(self._arrays.machinery) or code in self._arrays.inert_code:
+            for constant in self._arrays.constants_of(frame.f_globals):
+                walk.add(constant, "a compiled constant")
             self._inert.add(key)
             self._held.append(code)
             return

@@ -19,7 +19,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Container, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -45,9 +45,11 @@ _LINKS: tuple[type, ...] = (
 _STATELESS = (
     *(re.Pattern, struct.Struct, type(threading.Lock()), type(threading.RLock()), CodeType, BaseException),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.UnionType, types.NotImplementedType),
-    *(str, bytes, int, contextvars.Token),
+    *(str, bytes, int, contextvars.Token, type(vars(namedtuple("Sample", "field"))["field"])),
 )
 _NEVER_FOLLOWED = {"__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"}
+# Python fills these in when it first needs them.
+_CACHED_ON_CLASSES = frozenset({"__slotnames__", "__annotations__"})
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
 
 Edge = tuple[Any, Path, bool]  # a value, the way to it, and whether that way starts inside a library
@@ -62,7 +64,7 @@ class Transparent:
 
 class Walk:
     def __init__(self, arrays: Arrays, carried: Container[tuple[Any, Any]], trust_extensions: bool) -> None:
-        self.arrays, self._carried, self._trust_extensions = arrays, carried, trust_extensions
+        self.arrays, self._carried, self.trust_extensions = arrays, carried, trust_extensions
         self.watches: list[Watch] = []
         self.generators: list[Snapshot] = []  # compared after the call, but never guarded
         self.problems: list[tuple[str, str, Path]] = []
@@ -76,6 +78,7 @@ class Walk:
         self.all_open = False
         self.launches_kernels = False
         self.overflowed = False
+        self._inlines = False
         self._size = 0
         self._queue: deque[Edge] = deque()
         self._weak: set[int] = set()
@@ -99,6 +102,8 @@ class Walk:
     def enter(self, code: CodeType, module: dict[str, Any]) -> None:
         """This code is about to run for the first time."""
         self.ran[id(code), id(module)] = code, module
+        if (source := self.arrays.source_of(code)) is not None:
+            self._enter_compiled(*source, module)
         facts, origin = facts_of(code), origin_of_file(code.co_filename)
         self._nested.update(id(each) for each in code.co_consts if type(each) is CodeType)
         self._running.add(id(code))
@@ -112,6 +117,17 @@ class Walk:
         for edge in self._functions.pop(id(code), ()):
             self._add_closure(*edge)
         self._drain()
+
+    def _enter_compiled(self, original: CodeType, names: set[str], module: dict[str, Any]) -> None:
+        """The functions that a compiler inlined no longer run, but the state that they read still counts."""
+        self.enter(original, module)
+        self._add_globals(CodeFacts(names=names, globals=names & module.keys()), module, False)
+        self.name(names)
+        if not names.isdisjoint({"__closure__", "__defaults__", "__kwdefaults__", "__code__"}):
+            self._inlines = True
+            for code in list(self._functions):
+                for edge in self._functions.pop(code):
+                    self._add_closure(*edge)
 
     def foresee(
         self, ran: list[tuple[CodeType, dict[str, Any]]], names: set[str], opened: set[int], all_open: bool
@@ -219,6 +235,8 @@ class Walk:
             self.launches_kernels = True
         elif hasattr(cls, "__cuda_array_interface__"):
             self._problem("foreign_code", "it uses {}, an array of a framework that is not supported", path)
+        elif issubclass(cls, self.arrays.state_types):
+            return False
         elif _within(module, self.arrays.machinery) or origin_of_module(module) is Origin.OURS:
             self._queue.append(((own_dict(value) or {}).get("__wrapped__"), path, inside))
         elif value is sys.modules or value is sys.stdout or value is sys.stderr or value is sys.stdin:
@@ -254,12 +272,12 @@ class Walk:
         elif (size := host.buffer_size(value)) is not None:
             if size <= host.MAX_BUFFER_BYTES:
                 self.watches.append(host.buffer_watch(value, path))
-            elif not self._trust_extensions:
+            elif not self.trust_extensions:
                 self._problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
             return True
         elif type(inspect.getattr_static(cls, "__next__", None)) is types.WrapperDescriptorType:
             self._problem("iterator", "it uses the iterator {}, which a replay would not advance", path)
-        elif not (inside or callable(value) or self._trust_extensions or _is_python_class(cls)):
+        elif not (inside or callable(value) or self.trust_extensions or _is_python_class(cls)):
             self._problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
         elif callable(value) and not _is_python_class(cls):
             # A Cython method.
@@ -321,7 +339,8 @@ class Walk:
             self._queue.append((value.default_factory, path, inside))
 
     def _add_instance(self, value: Any, cls: type, path: Path, inside: bool) -> None:
-        attributes = own_dict(value)
+        # Modules hold thousands of these, and asking for their dicts would create them.
+        attributes = None if cls is OrderedDict else own_dict(value)
         if not cls.__flags__ & IMMUTABLE_TYPE:
             weak = id(value) in self._weak
             self._add_place(places.Instance(value, weak, attributes is not None), path, inside, owner=id(value))
@@ -350,7 +369,7 @@ class Walk:
 
     def _add_edge(self, key: Any, edge: Edge, owner: int | None) -> None:
         self.glimpsed.add(id(edge[0]))
-        if owner is not None and key in _NEVER_FOLLOWED:
+        if owner is not None and (key in _NEVER_FOLLOWED or key in self.arrays.implied_attributes):
             return
         if owner is None or self._follows(owner, key):
             self._queue.append(edge)
@@ -377,11 +396,12 @@ class Walk:
         generated = cls.__module__ in ("types", "abc")  # where make_dataclass and type() leave their classes
         watched = origin in (Origin.USER, Origin.LIBRARY) or generated
         if watched and not _within(str(cls.__module__), self.arrays.machinery):
-            self._add_place(places.ClassAttributes(cls), cls.__name__, origin is Origin.LIBRARY, owner=id(cls))
+            watch = self._add_place(places.ClassAttributes(cls), cls.__name__, origin is Origin.LIBRARY, id(cls))
+            watch.forgiven = _CACHED_ON_CLASSES
         self._queue.extend((base, "", True) for base in (*cls.__bases__, type(cls)))
 
     def _add_function(self, function: FunctionType, path: Path, inside: bool) -> None:
-        if id(function.__code__) in self._running:
+        if self._inlines or id(function.__code__) in self._running:
             self._add_closure(function, path, inside)
         else:
             self._functions[id(function.__code__)].append((function, path, inside))

@@ -119,6 +119,8 @@ class Watch:
 class Contents(Watch):
     """The keys and values in a place. The values at `loose` keys are not compared."""
 
+    forgiven: frozenset[str] = frozenset()  # changes at these keys are no changes at all
+
     def __init__(self, path: Path, place: Place) -> None:
         super().__init__(path, place.identity)
         self.place = place
@@ -147,6 +149,7 @@ class Contents(Watch):
             Change(self, key, old, new)
             for key in expected | current
             if (old := expected.get(key, MISSING)) is not (new := current.get(key, MISSING)) and not same(old, new)
+            if key not in self.forgiven
         ]
 
     def witness(self) -> Callable[[], bool]:

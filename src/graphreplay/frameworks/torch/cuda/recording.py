@@ -9,19 +9,22 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.driver import memory, streams
+from graphreplay.driver import memory, nodes, streams
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.escapes import Escapes
-from graphreplay.frameworks.torch.lending import (
+from graphreplay.frameworks.torch.cuda.escapes import Escapes
+from graphreplay.frameworks.torch.cuda.lending import (
     PooledDriverRecorder,
     PrivateMemory,
     TorchFramework,
     TorchRecorder,
     using_stream,
 )
-from graphreplay.frameworks.torch.program import Launchable
+from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
+from graphreplay.frameworks.torch.cuda.tracing import Trace
+from graphreplay.frameworks.torch.outputs import Maker
+from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
-from graphreplay.frameworks.torch.spans import Region
+from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tracing import (
     Backups,
     Step,
@@ -64,19 +67,19 @@ class CudaRecording(Recording):
         pinned: set[int],
         reached: Sequence[torch.Tensor],
         hints: Tracer | None,
+        optimize: bool,
     ) -> None:
-        super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints)
+        super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints, optimize)
         self._lane, self._part = lane, part
-        self._hints = hints or Tracer("cuda")
-        self._hints.uses_libraries |= hints is None
-        self._constants: list[torch.Tensor] = []
         self._backups = Backups()
         self._executable: Executable | None = None
         self._escapes: Escapes
+        self._trace: Trace
+        self._recorder: Recorder
         self._rejects_default_stream = False
 
     def begin(self, exits: contextlib.ExitStack) -> None:
-        lane, hints, device = self._lane, self._hints, self._lane.device
+        lane, hints, device = self._lane, self.hints, self._lane.device
         if not _turn.acquire(timeout=_TURN_SECONDS):
             self.refuse("capture_failed", "another thread's capture did not end")
         exits.callback(_turn.release)
@@ -85,6 +88,9 @@ class CudaRecording(Recording):
         stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
         if hints.uses_libraries or hints.uses_foreign_code:
             self._prepare_libraries(stream)
+        if hints.uses_foreign_code:
+            # Backups must see the work that is already queued.
+            streams.order(private.current_raw_stream(device), lane.side_stream)
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
             # Beginning such a capture resets the offset that those graphs read.
             shared = _random_lane(device)
@@ -92,18 +98,23 @@ class CudaRecording(Recording):
             exits.callback(shared.wait)
             shared.enter(stream)
             exits.callback(shared.leave, stream)
-            recorder: Recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
+            self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
         else:
-            recorder = PooledDriverRecorder(self._part)
-        session = Session(TorchFramework(), recorder, device, stream, "thread_local")
+            self._recorder = PooledDriverRecorder(self._part)
+        self._trace = Trace(device, stream)
+        if self.optimize and not hints.uses_foreign_code:
+            self._trace.start(exits)
+        else:
+            self._trace.fault = "it calls code whose effects a trial launch could not undo"
+        session = Session(TorchFramework(), self._recorder, device, stream, "thread_local")
         exits.push(functools.partial(self._end, session))
-        self._escapes = Escapes(stream)
+        self._escapes = Escapes(stream, self._trace.add_foreign)
 
     def _own_generators(self) -> list[torch.Generator]:
         default = default_generator(self.target)
         return [
             each
-            for each in self._hints.generators
+            for each in self.hints.generators
             if each.device.type == "cuda" and not private.same_generator(each, default)
         ]
 
@@ -128,9 +139,9 @@ class CudaRecording(Recording):
             self._executable.wait = self._lane.wait
         else:
             self._abort(session)
-            if "not in capture mode" in str(error) and not self._hints.draws:
-                self._hints.draws = True
-                raise Retry(self._hints)
+            if "not in capture mode" in str(error) and not self.hints.draws:
+                self.hints.draws = True
+                raise Retry(self.hints)
 
     def _abort(self, session: Session) -> None:
         session.abort()
@@ -149,8 +160,9 @@ class CudaRecording(Recording):
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._for_real():
-            self._constants.append(tensor.to(self.target))
-        return self._constants[-1]
+            uploaded = tensor.to(self.target)
+        self.kept.append(uploaded)
+        return uploaded
 
     def _back_up(self, tensor: torch.Tensor) -> None:
         storage = private.storage_id(tensor)
@@ -160,10 +172,10 @@ class CudaRecording(Recording):
 
     def expect_foreign_code(self) -> None:
         super().expect_foreign_code()
-        if not self._hints.uses_foreign_code:
-            self._hints.uses_foreign_code = True
+        if not self.hints.uses_foreign_code:
+            self.hints.uses_foreign_code = True
             if hasattr(self, "_escapes"):
-                raise Retry(self._hints)
+                raise Retry(self.hints)
 
     def before_builtin(self, builtin: Any) -> None:
         name = builtin.__name__
@@ -192,7 +204,7 @@ class CudaRecording(Recording):
         if private.storage_id(tensor) not in self.fresh:
             self.refuse("cpu_tensor", f"it reads a CPU tensor with {how}, whose values a replay would freeze")
 
-    def record(self, step: Step) -> Any:
+    def admit(self, step: Step) -> bool:
         op, wanted = step.op, step.kwargs.get("device")
         on_device = [tensor for tensor in step.tensors if tensor.is_cuda]
         on_host = [tensor for tensor in step.tensors if not tensor.is_cuda]
@@ -204,23 +216,34 @@ class CudaRecording(Recording):
             # Host tensors made from constants are constants.
             if op.draws(step.args, step.kwargs):
                 self.refuse("host_random", f"it draws random numbers on the CPU with {op.name}")
-            return step.run()
+            return False
 
         self._check_devices(step, on_device)
         self.refuse_host_dependence(step)
         if op.draws(step.args, step.kwargs):
-            self._check_generators()
-        if op.is_view:
-            return step.run()
-        if not private.is_capturing():
+            self._prepare_generators()
+        if not op.is_view and not private.is_capturing():
             self.refuse("other_stream", f"{op.name} runs on a stream that does not wait for the current one")
+        return not op.is_view
+
+    def run_now(self, step: Step) -> Any:
+        with self._for_real():
+            return step.run()
+
+    def record(self, step: Step) -> Any:
+        op, on_device = step.op, [tensor for tensor in step.tensors if tensor.is_cuda]
         self._escapes.count_foreign()
         if op.is_foreign:
             self.expect_foreign_code()
             for tensor in step.written:
                 self._back_up(tensor)
-        result = self._with_constants(step).run() if on_host else step.run()
-        if self._escapes.count_own():
+        if len(on_device) < len(step.tensors):
+            step = self._with_constants(step)
+        self._trace.before(step)
+        result = step.run()
+        added = self._escapes.count_own()
+        self._trace.add(step, result, added)
+        if added:
             self._escapes.check(on_device)
         elif op.is_foreign and any(each.numel() for each in on_device) and (step.written or torch.is_tensor(result)):
             self.refuse("other_stream", f"no kernel of the custom op {op.name} reached the capturing stream")
@@ -241,8 +264,8 @@ class CudaRecording(Recording):
         if others:
             self.refuse("several_devices", f"it works on both {self.target} and {others.pop()}")
 
-    def _check_generators(self) -> None:
-        hints = self._hints
+    def _prepare_generators(self) -> None:
+        hints = self.hints
         new = [
             each for each in self.generators if not any(private.same_generator(each, old) for old in hints.generators)
         ]
@@ -265,7 +288,7 @@ class CudaRecording(Recording):
                 return [uploaded(each) for each in value]
             return self._upload(value) if torch.is_tensor(value) and not value.is_cuda and value is not keep else value
 
-        return step._replace(args=tuple(map(uploaded, step.args)))
+        return self.step(step.overload, tuple(map(uploaded, step.args)), step.kwargs)
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         text = str(error).lower()
@@ -281,21 +304,55 @@ class CudaRecording(Recording):
         return self._escapes.foreign_nodes > 0
 
     def made_unseen(self, storages: list[Any]) -> set[int]:
-        segments = torch.cuda.memory_snapshot(self._part.id)
-        pool = Region((each["address"], each["address"] + each["total_size"]) for each in segments)
+        pool = self._part.segments()
         return {private.raw_storage_id(each) for each in storages if pool.touches(each.data_ptr(), each.data_ptr() + 1)}
 
-    def launchable(self) -> Launchable:
-        executable, device, nodes = self._executable, self._lane.device, self._escapes.nodes
+    def plan(self) -> Plan:
+        executable, device, count = self._executable, self._lane.device, self._escapes.nodes
         assert executable is not None
-        if self.device is None and not nodes:
+        if self.device is None and not count:
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
-        executable.keep_alive += [self._part, self._constants]
-        launch = executable.launch if nodes else lambda stream: None
-        if self._hints.draws:
+        executable.keep_alive.append(self._part)
+        launch = executable.launch if count else lambda stream: None
+        if self.hints.draws:
             launch = _in_lane(_random_lane(device), launch)
         current_stream = functools.partial(private.current_raw_stream, device)
-        return Launchable(nodes, self._lane, current_stream, memory.copier(), launch, executable.keep_alive, executable)
+        return Plan(count, self._lane, current_stream, memory.copier(), launch, executable.keep_alive, executable)
+
+    def improve(
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+    ) -> Plan:
+        executable, trace, device = self._executable, self._trace, self._lane.device
+        assert executable is not None
+        if trace.fault is not None:
+            plan.passes.append(f"launched as captured: {trace.fault}")
+            return plan
+        if not (trace.can_trap or writable or self.inputs.written or self.hints.draws or self.has_unseen_writes()):
+            plan.early = storage_matcher(state)
+        if len(copies) < len({private.storage_id(each) for each in outputs} & self.fresh):
+            # A borrowed result that comes back as an argument lies in the pool.
+            plan.unbindable = self._part.segments()
+        lanes = [self._lane, _random_lane(device)] if self.hints.draws else [self._lane]
+        optimizer = Optimizer(executable.graph, trace, lanes, _library_memory(device).blocks())
+        plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, writable)
+        if optimizer.chosen is not None:
+            executable.closers.append(optimizer.chosen.close)
+            if self.hints.draws:
+                plan.launch = _in_lane(_random_lane(device), self._seeded(plan.launch))
+        return plan
+
+    def _seeded(self, launch: Callable[[int], None]) -> Callable[[int], None]:
+        """PyTorch's replay, of a graph that is now empty, still sets the seed and offset that ours reads."""
+        assert self._executable is not None
+        for node in nodes.nodes_of(self._executable.graph):
+            nodes.destroy_node(node)
+        advance_generators = self._recorder.instantiate()
+
+        def seeded_launch(stream: int) -> None:
+            advance_generators(stream)
+            launch(stream)
+
+        return seeded_launch
 
 
 def _in_lane(lane: Lane, launch: Callable[[int], None]) -> Callable[[int], None]:

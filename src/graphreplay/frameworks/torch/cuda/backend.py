@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Program, Recording
+from graphreplay.backend import Recording
 from graphreplay.driver import devices
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.base import TorchBackend
-from graphreplay.frameworks.torch.cuda_recording import CudaRecording
-from graphreplay.frameworks.torch.lending import PrivateMemory
+from graphreplay.frameworks.torch.cuda.lending import PrivateMemory
+from graphreplay.frameworks.torch.cuda.recording import CudaRecording
+from graphreplay.graph import quiet
 from graphreplay.graph.lane import CaptureLane, lane_for
 from graphreplay.reasons import refuse
 
@@ -49,14 +50,18 @@ class CudaBackend(TorchBackend):
             _thread.has_context = True
         return private.is_capturing()
 
-    def workspace(self) -> "CudaWorkspace":
-        return CudaWorkspace()
+    def synchronize(self) -> None:
+        torch.cuda.current_stream().synchronize()
+
+    def workspace(self, optimize: bool) -> "CudaWorkspace":
+        return CudaWorkspace(optimize)
 
 
 class CudaWorkspace:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, optimize: bool) -> None:
+        self._optimize = optimize
         self._lanes: dict[int, CaptureLane] = {}
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
 
@@ -64,11 +69,14 @@ class CudaWorkspace:
         known = [hints.device] if hints is not None and hints.device is not None else []
         found = known or [array.device for array in (*arrays, *reached) if array.is_cuda]
         device = found[0].index if found else private.current_device()
+        if device not in self._lanes:
+            # The pool cannot use the blocks that warm-up left in the cache, nor free them during a capture.
+            quiet.when_quiet(device, torch.cuda.empty_cache)
         lane = self._lanes.setdefault(device, lane_for(device, private.current_raw_stream(device)))
         try:
             part = self._memory.get(device) or self._memory.setdefault(device, PrivateMemory(device))
             kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
-            return kind(lane, part, arrays, pinned, reached, hints)
+            return kind(lane, part, arrays, pinned, reached, hints, self._optimize)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 
@@ -77,6 +85,6 @@ class _OtherDeviceRecording(CudaRecording):
     """For tensors on a device that is not the current one. The current device is part of the signature."""
 
     def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Any:
-        program: Program = super().finish(outputs, lasting, reached)
-        program.run = devices.on_device(self.target.index)(program.run)  # type: ignore[method-assign]
+        program = super().finish(outputs, lasting, reached)
+        program.run = devices.on_device(self.target.index)(program.run)
         return program

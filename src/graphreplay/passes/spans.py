@@ -1,34 +1,13 @@
-"""The bytes that a tensor covers, and how several tensors overlap."""
+"""Ranges of addresses, and how they overlap."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
-import torch
-
-Span = tuple[int, int]
+Span = tuple[int, int]  # the first byte, and the one after the last
 
 
-def span_bytes(tensor: torch.Tensor) -> int:
-    """From its first element to its last, gaps included."""
-    if 0 in tensor.shape:
-        return 0
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (reach + 1) * tensor.itemsize
-
-
-def collapsed(tensor: torch.Tensor) -> torch.Tensor:
-    """A view without the repeats of an expanded tensor, which cannot be written to."""
-    shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.detach().as_strided(shape, tensor.stride())
-
-
-def has_gaps(tensor: torch.Tensor) -> bool:
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride > covered:
-            return 0 not in tensor.shape
-        covered += (size - 1) * stride
-    return False
+def overlap(first: Span, second: Span) -> bool:
+    return first[0] < second[1] and second[0] < first[1]
 
 
 def overlap_groups(spans: dict[int, Span]) -> list[list[int]]:
@@ -57,9 +36,8 @@ class Region:
         self._starts = [numbered[group[0]][0] for group in groups]
         self._ends = [max(numbered[key][1] for key in group) for group in groups]
 
-    @classmethod
-    def of_storages(cls, storages: Sequence[torch.UntypedStorage]) -> "Region":
-        return cls((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
+    def __iter__(self) -> Iterator[Span]:
+        return zip(self._starts, self._ends, strict=True)
 
     def __bool__(self) -> bool:
         return bool(self._starts)

@@ -1,6 +1,7 @@
 """Noticing kernels that foreign code launches outside the capture, where they run once and never again."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -12,7 +13,8 @@ from graphreplay.reasons import Refusal, reason_among, stack_places
 class Escapes:
     """Counts the graph's nodes around each op. Code that was handed a tensor must add some of its own."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, on_foreign: Callable[[range], None]) -> None:
+        self._on_foreign = on_foreign
         self._graph = streams.graph_under_capture(stream)
         self.nodes = 0
         self.foreign_nodes = 0
@@ -27,12 +29,13 @@ class Escapes:
         """Call between ops: any node that is new came from other code."""
         added = self.count_own()
         if added:
-            self.foreign_nodes += added
+            self.foreign_nodes += len(added)
+            self._on_foreign(added)
             self._awaited.clear()
 
-    def count_own(self) -> int:
+    def count_own(self) -> range:
         before, self.nodes = self.nodes, graphs.node_count(self._graph)
-        return self.nodes - before
+        return range(before, self.nodes)
 
     def check(self, tensors: list[torch.Tensor] | None = None) -> None:
         """Raise if a launch is still awaited on one of these tensors, or with None, on any."""

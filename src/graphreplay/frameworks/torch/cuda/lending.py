@@ -12,6 +12,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.graph import quiet
 from graphreplay.graph.framework import DriverRecorder, Framework, Recorder, discard_capture
 from graphreplay.graph.pool import Pool
+from graphreplay.passes.spans import Region, Span
 
 
 def using_stream(device: int, stream: int) -> contextlib.AbstractContextManager[object]:
@@ -48,6 +49,16 @@ class PrivateMemory:
             private.end_allocating_from(self._device, self.id)
             private.release_pool(self._device, self.id)
 
+    def segments(self) -> Region:
+        return Region(
+            (each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot(self.id)
+        )
+
+    def blocks(self) -> list[Span]:
+        """The allocations that are in use."""
+        blocks = [block for segment in torch.cuda.memory_snapshot(self.id) for block in segment["blocks"]]
+        return [(each["address"], each["address"] + each["size"]) for each in blocks if each["state"] != "inactive"]
+
     def add_trivial_node(self, stream: int) -> None:
         """PyTorch warns about a graph with no nodes."""
         memory.clear(self._scratch.data_ptr(), 1, stream)
@@ -72,7 +83,7 @@ class PrivateMemory:
             anchors.clear()
             private.release_pool(device, pool)
             # The allocator never reuses a released pool's memory, and has no call to free just that.
-            if torch.cuda.memory_snapshot(pool):
+            if torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_snapshot(pool):
                 torch.cuda.empty_cache()
 
         quiet.when_quiet(device, teardown)

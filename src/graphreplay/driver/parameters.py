@@ -1,0 +1,134 @@
+"""A node's parameters as 64-bit words that can be edited and handed back."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.nodes import kind_of
+
+_WORD = 8
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the markers in a kernel's `extra` list
+_MOST_PARAMETERS = 8192
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+class Parameters:
+    """An own copy: the node's memory goes when its parameters are set."""
+
+    words: memoryview
+    _kind: str
+    _struct: Any
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+
+    def _refresh(self) -> None:
+        """Carry the words over into the struct, where they are not part of it."""
+
+    def apply_to_graph(self) -> None:
+        self._refresh()
+        call(f"cuGraph{self._kind}NodeSetParams", self._node, self._struct)
+
+    def setter(self, executable: int) -> Callable[[], None]:
+        """A function that gives the present words to an executable. Launches already queued keep theirs."""
+        driver, name = bindings(), f"cuGraphExec{self._kind}NodeSetParams"
+        context = () if self._kind == "Kernel" else (call("cuCtxGetCurrent"),)
+        set_parameters = functools.partial(
+            getattr(driver, name), driver.CUgraphExec(executable), self._node, self._struct, *context
+        )
+
+        def apply() -> None:
+            if context:
+                self._refresh()
+            (status,) = set_parameters()
+            if status:
+                raise DriverError(name, status)
+
+        return apply
+
+
+class _Kernel(Parameters):
+    _kind = "Kernel"
+
+    def __init__(self, node: Any) -> None:
+        super().__init__(node)
+        struct = self._struct = call("cuGraphKernelNodeGetParams", node)
+        if int(struct.kernelParams):
+            table = int(struct.kernelParams)
+            sizes = _parameter_sizes(struct.func)
+            addresses = self._copy([(_word_at(table + _WORD * index), size) for index, size in enumerate(sizes)])
+            self._table = (ctypes.c_uint64 * max(len(addresses), 1))(*addresses)
+            struct.kernelParams, struct.extra = ctypes.addressof(self._table), 0
+        elif int(struct.extra):
+            entries, address = {}, int(struct.extra)
+            while _word_at(address):
+                entries[_word_at(address)] = _word_at(address + _WORD)
+                address += 2 * _WORD
+            self._size = ctypes.c_size_t(_word_at(entries[_BUFFER_SIZE]))
+            (buffer,) = self._copy([(entries[_BUFFER_POINTER], self._size.value)])
+            self._table = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, buffer, _BUFFER_SIZE, ctypes.addressof(self._size), 0)
+            struct.extra = ctypes.addressof(self._table)
+        else:
+            self._copy([])
+
+    def _copy(self, pieces: list[tuple[int, int]]) -> list[int]:
+        """Each piece starts on a word, so that a pointer in it is one of the words."""
+        lengths = [-(-size // _WORD) for _, size in pieces]
+        self._memory = (ctypes.c_uint64 * max(sum(lengths), 1))()
+        self.words = memoryview(self._memory).cast("B").cast("Q")
+        addresses, address = [], ctypes.addressof(self._memory)
+        for (source, size), length in zip(pieces, lengths, strict=True):
+            ctypes.memmove(address, source, size)
+            addresses.append(address)
+            address += _WORD * length
+        return addresses
+
+
+def _parameter_sizes(function: Any) -> list[int]:
+    driver = bindings()
+    sizes: list[int] = []
+    for index in range(_MOST_PARAMETERS):
+        status, _, size = driver.cuFuncGetParamInfo(function, index)
+        if status == driver.CUresult.CUDA_ERROR_INVALID_VALUE and sizes:
+            break
+        if status:
+            raise DriverError("cuFuncGetParamInfo", status)
+        sizes.append(size)
+    return sizes
+
+
+class _Fields(Parameters):
+    """A copy or a fill, whose only addresses are fields of its struct."""
+
+    def __init__(self, node: Any, kind: str, fields: tuple[str, ...]) -> None:
+        super().__init__(node)
+        self._kind, self._fields = kind, fields
+        self._struct = call(f"cuGraph{kind}NodeGetParams", node)
+        self.words = memoryview(bytearray(_WORD * len(fields))).cast("Q")
+        for index, name in enumerate(fields):
+            self.words[index] = int(getattr(self._struct, name))
+
+    def _refresh(self) -> None:
+        for name, word in zip(self._fields, self.words, strict=True):
+            setattr(self._struct, name, word)
+
+
+def parameters_of(node: Any) -> Parameters | None:
+    """None for a node whose addresses cannot be listed."""
+    kind = kind_of(node)
+    try:
+        if kind == "kernel":
+            return _Kernel(node)
+        if kind == "memcpy":
+            return _Fields(node, "Memcpy", ("srcDevice", "dstDevice"))
+        if kind == "memset":
+            return _Fields(node, "Memset", ("dst",))
+    except (RuntimeError, KeyError):
+        # Drivers before CUDA 12.4 cannot describe a kernel's parameters.
+        return None
+    return None

@@ -1,0 +1,32 @@
+"""What code made by torch.compile depends on. The Python that it was made from no longer runs."""
+
+import re
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+
+_INDUCTOR_OUTPUT = "torch._inductor.runtime.compile_tasks"
+# Inductor's generated code calls at least one of these before its first kernel.
+INDUCTOR_BUILTINS = {"assert_size_stride", "_empty_strided_cpu", "_empty_strided_cuda"}
+
+
+def source_of(code: CodeType) -> tuple[CodeType, set[str]] | None:
+    """For rewritten code: the original, and every name in the conditions that the compiler put on it."""
+    if "torch._dynamo.utils" not in sys.modules:
+        return None
+    found = private.compiled_guards(code)
+    if found is None:
+        return None
+    original, guards = found
+    conditions = "\n".join(line.partition("  #")[0] for line in guards.splitlines())
+    return original, set(re.findall(r"(?:\.|\['|'|\[\")([^\W\d]\w*)", conditions))
+
+
+def constants_of(module: dict[str, Any]) -> list[torch.Tensor]:
+    if not str(module.get("__name__")).startswith(_INDUCTOR_OUTPUT):
+        return []
+    return [value for value in module.values() if isinstance(value, torch.Tensor)]

@@ -1,0 +1,1 @@
+"""The part of the PyTorch adapter that needs a GPU."""

@@ -1,0 +1,120 @@
+"""Trial launches, which prove and time a pass and leave no effect."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.driver import memory, streams
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import on_storage
+from graphreplay.frameworks.torch.extents import collapsed, storage_span
+from graphreplay.frameworks.torch.inputs import Inputs
+from graphreplay.passes.spans import Region
+
+_SECONDS_PER_CANDIDATE = 0.04
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 25
+# As floats of any width, these bytes are small and finite.
+_FLOAT_POISON = 0x3C
+
+
+class Bench:
+    """Every launch starts from this call's real inputs and state, so it does nothing that the call would not."""
+
+    def __init__(
+        self,
+        arrays: Sequence[torch.Tensor],
+        inputs: Inputs,
+        outputs: Sequence[torch.Tensor],
+        writable: Sequence[Any],
+        scratch: Region,
+        stream: int,
+    ) -> None:
+        self.arrays, self.inputs, self.outputs, self.stream = arrays, inputs, outputs, stream
+        self._scratch, self._copy = scratch, memory.copier()
+        self._load = inputs.loader(list(inputs.sizes), self._copy)
+        self._writable = [on_storage(each, torch.uint8, 0, (each.nbytes(),), (1,)) for each in writable]
+        self._originals = [each.clone() for each in self._writable]
+
+    def restore(self) -> None:
+        if self._writable:
+            private.copy_all(self._writable, self._originals)
+
+    def reset(self) -> None:
+        """Also clears the temporaries, in which a kernel that runs too early would find the right values."""
+        self.restore()
+        for start, end in self._scratch:
+            memory.clear(start, end - start, self.stream)
+        self.load()
+
+    def load(self) -> None:
+        if self._load is not None:
+            self._load(self.arrays, self.stream)
+
+    def effects(self, outputs: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """All that a launch leaves behind, given where its results and its arguments are."""
+        return [*outputs, *(arguments[index] for index in sorted(self.inputs.written)), *self._writable]
+
+    def outcome(self, launch: Callable[[int], None]) -> list[torch.Tensor]:
+        self.reset()
+        launch(self.stream)
+        return self.effects(self.outputs, self.inputs.stand_ins)
+
+    def moved_inputs(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """The call's arguments, with these and all written ones copied to new addresses."""
+        moved = list(self.arrays)
+        for index in {*indices, *self.inputs.written} & self.inputs.sizes.keys():
+            array = self.arrays[index]
+            storage = torch.empty(self.inputs.sizes[index], dtype=torch.uint8, device=array.device).untyped_storage()
+            self._copy(storage.data_ptr(), array.data_ptr(), storage.nbytes(), self.stream)
+            moved[index] = on_storage(storage, array.dtype, 0, array.shape, array.stride())
+        return moved
+
+    def poison(self, indices: Sequence[int]) -> None:
+        """Fill these stand-ins with other values than the call's, chosen to be valid as indices too."""
+        for index in indices:
+            stand_in = self.inputs.stand_ins[index]
+            if stand_in.is_floating_point() or stand_in.is_complex():
+                start, end = storage_span(stand_in.untyped_storage())
+                memory.fill(start, _FLOAT_POISON, end - start, self.stream)
+            else:
+                collapsed(stand_in).fill_(0 if _bytes(self.arrays[index]).any() else 1)
+
+    def seconds(self, candidates: Sequence[Callable[[], object]]) -> list[float]:
+        """The median time from each call to the end of its work, taken in turns."""
+        times: list[list[float]] = [[] for _ in candidates]
+        deadline = time.perf_counter() + _SECONDS_PER_CANDIDATE * len(candidates)
+        # The first launch of an executable also uploads it.
+        for finished in range(_MOST_ROUNDS + 1):
+            if finished > _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
+            for taken, candidate in zip(times, candidates, strict=True):
+                self.restore()
+                if self.inputs.written:
+                    self.load()
+                streams.synchronize(self.stream)
+                start = time.perf_counter()
+                candidate()
+                streams.synchronize(self.stream)
+                taken.append(time.perf_counter() - start)
+        return [statistics.median_low(taken[1:]) for taken in times]
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
+    return _flat(collapsed(plain).contiguous()).view(torch.uint8)
+
+
+def kept(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [_bytes(each).clone() for each in tensors]
+
+
+def identical(tensors: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> bool:
+    return all(torch.equal(_bytes(each), wanted) for each, wanted in zip(tensors, reference, strict=True))
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """With a stride of one even for a single element, as a view of another dtype requires."""
+    return tensor.as_strided((tensor.numel(),), (1,))

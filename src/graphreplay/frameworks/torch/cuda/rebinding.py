@@ -1,0 +1,122 @@
+"""Pointing the graph at the caller's inputs and at new outputs, where a trial proves that it follows."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from graphreplay.driver.api import DriverError
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.cuda.bench import Bench, identical
+from graphreplay.frameworks.torch.cuda.tracing import Trace
+from graphreplay.frameworks.torch.extents import span_of, storage_span
+from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_binding
+from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.graph.binding import Binding
+from graphreplay.graph.draft import Draft
+from graphreplay.passes.sites import Site, find_sites, first_user
+from graphreplay.passes.spans import Span
+
+# Setting one node's parameters takes about a third of a small copy's time, or that of copying this much.
+_NODES_PER_COPY, _BYTES_PER_NODE = 6, 1 << 20
+# Rebinding also frees the device of work, so it stays unless it clearly loses.
+TOLERANCE = 1.03
+
+
+class Rebinding:
+    """`copies` has the makers that copy results out of the graph, by storage."""
+
+    def __init__(self, draft: Draft, trace: Trace, bench: Bench, plan: Plan, copies: dict[int, Maker]) -> None:
+        self._draft, self._trace, self._bench, self._plan, self._copies = draft, trace, bench, plan, copies
+
+    def best(self, reference: list[torch.Tensor]) -> Plan | str:
+        """A plan with bindings, or why everything is still copied."""
+        inputs, outputs = self._inputs(), self._outputs()
+        if not inputs and not outputs:
+            return "no buffer's uses could all be found"
+        choices = [(inputs, outputs)] + [(inputs, {}), ({}, outputs)] * bool(inputs and outputs)
+        for chosen_inputs, chosen_outputs in choices:
+            plan = self._with(chosen_inputs, chosen_outputs)
+            proved = self._follows(plan, reference)
+            if proved and self._is_fast(plan):
+                return plan
+            for binding in [*inputs.values(), *(each.binding for each in outputs.values())]:
+                if binding.address != binding.home:
+                    binding.move(binding.home)
+            if proved:
+                return "copying was faster"
+        return "its results differed in a trial"
+
+    def _binding(self, span: Span, first: int) -> Binding | None:
+        sites: list[Site] | None = find_sites(self._trace.units[first:], self._draft.words, span)
+        if (
+            sites is None
+            or len({site.node for site in sites}) > _NODES_PER_COPY + (span[1] - span[0]) // _BYTES_PER_NODE
+        ):
+            return None
+        binding = Binding(self._draft, span[0], sites)
+        try:
+            binding.move(binding.home)
+        except DriverError:
+            # Such as a copy of more than one dimension.
+            return None
+        return binding
+
+    def _inputs(self) -> dict[int, Binding]:
+        inputs = self._bench.inputs
+        alone = [members[0] for members in inputs.members.values() if len(members) == 1 and members[0] in inputs.sizes]
+        return {index: binding for index in alone if (binding := self._binding(span_of(inputs.stand_ins[index]), 0))}
+
+    def _outputs(self) -> dict[int, BoundOutput]:
+        found = {}
+        for storage in self._copies:
+            group = {at: each for at, each in enumerate(self._bench.outputs) if private.storage_id(each) == storage}
+            span = storage_span(next(iter(group.values())).untyped_storage())
+            first = first_user(self._trace.allocations, span) if is_worth_binding(group) else None
+            if first is not None and (binding := self._binding(span, first)):
+                found[storage] = BoundOutput(group, binding)
+        return found
+
+    def _with(self, inputs: dict[int, Binding], outputs: dict[int, BoundOutput]) -> Plan:
+        replaced = [self._copies[storage] for storage in outputs]
+        makers = [maker for maker in self._plan.makers if maker not in replaced]
+        for output in outputs.values():
+            output.discard_spare()
+        return dataclasses.replace(self._plan, makers=makers, bound_inputs=inputs, bound_outputs=list(outputs.values()))
+
+    def _runner(self, plan: Plan) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+        trial = dataclasses.replace(plan, launch=self._draft.launch, written_inputs=[], written_outside=[])
+        return Program(trial, self._bench.inputs).run
+
+    def _follows(self, plan: Plan, reference: list[torch.Tensor]) -> bool:
+        """Launch at other addresses, with other values at the old ones and in the new results."""
+        bench, bound = self._bench, list(plan.bound_inputs)
+        moved = bench.moved_inputs(bound)
+        bench.reset()
+        bench.poison(bound)
+        for output in plan.bound_outputs:
+            output.prepare(bench.stream).fill_(0x5A)
+        return identical(bench.effects(self._runner(plan)(moved), moved), reference)
+
+    def _is_fast(self, plan: Plan) -> bool:
+        bench = self._bench
+        bindings = [*plan.bound_inputs.values(), *(each.binding for each in plan.bound_outputs)]
+        seconds = []
+        for candidate in (self._plan, plan):
+            for binding in bindings:
+                binding.move(binding.home)
+            for output in plan.bound_outputs:
+                output.discard_spare()
+            seconds.append(time_runs(self._runner(candidate), bench, list(candidate.bound_inputs)))
+        plan.seconds = seconds[1]
+        return seconds[1] <= TOLERANCE * seconds[0]
+
+
+def time_runs(run: Callable[[Sequence[torch.Tensor]], object], bench: Bench, bound: Sequence[int]) -> float:
+    """With an input that the graph writes, each run needs new copies, and that is timed too."""
+    if bench.inputs.written:
+        return bench.seconds([lambda: run(bench.moved_inputs(()))])[0]
+    # Bound inputs cost nothing unless their addresses change.
+    turns = itertools.cycle([bench.arrays, bench.moved_inputs(bound)])
+    return bench.seconds([lambda: run(next(turns))])[0]

@@ -1,0 +1,97 @@
+"""The replay path for a repeat of the previous call's signature, with all that can be looked up done ahead."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from graphreplay.backend import Backend
+from graphreplay.function.report import Journal
+from graphreplay.function.signature import CONSTANT, NUMBER, Call
+from graphreplay.function.state.observer import this_thread
+from graphreplay.function.state.watches import same
+from graphreplay.function.variants import Replay
+
+Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+# What a shortcut returns for a call that it does not cover.
+MISS: Any = object()
+# A launch ahead of guards that then fail is wasted, so a graph gets only a few.
+_WASTED_LAUNCHES = 3
+
+
+class Gate:
+    """Serializes a function's replays. It is closed while a thread watches or captures a call."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.student: int | None = None
+
+
+def shortcut_for(
+    graph: Replay,
+    call: Call,
+    values: tuple[Any, ...],
+    keywords: tuple[str, ...],
+    backend: Backend,
+    gate: Gate,
+    journal: Journal,
+) -> Entry | None:
+    """Covers calls whose arguments are distinct arrays and plain values, under the present ambient settings."""
+    constants = [
+        (index, values[index])
+        for index, token in enumerate(call.tokens[: len(values)])
+        if token[0] in (CONSTANT, NUMBER)
+    ]
+    if (
+        graph.slots
+        or graph.has_pins
+        or len(call.tokens) != len(values)
+        or len(constants) + len(call.objects) != len(values)
+    ):
+        return None
+    if len(call.objects) != len(call.arrays):
+        return None
+    positions = [index for index in range(len(values)) if index not in dict(constants)]
+    count, arrays_match = len(values), backend.arrays.matcher(call.arrays)
+    ambient_matches, is_capturing, lock = backend.ambient_matcher(), backend.is_capturing, gate.lock
+    guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
+    hold, early, accepts = guards.hold, program.early, program.accepts if program.picky else None
+    tally, single = graph.tally, graph.returns_one_array
+    wasted = 0
+
+    def shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal wasted
+        arrays: Any = args
+        if kwargs or keywords:
+            if tuple(kwargs) != keywords:
+                return MISS
+            arrays = (*args, *kwargs.values())
+        if len(arrays) != count:
+            return MISS
+        if constants:
+            for index, value in constants:
+                if arrays[index] is not value and not same(arrays[index], value):
+                    return MISS
+            arrays = [arrays[index] for index in positions]
+        if not arrays_match(*arrays) or this_thread.observer or is_capturing():
+            return MISS
+        for array in arrays:
+            if array.__dict__ or id(array) in state_ids:
+                return MISS
+        with lock:
+            if gate.student or (accepts and not accepts(arrays)):
+                return MISS
+            if early and wasted < _WASTED_LAUNCHES and not guards.failed_last_time and early():
+                outputs = program.run(arrays)
+                if not (ambient_matches() and hold()):
+                    wasted += 1
+                    return MISS
+            elif ambient_matches() and hold():
+                outputs = program.run(arrays)
+            else:
+                return MISS
+            tally.last_used = journal.replays = journal.replays + 1
+            tally.replays += 1
+            return outputs[0] if single else finish(arrays, outputs)
+
+    return shortcut

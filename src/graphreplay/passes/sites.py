@@ -1,0 +1,66 @@
+"""Where a buffer's address stands in the parameters of a graph's nodes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from graphreplay.passes.spans import Span, overlap
+from graphreplay.passes.trace import Allocation, Unit
+
+# The words of a node's parameters, or None for a node that cannot be edited.
+WordsOf = Callable[[int], Sequence[int] | None]
+
+
+class Site(NamedTuple):
+    node: int
+    word: int
+    offset: int  # from the start of the buffer
+
+
+def sites_in(nodes: Iterable[int], words_of: WordsOf, span: Span) -> list[Site]:
+    start, end = span
+    return [
+        Site(node, index, word - start)
+        for node in nodes
+        for index, word in enumerate(words_of(node) or ())
+        if start <= word < end
+    ]
+
+
+def find_sites(units: Sequence[Unit], words_of: WordsOf, span: Span) -> list[Site] | None:
+    """All that must change to move the buffer, or None if some use of it cannot be accounted for."""
+    found = []
+    for unit in units:
+        known = [*unit.reads, *unit.writes]
+        declared = any(overlap(each, span) for each in known)
+        if unit.understood and not declared:
+            continue
+        all_words = [words_of(node) for node in unit.nodes]
+        if any(words is None for words in all_words):
+            return None
+        # A pointer just past the end would have to move too, but may be the start of the next buffer.
+        if all(each[0] != span[1] for each in known) and any(span[1] in (words or ()) for words in all_words):
+            return None
+        sites = sites_in(unit.nodes, words_of, span)
+        if declared and not sites:
+            return None
+        found += sites
+    return found
+
+
+def first_user(allocations: Sequence[Allocation], span: Span) -> int | None:
+    """The unit from which on a result's block is its alone, so that earlier uses of the memory can stay.
+
+    Blocks that shared its memory within that unit move with it. None if one of them reaches beyond it.
+    """
+    sharing = [each for each in allocations if overlap(each.span, span)]
+    if not sharing or sharing[-1].span[0] != span[0]:
+        return None
+    first = sharing[-1].first
+    while True:
+        concurrent = [each for each in sharing[:-1] if each.last >= first]
+        if any(each.span[0] < span[0] or each.span[1] > span[1] for each in concurrent):
+            return None
+        earliest = min((each.first for each in concurrent), default=first)
+        if earliest >= first:
+            return first
+        first = earliest

@@ -1,0 +1,77 @@
+"""On top of torch.compile, whose rewritten code hides the Python that reads state."""
+
+import pytest
+import torch
+from torch import nn
+
+import graphreplay as gr
+
+GAIN = 2.0
+
+
+def scaled(x):
+    return x * GAIN
+
+
+def make_model(device):
+    shift = 1.0
+
+    def shifted(x):
+        return x + shift
+
+    def set_shift(value):
+        nonlocal shift
+        shift = value
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.powers = nn.Linear(4, 4), [1]
+
+        def forward(self, x):
+            return shifted(scaled(self.layer(x)).sin() ** self.powers[0]).cos()
+
+    return Model().to(device).requires_grad_(False), set_shift
+
+
+def test_guards_see_through_compiled_code(device, graphed, monkeypatch):
+    model, set_shift = make_model(device)
+    fast = graphed(torch.compile(model, backend="aot_eager", dynamic=False), strict=True)
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: set_shift(2.0),
+        lambda: model.powers.__setitem__(0, 2),
+        lambda: setattr(model.layer, "bias", nn.Parameter(torch.ones(4, device=device), False)),
+    ]
+    for number, change in enumerate(changes, 1):
+        change()
+        for _ in range(5):
+            x = torch.randn(3, 4, device=device)
+            torch.testing.assert_close(fast(x), model(x))
+        assert gr.report(fast).captures == number
+    assert gr.report(fast).replays >= 3 * len(changes)
+
+
+def test_a_wrapper_inside_compiled_code_is_compiled_away(device, graphed):
+    layer = nn.Tanh()
+    inner, module = graphed(scaled), graphed(layer)
+    outer = torch.compile(lambda x: inner(x) + module(x), backend="aot_eager", fullgraph=True)
+    for _ in range(5):
+        x = torch.randn(3, device=device)
+        torch.testing.assert_close(outer(x), scaled(x) + layer(x))
+
+
+@pytest.mark.gpu
+def test_the_fused_kernels_are_captured():
+    model, _ = make_model("cuda")
+    compiled = torch.compile(model)
+    fast, unfused = gr.graphed(compiled, strict=True), gr.graphed(model, strict=True)
+    for _ in range(8):
+        x = torch.randn(3, 4, device="cuda")
+        assert torch.equal(fast(x), compiled(x))
+        torch.testing.assert_close(fast(x), unfused(x))
+        model.layer.weight.mul_(0.9)
+    (graph,) = gr.report(fast).graphs
+    assert graph.nodes <= 3 < gr.report(unfused).graphs[0].nodes
+    assert graph.replays >= 13

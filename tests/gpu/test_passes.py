@@ -1,0 +1,167 @@
+"""Each pass applies where it should, changes no bit, and stays away from what it does not understand."""
+
+import pytest
+import torch
+from torch import nn
+
+import graphreplay as gr
+from graphreplay.frameworks.torch.cuda import rebinding, rewiring
+from graphreplay.function.wrapper import engine_of
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def passes_always_win(monkeypatch):
+    """Timing decides which passes stay, and tests must not depend on it."""
+    monkeypatch.setattr(rewiring, "MARGIN", float("inf"))
+    monkeypatch.setattr(rebinding, "TOLERANCE", float("inf"))
+
+
+def sample(*shape, dtype=torch.float32):
+    return torch.randn(shape or (16, 64), device="cuda", dtype=dtype)
+
+
+def compare(function, make=lambda: (sample(),), calls=12, **options):
+    """Returns the notes of the passes, once results and arguments have matched the graph as captured."""
+    fast, captured = (gr.graphed(function, strict=True, optimize=each, **options) for each in (True, False))
+    kept = []
+    for call in range(calls):
+        outcomes = []
+        for wrapper in (fast, captured):
+            torch.manual_seed(call)
+            arguments = make()
+            outcomes.append((wrapper(*arguments), arguments, torch.rand(2, device="cuda")))
+        kept.append(outcomes)
+    for got, want in kept:
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+    (graph,) = gr.report(fast).graphs
+    assert graph.replays == calls - 2
+    assert gr.report(captured).graphs[0].passes == []
+    return dict(note.split(": ", 1) for note in graph.passes)
+
+
+def branches(x):
+    return sum((x * n).sin().cos().exp() for n in range(1, 5))
+
+
+def test_independent_ops_are_rewired_and_buffers_rebound():
+    notes = compare(branches)
+    assert "critical path first" in notes["rewired"]
+    assert notes["rebound"] == "1 of 1 inputs, 1 of 1 results"
+
+
+def test_a_chain_stays_one():
+    assert compare(lambda x: x.sin().cos())["not rewired"] == "no two of its ops are independent"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_matrix_products_get_a_workspace_each(dtype):
+    weights = [sample(64, 4096, dtype=dtype) for _ in range(4)]
+    notes = compare(lambda x: [x @ weight.t() for weight in weights], lambda: (sample(64, 4096, dtype=dtype),), 40)
+    assert "a workspace per branch" in notes["rewired"]
+    assert "4 of 4 results" in notes["rebound"]
+
+
+def test_random_ops_follow_the_seed_when_rewired():
+    assert "rewired" in compare(lambda x: branches(x + torch.rand_like(x)) + nn.functional.dropout(x))
+
+
+def test_trials_leave_no_effect_and_undeclared_writes_keep_their_order():
+    norms = [nn.BatchNorm1d(64).cuda().requires_grad_(False) for _ in range(2)]
+    steps = [lambda x, norm=norm: branches(norm(x)) + norm.running_mean + norm(x * 2) for norm in norms]
+    fast = gr.graphed(steps[0], strict=True)
+    for _ in range(8):
+        x = sample()
+        torch.testing.assert_close(fast(x), steps[1](x))
+        torch.testing.assert_close(norms[0].state_dict(), norms[1].state_dict())
+    assert any(note.startswith("rewired") for note in gr.report(fast).graphs[0].passes)
+
+
+def test_constants_are_computed_once():
+    def masked(x):
+        mask = torch.ones(16, 64, device="cuda").tril()
+        total = torch.zeros(16, 64, device="cuda")
+        return total.add_(x * mask), mask
+
+    assert compare(masked)["folded"].startswith("3 ops")
+
+
+def test_an_unaligned_input_is_copied():
+    offsets = iter([each for each in (0, 0, 0, 1, 64, 3, 0, 2, 0, 64, 1, 0) for _ in range(2)])
+
+    def make():
+        start = next(offsets)
+        return (sample(2048)[start : start + 1024],)
+
+    assert "1 of 1 inputs" in compare(lambda x: x.mul_(2).clone() + 1, make)["rebound"]
+
+
+def test_many_inputs_are_copied_together():
+    def make():
+        return tuple(sample(33)[1:] for _ in range(6))
+
+    assert "rebound" in compare(lambda *xs: torch.stack(xs).sum(0), make)
+
+
+def test_a_missed_address_is_caught_by_the_trial(monkeypatch):
+    find_sites = rebinding.find_sites
+    monkeypatch.setattr(rebinding, "find_sites", lambda *args: find_sites(*args)[1:])
+    assert compare(lambda x: x.sin() + x)["not rebound"] == "its results differed in a trial"
+
+
+def test_a_borrowed_result_can_be_the_next_argument():
+    def step(x):
+        return (x + 1).roll(1, 0) * x.flip(1)
+
+    fast, x = gr.graphed(step, outputs="borrowed", strict=True), sample()
+    for _ in range(6):
+        want = step(x)
+        x = fast(x)
+        assert torch.equal(x, want)
+        x.tanh_()
+    assert gr.report(fast).replays == 4
+
+
+def test_ops_that_are_not_understood_keep_their_place():
+    def spectral(x):
+        return branches(x) + torch.fft.fft(x).real + branches(x + 1)
+
+    assert "rewired" in compare(spectral)
+
+
+def test_a_custom_op_is_never_launched_for_a_trial():
+    @torch.library.custom_op("graphreplay_tests::shift", mutates_args=())
+    def shift(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    assert list(compare(lambda x: branches(shift(x)))) == ["launched as captured"]
+
+
+def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
+    model = nn.Linear(64, 64).cuda().requires_grad_(False)
+    fast = gr.graphed(model, strict=True)
+    for change in (lambda: None, lambda: setattr(model, "bias", None), lambda: model.weight.set_(sample(64, 64))):
+        change()
+        for _ in range(6):
+            x = sample()
+            torch.testing.assert_close(fast(x), model(x))
+    assert all(graph.program.early for _, graph in engine_of(fast).table.graphs())
+    assert gr.report(fast).captures == 3
+
+
+def test_a_graph_that_loses_to_the_plain_call_is_not_used():
+    def corner(x):
+        return x[:4] + 1
+
+    # Too large to copy for so little work, and too ill-aligned to be bound.
+    big = sample((1 << 27) + 1)[1:]
+    fast, strict = gr.graphed(corner), gr.graphed(corner, strict=True)
+    with pytest.warns(gr.FallbackWarning, match="a replay takes"):
+        for _ in range(10):
+            big[:4] = sample(4)
+            assert torch.equal(fast(big), corner(big))
+            assert torch.equal(strict(big), corner(big))
+    report = gr.report(fast)
+    assert ([reason.kind for reason in report.reasons], report.replays, report.graphs) == (["slower"], 1, [])
+    assert gr.report(strict).replays == 8
