@@ -1,0 +1,102 @@
+"""Guards read CPython's and PyTorch's memory to be quick. They must notice the same changes when they cannot."""
+
+import sys
+from collections import OrderedDict
+
+import pytest
+import torch
+
+from graphreplay.frameworks.torch import tensor_words
+from graphreplay.frameworks.torch.arrays import TorchArrays
+from graphreplay.function.state import words
+from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.walk import Walk
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+class State:
+    shared = 1
+
+    def __init__(self):
+        self.number, self.items, self.members = 1.5, [1, 2], {1}
+        self.table, self.ordered = {"a": 1}, OrderedDict(a=1, b=2)
+        self.tensor, self.slotted, self.unnamed = torch.ones(2, 3), Slotted(), None
+        self.slotted.value = 1
+
+
+class Other(State):
+    pass
+
+
+def assign_often(state):
+    # A hot loop takes the interpreter's specialized path for the last assignment too.
+    for value in [1.5] * 500 + [2.5]:
+        state.number = value
+
+
+CHANGES = {
+    "attribute": assign_often,
+    "new attribute": lambda s: setattr(s, "new", 1),
+    "class": lambda s: setattr(s, "__class__", Other),
+    "whole dict": lambda s: setattr(s, "__dict__", {**vars(s), "number": 0}),
+    "slot": lambda s: setattr(s.slotted, "value", 2),
+    "list item": lambda s: s.items.__setitem__(1, 3),
+    "list length": lambda s: s.items.extend(range(1000)),
+    "set member": lambda s: s.members.symmetric_difference_update({1, 2}),
+    "dict value": lambda s: s.table.update(a=2),
+    "dict order": lambda s: s.ordered.move_to_end("a"),
+    "storage": lambda s: setattr(s.tensor, "data", torch.ones(2, 3)),
+    "freed storage": lambda s: s.tensor.untyped_storage().resize_(0),
+    "dtype": lambda s: setattr(s.tensor, "data", s.tensor.view(torch.int32)),
+    "shape": lambda s: s.tensor.resize_(2, 2),
+    "rank": lambda s: s.tensor.unsqueeze_(2),
+    "strides": lambda s: s.tensor.as_strided_((2, 3), (1, 2)),
+    "requires_grad": lambda s: s.tensor.requires_grad_(),
+    "history": lambda s: s.tensor.add_(torch.ones(3, requires_grad=True)),
+    "tensor attribute": lambda s: setattr(s.tensor, "scale", 2),
+}
+
+
+@pytest.fixture(params=["words", "no dict versions", "no words"])
+def armed(request, monkeypatch):
+    if request.param != "words":
+        monkeypatch.setattr(words, "dict_version", lambda: None)
+    if request.param == "no words":
+        for name in ("class_pointer", "cell_contents", "list_fields", "function_field", "slot_fields", "set_fields"):
+            monkeypatch.setattr(words, name, lambda *args: None)
+        monkeypatch.setattr(tensor_words, "offsets", lambda: None)
+    state, walk = State(), Walk(TorchArrays(), (), trust_extensions=False)
+    walk.add(state, "state")
+    walk.open_all()
+    guards = Guards(walk.watches, quick=True)
+    assert guards.hold() and guards.hold()
+    return state, guards
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_noticed(armed, change):
+    state, guards = armed
+    CHANGES[change](state)
+    assert not guards.hold()
+    assert guards.changes()
+
+
+def test_equal_values_pass_and_a_later_change_is_still_noticed(armed):
+    state, guards = armed
+    for _ in range(5):
+        state.number, state.items[0], state.slotted.value = float("1.5"), 1, 1
+        state.tensor.add_(1)
+        assert guards.hold()
+    state.number = float("2.5")
+    assert not guards.hold()
+    state.number = 1.5
+    assert guards.hold()
+
+
+def test_the_layouts_of_this_interpreter_and_this_pytorch_are_found():
+    assert tensor_words.offsets() is not None
+    assert None not in (words.class_pointer(), words.cell_contents(), words.list_fields(), words.ordered_dict_state())
+    assert (words.dict_version() is not None) == (sys.version_info < (3, 13))
