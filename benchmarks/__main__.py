@@ -2,11 +2,15 @@
 
 latency        median of one call plus a synchronize, with a different input tensor on each call
 back-to-back   time per call of many calls and one synchronize
+host           median time until a call returns, with the device idle before it
 first replay   the calls up to the first replay, library start-up aside. For a compiled peer it includes the
-               compilation, which shares the machine with the other workloads' and uses PyTorch's disk cache
+               compilation, which shares the machine with the other compilations and uses PyTorch's disk cache
 reserved       memory that those calls add to PyTorch's allocator, from a clean start
 held           what is left of that after torch.cuda.empty_cache()
 check          largest difference from eager, as a share of eager's largest value
+floor          kernel time of the critical path, profiled on the only-folding peer's graph
+
+`unoptimized` is optimize=False, each `only-` peer has one pass, and graphreplay+compile is graphed(torch.compile(m)).
 """
 
 import argparse
@@ -31,7 +35,7 @@ def parse_options():
     parser.add_argument("--json", type=Path, metavar="PATH", help="save the figures there, as they arrive")
     parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
     parser.add_argument(
-        "--prepare-timeout", type=float, default=240, metavar="S", help="for one build or compilation (%(default)s)"
+        "--prepare-timeout", type=float, default=150, metavar="S", help="for one build or compilation (%(default)s)"
     )
     parser.add_argument(
         "--step-timeout", type=float, default=30, metavar="S", help="for one step of one peer (%(default)s)"
@@ -41,7 +45,9 @@ def parse_options():
     return options
 
 
-def reason_to_skip(peer, device):
+def reason_to_skip(peer, workload, device):
+    if peer.compile and workload not in targets.COMPILED:
+        return "not compiled"
     if peer.cuda_only and device != "cuda":
         return "needs a GPU"
     if peer.requires and importlib.util.find_spec(peer.requires) is None:
@@ -54,16 +60,20 @@ def main():
     start = time.monotonic()
     results = Results(options.workloads, options.peers, options.device, options.json)
     for peer in options.peers:
-        if reason := reason_to_skip(PEERS[peer], options.device):
-            for workload in options.workloads:
+        for workload in options.workloads:
+            if reason := reason_to_skip(PEERS[peer], workload, options.device):
                 results.record(workload, peer, skipped=reason)
 
     supervisor.run(options, results)
 
+    print(f"\n{table.passes(results.workloads)}")
+    if results.floors:
+        print(f"\n{table.floors(results.floors, results.workloads)}")
     if options.device == "cuda":
         results.targets = targets.judge_all(results.workloads)
         results.save()
-        print(f"\n{table.targets(results.targets)}")
+        for title, verdicts in results.targets.items():
+            print(f"\n{title}:\n{table.targets(verdicts)}")
     else:
         print("\nA smoke run on the rehearsal backend: these times say nothing about a GPU, so no target is judged.")
     print(f"\n{table.environment(results.environment)}; {time.monotonic() - start:.0f} s in all")

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-4}
+TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 1e-4}
 # Untrained image models answer all noise of one scale almost alike, so the probes differ in scale too.
 PROBE_SCALES = (1.0, 0.5, 0.25)
 
@@ -17,17 +17,26 @@ def relative_error(actual, expected):
     return error.item() if error.isfinite() else float("inf")
 
 
+def make_probes(workload):
+    inputs = [workload.make_input() for _ in PROBE_SCALES]
+    return [x * scale if x.is_floating_point() else x for x, scale in zip(inputs, PROBE_SCALES, strict=True)]
+
+
+def variation(results):
+    """The smallest error that handing out one of these in place of another would make."""
+    return min(itertools.starmap(relative_error, itertools.permutations(results, 2)))
+
+
 class Reference:
     """Eager's results on a few probe inputs. Refuses a workload on which a stale result could pass."""
 
     def __init__(self, workload):
-        inputs = [workload.make_input() for _ in PROBE_SCALES]
-        self.probes = [x * scale if x.is_floating_point() else x for x, scale in zip(inputs, PROBE_SCALES, strict=True)]
+        self.probes = make_probes(workload)
         self.results = [workload.function(x) for x in self.probes]
         self.tolerance = TOLERANCES[self.results[0].dtype]
         if not all(result.isfinite().all() and result.any() for result in self.results):
             raise ValueError("eager's results are zero or not finite, so nothing can be checked against them")
-        if min(itertools.starmap(relative_error, itertools.permutations(self.results, 2))) < 4 * self.tolerance:
+        if variation(self.results) < 4 * self.tolerance:
             raise ValueError("eager's results barely depend on the input, so a stale result could pass the check")
 
     def worst_error(self, function):

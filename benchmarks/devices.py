@@ -9,6 +9,8 @@ import torch
 
 class Cuda:
     graphreplay_backend = "cuda"
+    compiler = "inductor"
+    profiler_activity, event_type = torch.profiler.ProfilerActivity.CUDA, torch.autograd.DeviceType.CUDA
     synchronize = staticmethod(torch.cuda.synchronize)
 
     def describe(self):
@@ -44,6 +46,9 @@ class Cuda:
 
 class Cpu:
     graphreplay_backend = "rehearsal"
+    # Rehearsal records PyTorch's ops, and Inductor's CPU kernels are none.
+    compiler = "aot_eager"
+    profiler_activity, event_type = torch.profiler.ProfilerActivity.CPU, torch.autograd.DeviceType.CPU
 
     def synchronize(self):
         pass

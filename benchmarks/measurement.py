@@ -1,4 +1,4 @@
-"""Measures every peer on one workload, in one process."""
+"""Measures some peers on one workload, in one process."""
 
 import traceback
 from collections import Counter
@@ -6,10 +6,10 @@ from time import perf_counter
 
 import torch
 
-from benchmarks import timing
+from benchmarks import floor, timing
 from benchmarks.accuracy import Reference
 from benchmarks.devices import DEVICES
-from benchmarks.peers import PEERS, make_first_calls
+from benchmarks.peers import CHAIN, PEERS, make_first_calls
 from benchmarks.workloads import WORKLOADS
 
 DISTINCT_INPUTS = 8
@@ -37,10 +37,11 @@ class Measurement:
         # Running the model here also loads its kernels, so that the first peer does not pay for that.
         self.reference = Reference(workload)
 
-        # Compiled peers go first: reduce-overhead clears the cuBLAS workspaces whenever it records a graph.
-        self.peer_names = sorted(peer_names, key=lambda name: PEERS[name].compile is None)
+        self.peer_names = list(peer_names)
         self.functions = dict.fromkeys(peer_names, workload.function)
         self.costs = {name: Counter() for name in peer_names}
+        self.kept_by_library = Counter()
+        self.started = set()
         self.runners = {}
         self.timers = {}
 
@@ -58,6 +59,9 @@ class Measurement:
             self._for_each_peer(self._time_one_round, rotate=round_number)
         self._for_each_peer(self._report_times)
         self._for_each_peer(self._check)
+        # Last, because the profiler slows every later launch in this process.
+        if CHAIN in self.peer_names:
+            self._measure_floor()
 
     def _for_each_peer(self, step, rotate=0):
         names = self.peer_names
@@ -81,7 +85,7 @@ class Measurement:
             return
         self.device.start_clean()
         reserved, start = self.device.reserved_mib(), perf_counter()
-        self.functions[name] = PEERS[name].compile(self.functions[name])
+        self.functions[name] = PEERS[name].compile(self.functions[name], backend=self.device.compiler)
         make_first_calls(self.functions[name], self.inputs)
         self.device.synchronize()
         seconds = perf_counter() - start
@@ -91,19 +95,35 @@ class Measurement:
         self.costs[name].update(first_replay_s=seconds, reserved_mib=kept, held_mib=kept)
 
     def _measure_costs(self, name):
+        peer, costs = PEERS[name], self.costs[name]
+        if not peer.measures_memory:
+            return
         self.device.start_clean()
-        reserved, start = self.device.reserved_mib(), perf_counter()
-        runner = PEERS[name].start(self.functions[name], self.inputs, self.device)
-        self.device.synchronize()
-        costs = self.costs[name]
-        costs.update(first_replay_s=perf_counter() - start, reserved_mib=self.device.reserved_mib() - reserved)
+        reserved = self.device.reserved_mib() - self.kept_by_library[peer.library]
+        runner = self._start(name)
+        costs.update(reserved_mib=self.device.reserved_mib() - reserved)
         self.device.empty_cache()
         costs.update(held_mib=self.device.reserved_mib() - reserved)
         self.channel.record(name, **costs)
         runner.release()
+        if peer.library is not None:
+            del runner
+            self.device.start_clean()
+            self.kept_by_library[peer.library] = max(0.0, self.device.reserved_mib() - reserved)
+
+    def _start(self, name):
+        start = perf_counter()
+        runner = PEERS[name].start(self.functions[name], self.inputs, self.device)
+        self.device.synchronize()
+        if name not in self.started:
+            self.started.add(name)
+            self.costs[name].update(first_replay_s=perf_counter() - start)
+            self.channel.record(name, first_replay_s=self.costs[name]["first_replay_s"])
+        return runner
 
     def _start_for_timing(self, name):
-        self.runners[name] = PEERS[name].start(self.functions[name], self.inputs, self.device)
+        self.runners[name] = self._start(name)
+        self.channel.record(name, **self.runners[name].describe())
         self.timers[name] = timing.Timer(self.runners[name].call, self.inputs, self.device.synchronize, self.effort)
 
     def _time_one_round(self, name):
@@ -122,3 +142,13 @@ class Measurement:
             self.channel.record(name, failure=fault)
         else:
             self.channel.record(name, relative_error=error)
+
+    def _measure_floor(self):
+        self.channel.begin_step(None, "measure the floor")
+        # Stands if the profiler takes the process down.
+        self.channel.record_floor({"unmeasured": "the worker crashed or hung under the profiler"})
+        try:
+            self.channel.record_floor(floor.measure(self.runners[CHAIN].call, self.device))
+        except Exception as error:
+            traceback.print_exc()
+            self.channel.record_floor({"unmeasured": describe_exception(error)})

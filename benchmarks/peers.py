@@ -1,20 +1,20 @@
-"""The ways to run a workload. To add one, add an entry to `PEERS`, such as
-
-"unoptimized": Peer(partial(start_graphreplay, optimize=False)),
-"graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, cuda_only=True),
-"""
+"""The ways to run a workload. To add one, add an entry to `PEERS`."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 
 import graphreplay as gr
 from benchmarks.workloads import Function
+from graphreplay import passes
 
 CALLS_TO_FIRST_REPLAY = 3
+# Its graph is still a chain, and has the same nodes as the default's, so the floor is measured on it.
+CHAIN = "only-folding"
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,19 @@ class Runner:
     find_fault: Callable[[], str | None] = lambda: None
     """Says, after the calls, why they were not the replays that they claim to be."""
     release: Callable[[], None] = lambda: None
+    describe: Callable[[], dict] = dict
 
 
 @dataclass(frozen=True)
 class Peer:
     start: Callable[..., Runner]
     """`start(function, inputs, device)` wraps the function and makes the calls up to its first replay."""
-    compile: Callable[[Function], Function] | None = None
-    """A slow step before `start`, which all workers take at the same time."""
+    compile: Callable[..., Function] | None = None
+    """`compile(function, backend=...)` is a slow step before `start`, so such a peer has a worker to itself."""
+    library: str | None = None
+    """Peers of one library share the memory that it keeps for good, and each is charged for it."""
+    measures_memory: bool = True
+    """That takes a second start, which is slow where the passes run."""
     cuda_only: bool = False
     requires: str | None = None
 
@@ -92,12 +97,21 @@ def start_reduce_overhead(compiled, inputs, device):
     return Runner(compiled, find_fault)
 
 
-def start_graphreplay(function, inputs, device, **options):
-    fast = gr.graphed(function, backend=device.graphreplay_backend, **options)
+def reach_first_replay(fast, inputs):
     make_first_calls(fast, inputs)
     if not gr.report(fast).replays:
         # State that has not settled earns one more warm-up call, and the first replay's time must include it.
         fast(inputs[CALLS_TO_FIRST_REPLAY])
+
+
+def start_graphreplay(function, inputs, device, only=None, **options):
+    fast = gr.graphed(function, backend=device.graphreplay_backend, **options)
+    with mock.patch.object(passes, "ENABLED", passes.ENABLED if only is None else {only}):
+        reach_first_replay(fast, inputs)
+
+    def describe():
+        graphs = gr.report(fast).graphs
+        return {"nodes": graphs[0].nodes, "passes": list(graphs[0].passes)} if graphs else {}
 
     def find_fault():
         report = gr.report(fast)
@@ -106,7 +120,7 @@ def start_graphreplay(function, inputs, device, **options):
         counts = f"{report.captures} captures, {report.replays} replays, {report.eager_calls} eager calls"
         return " ".join([f"did not replay one graph throughout ({counts}).", *(r.message for r in report.reasons)])
 
-    return Runner(fast, find_fault, release=partial(gr.release, fast))
+    return Runner(fast, find_fault, release=partial(gr.release, fast), describe=describe)
 
 
 PEERS = {
@@ -116,5 +130,11 @@ PEERS = {
     "reduce-overhead": Peer(
         start_reduce_overhead, compile=partial(torch.compile, mode="reduce-overhead"), cuda_only=True
     ),
-    "graphreplay": Peer(start_graphreplay),
+    "graphreplay": Peer(start_graphreplay, library="graphreplay"),
+    "unoptimized": Peer(partial(start_graphreplay, optimize=False), library="graphreplay"),
+    **{
+        f"only-{name}": Peer(partial(start_graphreplay, only=name), measures_memory=False)
+        for name in ("folding", "rewiring", "rebinding")
+    },
+    "graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, measures_memory=False),
 }

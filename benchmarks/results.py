@@ -4,7 +4,7 @@ import json
 import platform
 from importlib import metadata
 
-PACKAGES = ("graphreplay", "torch", "cuda-bindings", "triton", "tensordict", "transformers", "torchvision")
+PACKAGES = ("graphreplay", "torch", "cuda-bindings", "triton", "tensordict", "transformers", "torchvision", "timm")
 
 
 def installed_version(package):
@@ -12,6 +12,10 @@ def installed_version(package):
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def installed_versions():
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
 
 
 def is_valid(row):
@@ -23,15 +27,19 @@ class Results:
     """`workloads[workload][peer]` is a row: a dict of figures, with `failure` or `skipped` where that applies."""
 
     def __init__(self, workloads, peers, device, path):
-        versions = {"python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
-        self.environment = {"device": device, "card": None, "driver": None, "versions": versions}
+        self.environment = {"device": device, "card": None, "driver": None, "versions": installed_versions()}
         self.workloads = {workload: {peer: {} for peer in peers} for workload in workloads}
-        self.targets = []
+        self.floors = {}
+        self.targets = {}
         self.path = path
         self.save()
 
     def record(self, workload, peer, **figures):
         self.workloads[workload][peer].update(figures)
+        self.save()
+
+    def record_floor(self, workload, floor):
+        self.floors[workload] = floor
         self.save()
 
     def is_pending(self, workload, peer):
@@ -47,6 +55,11 @@ class Results:
 
     def save(self):
         if self.path is not None:
-            document = {"environment": self.environment, "workloads": self.workloads, "targets": self.targets}
+            document = {
+                "environment": self.environment,
+                "workloads": self.workloads,
+                "floors": self.floors,
+                "targets": self.targets,
+            }
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(json.dumps(document, indent=1) + "\n")

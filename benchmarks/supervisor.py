@@ -1,4 +1,4 @@
-"""Runs one worker per workload: all prepare at once, then each measures while the others sleep."""
+"""Runs the workers: all prepare at once, then each measures while the others sleep."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import time
 from multiprocessing.connection import wait
 
 from benchmarks import table
+from benchmarks.peers import PEERS
 from benchmarks.worker import Worker
 
 
@@ -29,10 +30,22 @@ def settle(worker, results):
     return [peer for peer in unfinished if results.is_pending(worker.workload, peer)]
 
 
+def split(peers):
+    """The peers of each worker. Compilations run side by side, and share kernels through Inductor's disk cache.
+
+    They cannot share more: the mode is part of a compiled graph's key, so one process would trace the model twice.
+    """
+    compiled = [[peer] for peer in peers if PEERS[peer].compile]
+    others = [peer for peer in peers if not PEERS[peer].compile]
+    return [others, *compiled] if others else compiled
+
+
 def run_batch(peers_by_workload, options, results):
     """Print each workload's rows once they are complete. Return what is left to measure."""
-    threads = max(1, (os.cpu_count() or 1) // len(peers_by_workload))
-    workers = [Worker(name, peers, options.device, threads, results) for name, peers in peers_by_workload.items()]
+    groups = [(name, group) for name, peers in peers_by_workload.items() for group in split(peers)]
+    threads = max(1, (os.cpu_count() or 1) // len(groups))
+    workers = [Worker(name, group, options.device, threads, results) for name, group in groups]
+    last_workers = {worker.workload: worker for worker in workers}
     remaining = {}
     try:
         wait_until_idle(workers, options.prepare_timeout)
@@ -42,8 +55,9 @@ def run_batch(peers_by_workload, options, results):
                 worker.wake()
                 wait_until_idle([worker], options.step_timeout)
             if peers := settle(worker, results):
-                remaining[worker.workload] = peers
-            print(table.rows(worker.workload, results.workloads[worker.workload]), flush=True)
+                remaining.setdefault(worker.workload, []).extend(peers)
+            if worker is last_workers[worker.workload]:
+                print(table.rows(worker.workload, results.workloads[worker.workload]), flush=True)
     finally:
         for worker in workers:
             worker.dismiss()

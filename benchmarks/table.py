@@ -7,6 +7,7 @@ from benchmarks.results import is_valid
 COLUMNS = [
     ("latency us", "latency_us", ",.1f"),
     ("back-to-back us", "back_to_back_us", ",.1f"),
+    ("host us", "host_us", ",.1f"),
     ("first replay s", "first_replay_s", ".2f"),
     ("reserved MiB", "reserved_mib", ".0f"),
     ("held MiB", "held_mib", ".0f"),
@@ -37,8 +38,35 @@ def rows(workload, rows_by_peer):
     return "\n".join(line([workload, peer, *figures(row), status(row)]) for peer, row in rows_by_peer.items())
 
 
+def passes(rows_by_workload):
+    return "\n".join(
+        f"- {workload}, {peer}, {row['nodes']} nodes: {'; '.join(row['passes']) or 'as captured'}"
+        for workload, rows_by_peer in rows_by_workload.items()
+        for peer, row in rows_by_peer.items()
+        if "passes" in row
+    )
+
+
+def floors(floors_by_workload, rows_by_workload):
+    titles = ["workload", "nodes", "on the critical path", "all kernels us", "floor us", "graphreplay over the floor"]
+    lines = [line(titles), line(["---", *["--:"] * (len(titles) - 1)])]
+    for workload, floor in floors_by_workload.items():
+        if "unmeasured" in floor:
+            lines.append(line([workload, "", "", "", "", f"could not be measured: {floor['unmeasured']}"]))
+            continue
+        row, least = rows_by_workload[workload].get("graphreplay", {}), floor["critical_path_us"]
+        distance = (
+            f"{row['latency_us'] / least:.2f}x, {row['latency_us'] - least:+,.1f} us" if is_valid(row) and least else ""
+        )
+        counts = [str(floor["nodes"]), str(floor["critical_nodes"])]
+        lines.append(line([workload, *counts, f"{floor['kernels_us']:,.1f}", f"{least:,.1f}", distance]))
+    return "\n".join(lines)
+
+
 def outcome(verdict):
     text = f"{verdict['workload']} {verdict['verdict']}"
+    if "speed_up" in verdict:
+        return f"{text} {verdict['speed_up']:.3f}x"
     if "value" not in verdict:
         return text
     ratio = "" if verdict["ratio"] is None else f" {verdict['ratio']:.3f}x"
@@ -48,7 +76,7 @@ def outcome(verdict):
 def targets(verdicts):
     outcomes = {}
     for verdict in verdicts:
-        outcomes.setdefault(verdict["target"], []).append(outcome(verdict))
+        outcomes.setdefault(f"{verdict['peer']}, {verdict['target']}", []).append(outcome(verdict))
     return "\n".join(f"- {target}: {'; '.join(texts)}" for target, texts in outcomes.items())
 
 

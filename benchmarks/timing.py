@@ -24,6 +24,7 @@ class Timer:
         self.synchronize = synchronize
         self.effort = effort
         self.latencies = []
+        self.host_times = []
         self.back_to_back_times = []
 
     def run_round(self):
@@ -33,25 +34,29 @@ class Timer:
         deadline = perf_counter() + self.effort.seconds_per_sample
         latencies = []
         while len(latencies) < self.effort.min_calls or perf_counter() < deadline:
-            latencies.append(self._time_calls(1))
+            host_time, latency = self._time_calls(1)
+            self.host_times.append(host_time)
+            latencies.append(latency)
         self.latencies.append(latencies)
-        self.back_to_back_times.append(self._time_calls(len(latencies)))
+        self.back_to_back_times.append(self._time_calls(len(latencies))[1])
 
     def _time_calls(self, count):
-        """Seconds per call, for `count` calls and one synchronize."""
+        """Seconds per call until the last of `count` calls has returned, and until a synchronize has too."""
         function, synchronize = self.function, self.synchronize
         inputs = list(itertools.islice(self.inputs, count))
         start = perf_counter()
         for x in inputs:
             function(x)
+        returned = perf_counter()
         synchronize()
-        return (perf_counter() - start) / count
+        return (returned - start) / count, (perf_counter() - start) / count
 
     def summary(self):
         """The medians, and each round's figure, whose spread shows the noise."""
         return {
             "latency_us": 1e6 * statistics.median(itertools.chain(*self.latencies)),
             "back_to_back_us": 1e6 * statistics.median(self.back_to_back_times),
+            "host_us": 1e6 * statistics.median(self.host_times),
             "latency_us_by_round": [1e6 * statistics.median(latencies) for latencies in self.latencies],
             "back_to_back_us_by_round": [1e6 * seconds for seconds in self.back_to_back_times],
         }

@@ -1,4 +1,4 @@
-"""One workload's process: what runs in it, and the supervisor's handle on it."""
+"""A process for some peers of one workload: what runs in it, and the supervisor's handle on it."""
 
 import contextlib
 import faulthandler
@@ -28,6 +28,9 @@ class Channel:
     def record(self, peer, **figures):
         self.connection.send(("figures", peer, figures))
 
+    def record_floor(self, floor):
+        self.connection.send(("floor", None, floor))
+
     def describe_machine(self, facts):
         self.connection.send(("machine", None, facts))
 
@@ -44,8 +47,8 @@ def work(connection, workload, peers, device, threads):
     faulthandler.register(signal.SIGTERM, chain=True)
     faulthandler.enable()
     torch.set_num_threads(threads)
-    # Twice the fair share, because the small workloads finish compiling early.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(2 * threads))
+    # More than the fair share, because a worker spends most of a compilation on one thread.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(4, 2 * threads)))
     channel = Channel(connection)
     try:
         channel.describe_machine(DEVICES[device].describe())
@@ -95,6 +98,8 @@ class Worker:
                 self.peer, self.step = peer, payload
             case "figures":
                 self.results.record(self.workload, peer, **payload)
+            case "floor":
+                self.results.record_floor(self.workload, payload)
             case "machine":
                 self.results.environment.update(payload)
             case "failed":

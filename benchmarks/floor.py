@@ -1,0 +1,68 @@
+"""A workload's floor: the kernel time of its critical path, which no reordering of these kernels can beat."""
+
+import itertools
+import statistics
+import time
+
+import torch
+
+from graphreplay.function.wrapper import engine_of
+from graphreplay.passes.dependencies import critical_path, predecessors
+
+LAUNCHES = 5
+# The profiler drops events that seem to lie outside its window, and the device's clock is not quite the host's.
+MARGIN_SECONDS = 0.02
+
+
+def profile_launches(plan, device):
+    """The device's events in start order. Launching the bare graph leaves out the copies around it."""
+    device.synchronize()
+    with torch.profiler.profile(activities=[device.profiler_activity], acc_events=True) as profile:
+        time.sleep(MARGIN_SECONDS)
+        for _ in range(LAUNCHES):
+            plan.launch(plan.current_stream())
+            device.synchronize()
+        time.sleep(MARGIN_SECONDS)
+    events = [each for each in profile.events() if each.device_type == device.event_type]
+    return sorted((each for each in events if not each.is_user_annotation), key=lambda each: each.time_range.start)
+
+
+def complete_launches(events, nodes):
+    if len(events) == LAUNCHES * nodes:
+        return [events[start : start + nodes] for start in range(0, len(events), nodes)]
+    # Some were lost or added. The events of one launch share its id.
+    launches = [list(group) for _, group in itertools.groupby(events, key=lambda each: each.id)]
+    return [launch for launch in launches if len(launch) == nodes]
+
+
+def durations(launch):
+    """A kernel may start early and wait for the one before it. That wait is not its own work."""
+    found, busy_until = [], launch[0].time_range.start
+    for event in launch:
+        found.append(max(0.0, event.time_range.end - max(event.time_range.start, busy_until)))
+        busy_until = max(busy_until, event.time_range.end)
+    return found
+
+
+def floor_of(units, nodes, events):
+    launches = complete_launches(events, nodes)
+    if not launches:
+        return {"unmeasured": f"the profiler saw {len(events)} events in {LAUNCHES} launches of {nodes} nodes"}
+    if [node for unit in units for node in unit.nodes] != list(range(nodes)):
+        return {"unmeasured": "the graph's nodes could not be matched with its ops"}
+    node_costs = [statistics.median(each) for each in zip(*map(durations, launches), strict=True)]
+    costs = [sum(node_costs[node] for node in unit.nodes) for unit in units]
+    path = critical_path(predecessors(units), costs)
+    return {
+        "nodes": nodes,
+        "kernels_us": sum(costs),
+        "critical_nodes": sum(len(units[index].nodes) for index in path),
+        "critical_path_us": sum(costs[index] for index in path),
+    }
+
+
+def measure(chain, device):
+    """`chain` is a graphed function whose one graph was not rewired, so its nodes run in their own order."""
+    ((_, graph),) = engine_of(chain).table.graphs()
+    program = graph.program
+    return floor_of(program.plan.units, program.nodes, profile_launches(program.plan, device))

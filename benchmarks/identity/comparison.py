@@ -1,0 +1,101 @@
+"""Compares one model's optimized graph with the graph as captured, bit for bit, and with eager."""
+
+import math
+from collections import deque
+
+import torch
+
+import graphreplay as gr
+from benchmarks.accuracy import TOLERANCES, make_probes, relative_error, variation
+from benchmarks.peers import reach_first_replay
+
+IDENTICAL = "identical"
+APPLIED = ("folded", "rewired", "rebound")
+# Inputs and results stay alive for this many calls, so that addresses change and a late overwrite shows.
+CALLS_KEPT = 3
+
+
+def force_passes():
+    """Timing decides which passes stay, and it means nothing while processes share the GPU."""
+    from graphreplay.frameworks.torch.cuda import optimizer, rebinding, rewiring
+
+    rewiring.MARGIN = rebinding.TOLERANCE = optimizer._LONGEST_SECONDS = math.inf
+
+
+def bits_differ(first, second):
+    return (first.contiguous().view(torch.uint8) != second.contiguous().view(torch.uint8)).any()
+
+
+def count_faults(optimized, captured, make_input, count):
+    """On how many inputs each thing went wrong. Nothing waits for the device until the end."""
+    recent, flags = deque(), []
+    previous = captured(make_input())
+
+    def retire_oldest():
+        _, got, wanted, others = recent.popleft()
+        flags.append(torch.stack([bits_differ(got, wanted), *others]))
+
+    for _ in range(count):
+        x = make_input()
+        got, wanted = optimized(x), captured(x)
+        others = [bits_differ(captured(x), wanted), ~bits_differ(wanted, previous), ~wanted.isfinite().all()]
+        recent.append((x, got, wanted, others))
+        previous = wanted
+        if len(recent) > CALLS_KEPT:
+            retire_oldest()
+    while recent:
+        retire_oldest()
+    return dict(
+        zip(("different", "unstable", "repeated", "not_finite"), torch.stack(flags).sum(0).tolist(), strict=True)
+    )
+
+
+def against_eager(optimized, workload):
+    probes = make_probes(workload)
+    results = [workload.function(x) for x in probes]
+    return {
+        "dtype": str(results[0].dtype).removeprefix("torch."),
+        "tolerance": TOLERANCES[results[0].dtype],
+        "eager_is_finite": all(result.isfinite().all() for result in results),
+        "eager_error": max(relative_error(optimized(x), result) for x, result in zip(probes, results, strict=True)),
+        "variation": variation(results),
+    }
+
+
+def judge(row):
+    """A row is a failure, or has a verdict. Only `IDENTICAL` counts as evidence."""
+    if row["different"] and not row["unstable"]:
+        return {"failure": f"differs from optimize=False on {row['different']} of {row['inputs']} inputs"}
+    if not row["eager_is_finite"]:
+        return {"verdict": "does not count: eager's results are not finite"}
+    if row["eager_error"] > row["tolerance"]:
+        return {"failure": f"off eager's results by {row['eager_error']:.1e}, over {row['tolerance']:.0e}"}
+    doubts = {
+        "its results are not always finite": row["not_finite"],
+        "optimize=False itself varies between replays": row["unstable"],
+        "its results barely depend on the input": row["repeated"] or row["variation"] <= row["tolerance"],
+        "no pass applied": not any(note.startswith(APPLIED) for note in row["passes"]),
+    }
+    return {"verdict": next((f"does not count: {doubt}" for doubt, holds in doubts.items() if holds), IDENTICAL)}
+
+
+def compare(workload, count, backend):
+    # Strict, or a graph that other processes slowed down could be given up for plain calls.
+    wrappers = [gr.graphed(workload.function, backend=backend, strict=True, optimize=each) for each in (True, False)]
+    optimized, captured = wrappers
+    try:
+        for wrapper in wrappers:
+            reach_first_replay(wrapper, [workload.make_input() for _ in range(4)])
+        before = [gr.report(wrapper) for wrapper in wrappers]
+        row = count_faults(optimized, captured, workload.make_input, count) | against_eager(optimized, workload)
+        for earlier, report in zip(before, map(gr.report, wrappers), strict=True):
+            if report.captures != 1 or report.eager_calls != earlier.eager_calls:
+                return {"replayed": False, "failure": f"did not replay one graph throughout: {report}"}
+        (graph,) = gr.report(optimized).graphs
+        row |= {"replayed": True, "inputs": count, "nodes": graph.nodes, "passes": list(graph.passes)}
+        return row | judge(row)
+    except gr.CaptureError as error:
+        return {"replayed": False, "failure": f"falls back: {error}"}
+    finally:
+        for wrapper in wrappers:
+            gr.release(wrapper)
