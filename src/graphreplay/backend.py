@@ -140,8 +140,14 @@ class Arrays(Protocol):
     def words(self, array: Any) -> Words | None:
         """Words of which one changes whenever the placement does."""
 
-    def linked(self, array: Any) -> tuple[str, ...]:
-        """Attributes outside `__dict__` through which the array leads to others."""
+    def linked(self, array: Any) -> dict[str, bool]:
+        """The array's changing attributes outside `__dict__`, and whether each can be assigned."""
+
+    def not_copied(self, array: Any) -> set[str]:
+        """Attributes in which a stand-in for this array would differ from it."""
+
+    def attributes_of(self, value: object) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]] | None:
+        """For an extension object of the framework that holds state: functions to read all of it, and to write."""
 
     def understands(self, value: object) -> bool:
         """Whether this extension object is one whose state the tracer accounts for."""

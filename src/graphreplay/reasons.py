@@ -1,5 +1,6 @@
 """Why a call runs plainly: the cause, the place in the user's code, and the fix."""
 
+import dataclasses
 import enum
 import functools
 import os
@@ -25,6 +26,7 @@ FIXES = {
     "host_random": "Draw the number with torch on the device, or draw it outside and pass it in a tensor.",
     "clock": "Read the clock outside the graphed function.",
     "io": "Move the input or output out of the graphed function.",
+    "lock": "Hold the lock outside the graphed function.",
     "iterator": "Advance the iterator outside the graphed function and pass its value in.",
     "host_array": "Turn the array into a device tensor outside the graphed function.",
     "opaque_state": "Pass its values as arguments, or give key= a function that returns whatever may change in it.",
@@ -40,6 +42,15 @@ FIXES = {
     "raises": "Nothing needs fixing if that is meant: calls that return are graphed as usual.",
     "capture_failed": "Move that operation out of the graphed function.",
 }
+
+# For host reads inside these library files.
+_CURES = {
+    os.path.join("torch", "distributions"): "Make the distribution with validate_args=False, and use rsample().",
+    os.path.join("nn", "modules", "transformer"): "Say whether the mask is causal, with is_causal or tgt_is_causal.",
+}
+# Frames that only pass an op on.
+_PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]
+GENERATED = "<string>"  # such as a dataclass's __init__
 
 
 @dataclass(frozen=True)
@@ -108,12 +119,20 @@ def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
 def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reason:
     """Blame the first of these places, innermost first, that is in the user's own code."""
     outside = [place for place in places if origin_of_file(place[0]) in (Origin.USER, Origin.LIBRARY)]
-    blamed = next((place for place in outside if origin_of_file(place[0]) is Origin.USER), None)
+    outside = [place for place in outside if not any(part in place[0] for part in _PLUMBING)] or outside
+    users = [place for place in outside if origin_of_file(place[0]) is Origin.USER]
+    blamed = next((place for place in users if place[0] != GENERATED), users[0] if users else None)
     if blamed is None:
         blamed = outside[0] if outside else ("<unknown>", 0)
     elif blamed is not outside[0]:
         message += f" (inside {outside[0][0].rpartition('-packages' + os.sep)[2]}:{outside[0][1]})"
-    return reason_at(kind, message, *blamed)
+    reason = reason_at(kind, message, *blamed)
+    cure = (
+        next((fix for part, fix in _CURES.items() if kind == "host_read" and part in outside[0][0]), None)
+        if outside
+        else None
+    )
+    return dataclasses.replace(reason, fix=cure) if cure else reason
 
 
 def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:

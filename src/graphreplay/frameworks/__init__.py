@@ -31,4 +31,4 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
         return None
     from graphreplay.frameworks.torch import module
 
-    return module.wrap(target, wrap_forward)
+    return module.wrap(target, wrap_forward) if module.calls_forward(target) else None

@@ -103,7 +103,7 @@ class _PlainCall:
         self.result = observer.run(function, *example)
         self.untouched = self.trial.untouched(self.walk.reached_arrays)
         self.changes = Changes(self.walk, observer.other_threads)
-        self.can_be_undone = observer.refusal is None and self.trial.refusal is None
+        self.can_be_undone = not (observer.refusal or self.trial.refusal or self.changes.refusal())
 
     def undo(self) -> None:
         if self.can_be_undone:

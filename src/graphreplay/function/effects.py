@@ -26,7 +26,7 @@ class Changes:
         grown = [watch for watch in walk.watches if type(watch) is Memo and watch.grew()]
         self._with_arrays = [memo for memo in grown if memo.may_hold(walk.arrays.array_types)]
         self.filled_a_cache, self.cached_an_array = bool(grown), bool(self._with_arrays)
-        for watch in [*walk.watches, *walk.generators]:
+        for watch in [*walk.watches, *walk.unguarded]:
             if type(watch) is Memo or (watch.holds() and not (isinstance(watch, Contents) and watch.loose)):
                 continue
             for change in watch.changes():
@@ -52,7 +52,9 @@ class Changes:
         for change in self.own:
             if change.watch.refusal_kind:
                 return blame(change.watch.refusal_kind, f"during the call {change}", change.path, self._walk.codes)
-        if "seed" in self._walk.names and self._walk.generators:
+        if "seed" in self._walk.reach.names and any(
+            each.refusal_kind == "host_random" for each in self._walk.unguarded
+        ):
             return blame("host_random", "it seeds a host generator", ("", "", "seed"), self._walk.codes)
         return None
 

@@ -13,6 +13,7 @@ from graphreplay.function.backends import find_backend
 from graphreplay.function.budget import Budget
 from graphreplay.function.explain import Novelty, facts_of_call, nearest_difference, summary
 from graphreplay.function.history import History
+from graphreplay.function.newcomers import Newcomers
 from graphreplay.function.options import Options
 from graphreplay.function.probation import Probation
 from graphreplay.function.report import GraphSummary, Journal, Report, log
@@ -51,7 +52,7 @@ class Engine:
         with self._lock:
             self.table = Table(self.options.max_graphs)
             self._budget = Budget(2 * self.options.max_graphs + 16)
-            self._novelty = Novelty()
+            self._novelty, self._newcomers = Novelty(), Newcomers()
             self.shortcut: Entry | None = None
             self._fallbacks = self._skips = 0
 
@@ -108,12 +109,7 @@ class Engine:
         if isinstance(step, Reason):
             return self._fall_back(args, kwargs, step)
         self._fallbacks = 0
-        if step is None:
-            return self._run_plainly(args, kwargs, None)
-        try:
-            return step()
-        finally:
-            self._end_study()
+        return self._run_plainly(args, kwargs, None) if step is None else step()
 
     def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._key is not None and this_thread.observer:
@@ -207,6 +203,8 @@ class Engine:
         backend, warmup, journal = self._backend, self.options.warmup, self.journal
         assert backend is not None
         count = self.table.count_call(key, call)
+        if count == 1 and call.states:
+            self._newcomers.note(call)
         if count == 1 and self._novelty.note(key, journal.replays):
             reason = self._novelty.reason(self._facts)
             if self._novelty.is_certain:
@@ -215,6 +213,7 @@ class Engine:
             return None
         if count > 1:
             self._novelty.reset()
+            self._newcomers.reset()
         if count < warmup or self._gate.student:
             return None
 
@@ -241,9 +240,16 @@ class Engine:
         self._novelty.studied = key
         study = Study(self.function, args, kwargs, call, history, backend, self.options)
         self._gate.student = threading.get_ident()
-        if sighting is None and (warmup > 0 or history.failures):
-            return functools.partial(self._watch, study)
-        return functools.partial(self._capture, study, key, sighting)
+        return functools.partial(self._study, study, key, sighting)
+
+    def _study(self, study: Study, key: Any, sighting: Sighting | None) -> Any:
+        try:
+            if sighting is None and (self.options.warmup > 0 or study.history.failures):
+                return self._watch(study)
+            return self._capture(study, key, sighting)
+        finally:
+            self._end_study()
+            study.close()
 
     def _end_study(self) -> None:
         with self._lock:

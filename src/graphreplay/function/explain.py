@@ -47,7 +47,17 @@ def nearest_difference(facts: Facts, others: list[Facts]) -> str:
     if not others:
         return ""
     nearest = min(reversed(others), key=lambda other: len(other.items() ^ facts.items()))
-    return "; ".join(differences(nearest, facts)[:3]) or "its keywords came in another order"
+    return "; ".join(differences(nearest, facts)[:3]) or _unseen_difference(facts)
+
+
+def _unseen_difference(facts: Facts) -> str:
+    """A new object can have the address of the one before it."""
+    objects = [
+        f"{path} is a new {text.split()[1]}"
+        for path, text in facts.items()
+        if text.startswith("the ") and " at 0x" in text
+    ]
+    return objects[0] if objects else "its keywords came in another order"
 
 
 class Novelty:

@@ -76,6 +76,9 @@ class History:
 
     def learn_from_writes(self, writes: list[Change], variant: Variant, older: set[int]) -> None:
         """A rebound array is carried from now on. A counter or a growing container will never repeat."""
+        for change in writes:
+            if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
+                self._roles.treat_as_data(type(change.new))
         rebound = [change for change in writes if self._can_carry(change)]
         # Arrays that only trade places come round again, and then need no copies.
         if any(id(change.new) not in older for change in rebound):

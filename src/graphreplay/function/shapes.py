@@ -8,7 +8,7 @@ import fractions
 import functools
 import pathlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType, MappingProxyType, MemberDescriptorType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,9 +24,9 @@ MISSING = _Missing.MISSING
 EXACT_TYPES = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
 # Equality is too coarse for these (0.0 and -0.0) or too fine (NaN), so they are compared by their text.
 INEXACT_TYPES = (float, complex, decimal.Decimal, np.number)
-_VALUE_TYPES = (
+VALUE_TYPES = (
+    *INEXACT_TYPES,
     range,
-    enum.Enum,
     fractions.Fraction,
     pathlib.PurePath,
     datetime.date,
@@ -37,10 +37,14 @@ _VALUE_TYPES = (
 )
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
 _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
+_ITS_OWN_DICT = "a dict whose items are its attributes"
 
 
 def is_constant_type(cls: type) -> bool:
-    return cls in EXACT_TYPES or (issubclass(cls, INEXACT_TYPES + _VALUE_TYPES) and cls is not np.void)
+    """Whether equal instances are interchangeable. A subclass that adds attributes is more than its value."""
+    if cls in EXACT_TYPES or issubclass(cls, enum.Enum):
+        return True
+    return issubclass(cls, VALUE_TYPES) and not cls.__dictoffset__ and cls is not np.void
 
 
 def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
@@ -81,7 +85,7 @@ class Shape:
     def __init__(self, cls: type, base: Any) -> None:
         self.cls: Any = cls
         self._base = base
-        self._has_dict = cls.__dictoffset__ != 0 and cls is not OrderedDict
+        self._has_dict = cls.__dictoffset__ != 0
         self._slots = slots_of(cls)
         self.mutable = base not in _IMMUTABLE_BASES
         self.is_mapping = issubclass(cls, Mapping)
@@ -101,7 +105,9 @@ class Shape:
         else:
             children = [value.start, value.stop, value.step] if base is slice else []
         length = len(children)
-        attributes = self._attributes(value) if self._has_dict or self._slots else {}
+        if self._has_dict and own_dict(value) is value:
+            setting = _ITS_OWN_DICT
+        attributes = self._attributes(value) if (self._has_dict or self._slots) and setting is not _ITS_OWN_DICT else {}
         children.extend(attributes.values())
         return Layout(length, keys, keys and tuple(map(type, keys)), tuple(attributes), setting), children
 
@@ -117,7 +123,9 @@ class Shape:
     def blank(self, layout: Layout) -> Any:
         """An empty instance of a mutable class. It can be referred to before it is filled."""
         value = self._base.__new__(self.cls)
-        if self._base in (deque, defaultdict):
+        if layout.setting is _ITS_OWN_DICT:
+            object.__setattr__(value, "__dict__", value)
+        elif self._base in (deque, defaultdict):
             self._base.__init__(value, *([(), layout.setting] if self._base is deque else [layout.setting]))
         return value
 
@@ -134,7 +142,7 @@ class Shape:
             base.clear(value)
             for key, child in zip(layout.keys, children, strict=False):
                 base.__setitem__(value, key, child)
-        if self._has_dict or self._slots:
+        if (self._has_dict or self._slots) and layout.setting is not _ITS_OWN_DICT:
             self._set_attributes(value, dict(zip(layout.attributes, children[layout.length :], strict=True)))
 
     def _set_attributes(self, value: Any, attributes: dict[str, Any]) -> None:
@@ -166,13 +174,8 @@ class Shape:
         return value
 
 
-def shape_of(cls: Any) -> Shape | None:
+def _find_shape(cls: Any) -> Shape | None:
     """None for a class whose instances hold more than Python can see, or do something as they die."""
-    return _shape_of(cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shape_of(cls: Any) -> Shape | None:
     if hasattr(cls, "__del__"):
         return None
     base: Any = next((base for base in _BASES if issubclass(cls, base)), object)
@@ -182,3 +185,6 @@ def _shape_of(cls: Any) -> Shape | None:
         except TypeError:
             return None
     return Shape(cls, base)
+
+
+shape_of: Callable[[Any], Shape | None] = functools.lru_cache(maxsize=1024)(_find_shape)

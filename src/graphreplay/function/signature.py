@@ -33,6 +33,14 @@ class Roles(dict[type, Role | Shape]):
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.describe = arrays.describe
+        self._data: set[type] = set()
+
+    def treat_as_data(self, cls: type) -> bool:
+        """From now on take such objects apart, as dataclasses are. False if they cannot be."""
+        if self[cls] is STATE and shape_of(cls) is not None and not issubclass(cls, self.arrays.state_types):
+            self._data.add(cls)
+            del self[cls]
+        return cls in self._data
 
     def __missing__(self, cls: type) -> Role | Shape:
         if len(self) > 1024:
@@ -43,10 +51,8 @@ class Roles(dict[type, Role | Shape]):
     def _classify(self, cls: type) -> Role | Shape:
         if issubclass(cls, self.arrays.array_types):
             return ARRAY
-        if issubclass(cls, INEXACT_TYPES):
-            return NUMBER
         if is_constant_type(cls) or issubclass(cls, self.arrays.constant_types):
-            return CONSTANT
+            return NUMBER if issubclass(cls, INEXACT_TYPES) and not cls.__dictoffset__ else CONSTANT
         if issubclass(cls, str | int | bytes) and not (cls.__dictoffset__ or cls in EXACT_TYPES):
             return CONSTANT
         if cls in (MethodType, BuiltinMethodType):
@@ -54,7 +60,7 @@ class Roles(dict[type, Role | Shape]):
         shape = shape_of(cls)
         if shape is None:
             return STATE if "__call__" in dir(cls) else EXTENSION
-        return shape if shape.is_container else STATE
+        return shape if shape.is_container or cls in self._data else STATE
 
 
 class Call:

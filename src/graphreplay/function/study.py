@@ -12,7 +12,7 @@ from graphreplay.function.history import History
 from graphreplay.function.options import Options
 from graphreplay.function.rebuild import Blueprint, substitute
 from graphreplay.function.shapes import Shape
-from graphreplay.function.signature import ARRAY, METHOD, STATE, Call, argument_names, paths
+from graphreplay.function.signature import ARRAY, CONSTANT, METHOD, STATE, Call, argument_names, paths
 from graphreplay.function.state.observer import Observer, blame
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents
@@ -50,6 +50,11 @@ class Study:
         self._function, self.args, self.kwargs, self.call = function, args, kwargs, call
         self.history, self._backend, self._options = history, backend, options
         self._slots = list(history.carried.values())
+        self._walks: list[Walk] = []
+
+    def close(self) -> None:
+        while self._walks:
+            self._walks.pop().close()
 
     def _walk(self) -> Walk:
         call, arrays = self.call, self._backend.arrays
@@ -61,7 +66,10 @@ class Study:
         walk.add(self._function, "self")
         for token in call.tokens:
             if type(token[0]) is Shape:
-                walk.add(token[0].cls, "")
+                walk.add((token[0].cls, token[1].keys, token[1].setting), "a container among its arguments")
+            elif token[0] is CONSTANT:
+                walk.add(token[2], token[1].__name__)
+        self._walks.append(walk)
         return walk
 
     def watch(self) -> Any:
@@ -85,9 +93,7 @@ class Study:
             or self._ambient_refusal(ambient, walk)
         )
         written = frozenset(change.slot for change in changes.own)
-        lead = Lead(
-            list(walk.ran.values()), walk.names, walk.opened, walk.all_open, written, tracer, threading.get_ident()
-        )
+        lead = Lead(list(walk.ran.values()), walk.reach, written, tracer, threading.get_ident())
         sighting = Sighting(walk, self.call, history.ignored, lead, refusal)
         for slot, value in at_entry:
             sighting.carry(slot, value)
@@ -116,7 +122,7 @@ class Study:
         for state in whole.states if slots else ():
             walk.add(state, type(state).__name__)
         if lead is not None:
-            walk.foresee(lead.ran, lead.names, lead.opened, lead.all_open)
+            walk.foresee(lead.ran, lead.reach)
         pinned = {id(value) for value in whole.objects if id(value) in walk.reached}
         pinned_arrays = {index for index, array in enumerate(whole.arrays) if id(array) in pinned}
         recording = workspace.record(whole.arrays, pinned_arrays, walk.reached_arrays, hints)
@@ -155,10 +161,24 @@ class Study:
         if refusal is not None:
             raise Refusal(refusal)
 
-        writes = [change for change in changes.own if change.slot not in self.history.carried]
+        for array in whole.arrays:
+            if id(array) not in pinned and (lost := walk.reach.values & backend.arrays.not_copied(array)):
+                raise Refusal(
+                    blame(
+                        "tensor_metadata",
+                        f"it may read {min(lost)} of a tensor argument",
+                        ("", "", min(lost)),
+                        walk.codes,
+                    )
+                )
+
+        writes, others = (
+            [change for change in found if change.slot not in self.history.carried]
+            for found in (changes.own, changes.others)
+        )
         if (
             changes.cached_an_array
-            or any(walk.is_read(change.watch, change.key) for change in changes.others)
+            or any(walk.is_read(change.watch, change.key) for change in others)
             or (observer.other_threads and any(change.slot not in (lead.written if lead else ()) for change in writes))
             or any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
         ):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 from graphreplay.backend import Program
@@ -12,7 +11,8 @@ from graphreplay.function.rebuild import Builder
 from graphreplay.function.signature import Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.places import Place, reference
-from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.reach import Reach
+from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import Change, Contents, Path, Watch
 from graphreplay.reasons import Reason, Refusal
 
@@ -33,10 +33,8 @@ class Slot:
 class Lead:
     """What a watched call tells the capture that follows it."""
 
-    ran: list[tuple[CodeType, dict[str, Any]]]
-    names: set[str]
-    opened: set[int]
-    all_open: bool
+    ran: list[Ran]
+    reach: Reach
     written: frozenset[Any]
     hints: Any
     thread: int

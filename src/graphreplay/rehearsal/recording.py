@@ -49,6 +49,13 @@ def _copy(destination: int, source: int, size: int, stream: int) -> None:
     ctypes.memmove(destination, source, size)
 
 
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Only on the CPU does PyTorch read the indices to check them."""
+    if num_classes < 0:
+        return torch.nn.functional.one_hot(tensor)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
 class RehearsalRecording(Recording):
     """Ops really run, since only that gives their shapes. What they write to older memory is put back."""
 
@@ -79,6 +86,8 @@ class RehearsalRecording(Recording):
         super().before_builtin(builtin)
         if is_extension_function(builtin) or builtin.__name__ in INDUCTOR_BUILTINS:
             self.expect_foreign_code()
+        if builtin is torch.nn.functional.one_hot:
+            self.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)

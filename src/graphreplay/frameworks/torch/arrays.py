@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Words
-from graphreplay.frameworks.torch import compiled, private, tensor_words
+from graphreplay.frameworks.torch import compiled, private, scripted, tensor_words
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
-_OPAQUE = ("Event", "ScriptModule", "ScriptObject", "ScriptMethod", "CUDAGraph")
+_OPAQUE = ("Event", "ScriptObject", "CUDAGraph")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -39,6 +39,7 @@ class TorchArrays:
     state_types: tuple[type, ...] = (torch.nn.Module,)
     source_of = staticmethod(compiled.source_of)
     keep_uncompiled = staticmethod(private.never_compile)
+    attributes_of = staticmethod(scripted.attributes_of)
     constants_of = staticmethod(compiled.constants_of)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
@@ -80,9 +81,15 @@ class TorchArrays:
         with private.unobserved():
             return tensor_words.words_of(array) if is_dense(array) else None
 
-    def linked(self, array: Any) -> tuple[str, ...]:
+    def linked(self, array: Any) -> dict[str, bool]:
         with private.unobserved():
-            return ("grad",) if array.is_leaf else ()
+            return ({"grad": True} if array.is_leaf else {}) | (
+                {} if array.is_inference() else {private.VERSION_NAME: False}
+            )
+
+    def not_copied(self, array: Any) -> set[str]:
+        has_gradient = array.requires_grad or array.grad is not None
+        return {private.VERSION_NAME, "_base"} | ({"grad", "grad_fn", "is_leaf"} if has_gradient else set())
 
     def understands(self, value: object) -> bool:
         cls = type(value)

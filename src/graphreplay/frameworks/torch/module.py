@@ -17,15 +17,21 @@ from graphreplay.frameworks.torch import private
 
 WrapForward = Callable[[Any, Any], Any]
 
-_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 _LINK = "_graphreplay_link"
+_hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
+_set_class = vars(object)["__class__"].__set__
 
 
 class _Link:
+    """Kept on the stand-in's own class, since its dict is the module's. Emptied when the stand-in dies."""
+
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
         self.module, self.wrap_forward = module, wrap_forward
         self.plain: Any = module.forward
         self.graphed: Any = wrap_forward(self.plain, None)
+
+    def attach(self, stand_in: object) -> None:
+        self._stand_in = weakref.ref(stand_in, lambda _: vars(self).clear())
 
     def forward(self) -> Any:
         plain = self.module.forward
@@ -34,88 +40,83 @@ class _Link:
         return self.graphed
 
 
-def _class_for(base: Any) -> type:
-    slot: Any
-    hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
-
-    def link_of(module: Any) -> _Link | None:
-        # PyTorch makes further instances of a module's class, for slices and replicas. Those are plain.
-        try:
-            link: _Link = slot.__get__(module)
-        except AttributeError:
-            return None
-        return link
-
-    def get_forward(self: Any) -> Any:
-        link = link_of(self)
-        return link.forward() if link else vars(self).get("forward") or super(cls, self).forward
-
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return (link.module if (link := getattr(self, _LINK, None)) else super(cls, self).__call__)(*args, **kwargs)
-        # With no hooks to run, PyTorch's way to `forward` only costs time.
-        link, attributes = getattr(self, _LINK, None), self.__dict__
-        if (
-            link is None
-            or any(hooks_of(attributes))
-            or any(private.GLOBAL_HOOKS)
-            or private.COMPILED_CALL in attributes
-        ):
-            return base.__call__(self, *args, **kwargs)
-        return link.forward()(*args, **kwargs)
-
-    def reduce(self: Any, protocol: int) -> Any:
-        link = link_of(self)
-        if link is None:
-            return object.__new__, (base,), self.__getstate__()
-        return wrap, (link.module, link.wrap_forward)
-
-    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
-        link = link_of(self)
-        return (
-            wrap(copy.deepcopy(link.module, memo), link.wrap_forward) if link else copy.deepcopy(copy.copy(self), memo)
-        )
-
-    namespace = {
-        "__slots__": (_LINK,),
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__reduce_ex__": reduce,
-        "__deepcopy__": deep_copy,
-        "forward": _Forward(base, get_forward),
-    }
-    if private.module_call_is_plain(base):
-        namespace["__call__"] = call
-    cls: Any = type(base)(base.__name__, (base,), namespace)
-    slot = vars(cls)[_LINK]
-    return cls  # type: ignore[no-any-return]
-
-
 class _Forward:
     """Wins over a `forward` in the shared dict. On the class it is the plain method, whose signature libraries read."""
 
-    def __init__(self, base: type, get: Callable[[Any], Any]) -> None:
-        self._base: Any = base
-        self._get = get
+    def __init__(self, base: Any, link: _Link) -> None:
+        self._base, self._link = base, link
 
-    def __get__(self, module: Any, owner: type | None = None) -> Any:
-        return self._base.forward if module is None else self._get(module)
+    def __get__(self, stand_in: Any, owner: type | None = None) -> Any:
+        return self._base.forward if stand_in is None else self._link.forward()
 
-    def __set__(self, module: Any, forward: Any) -> None:
-        vars(module)["forward"] = forward
+    def __set__(self, stand_in: Any, forward: Any) -> None:
+        vars(stand_in)["forward"] = forward
 
-    def __delete__(self, module: Any) -> None:
-        del vars(module)["forward"]
+    def __delete__(self, stand_in: Any) -> None:
+        del vars(stand_in)["forward"]
+
+
+class _Unregistered:
+    """As the first base, it keeps the module's `__init_subclass__` from hearing of the stand-in's class."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _class_for(link: _Link) -> type:
+    base: Any = type(link.module)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch makes further instances of a module's type, for slices and replicas. Those are plain.
+        return base(*args, **kwargs) if args or kwargs else base.__new__(base)
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return link.module(*args, **kwargs)
+        attributes = self.__dict__
+        if any(_hooks_of(attributes)) or any(private.GLOBAL_HOOKS) or private.COMPILED_CALL in attributes:
+            return base.__call__(self, *args, **kwargs)
+        # With no hooks to run, PyTorch's way to `forward` only costs time.
+        return link.forward()(*args, **kwargs)
+
+    def change_class(self: Any, cls: type) -> None:
+        # Lazy modules and parametrizations do this.
+        link.module.__class__ = cls
+        _set_class(self, _class_for(link))
+
+    namespace = {
+        _LINK: link,
+        "__slots__": (),
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__new__": new,
+        "__class__": property(lambda self: type(link.module), change_class),
+        "__reduce_ex__": lambda self, protocol: (wrap, (link.module, link.wrap_forward)),
+        "__deepcopy__": lambda self, memo: wrap(copy.deepcopy(link.module, memo), link.wrap_forward),
+        "forward": _Forward(base, link),
+    }
+    if base.__eq__ is object.__eq__:
+        # Hooks are handed the stand-in, and often look their module up in a dict.
+        namespace["__eq__"] = lambda self, other: other is self or other is link.module or NotImplemented
+        namespace["__hash__"] = lambda self: hash(link.module)
+    if private.module_call_is_plain(base):
+        namespace["__call__"] = call
+    return type(base)(base.__name__, (_Unregistered, base), namespace)  # type: ignore[no-any-return]
+
+
+def calls_forward(module: torch.nn.Module) -> bool:
+    """False for a module that does its work in a `__call__` of its own."""
+    has_forward = getattr(module.forward, "__func__", None) is not torch.nn.Module.forward
+    return has_forward or private.module_call_is_plain(type(module))
 
 
 def wrap(module: torch.nn.Module, wrap_forward: WrapForward) -> torch.nn.Module:
-    if _LINK in vars(type(module)):
-        link = getattr(module, _LINK, None)
-        module = link.module if link else module
-    base = type(module)
-    cls = _classes.get(base) or _classes.setdefault(base, _class_for(base))
-    stand_in: torch.nn.Module = object.__new__(cls)
+    earlier = vars(type(module)).get(_LINK)
+    link = _Link(earlier.module if earlier else module, wrap_forward)
+    stand_in: torch.nn.Module = object.__new__(_class_for(link))
     object.__setattr__(stand_in, "__dict__", vars(module))
-    object.__setattr__(stand_in, _LINK, _Link(module, wrap_forward))
+    link.attach(stand_in)
     return stand_in

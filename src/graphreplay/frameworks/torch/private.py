@@ -262,3 +262,18 @@ HOOK_DETAILS = frozenset(
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+VERSION_NAME = "_version"
+
+
+def script_module_of(value: Any) -> Any:
+    """The C++ module behind a TorchScript module or method, or None."""
+    if type(value) is _C.ScriptMethod:
+        return value.owner
+    return value if type(value) is _C.ScriptModule else None
+
+
+def script_attributes(module: Any) -> list[tuple[str, Any]]:
+    """With those of its submodules, by dotted names."""
+    return list(_C._jit_debug_module_iterators(module)["named_attributes_r"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,23 +23,20 @@ from graphreplay.passes.spans import Region
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
-_AUTOGRAD_METHODS = ("register_hook", "retain_grad")
+# These read sizes out of integer tensors with no op, from this argument on.
+_SIZE_READERS = {"ctc_loss": 2} | dict.fromkeys(
+    ("tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"), 1
+)
 
 
-class _ListCheck(TorchFunctionMode):
-    """`torch.tensor([x[0], x[1]])` reads its items on the host, out of a dispatch mode's sight.
+class _Interceptor(TorchFunctionMode):
+    """Shows the arguments of one C function. PyTorch leaves its fast paths under such a mode, so it lasts no longer."""
 
-    It is in force only around those calls, because PyTorch leaves its fast paths under any function mode.
-    """
-
-    def __init__(self, recording: "Recording") -> None:
-        self._recording = recording
+    def __init__(self, name: str, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        self.name, self._handle = name, handle
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lists = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, list | tuple)]
-        for tensor in tensors_in(lists):
-            self._recording.before_host_read(tensor, f"{function.__name__}() on a list of tensors")
-        return function(*args, **(kwargs or {}))
+        return self._handle(function, args, kwargs or {})
 
 
 class Recording(Tracer):
@@ -69,7 +66,7 @@ class Recording(Tracer):
         self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
         self._reached = {private.storage_id(each) for each in reached if is_dense(each)}
         self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
-        self._list_check: _ListCheck | None = None
+        self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
 
     def begin(self, exits: contextlib.ExitStack) -> None:
@@ -134,18 +131,35 @@ class Recording(Tracer):
 
     def before_builtin(self, builtin: Any) -> None:
         super().before_builtin(builtin)
-        if builtin.__name__ in _CONSTRUCTORS and self._list_check is None and _belongs_to_torch(builtin):
-            self._list_check = _ListCheck(self).__enter__()  # type: ignore[no-untyped-call]
-            self._checked = builtin.__name__
+        if builtin.__name__ in _CONSTRUCTORS and _belongs_to_torch(builtin):
+            self.intercept(builtin, self._construct)
+        elif builtin.__name__ in _SIZE_READERS and _belongs_to_torch(builtin):
+            self.intercept(builtin, self._read_sizes)
+
+    def intercept(self, builtin: Any, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        if self._interceptor is None:
+            self._interceptor = _Interceptor(builtin.__name__, handle).__enter__()  # type: ignore[no-untyped-call]
 
     def after_builtin(self, builtin: Any) -> None:
-        if self._list_check is not None and (builtin is None or builtin.__name__ == self._checked):
-            check, self._list_check = self._list_check, None
-            check.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        if self._interceptor is not None and (builtin is None or builtin.__name__ == self._interceptor.name):
+            interceptor, self._interceptor = self._interceptor, None
+            interceptor.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def _construct(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`torch.tensor([x[0], x[1]])` reads its items on the host, out of a dispatch mode's sight."""
+        for tensor in tensors_in(value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)):
+            self.before_host_read(tensor, f"{function.__name__}() on a list of tensors")
+        return function(*args, **kwargs)
+
+    def _read_sizes(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in((*args[_SIZE_READERS[function.__name__] :], *kwargs.values())):
+            if tensor.dtype in (torch.int32, torch.int64):
+                self.before_host_read(tensor, f"{function.__name__}()")
+        return function(*args, **kwargs)
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)
-        if name in ("tolist", "numpy"):
+        if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
             self.before_host_read(tensor, f"{name}()")
         elif name == "storage_offset" and is_dense(tensor) and private.storage_id(tensor) in self.inputs.members:
             self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
@@ -298,7 +312,7 @@ def _storages_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def _belongs_to_torch(builtin: Any) -> bool:
-    return builtin.__name__ == "new_tensor" or builtin is getattr(torch, builtin.__name__)
+    return issubclass(type(builtin.__self__), torch.Tensor) or builtin is getattr(torch, builtin.__name__, None)
 
 
 def _reshapes(step: Step, tensor: torch.Tensor) -> bool:

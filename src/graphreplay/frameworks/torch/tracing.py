@@ -81,6 +81,8 @@ class Tracer:
             self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
         elif name in INDUCTOR_BUILTINS:
             self.can_fold = False
+        elif name.startswith("_to_dlpack"):
+            self.expect_foreign_code()
         elif is_extension_function(builtin):
             self.uses_foreign_code = True
 

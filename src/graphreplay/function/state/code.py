@@ -3,6 +3,7 @@
 import dis
 import functools
 import re
+import sys
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -30,6 +31,7 @@ class CodeFacts:
     lines: dict[str, int] = field(default_factory=dict)  # where each name first appears
     stores: dict[str, int] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # attributes, globals, and words in strings
+    only_called: set[str] = field(default_factory=set)  # names that only ever stand for a method being called
     globals: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     # Objects whose attributes it reaches by computed names, as (variable, attribute, ...).
@@ -44,7 +46,7 @@ class CodeFacts:
 
 @functools.lru_cache(maxsize=8192)
 def facts_of(code: CodeType) -> CodeFacts:
-    facts = CodeFacts(names=set(code.co_names))
+    facts = CodeFacts()
     _add_words(code.co_consts, facts.names, skip=code.co_consts[:1] if code.co_name[0] != "<" else ())
     steps: list[Step] = []
     reassigned: set[object] = set()
@@ -55,7 +57,13 @@ def facts_of(code: CodeType) -> CodeFacts:
             if operation in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
                 reassigned.add(operand)
             _note(facts, operation, operand, line)
+            if operation == "LOAD_METHOD":
+                facts.only_called.add(str(operand))
+            elif instruction.opcode in dis.hasname:
+                facts.names.add(str(operand))
             facts.writes_items |= operation == "BINARY_OP" and instruction.argrepr.endswith("=")
+    facts.only_called -= facts.names
+    facts.names.update(code.co_names)
     facts.writes_items |= not _ITEM_WRITERS.isdisjoint(code.co_names)
     if not REFLECTION.isdisjoint(code.co_names):
         _find_subjects(steps, reassigned, facts)
@@ -79,6 +87,9 @@ def _unfused(instruction: dis.Instruction) -> list[Step]:
     name, operand = instruction.opname, instruction.argval
     if name in _FILLER:
         return []
+    # From Python 3.12 on, the lowest bit marks a method.
+    if name == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1:
+        return [("LOAD_METHOD", operand)]
     if "_FAST_" in name and isinstance(operand, tuple):
         return [(f"{verb}_FAST", each) for verb, each in zip(re.findall("LOAD|STORE", name), operand, strict=True)]
     return [(name, operand)]
@@ -87,6 +98,8 @@ def _unfused(instruction: dis.Instruction) -> list[Step]:
 def _note(facts: CodeFacts, operation: str, operand: object, line: int) -> None:
     if operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
         facts.writes_items = True
+    if operation == "MATCH_CLASS":
+        facts.names.add("__match_args__")
     if not isinstance(operand, str):
         return
     facts.lines.setdefault(operand, line)

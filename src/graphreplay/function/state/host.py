@@ -46,6 +46,10 @@ def buffer_size(value: Any) -> int | None:
         return None
 
 
+def objects_in(buffer: Any) -> tuple[Any, ...]:
+    return tuple(buffer.ravel().tolist()) if isinstance(buffer, np.ndarray) and buffer.dtype.hasobject else ()
+
+
 def buffer_watch(value: Any, path: Path) -> Snapshot:
     if isinstance(value, np.ndarray):
         original = value.copy()
@@ -65,3 +69,16 @@ def buffer_watch(value: Any, path: Path) -> Snapshot:
         (value.frombytes if hasattr(value, "frombytes") else value.extend)(contents)
 
     return Snapshot(path, "host_array", lambda: bytes(memoryview(value)), restore)
+
+
+def position_watch(file: Any, path: Path) -> Snapshot:
+    """Raises if the file cannot tell where it is."""
+    file.tell()
+
+    def position() -> int | None:
+        try:
+            return int(file.tell())
+        except (OSError, ValueError):
+            return None  # closed, or being iterated over
+
+    return Snapshot(path, "io", position, file.seek)

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import io
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +31,11 @@ _FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
 }
+_METHODS = {
+    ("ndarray", "tofile"): _IO,
+    ("ndarray", "dump"): _IO,
+    ("lock", "locked"): ("opaque_state", "it asks for the state of a lock"),
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,5 +55,14 @@ def impurity(builtin: Any) -> tuple[str, str] | None:
     elif name in ("now", "utcnow", "today") and isinstance(owner, type) and issubclass(owner, datetime.date):
         found = _CLOCK
     else:
-        found = _methods_of(cls)
+        found = _METHODS.get((cls.__name__, name)) or _methods_of(cls)
     return found and (found[0], f"{found[1]} with {name}()")
+
+
+def impurity_in_user_code(builtin: Any) -> tuple[str, str] | None:
+    """Libraries warn only to be seen once, and release their locks whatever happens."""
+    if builtin is warnings.warn:
+        return "io", "it issues a warning"
+    if builtin.__name__ == "acquire" and type(builtin.__self__).__module__ == "_thread":
+        return "lock", "it acquires a lock, which a capture that stops midway would leave held"
+    return None

@@ -2,9 +2,9 @@
 
 import inspect
 import logging
+import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any
@@ -12,15 +12,27 @@ from typing import Any
 from graphreplay.backend import Arrays, Tracer, watched
 from graphreplay.function.shapes import MISSING
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.impure import impurity
+from graphreplay.function.state.impure import impurity, impurity_in_user_code
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Path
-from graphreplay.reasons import Origin, Reason, Refusal, origin_of_file, reason_among, reason_at, stack_places
+from graphreplay.reasons import (
+    GENERATED,
+    Origin,
+    Reason,
+    Refusal,
+    origin_of_file,
+    reason_among,
+    reason_at,
+    stack_places,
+)
 
 # What these do happens once per process, not once per call.
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
 _LOG = logging.Logger._log.__code__
 _LOG_LEVEL = logging.Logger.isEnabledFor.__code__
+_Environment: Any = type(os.environ)
+_ENVIRONMENT = _Environment.__getitem__.__code__
+_ENVIRONMENT_AS_A_WHOLE = [getattr(_Environment, name).__code__ for name in ("__iter__", "__setitem__", "__delitem__")]
 _WATCHED = watched.__code__
 
 
@@ -124,6 +136,10 @@ class Observer:
             walk.enter(code, frame.f_globals)
         if code is _LOG:
             self._refuse("io", "it writes a log message", frame)
+        elif code is _ENVIRONMENT:
+            walk.globals.add_environment_variable(os.fsdecode(frame.f_locals["key"]))
+        elif code in _ENVIRONMENT_AS_A_WHOLE:
+            self._refuse("io", "it changes or lists the environment variables", frame)
         elif code is _LOG_LEVEL:
             walk.add(frame.f_locals["self"], "logger")
         elif facts_of(code).reflects and code not in self._arrays.attribute_code:
@@ -145,8 +161,8 @@ class Observer:
 
     def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
         found = impurity(builtin)
-        if found is None and builtin is warnings.warn and origin_of_file(frame.f_code.co_filename) is Origin.USER:
-            found = "io", "it issues a warning"
+        if found is None and origin_of_file(frame.f_code.co_filename) is Origin.USER:
+            found = impurity_in_user_code(builtin)
         if found is None:
             self._tracer.before_builtin(builtin)
         elif not str(frame.f_globals.get("__name__")).startswith(self._arrays.machinery):
@@ -183,6 +199,7 @@ def _resolve(chain: tuple[str, ...], variables: dict[str, Any], module: dict[str
 def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:
     """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
     codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
+    codes.sort(key=lambda code: code.co_filename == GENERATED)
     while isinstance(path, tuple):
         path, _, name = path
         if isinstance(name, str):

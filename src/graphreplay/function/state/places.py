@@ -13,8 +13,6 @@ from graphreplay.function.shapes import MISSING, own_dict, slots_of
 from graphreplay.function.state import words
 from graphreplay.memory_words import WORD, word_at
 
-_LONGEST_LIST_BY_WORDS = 4096
-
 
 def reference(value: object) -> Callable[[], Any]:
     """A weak reference where the object allows one."""
@@ -158,7 +156,7 @@ class Items(Place):
 
     def words(self) -> Words | None:
         fields = words.list_fields()
-        if fields is None or self._base is not list or list.__len__(self.holder) > _LONGEST_LIST_BY_WORDS:
+        if fields is None or self._base is not list:
             return None
         length, items = (id(self.holder) + offset for offset in fields)
         first = word_at(items)
@@ -240,6 +238,27 @@ class Fields(Place):
         if type(self.holder) is not FunctionType:
             return None
         return _at(self.holder, *map(words.function_field, self._names))
+
+
+class Counters(Fields):
+    """Fields that count changes, and cannot be set back."""
+
+    def put(self, key: Any, value: Any) -> None:
+        pass
+
+
+class Exposed(Place):
+    """An extension object whose attributes the framework's adapter can read and write."""
+
+    def __init__(self, holder: Any, read: Callable[[], dict[str, Any]], write: Callable[[str, Any], None]) -> None:
+        super().__init__(holder)
+        self._read, self._write = read, write
+
+    def read(self) -> dict[Any, Any]:
+        return self._read()
+
+    def put(self, key: Any, value: Any) -> None:
+        self._write(key, value)
 
 
 class Instance(Place):

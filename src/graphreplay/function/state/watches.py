@@ -40,7 +40,7 @@ def same(old: Any, new: Any) -> bool:
     cls = type(old)
     if cls is not type(new):
         return False
-    if issubclass(cls, INEXACT_TYPES):
+    if issubclass(cls, INEXACT_TYPES) and not cls.__dictoffset__:
         return repr(old) == repr(new)
     if issubclass(cls, tuple) and not cls.__dictoffset__:
         return len(old) == len(new) and all(map(same, old, new))
@@ -220,7 +220,7 @@ class Snapshot(Watch):
     def __init__(self, path: Path, kind: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
         super().__init__(path, id(self))
         self.refusal_kind = kind
-        self.change_text = "gave a random number" if kind == "host_random" else "changed its contents"
+        self.change_text = {"host_random": "gave a random number", "io": "was read or written"}.get(kind, "was written")
         self._read, self._restore = read, restore
         self._expected = read()
 

@@ -1,0 +1,39 @@
+"""Noticing arguments that are a new object on every call, such as a batch, and treating those as data."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from graphreplay.function.signature import Call, owner_of
+from graphreplay.function.state.places import reference
+
+# Objects that die between calls are surely data. Those that live on may be caches, taking turns.
+_RUN_OF_DEAD, _RUN_OF_LIVING = 2, 6
+# Our own reference, the variable that holds it, and the argument of getrefcount.
+_OWN_REFERENCES = 3
+
+
+class Newcomers:
+    """Follows a run of calls whose signatures are new. Holding their objects also keeps ids from coming back."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._previous: list[tuple[type, Callable[[], Any]]] = []
+        self._run = self._run_of_dead = 0
+
+    def note(self, call: Call) -> None:
+        pairs = zip(call.states, self._previous, strict=False)
+        new = [(cls, old) for state, (cls, old) in pairs if type(state) is cls and old() is not owner_of(state)]
+        self._run = self._run + 1 if new else 0
+        self._run_of_dead = self._run_of_dead + 1 if any(_is_dead(old) for _, old in new) else 0
+        if self._run_of_dead >= _RUN_OF_DEAD or self._run >= _RUN_OF_LIVING:
+            for cls, _ in new:
+                call.roles.treat_as_data(cls)
+        self._previous = [(type(state), reference(owner_of(state))) for state in call.states]
+
+
+def _is_dead(held: Callable[[], Any]) -> bool:
+    value = held()
+    return value is None or (not type(value).__weakrefoffset__ and sys.getrefcount(value) <= _OWN_REFERENCES)

@@ -1,0 +1,170 @@
+"""Objects that are more than their items and attributes: how each kind is followed, guarded or refused."""
+
+import builtins
+import contextvars
+import functools
+import gc
+import inspect
+import io
+import logging
+import operator
+import os
+import re
+import struct
+import sys
+import threading
+import types
+import weakref
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any
+
+from graphreplay.function.shapes import VALUE_TYPES, own_dict, shape_of
+from graphreplay.function.state import host, places
+from graphreplay.function.state.code import REFLECTION
+from graphreplay.function.state.impure import impurity
+from graphreplay.function.state.variables import is_module, within
+from graphreplay.function.state.watches import Memo, Path
+from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.reasons import Origin, origin_of_module
+
+if TYPE_CHECKING:
+    from graphreplay.function.state.walk import Walk
+
+_LRU_CACHE: Any = type(functools.cache(len))
+# Extension types that only lead to other objects, for good.
+_LINKS: tuple[type, ...] = (
+    *(functools.partial, property, staticmethod, classmethod, slice, super, frozenset, types.MappingProxyType),
+    *(types.MethodType, types.MethodWrapperType, type({}.keys()), type({}.values()), type({}.items())),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
+)
+_STATELESS = (
+    *(re.Pattern, struct.Struct, type(threading.Lock()), type(threading.RLock()), types.CodeType, BaseException),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.UnionType, types.NotImplementedType),
+    *(str, bytes, int, contextvars.Token, type(vars(namedtuple("Sample", "field"))["field"])),
+    *(each for each in VALUE_TYPES if each.__module__ != "numpy"),
+)
+_LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
+
+
+def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
+    """True if there is nothing more to do for this object."""
+    cls: Any = type(value)
+    module = str(cls.__module__)
+    if cls is types.BuiltinFunctionType:
+        _add_builtin(walk, value, path, inside)
+    elif within(module, _LAUNCHERS) and callable(value):
+        walk.launches_kernels = True
+    elif hasattr(cls, "__cuda_array_interface__"):
+        walk.problem("foreign_code", "it uses {}, an array of a framework that is not supported", path)
+    elif issubclass(cls, walk.arrays.state_types):
+        return False
+    elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
+        walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
+    elif any(value is each for each in (sys.modules, sys.stdout, sys.stderr, sys.stdin, os.environ)):
+        pass  # The observer sees what is done with these.
+    elif issubclass(cls, logging.Logger):
+        # Setting any level clears this cache, and a logger that then writes is seen to do so.
+        cache = vars(value).get("_cache", {})
+        walk.watches.append(Memo((path, "{}.{}", "level"), cache, cache))
+        walk.add_place(places.Fields(value, ["disabled"]), path, inside)
+    elif issubclass(cls, _LRU_CACHE):
+        _add_lru_cache(walk, value, path, inside)
+    elif cls is contextvars.ContextVar:
+        walk.add_place(places.ContextValue(value), path, inside)
+    elif issubclass(cls, threading.local):
+        walk.add_place(places.ThreadAttributes(value), path, inside, owner=id(value))
+        walk.push(cls, path, inside)
+    elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
+        _add_weak_reference(walk, value, path, inside)
+    elif (generator := host.generator_watch(value, path)) is not None:
+        walk.unguarded.append(generator)
+    else:
+        return shape_of(cls) is None and _add_extension(walk, value, path, inside)
+    return True
+
+
+def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
+    cls = type(value)
+    if (access := walk.arrays.attributes_of(value)) is not None:
+        walk.add_place(places.Exposed(value, *access), path, inside)
+        return True
+    if issubclass(cls, _STATELESS) or walk.arrays.understands(value):
+        return False
+    if issubclass(cls, _LINKS):
+        _add_links(walk, value, path, inside)
+    elif issubclass(cls, io.IOBase):
+        if not (inside or value.closed):
+            _add_file(walk, value, path)
+        return True
+    elif (size := host.buffer_size(value)) is not None:
+        if size <= host.MAX_BUFFER_BYTES:
+            walk.watches.append(host.buffer_watch(value, path))
+            walk.push(host.objects_in(value), path, inside)
+        elif not walk.trust_extensions:
+            walk.problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
+        return True
+    elif type(inspect.getattr_static(cls, "__next__", None)) is types.WrapperDescriptorType:
+        walk.problem("iterator", "it uses the iterator {}, which a replay would not advance", path)
+    elif not _is_python_class(cls):
+        if callable(value):
+            walk.push(getattr(value, "__self__", None), path, inside)  # a Cython method
+        elif not (inside or walk.trust_extensions):
+            walk.problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
+    return False
+
+
+def _add_file(walk: "Walk", file: Any, path: Path) -> None:
+    """Iterating over a file calls no method that the observer could see."""
+    try:
+        walk.unguarded.append(host.position_watch(file, path))
+    except (OSError, ValueError):
+        if file.readable():
+            walk.problem("io", "it can read from the file {}", path)
+
+
+def _add_links(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    if isinstance(value, operator.attrgetter | operator.methodcaller):
+        walk.name(re.findall(r"\w+", repr(value)))
+    # A C function called from C is invisible to the observer.
+    function = value.func if type(value) is functools.partial else None
+    if type(function) is types.BuiltinFunctionType and (found := impurity(function)):
+        walk.problem(*found, path)
+    for each in gc.get_referents(value):
+        walk.push(each, path, inside)
+
+
+def _add_builtin(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    owner = value.__self__
+    if owner is builtins and value.__name__ in REFLECTION and not inside:
+        walk.reach.open_all()
+    elif not is_module(owner) and type(owner).__name__ != "PyCapsule":
+        walk.push(owner, path, inside or "pybind11" in type(owner).__name__)
+
+
+def _add_weak_reference(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    try:
+        target = value() if issubclass(type(value), weakref.ref) else value.__repr__.__self__
+    except ReferenceError:
+        return
+    walk.push(target, path, inside, weak=True)
+
+
+def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    attributes = vars(value)
+    if origin_of_module(attributes.get("__module__")) is Origin.STANDARD:
+        return
+    referents = gc.get_referents(value)
+    for cache in [each for each in referents if type(each) is dict and each is not attributes][-1:]:
+        walk.watches.append(Memo(path, cache, value))
+        referents = [each for each in referents if each is not cache and each is not attributes]
+        referents.extend(each for each in cache.values() if "_lru_list_elem" not in type(each).__name__)
+    followed = (types.FunctionType, tuple, *walk.arrays.array_types) if inside else object
+    for each in referents:
+        if isinstance(each, followed):
+            walk.push(each, (path, "{}{}", "(...)"), inside)
+
+
+def _is_python_class(cls: type) -> bool:
+    """Whether only `__del__` keeps it from having a shape."""
+    native = (vars(base).get("__new__") for base in cls.__mro__ if base not in (object, dict, list, tuple, set))
+    return not cls.__flags__ & IMMUTABLE_TYPE and not any(type(new) is types.BuiltinFunctionType for new in native)
