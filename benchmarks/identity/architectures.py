@@ -88,7 +88,7 @@ TRANSFORMERS = [
     ("roberta", float16, TEXT),
     ("albert", float32, TEXT),
     ("distilbert", bfloat16, TEXT),
-    ("deberta-v2", float32, TEXT),
+    ("electra", float32, TEXT),
     ("mpnet", float16, TEXT),
     ("gpt2", float16, TEXT | {"use_cache": False}),
     ("gpt_neox", float32, TEXT | {"use_cache": False}),

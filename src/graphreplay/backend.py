@@ -103,8 +103,6 @@ class Arrays(Protocol):
     constant_types: tuple[type, ...]
     # Modules whose objects and globals are the framework's own bookkeeping.
     machinery: tuple[str, ...]
-    # Modules whose code runs once to compile, and has no effect on later calls.
-    compilers: tuple[str, ...]
     # Code that uses `__dict__` only to reach the attribute that its caller named.
     attribute_code: frozenset[CodeType]
 
@@ -114,6 +112,9 @@ class Arrays(Protocol):
     implied_attributes: frozenset[str]
     # Classes whose instances are the user's state, even if the machinery defines a subclass.
     state_types: tuple[type, ...]
+
+    def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
+        """Whether this code only compiles, or chooses among compiled versions."""
 
     def source_of(self, code: CodeType) -> tuple[CodeType, set[str]] | None:
         """For code that a compiler rewrote: the original, and the names of all the state that it baked in."""

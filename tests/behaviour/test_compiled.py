@@ -53,6 +53,18 @@ def test_guards_see_through_compiled_code(device, graphed, monkeypatch):
     assert gr.report(fast).replays >= 3 * len(changes)
 
 
+def test_a_compiled_stock_module_is_guarded(device, graphed):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.1)).to(device).requires_grad_(False)
+    fast = graphed(torch.compile(model, backend="aot_eager", dynamic=False), strict=True)
+    for number, slope in enumerate((0.1, 0.5), 1):
+        model[1].negative_slope = slope
+        for _ in range(6):
+            x = torch.randn(3, 4, device=device)
+            torch.testing.assert_close(fast(x), model(x))
+        assert gr.report(fast).captures == number
+    assert gr.report(fast).replays >= 6
+
+
 def test_a_wrapper_inside_compiled_code_is_compiled_away(device, graphed):
     layer = nn.Tanh()
     inner, module = graphed(scaled), graphed(layer)

@@ -31,12 +31,12 @@ class TorchArrays:
         *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._library", "torch._compile"),
         *("torch._guards", "torch._logging", "torch._subclasses", "torch.utils._config_module", "triton"),
     )
-    compilers: tuple[str, ...] = ("torch._dynamo.convert_frame", "triton.compiler")
     attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
 
     inert_code = frozenset({torch.nn.Module.__init__.__code__})
     implied_attributes = private.HOOK_DETAILS
     state_types: tuple[type, ...] = (torch.nn.Module,)
+    is_compiler = staticmethod(compiled.is_compiler)
     source_of = staticmethod(compiled.source_of)
     keep_uncompiled = staticmethod(private.never_compile)
     attributes_of = staticmethod(scripted.attributes_of)

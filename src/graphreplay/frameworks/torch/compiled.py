@@ -8,10 +8,17 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.reasons import GENERATED
 
+_COMPILERS = ("torch._dynamo.convert_frame", "triton.compiler")
 _INDUCTOR_OUTPUT = "torch._inductor.runtime.compile_tasks"
 # Inductor's generated code calls at least one of these before its first kernel.
 INDUCTOR_BUILTINS = {"assert_size_stride", "_empty_strided_cpu", "_empty_strided_cuda"}
+
+
+def is_compiler(code: CodeType, module: dict[str, Any]) -> bool:
+    is_dynamo_guard = code.co_name == "guard" and code.co_filename == GENERATED and "G" in module
+    return is_dynamo_guard or str(module.get("__name__")).startswith(_COMPILERS)
 
 
 def source_of(code: CodeType) -> tuple[CodeType, set[str]] | None:

@@ -123,10 +123,12 @@ class Observer:
         key = id(code), id(frame.f_globals)
         origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
         tracing = origin is Origin.OURS and code.co_name.startswith("__torch_")
-        if tracing or module in _ONE_TIME_MODULES or module.startswith(self._arrays.compilers):
+        if tracing or module in _ONE_TIME_MODULES or self._arrays.is_compiler(code, frame.f_globals):
             self._flip(frame)
             return
-        if origin is Origin.OURS or module.startswith(self._arrays.machinery) or code in self._arrays.inert_code:
+        # A compiler may rewrite a wrapper of its own, with the user's code inlined.
+        is_machinery = module.startswith(self._arrays.machinery) and self._arrays.source_of(code) is None
+        if origin is Origin.OURS or is_machinery or code in self._arrays.inert_code:
             for constant in self._arrays.constants_of(frame.f_globals):
                 walk.add(constant, "a compiled constant")
             self._inert.add(key)

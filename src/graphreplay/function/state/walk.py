@@ -24,7 +24,10 @@ from graphreplay.reasons import Origin, origin_of_file, origin_of_module
 
 MAX_WATCHED = 1_000_000
 
-_NEVER_FOLLOWED = {"__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"}
+_NEVER_FOLLOWED = {
+    *("__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"),
+    *("_abc_impl", "__orig_bases__", "__parameters__", "__type_params__"),
+}
 # Python fills these in when it first needs them.
 _CACHED_ON_CLASSES = frozenset({"__slotnames__", "__annotations__"})
 _CONTAINERS = ((dict, places.Entries), (list, places.Items), (deque, places.Items), (set, places.Members))
