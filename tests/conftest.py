@@ -1,11 +1,13 @@
 """One behavioural suite, run on both backends: a test that takes `device` or `graphed` runs on each."""
 
 import functools
+import math
 
 import pytest
 import torch
 
 import graphreplay as gr
+from graphreplay.function import probation
 
 BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
 
@@ -15,6 +17,19 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _timing_decides_nothing(request, monkeypatch):
+    """On the GPU, every pass that is proved stays, and so does every graph."""
+    if request.node.get_closest_marker("gpu"):
+        from graphreplay.frameworks.torch.cuda import bench, optimizer, rebinding, rewiring
+
+        monkeypatch.setattr(rewiring, "MARGIN", math.inf)
+        monkeypatch.setattr(rebinding, "TOLERANCE", math.inf)
+        monkeypatch.setattr(optimizer, "_LONGEST_SECONDS", math.inf)
+        monkeypatch.setattr(bench, "_MOST_ROUNDS", 1)
+        monkeypatch.setattr(probation, "_SECONDS", math.inf)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=BACKENDS.get)

@@ -65,9 +65,10 @@ class Program(Protocol):
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None
-    # From a trial, or 0: how long a run takes to finish, and how much of that a plain call would need too.
-    seconds: float
-    kernel_seconds: float
+    kernel_seconds: float  # from a trial launch, or 0 if there was none
+
+    def copied_bytes(self, arrays: Sequence[Any]) -> int:
+        """About how much a run on these inputs copies that a plain call would not."""
 
     @property
     def accepts(self) -> Callable[[Sequence[Any]], bool]:

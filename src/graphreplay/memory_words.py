@@ -37,13 +37,12 @@ def changed_offsets(address: int, start: int, stop: int, change: Callable[[], ob
 
 
 @functools.cache
-def _memory() -> Any:
+def memory() -> Any:
     """The address space as an array of words, starting at the second, since no buffer may start at zero."""
     everything: Any = (ctypes.c_char * (1 << 60)).from_address(WORD)
     return np.frombuffer(everything, np.uint64)
 
 
-def gatherer(addresses: Sequence[int]) -> Callable[[], bytes]:
-    """A function that reads the words at these addresses."""
-    memory, indices = _memory(), np.array(addresses, np.int64) // WORD - 1
-    return lambda: memory[indices].tobytes()
+def indices_of(addresses: Sequence[int]) -> Any:
+    """`memory()[indices]` reads the words at these addresses in one gather."""
+    return np.array(addresses, np.int64) // WORD - 1

@@ -247,9 +247,9 @@ def test_other_threads_can_draw_random_numbers_during_a_capture():
             finally:
                 done.release()
 
-    def body(x, go=capturing.release, wait=done.acquire):
+    def body(x, go=capturing.release, wait=done.__enter__):
         if torch.cuda.is_current_stream_capturing():
-            go(), wait(timeout=10)
+            go(), wait()
         return x + 1
 
     thread = threading.Thread(target=draw, daemon=True)

@@ -5,17 +5,10 @@ import torch
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.frameworks.torch.cuda import rebinding, rewiring
+from graphreplay.frameworks.torch.cuda import rebinding
 from graphreplay.function.wrapper import engine_of
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def passes_always_win(monkeypatch):
-    """Timing decides which passes stay, and tests must not depend on it."""
-    monkeypatch.setattr(rewiring, "MARGIN", float("inf"))
-    monkeypatch.setattr(rebinding, "TOLERANCE", float("inf"))
 
 
 def sample(*shape, dtype=torch.float32):
@@ -123,6 +116,21 @@ def test_a_borrowed_result_can_be_the_next_argument():
     assert gr.report(fast).replays == 4
 
 
+def test_a_borrowed_argument_survives_a_change_of_state():
+    gain = [1.0]
+
+    def step(x):
+        return x.roll(1, 0) * gain[0] + 1
+
+    fast, x = gr.graphed(step, outputs="borrowed", strict=True), sample()
+    for call in range(12):
+        gain[0] = 1.0 if call < 6 else 0.5
+        want = step(x)
+        x = fast(x)
+        assert torch.equal(x, want)
+    assert gr.report(fast).captures == 2
+
+
 def test_ops_that_are_not_understood_keep_their_place():
     def spectral(x):
         return branches(x) + torch.fft.fft(x).real + branches(x + 1)
@@ -150,18 +158,20 @@ def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
     assert gr.report(fast).captures == 3
 
 
-def test_a_graph_that_loses_to_the_plain_call_is_not_used():
+def test_a_graph_that_loses_to_the_plain_call_is_not_used(monkeypatch):
+    monkeypatch.undo()
+
     def corner(x):
         return x[:4] + 1
 
     # Too large to copy for so little work, and too ill-aligned to be bound.
-    big = sample((1 << 27) + 1)[1:]
+    big = sample((1 << 30) + 1)[1:]
     fast, strict = gr.graphed(corner), gr.graphed(corner, strict=True)
     with pytest.warns(gr.FallbackWarning, match="a replay takes"):
-        for _ in range(10):
+        for _ in range(14):
             big[:4] = sample(4)
             assert torch.equal(fast(big), corner(big))
             assert torch.equal(strict(big), corner(big))
     report = gr.report(fast)
-    assert ([reason.kind for reason in report.reasons], report.replays, report.graphs) == (["slower"], 1, [])
-    assert gr.report(strict).replays == 8
+    assert ([reason.kind for reason in report.reasons], report.replays, report.graphs) == (["slower"], 5, [])
+    assert gr.report(strict).replays == 12

@@ -24,7 +24,7 @@ class State:
         self.number, self.items, self.members = 1.5, [1, 2], {1}
         self.table, self.ordered = {"a": 1}, OrderedDict(a=1, b=2)
         self.tensor, self.slotted, self.unnamed = torch.ones(2, 3), Slotted(), None
-        self.slotted.value = 1
+        self.slotted.value, self.crowd = 1, set(range(100))
 
 
 class Other(State):
@@ -46,6 +46,7 @@ CHANGES = {
     "list item": lambda s: s.items.__setitem__(1, 3),
     "list length": lambda s: s.items.extend(range(1000)),
     "set member": lambda s: s.members.symmetric_difference_update({1, 2}),
+    "member of a large set": lambda s: s.crowd.symmetric_difference_update({1, 1001}),
     "dict value": lambda s: s.table.update(a=2),
     "dict order": lambda s: s.ordered.move_to_end("a"),
     "storage": lambda s: setattr(s.tensor, "data", torch.ones(2, 3)),
@@ -99,4 +100,5 @@ def test_equal_values_pass_and_a_later_change_is_still_noticed(armed):
 def test_the_layouts_of_this_interpreter_and_this_pytorch_are_found():
     assert tensor_words.offsets() is not None
     assert None not in (words.class_pointer(), words.cell_contents(), words.list_fields(), words.ordered_dict_state())
+    assert words.set_fields() is not None
     assert (words.dict_version() is not None) == (sys.version_info < (3, 13))

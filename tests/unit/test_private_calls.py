@@ -1,5 +1,7 @@
 """Each private PyTorch call does what the adapter relies on. A new PyTorch release fails here first."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -106,6 +108,23 @@ def test_each_setting_is_read_and_restored(device, name):
     finally:
         ambient.restore(before)
     assert ambient.read() == before and matches()
+
+
+def test_the_quick_matcher_sees_modes(device):
+    def default_dtype():
+        torch.set_default_dtype(torch.float64)
+        stack.callback(torch.set_default_dtype, torch.float32)
+        return contextlib.nullcontext()
+
+    with torch.autocast(device, torch.bfloat16):
+        matches = Ambient(device).matcher()
+        modes = [torch.no_grad, torch.inference_mode, default_dtype, lambda: torch.device("meta")]
+        modes += [lambda: torch.autocast(device, torch.float16), lambda: torch.autocast(device, enabled=False)]
+        for mode in modes:
+            assert matches()
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(mode())
+                assert not matches()
 
 
 def test_modes_and_transforms_are_obstacles():

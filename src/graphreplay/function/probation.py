@@ -1,49 +1,54 @@
 """Deciding whether a graph is so much slower than the plain call that it should not be used."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.backend import Backend, Program
 
 # A graph loses if it is slower by more than both of these.
 _RATIO, _SECONDS = 1.2, 50e-6
-# No plain call issues its kernels faster.
-_SECONDS_PER_LAUNCH = 2e-6
-_PLAIN_CALLS = 3
+# For the estimate: few plain calls issue their kernels faster, and few devices copy slower.
+_SECONDS_PER_LAUNCH, _COPIED_BYTES_PER_SECOND = 3e-6, 100e9
+_CALLS_OF_EACH = 4
 
 
 def _loses(graphed: float, plain: float) -> bool:
     return graphed > _RATIO * plain and graphed > plain + _SECONDS
 
 
-class Probation:
-    """Times a few of the user's own calls, run plainly. Most graphs beat any possible plain call, and skip this."""
+def could_lose(program: Program, arrays: Sequence[Any], guard_seconds: float) -> bool:
+    """A graph can lose only through its copies and its guards. Most have too little of both, and are not timed."""
+    copy_seconds = program.copied_bytes(arrays) / _COPIED_BYTES_PER_SECOND
+    best_plain = max(program.kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
+    return _loses(program.kernel_seconds + copy_seconds + guard_seconds, best_plain)
 
-    def __init__(self, graphed_seconds: float) -> None:
-        self._graphed = graphed_seconds
+
+class Probation:
+    """Times a few of the user's own calls, replayed and plain in turns. Noise only adds, so the fastest count."""
+
+    def __init__(self, guard_seconds: float) -> None:
+        self._guard_seconds = guard_seconds
+        self._replayed: list[float] = []
         self._plain: list[float] = []
 
-    @classmethod
-    def for_program(cls, program: Program, python_seconds: float) -> "Probation | None":
-        seconds = program.seconds + python_seconds
-        best_plain = max(program.kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
-        return cls(seconds) if program.seconds and _loses(seconds, best_plain) else None
-
-    def time(self, plain_call: Callable[[], Any], backend: Backend) -> Any:
+    def time(self, replay: Callable[[], Any], plain_call: Callable[[], Any], backend: Backend) -> Any:
+        call, times = (replay, self._replayed) if len(self._replayed) == len(self._plain) else (plain_call, self._plain)
         backend.synchronize()
         start = time.perf_counter()
-        result = plain_call()
+        result = call()
         backend.synchronize()
-        self._plain.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - start + self._guard_seconds * (call is replay))
         return result
 
     @property
     def is_cleared(self) -> bool:
-        return bool(self._plain) and not _loses(self._graphed, min(self._plain))
+        # The first plain call after a capture refills the allocator's cache.
+        return len(self._plain) > 1 and not _loses(min(self._replayed), min(self._plain))
 
     @property
     def verdict(self) -> str | None:
-        if len(self._plain) < _PLAIN_CALLS or self.is_cleared:
+        if len(self._plain) < _CALLS_OF_EACH or self.is_cleared:
             return None
-        return f"a replay takes {self._graphed * 1e6:,.0f} microseconds, and a plain call {min(self._plain) * 1e6:,.0f}"
+        replayed, plain = min(self._replayed) * 1e6, min(self._plain) * 1e6
+        return f"a replay takes {replayed:,.0f} microseconds, and a plain call {plain:,.0f}"

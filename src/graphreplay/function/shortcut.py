@@ -1,10 +1,10 @@
 """The replay path for a repeat of the previous call's signature, with all that can be looked up done ahead."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from graphreplay.backend import Backend
+from graphreplay.function.gate import Gate
 from graphreplay.function.report import Journal
 from graphreplay.function.signature import CONSTANT, NUMBER, Call
 from graphreplay.function.state.observer import this_thread
@@ -17,14 +17,6 @@ Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 MISS: Any = object()
 # A launch ahead of guards that then fail is wasted, so a graph gets only a few.
 _WASTED_LAUNCHES = 3
-
-
-class Gate:
-    """Serializes a function's replays. It is closed while a thread watches or captures a call."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.student: int | None = None
 
 
 def shortcut_for(

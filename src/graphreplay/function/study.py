@@ -48,7 +48,7 @@ class Study:
         options: Options,
     ) -> None:
         self._function, self.args, self.kwargs, self.call = function, args, kwargs, call
-        self.history, self._backend, self._options = history, backend, options
+        self.history, self._backend, self.options = history, backend, options
         self._slots = list(history.carried.values())
         self._walks: list[Walk] = []
 
@@ -58,7 +58,7 @@ class Study:
 
     def _walk(self) -> Walk:
         call, arrays = self.call, self._backend.arrays
-        walk = Walk(arrays, self.history.carried, trust_extensions=self._options.key is not None)
+        walk = Walk(arrays, self.history.carried, trust_extensions=self.options.key is not None)
         names = argument_names(self._function, len(self.args), self.kwargs)
         state_paths = [path for path, token in paths(call.tokens, names) if token[0] is STATE or token[0] is METHOD]
         for state, path in zip(call.states, state_paths, strict=True):
@@ -194,7 +194,7 @@ class Study:
             effects = Effects(blueprint, assignments, containers.changed())
             stored = len(blueprint.outputs)
             build_result = blueprint.builder(result)
-            lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]
+            lasting = [index < stored or self.options.outputs == "fresh" for index in range(len(blueprint.outputs))]
             program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()))
         except Refusal as late:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None

@@ -15,7 +15,7 @@ from graphreplay.function.engine import Engine
 from graphreplay.function.options import Options
 from graphreplay.function.report import Journal, Report
 from graphreplay.function.shapes import own_dict
-from graphreplay.function.shortcut import MISS
+from graphreplay.function.shortcut import Entry
 from graphreplay.function.state.walk import Transparent
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,9 +40,6 @@ class Graphed(Transparent):
         engine = self._engine
         if frameworks.is_being_compiled():
             return engine.function(*args, **kwargs)
-        shortcut = engine.shortcut
-        if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
-            return result
         return engine.call(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -119,8 +116,9 @@ class _ForwardWrapper:
 
     options: Options
 
-    def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> Graphed:
-        return Graphed(forward, self.options, previous._engine.journal if previous else None)
+    def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> tuple[Graphed, Entry]:
+        wrapper = Graphed(forward, self.options, previous._engine.journal if previous else None)
+        return wrapper, wrapper._engine.call
 
 
 @overload

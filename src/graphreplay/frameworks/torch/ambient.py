@@ -46,11 +46,18 @@ class Ambient:
 
     def matcher(self) -> Callable[[], bool]:
         """A quicker test than `read` that the settings are as they are now."""
-        readers, call = self._readers, operator.call
-        if not private.function_mode_count():
-            readers = [private.function_mode_count if each is private.function_modes else each for each in readers]
+        quicker = private.QUICKER_READERS | (
+            {} if private.function_mode_count() else {"default device": private.function_mode_count}
+        )
+        readers = [
+            quicker.get(name, read)
+            for name, read in zip(self.names, self._readers, strict=True)
+            if name not in private.IN_GLOBAL_STATE
+        ]
+        readers.append(private.global_state_matcher())
+        call = operator.call
         expected = list(map(call, readers))
-        return lambda: list(map(call, readers)) == expected
+        return lambda: [*map(call, readers)] == expected
 
     def restore(self, settings: tuple[Hashable, ...]) -> None:
         for write, old, new in zip(self._writers, settings, self.read(), strict=True):

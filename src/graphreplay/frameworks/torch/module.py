@@ -12,10 +12,12 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from graphreplay.frameworks.torch import private
 
-WrapForward = Callable[[Any, Any], Any]
+# From a plain `forward` and the previous wrapper: a new wrapper, and its entry, which takes a tuple and a dict.
+WrapForward = Callable[[Any, Any], tuple[Any, Any]]
 
 _LINK = "_graphreplay_link"
 _hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
@@ -28,7 +30,7 @@ class _Link:
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
         self.module, self.wrap_forward = module, wrap_forward
         self.plain: Any = module.forward
-        self.graphed: Any = wrap_forward(self.plain, None)
+        self.graphed, self.entry = wrap_forward(self.plain, None)
 
     def attach(self, stand_in: object) -> None:
         self._stand_in = weakref.ref(stand_in, lambda _: vars(self).clear())
@@ -36,7 +38,7 @@ class _Link:
     def forward(self) -> Any:
         plain = self.module.forward
         if plain is not self.plain and not (type(plain) is MethodType and plain == self.plain):
-            self.graphed, self.plain = self.wrap_forward(plain, self.graphed), plain
+            (self.graphed, self.entry), self.plain = self.wrap_forward(plain, self.graphed), plain
         return self.graphed
 
 
@@ -73,13 +75,14 @@ def _class_for(link: _Link) -> type:
         return base(*args, **kwargs) if args or kwargs else base.__new__(base)
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return link.module(*args, **kwargs)
         attributes = self.__dict__
         if any(_hooks_of(attributes)) or any(private.GLOBAL_HOOKS) or private.COMPILED_CALL in attributes:
             return base.__call__(self, *args, **kwargs)
         # With no hooks to run, PyTorch's way to `forward` only costs time.
-        return link.forward()(*args, **kwargs)
+        link.forward()
+        return link.entry(args, kwargs)
 
     def change_class(self: Any, cls: type) -> None:
         # Lazy modules and parametrizations do this.

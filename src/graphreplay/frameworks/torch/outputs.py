@@ -149,27 +149,6 @@ class BoundOutput:
 
     def __init__(self, group: dict[int, torch.Tensor], binding: Binding) -> None:
         size = next(iter(group.values())).untyped_storage().nbytes()
-        self.binding, self._block = binding, _Block(group, 0, size)
-        # Whether to prepare the next call's memory while the device is busy with this one.
-        self.ahead = size <= _SMALL
-        self._spare: torch.Tensor | None = None
-        self._stream = 0
-
-    def prepare(self, stream: int) -> torch.Tensor:
-        self._spare = None
-        memory = self._block.allocate()
-        address = memory.data_ptr()
-        if address != self.binding.address:
-            self.binding.move(address)
-        self._spare, self._stream = memory, stream
-        return memory
-
-    def discard_spare(self) -> None:
-        self._spare = None
-
-    def take(self, results: list[Any], stream: int) -> None:
-        memory = self._spare
-        if memory is None or stream != self._stream:
-            memory = self.prepare(stream)
-        self._spare = None
-        self._block.hand_out(memory, results)
+        block = _Block(group, 0, size)
+        self.binding, self.allocate = binding, block.allocate
+        self.position, self.hand_out = block.position, block.hand_out

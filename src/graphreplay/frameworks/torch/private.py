@@ -154,6 +154,18 @@ CPU_KERNEL_SETTINGS = {
     "float32 oneDNN matmul precision": _precision("mkldnn", "matmul"),
 }
 CUDA_KERNEL_SETTINGS = {"BLAS library": _pair("blas_preferred_backend")}
+# Comparing two pybind11 enums takes longer than reading all other settings.
+QUICKER_READERS: dict[str, Callable[[], Any]] = {"BLAS library": lambda: _C._get_blas_preferred_backend().value}
+IN_GLOBAL_STATE = {
+    *("grad mode", "autocast", "autocast dtype", "default dtype", "deterministic algorithms"),
+    *("float32 matmul precision", "fp16 reduced-precision reduction", "bf16 reduced-precision reduction"),
+}
+
+
+def global_state_matcher() -> Callable[[], bool]:
+    """One call that tests that all settings in IN_GLOBAL_STATE, and a few more, are as they are now."""
+    return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]
+
 
 # These exist only in CUDA builds.
 current_raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]

@@ -47,7 +47,7 @@ class Plan:
     early: Callable[[], bool] | None = None
     passes: list[str] = field(default_factory=list)
     units: Sequence[Unit] = ()
-    seconds: float = 0.0
+    copied_results: dict[Maker, int] = field(default_factory=dict)  # the bytes that each such maker copies
     kernel_seconds: float = 0.0
 
 
@@ -55,9 +55,16 @@ class Program:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan = plan
         self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
-        self.seconds, self.kernel_seconds = plan.seconds, plan.kernel_seconds
+        self.kernel_seconds = plan.kernel_seconds
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
+        self._inputs = inputs
+
+    def copied_bytes(self, arrays: Sequence[Any]) -> int:
+        plan, inputs = self.plan, self._inputs
+        copied = [i for i in inputs.sizes if i not in plan.bound_inputs or arrays[i].data_ptr() % ALIGNMENT]
+        results = sum(plan.copied_results.get(maker, 0) for maker in plan.makers)
+        return results + sum(inputs.sizes[index] * (1 + (index in inputs.written)) for index in copied)
 
 
 def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[Any]]:
@@ -71,7 +78,7 @@ def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[A
         (binding, each) for index, binding in plan.bound_inputs.items() if (each := inputs.storer([index], copy))
     ]
     written_inputs, written_outside = plan.written_inputs, plan.written_outside
-    no_results = [None] * plan.output_count
+    no_results: list[Any] = [None] * plan.output_count
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         stream, results = current_stream(), no_results.copy()
@@ -89,7 +96,14 @@ def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[A
                 if load:
                     load(arrays, stream)
                 for output in bound_outputs:
-                    output.take(results, stream)
+                    block = output.allocate()
+                    # A caller that drops each result before the next call gets the same memory again.
+                    if (address := block.data_ptr()) != output.binding.address:
+                        output.binding.move(address)
+                    if output.position is None:
+                        output.hand_out(block, results)
+                    else:
+                        results[output.position] = block
                 launch(stream)
                 if store:
                     store(arrays, stream)
@@ -98,9 +112,6 @@ def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[A
                         store_one(arrays, stream)
                 for make in makers:
                     make(results, arrays, stream)
-                for output in bound_outputs:
-                    if output.ahead:
-                        output.prepare(stream)
             finally:
                 if stream:
                     queue.leave(stream)

@@ -8,7 +8,7 @@ import torch
 
 from graphreplay.backend import Words
 from graphreplay.frameworks.torch import private
-from graphreplay.memory_words import READABLE, WORD, changed_offsets, gatherer, offset_of, word_at
+from graphreplay.memory_words import READABLE, WORD, changed_offsets, indices_of, memory, offset_of, word_at
 
 _TENSOR_BYTES, _STORAGE_BYTES, _AUTOGRAD_BYTES = 176, 64, 208
 _INLINE_DIMENSIONS = 5
@@ -39,9 +39,9 @@ def offsets() -> _Offsets | None:
     if not READABLE:
         return None
     with torch.inference_mode(False), private.untraced():
-        memory = torch.zeros(9000, dtype=torch.float32, device="cpu")
+        floats = torch.zeros(9000, dtype=torch.float32, device="cpu")
         sample, integers = (
-            each.as_strided((7, 11, 13), (701, 53, 2), 29).data for each in (memory, memory.view(torch.int32))
+            each.as_strided((7, 11, 13), (701, 53, 2), 29).data for each in (floats, floats.view(torch.int32))
         )
         address, storage = private.tensor_address(sample), private.storage_id(sample)
         found = [offset_of(address, id(sample), 2 * WORD, 4 * WORD)]
@@ -55,7 +55,7 @@ def offsets() -> _Offsets | None:
         record, trained = word_at(address + autograd), torch.ones((), device="cpu", requires_grad=True)
         found += [
             autograd,
-            next((at for at in range(0, _STORAGE_BYTES, WORD) if word_at(storage + at) == memory.data_ptr()), None),
+            next((at for at in range(0, _STORAGE_BYTES, WORD) if word_at(storage + at) == floats.data_ptr()), None),
             _first_change(record, _AUTOGRAD_BYTES, lambda: sample.requires_grad_(False)),
             _first_change(record, _AUTOGRAD_BYTES, lambda: sample.add_(trained)),
         ]
@@ -82,6 +82,6 @@ def storage_matcher(storages: Sequence[torch.UntypedStorage]) -> Callable[[], bo
     at = offsets()
     if at is None:
         return None
-    read = gatherer([private.raw_storage_id(storage) + at.data for storage in storages])
-    expected = read()
-    return lambda: read() == expected
+    words, indices = memory(), indices_of([private.raw_storage_id(storage) + at.data for storage in storages])
+    expected: bytes = words[indices].tobytes()
+    return lambda: expected == words[indices].tobytes()

@@ -4,12 +4,13 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphreplay.backend import Words
 from graphreplay.function.state.watches import Change, Contents, Variables, Watch
-from graphreplay.memory_words import gatherer
+from graphreplay.memory_words import indices_of, memory
 
 _chain = itertools.chain.from_iterable
 
@@ -19,8 +20,8 @@ class _Stage:
 
     def __init__(self, addresses: list[int], owners: list[Watch]) -> None:
         self.owners = owners
-        self.read = gatherer(addresses)
-        self.expected = self.read()
+        self.indices = indices_of(addresses)
+        self.expected: bytes = memory()[self.indices].tobytes()
 
 
 class _Dicts:
@@ -58,6 +59,7 @@ class Guards:
         self._restless: set[Watch] = set()  # their words change for no reason that matters
         self._armed = False
         self._stages: list[_Stage] = []
+        self._memory: Any = None
         self._dicts: _Dicts | None = None
         self._direct: Sequence[Watch] = watches
 
@@ -70,7 +72,7 @@ class Guards:
         if not self._armed:
             return self._arm()
         for stage in self._stages:
-            now = stage.read()
+            now = self._memory[stage.indices].tobytes()
             if now != stage.expected and not self._forgive(stage, now):
                 return self._still_fails is None and self._arm()
         if self._dicts is not None and not self._dicts.unchanged():
@@ -133,6 +135,7 @@ class Guards:
             else:
                 direct.append(watch)
         self._stages = _stages_of(located)
+        self._memory = memory() if located else None
         self._dicts = _Dicts(dicts) if dicts else None
         self._direct = direct
         # Asked again, in case another thread changed something before its words were read.
@@ -144,7 +147,8 @@ def _is_exact(watch: Watch) -> bool:
     """Whether its pointers lead to the very objects that the watch holds, not just to equal ones."""
     if not isinstance(watch, Contents) or watch.versioned:
         return True
-    return all(map(operator.is_, watch.place.read().values(), watch.expected.values()))
+    current, expected = watch.place.read(), watch.expected
+    return all(map(operator.is_, current.values(), expected.values())) and all(map(operator.is_, current, expected))
 
 
 def _stages_of(located: dict[Watch, Words]) -> list[_Stage]:

@@ -96,11 +96,11 @@ class Entries(Attributes):
 
 
 class Names(Attributes):
-    """Some of a module's variables. The others may change freely."""
+    """Some of a module's variables, or of an object's attributes. The others may change freely."""
 
-    def __init__(self, holder: dict[str, Any]) -> None:
+    def __init__(self, holder: dict[str, Any], names: Iterable[str] = ()) -> None:
         super().__init__(holder)
-        self.names: set[str] = set()
+        self.names = set(names)
 
     def read(self) -> dict[Any, Any]:
         return {name: self.holder[name] for name in self.names if name in self.holder}
@@ -176,8 +176,12 @@ class Members(Place):
         set.update(self.holder, contents)
 
     def words(self) -> Words | None:
-        fields = words.set_fields(self.holder)
-        return None if fields is None else _at(self.holder, *fields)
+        fields = words.set_fields()
+        if fields is None:
+            return None
+        used, mask, table = (id(self.holder) + offset for offset in fields)
+        first, entry = word_at(table), 2 * WORD
+        return [[used, mask, table], range(first, first + entry * (word_at(mask) + 1), entry) if word_at(used) else []]
 
 
 class Cell(Place):

@@ -66,7 +66,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         # Setting any level clears this cache, and a logger that then writes is seen to do so.
         cache = vars(value).get("_cache", {})
         walk.watches.append(Memo((path, "{}.{}", "level"), cache, cache))
-        walk.add_place(places.Fields(value, ["disabled"]), path, inside)
+        walk.add_place(places.Names(vars(value), ["disabled"]), path, inside)
     elif issubclass(cls, _LRU_CACHE):
         _add_lru_cache(walk, value, path, inside)
     elif cls is contextvars.ContextVar:

@@ -88,9 +88,15 @@ def slot_fields(cls: type) -> list[int] | None:
     ]
 
 
-def set_fields(members: set[object]) -> list[int] | None:
-    """A small set keeps its members inside itself."""
-    if not READABLE or set.__sizeof__(members) != type(members).__basicsize__:
+@functools.cache
+def set_fields() -> tuple[int, int, int] | None:
+    """The offsets of a set's length, its table's size less one, and its table of pointers and hashes."""
+    member = object()
+    sample, (used, mask, table) = {member}, range(3 * WORD, 6 * WORD, WORD)
+    if not READABLE or (word_at(id(sample) + used), word_at(id(sample) + mask)) != (1, 7):
         return None
-    end = set.__weakrefoffset__ if set.__len__(members) else 4 * WORD
-    return list(range(2 * WORD, end, WORD)) if word_at(id(members) + 3 * WORD) == set.__len__(members) else None
+    start = word_at(id(sample) + table) - id(sample)
+    if not table < start <= set.__basicsize__ - 16 * WORD:
+        return None
+    found = offset_of(id(member), id(sample), start, start + 16 * WORD)
+    return (used, mask, table) if found is not None and (found - start) % (2 * WORD) == 0 else None

@@ -82,6 +82,13 @@ class Bench:
             else:
                 collapsed(stand_in).fill_(0 if _bytes(self.arrays[index]).any() else 1)
 
+    def poisoned(self, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """New memory may well hold the right results already, from an earlier trial."""
+        block = allocate()
+        start, end = storage_span(block.untyped_storage())
+        memory.fill(start, _FLOAT_POISON, end - start, self.stream)
+        return block
+
     def seconds(self, candidates: Sequence[Callable[[], object]]) -> list[float]:
         """The median time from each call to the end of its work, taken in turns."""
         times: list[list[float]] = [[] for _ in candidates]

@@ -13,12 +13,12 @@ from graphreplay import passes
 from graphreplay.driver import devices, streams
 from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.torch.cuda.bench import Bench, identical, kept
-from graphreplay.frameworks.torch.cuda.rebinding import Rebinding, time_runs
+from graphreplay.frameworks.torch.cuda.rebinding import Rebinding
 from graphreplay.frameworks.torch.cuda.rewiring import Rewiring
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.frameworks.torch.outputs import Maker
-from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.frameworks.torch.program import Plan
 from graphreplay.graph import quiet
 from graphreplay.graph.draft import Draft
 from graphreplay.graph.lane import Lane
@@ -109,8 +109,6 @@ class Optimizer:
             rebound = Rebinding(draft, trace, bench, plan, copies).best(reference)
         if isinstance(rebound, str):
             plan.passes.append(f"not rebound: {rebound}")
-            unrecorded = dataclasses.replace(plan, written_inputs=[], written_outside=[])
-            plan.seconds = time_runs(Program(unrecorded, bench.inputs).run, bench, ())
         else:
             plan = rebound
             inputs, outputs = (

@@ -1,6 +1,8 @@
 """Pointing the graph at the caller's inputs and at new outputs, where a trial proves that it follows."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -81,8 +83,6 @@ class Rebinding:
     def _with(self, inputs: dict[int, Binding], outputs: dict[int, BoundOutput]) -> Plan:
         replaced = [self._copies[storage] for storage in outputs]
         makers = [maker for maker in self._plan.makers if maker not in replaced]
-        for output in outputs.values():
-            output.discard_spare()
         return dataclasses.replace(self._plan, makers=makers, bound_inputs=inputs, bound_outputs=list(outputs.values()))
 
     def _runner(self, plan: Plan) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
@@ -95,9 +95,11 @@ class Rebinding:
         moved = bench.moved_inputs(bound)
         bench.reset()
         bench.poison(bound)
-        for output in plan.bound_outputs:
-            output.prepare(bench.stream).fill_(0x5A)
-        return identical(bench.effects(self._runner(plan)(moved), moved), reference)
+        outputs = [copy.copy(output) for output in plan.bound_outputs]
+        for output in outputs:
+            output.allocate = functools.partial(bench.poisoned, output.allocate)
+        run = self._runner(dataclasses.replace(plan, bound_outputs=outputs))
+        return identical(bench.effects(run(moved), moved), reference)
 
     def _is_fast(self, plan: Plan) -> bool:
         bench = self._bench
@@ -106,14 +108,11 @@ class Rebinding:
         for candidate in (self._plan, plan):
             for binding in bindings:
                 binding.move(binding.home)
-            for output in plan.bound_outputs:
-                output.discard_spare()
-            seconds.append(time_runs(self._runner(candidate), bench, list(candidate.bound_inputs)))
-        plan.seconds = seconds[1]
+            seconds.append(_time_runs(self._runner(candidate), bench, list(candidate.bound_inputs)))
         return seconds[1] <= TOLERANCE * seconds[0]
 
 
-def time_runs(run: Callable[[Sequence[torch.Tensor]], object], bench: Bench, bound: Sequence[int]) -> float:
+def _time_runs(run: Callable[[Sequence[torch.Tensor]], object], bench: Bench, bound: Sequence[int]) -> float:
     """With an input that the graph writes, each run needs new copies, and that is timed too."""
     if bench.inputs.written:
         return bench.seconds([lambda: run(bench.moved_inputs(()))])[0]

@@ -108,6 +108,8 @@ class CudaRecording(Recording):
             self._trace.fault = "it calls code whose effects a trial launch could not undo"
         session = Session(TorchFramework(), self._recorder, device, stream, "thread_local")
         exits.push(functools.partial(self._end, session))
+        # Not sooner: what a capture allocates as it begins belongs to no op.
+        self._trace.label_next_unit()
         self._escapes = Escapes(stream, self._trace.add_foreign)
 
     def _own_generators(self) -> list[torch.Generator]:
@@ -327,11 +329,11 @@ class CudaRecording(Recording):
         if trace.fault is not None:
             plan.passes.append(f"launched as captured: {trace.fault}")
             return plan
-        if not (trace.can_trap or writable or self.inputs.written or self.hints.draws or self.has_unseen_writes()):
-            plan.early = storage_matcher(state)
         if len(copies) < len({private.storage_id(each) for each in outputs} & self.fresh):
-            # A borrowed result that comes back as an argument lies in the pool.
+            # A borrowed result that comes back as an argument lies in the pool, which any launch overwrites.
             plan.unbindable = self._part.segments()
+        elif not (trace.can_trap or writable or self.inputs.written or self.hints.draws or self.has_unseen_writes()):
+            plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, _random_lane(device)] if self.hints.draws else [self._lane]
         optimizer = Optimizer(executable.graph, trace, lanes, _library_memory(device).blocks())
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, writable)
@@ -353,6 +355,13 @@ class CudaRecording(Recording):
             launch(stream)
 
         return seeded_launch
+
+
+def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:
+    """Results are allocated on the current device, so that setting cannot wait for the guards."""
+    if test is None or torch.cuda.device_count() == 1:
+        return test
+    return lambda: private.current_device() == device and test()
 
 
 def _in_lane(lane: Lane, launch: Callable[[int], None]) -> Callable[[int], None]:

@@ -16,7 +16,7 @@ from graphreplay.passes.spans import Span
 from graphreplay.passes.trace import Unit
 
 # How many branches may run at once in each candidate. None leaves it to the dependencies.
-LANES: tuple[int | None, ...] = (None, 3)
+LANES: tuple[int | None, ...] = (None, 4)
 # A candidate must win by more than the timing's noise.
 MARGIN = 0.995
 _PROOF_LAUNCHES = 2

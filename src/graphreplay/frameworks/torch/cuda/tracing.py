@@ -42,15 +42,14 @@ class Trace:
         # Tells this capture's entries from those of earlier ones in a history that the user keeps.
         self._label = f"{_LABEL}{id(self)} "
         self._known_entries = len(private.history_entries(self._device))
-        self._label_next_unit()
 
-    def _label_next_unit(self) -> None:
+    def label_next_unit(self) -> None:
         if self.fault is None:
             private.label_allocations(f"{self._label}{len(self.units)}")
 
     def add_foreign(self, nodes: range) -> None:
         self.units.append(Unit("foreign code", nodes))
-        self._label_next_unit()
+        self.label_next_unit()
 
     def before(self, step: Step) -> None:
         if private.current_raw_stream(self._device) != self._stream:
@@ -76,7 +75,7 @@ class Trace:
             self._hold(
                 torch.empty(scratch, dtype=torch.uint8, device=torch.device("cuda", self._device)).untyped_storage()
             )
-        self._label_next_unit()
+        self.label_next_unit()
 
     def _hold(self, storage: Any) -> None:
         if storage.nbytes() <= LARGEST_HELD:

@@ -1,0 +1,100 @@
+"""Seeing a studied call through: it takes effect once, whichever way its capture fails."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.backend import Workspace
+from graphreplay.function.gate import Gate
+from graphreplay.function.plain import PlainCalls
+from graphreplay.function.report import Journal
+from graphreplay.function.signature import Call
+from graphreplay.function.study import Failure, Study, Unsettled
+from graphreplay.function.variants import Replay, Sighting
+from graphreplay.reasons import Refusal, reason_here
+
+_TRIES_AMONG_THREADS = 3
+
+
+@dataclass
+class Lesson:
+    """Starts with the gate closed, and opens it. `adopt` keeps a new graph and makes its first replay."""
+
+    study: Study
+    sighting: Sighting | None
+    workspace: Workspace
+    plain: PlainCalls
+    journal: Journal
+    gate: Gate
+    adopt: Callable[[Replay, Call], Any]
+
+    def run(self) -> Any:
+        study = self.study
+        try:
+            if self.sighting is None and (study.options.warmup > 0 or study.history.failures):
+                return self._watch()
+            return self._capture()
+        finally:
+            self.gate.open()
+            study.close()
+
+    def _watch(self) -> Any:
+        self.journal.eager_calls += 1
+        try:
+            return self.study.watch()
+        except Exception:
+            trouble = self.study.history.trouble
+            if trouble is not None and trouble.kind == "raises":
+                self.journal.note(trouble)
+            raise
+
+    def _capture(self) -> Any:
+        study, sighting, history = self.study, self.sighting, self.study.history
+        history.budget.spend()
+        if sighting is not None:
+            history.sightings.remove(sighting)
+        outcome: Replay | Failure | None = None
+        try:
+            if not self.plain.others_finish():
+                raise Unsettled
+            outcome = study.capture(self.workspace, sighting.lead if sighting else None)
+        except Refusal as refusal:
+            outcome = Failure(refusal.reason, certain=True)
+        except Unsettled:
+            history.trouble = reason_here("changing_state", "its state keeps changing while it is being captured")
+        if isinstance(outcome, Replay):
+            with self.gate.lock:
+                bound = outcome.bind(study.call)
+                if bound is not None:
+                    return self.adopt(outcome, bound)
+        elif outcome is not None:
+            history.trouble = outcome.reason
+            if not self._may_pass(outcome):
+                if sighting is not None:
+                    return self._refuse(sighting, outcome)
+                # There are no guards yet to say when this refusal applies.
+                self.plain.tell(outcome.reason)
+        history.failures += 1
+        return self._watch()
+
+    def _may_pass(self, failure: Failure) -> bool:
+        """Libraries set themselves up on a thread's first call, and other threads can break a capture."""
+        tries = self.study.history.failures + 1
+        disturbed = failure.certain and threading.active_count() > 1 and tries < _TRIES_AMONG_THREADS
+        return failure.reason.kind == "capture_failed" and (self.sighting is None or disturbed)
+
+    def _refuse(self, sighting: Sighting, failure: Failure) -> Any:
+        study, history = self.study, self.study.history
+        self.gate.open()
+        if failure.certain:
+            history.refuse(sighting, failure.reason)
+            self.plain.tell(failure.reason)
+            return self.plain.run(study.args, study.kwargs)
+        # Only a plain call that returns shows that the capture was to blame.
+        history.trouble = dataclasses.replace(failure.reason, kind="raises")
+        result = self.plain.run(study.args, study.kwargs)
+        history.refuse(sighting, failure.reason)
+        self.plain.tell(failure.reason)
+        return result

@@ -1,0 +1,54 @@
+"""Running the function as it is, and saying why."""
+
+import threading
+import time
+from typing import Any
+
+from graphreplay.function.gate import PATIENCE_SECONDS
+from graphreplay.function.report import Journal
+from graphreplay.function.variants import Function
+from graphreplay.reasons import Reason
+
+# After this many fallbacks in a row, more and more calls run plainly without a look at their arguments.
+_FALLBACKS_BEFORE_SKIPPING, _MOST_SKIPPED = 32, 63
+
+
+class PlainCalls:
+    """Reasons of the `expected` kinds go in the report with no warning."""
+
+    def __init__(self, function: Function, journal: Journal, expected: tuple[str, ...]) -> None:
+        self._function, self._journal, self._expected = function, journal, expected
+        self._threads: list[int] = []
+        self.fallbacks = self.skips = 0
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._journal.eager_calls += 1
+        thread = threading.get_ident()
+        self._threads.append(thread)
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            self._threads.remove(thread)
+
+    def tell(self, reason: Reason) -> None:
+        """Under `strict` this raises, unless the reason is expected."""
+        if reason.kind in self._expected:
+            self._journal.note(reason)
+        else:
+            self._journal.announce(reason)
+
+    def fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason) -> Any:
+        self.tell(reason)
+        if self.fallbacks >= _FALLBACKS_BEFORE_SKIPPING:
+            self.skips = min(self.fallbacks // 4, _MOST_SKIPPED)
+        self.fallbacks += 1 + self.skips
+        return self.run(args, kwargs)
+
+    def others_finish(self) -> bool:
+        """A plain call on another thread would see a capture's stand-ins, and PyTorch's captured generator."""
+        me, deadline = threading.get_ident(), time.monotonic() + PATIENCE_SECONDS
+        while any(thread != me for thread in self._threads.copy()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
