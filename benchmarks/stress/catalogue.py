@@ -24,5 +24,6 @@ CHECKS = {
     "argument_limits": Check("limits", "arguments"),
     "state_limit": Check("limits", "state"),
     "scaling": Check("scaling", "ten_times", timed=True),
+    "never_slower": Check("overhead", "losing_graph", timed=True),
     **{f"overhead_{kind}": Check("overhead", "fallback", (kind,), timed=True) for kind in FALLBACKS},
 }

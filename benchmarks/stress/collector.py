@@ -6,7 +6,7 @@ import weakref
 import torch
 
 import graphreplay as gr
-from benchmarks.stress.rig import CALLS_TO_CAPTURE, close, kinds
+from benchmarks.stress.rig import CALLS_TO_CAPTURE, close
 
 _NEVER = 1 << 30
 
@@ -69,9 +69,7 @@ def collection_during_capture(rig):
             fast = _trial(rig, trigger, with_torch_graph)
             replays = gr.report(fast).replays
             replayed[name] += replays > 1
-            # Nothing can stop an explicit collect() from freeing PyTorch's own graph, which may break the capture.
-            excused = name == "forced_foreign" and kinds(fast) == ["capture_failed"]
-            rig.require(replays > 1 or excused, f"{name}: no replays, {kinds(fast)}\n{gr.report(fast)}")
+            rig.require(replays > 1, f"{name}: {gr.report(fast)}")
     rig.record(
         "of {rounds} each, replayed: {automatic} with a collection due, {forced} with collect(), "
         "{forced_foreign} with collect() of a CUDAGraph",

@@ -89,7 +89,7 @@ def _fail_once(rig, model, failure, kind, draws):
     rig.require(close(*map(torch.stack, zip(*answers, strict=True))), f"{name}: a wrong answer")
     # An interrupted call may or may not have got as far as its write.
     rig.require(0 <= calls.item() - len(answers) <= interrupted, f"{name}: an effect did not happen exactly once")
-    rig.require(kind in kinds(fast) if kind else interrupted, f"{name}: expected {kind}, got {kinds(fast)}")
+    rig.require(kind in kinds(fast) if kind else interrupted, f"{name}: expected {kind}, got {gr.report(fast)}")
     rig.require(gc.isenabled() and sys.getprofile() is None, f"{name}: the collector or the profiler was left changed")
     rig.require(not (rig.on_gpu and torch.cuda.is_current_stream_capturing()), f"{name}: still capturing")
     rig.require(not rig.on_gpu or torch.cuda.current_stream() == torch.cuda.default_stream(), f"{name}: stream changed")

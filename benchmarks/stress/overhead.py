@@ -74,3 +74,18 @@ def fallback(rig, kind):
         eager_us=eager,
         **figures,
     )
+
+
+def losing_graph(rig):
+    """Too large to copy for so little work, and too ill-aligned to be bound. Rehearsal is never timed."""
+
+    def corner(x):
+        return x[:4] + 1
+
+    big, fast = rig.randn(rig.pick(1 << 28, 1 << 10) + 1)[1:], rig.graphed(corner)
+    for _ in range(16):
+        big[:4] = rig.randn(4)
+        rig.require(torch.equal(fast(big), corner(big)), "a wrong answer")
+    report = gr.report(fast)
+    rig.require(kinds(fast) == rig.pick(["slower"], []), f"unexpected reasons\n{report}")
+    rig.record("{outcome}", outcome=next((each.message for each in report.reasons), "it replays"))

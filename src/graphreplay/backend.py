@@ -66,6 +66,7 @@ class Program(Protocol):
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None
     kernel_seconds: float  # from a trial launch, or 0 if there was none
+    unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
 
     def copied_bytes(self, arrays: Sequence[Any]) -> int:
         """About how much a run on these inputs copies that a plain call would not."""
@@ -117,8 +118,8 @@ class Arrays(Protocol):
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
         """Whether this code only compiles, or chooses among compiled versions."""
 
-    def source_of(self, code: CodeType) -> tuple[CodeType, set[str]] | None:
-        """For code that a compiler rewrote: the original, and the names of all the state that it baked in."""
+    def source_of(self, code: CodeType) -> tuple[CodeType, set[str], set[str]] | None:
+        """For code that a compiler rewrote: the original, the names of all state baked in, and which are globals."""
 
     def keep_uncompiled(self, code: CodeType) -> None:
         """Our own code may be called from within compiled code, where the compiler would take it for the user's."""
@@ -169,8 +170,8 @@ class Backend(Protocol):
     def ambient(self) -> tuple[Hashable, ...]:
         """The global and per-thread settings that decide which kernels run."""
 
-    def ambient_matcher(self) -> Callable[[], bool]:
-        """A quick test that the ambient settings are as they are now."""
+    def ambient_matcher(self, unused: frozenset[str], /) -> Callable[[], bool]:
+        """A quick test that the other ambient settings are as they are now."""
 
     def obstacle(self) -> Reason | None:
         """Why nothing can be captured under the present ambient settings."""

@@ -6,6 +6,7 @@ from torch import nn
 
 import graphreplay as gr
 from graphreplay.frameworks.torch.cuda import rebinding
+from graphreplay.function import probation
 from graphreplay.function.wrapper import engine_of
 
 pytestmark = pytest.mark.gpu
@@ -87,7 +88,7 @@ def test_an_unaligned_input_is_copied():
         start = next(offsets)
         return (sample(2048)[start : start + 1024],)
 
-    assert "1 of 1 inputs" in compare(lambda x: x.mul_(2).clone() + 1, make)["rebound"]
+    assert "1 of 1 inputs" in compare(lambda x: x.mul_(2) + 1, make)["rebound"]
 
 
 def test_many_inputs_are_copied_together():
@@ -159,19 +160,17 @@ def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
 
 
 def test_a_graph_that_loses_to_the_plain_call_is_not_used(monkeypatch):
-    monkeypatch.undo()
-
-    def corner(x):
-        return x[:4] + 1
-
-    # Too large to copy for so little work, and too ill-aligned to be bound.
-    big = sample((1 << 30) + 1)[1:]
-    fast, strict = gr.graphed(corner), gr.graphed(corner, strict=True)
+    monkeypatch.setattr(probation, "_loses", lambda graphed, plain: True)
+    fast, strict = gr.graphed(branches), gr.graphed(branches, strict=True)
     with pytest.warns(gr.FallbackWarning, match="a replay takes"):
         for _ in range(14):
-            big[:4] = sample(4)
-            assert torch.equal(fast(big), corner(big))
-            assert torch.equal(strict(big), corner(big))
+            x = sample()
+            assert torch.equal(fast(x), branches(x))
+            assert torch.equal(strict(x), branches(x))
     report = gr.report(fast)
     assert ([reason.kind for reason in report.reasons], report.replays, report.graphs) == (["slower"], 5, [])
     assert gr.report(strict).replays == 12
+
+
+def test_a_buffer_that_a_copy_node_uses_is_not_rebound():
+    assert compare(lambda x: x.clone().sin())["rebound"] == "0 of 1 inputs, 1 of 1 results"

@@ -152,6 +152,7 @@ def test_streams_and_devices():
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         assert private.current_raw_stream(private.current_device()) == stream.cuda_stream
+        assert private.current_raw_stream(private.CURRENT_DEVICE) == stream.cuda_stream
         assert not private.is_capturing()
     made = private.quick_empty_strided(torch.device("cuda", 0))((2, 3), (1, 2), torch.int8)
     assert (made.shape, made.stride(), made.dtype, made.is_cuda) == ((2, 3), (1, 2), torch.int8, True)

@@ -1,7 +1,6 @@
 """A node's parameters as 64-bit words that can be edited and handed back."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,25 +33,8 @@ class Parameters:
         self._refresh()
         call(f"cuGraph{self._kind}NodeSetParams", self._node, self._struct)
 
-    def setter(self, executable: int) -> Callable[[], None]:
-        """A function that gives the present words to an executable. Launches already queued keep theirs."""
-        driver, name = bindings(), f"cuGraphExec{self._kind}NodeSetParams"
-        context = () if self._kind == "Kernel" else (call("cuCtxGetCurrent"),)
-        set_parameters = functools.partial(
-            getattr(driver, name), driver.CUgraphExec(executable), self._node, self._struct, *context
-        )
 
-        def apply() -> None:
-            if context:
-                self._refresh()
-            (status,) = set_parameters()
-            if status:
-                raise DriverError(name, status)
-
-        return apply
-
-
-class _Kernel(Parameters):
+class Kernel(Parameters):
     _kind = "Kernel"
 
     def __init__(self, node: Any) -> None:
@@ -87,6 +69,18 @@ class _Kernel(Parameters):
             addresses.append(address)
             address += _WORD * length
         return addresses
+
+    def setter(self, executable: int) -> Callable[[], None]:
+        """A function that gives the present words to an executable. Launches already queued keep theirs."""
+        driver = bindings()
+        set_parameters, handle = driver.cuGraphExecKernelNodeSetParams, driver.CUgraphExec(executable)
+
+        def apply() -> None:
+            (status,) = set_parameters(handle, self._node, self._struct)
+            if status:
+                raise DriverError("cuGraphExecKernelNodeSetParams", status)
+
+        return apply
 
 
 def _parameter_sizes(function: Any) -> list[int]:
@@ -123,7 +117,7 @@ def parameters_of(node: Any) -> Parameters | None:
     kind = kind_of(node)
     try:
         if kind == "kernel":
-            return _Kernel(node)
+            return Kernel(node)
         if kind == "memcpy":
             return _Fields(node, "Memcpy", ("srcDevice", "dstDevice"))
         if kind == "memset":

@@ -45,7 +45,8 @@ def shortcut_for(
         return None
     positions = [index for index in range(len(values)) if index not in dict(constants)]
     count, arrays_match = len(values), backend.arrays.matcher(call.arrays)
-    ambient_matches, is_capturing, lock = backend.ambient_matcher(), backend.is_capturing, gate.lock
+    ambient_matches = backend.ambient_matcher(graph.program.unused_settings)
+    is_capturing, lock = backend.is_capturing, gate.lock
     guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
     hold, early, accepts = guards.hold, program.early, program.accepts if program.picky else None
     tally, single = graph.tally, graph.returns_one_array

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from graphreplay.driver import graphs, nodes
-from graphreplay.driver.parameters import Parameters, parameters_of
+from graphreplay.driver.parameters import Kernel, Parameters, parameters_of
 
 Edge = tuple[int, int]
 
@@ -43,6 +43,9 @@ class Draft:
         parameters = self.parameters(node)
         return None if parameters is None else parameters.words
 
+    def is_kernel(self, node: int) -> bool:
+        return isinstance(self.parameters(node), Kernel)
+
     def prioritize(self, chosen: Iterable[int]) -> None:
         nodes.raise_priority([self.nodes[node] for node in chosen if nodes.kind_of(self.nodes[node]) == "kernel"])
         self._prioritized = True
@@ -52,9 +55,9 @@ class Draft:
         self.launch = graphs.launcher(self._executable)
 
     def editor(self, node: int) -> tuple[memoryview, Callable[[], None]]:
-        """The words of a node, and a function that gives them to the executable."""
+        """The words of a kernel, and a function that gives them to the executable."""
         parameters = self.parameters(node)
-        assert parameters is not None
+        assert isinstance(parameters, Kernel)
         return parameters.words, parameters.setter(self._executable)
 
     def close(self) -> None:

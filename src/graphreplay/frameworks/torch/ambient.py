@@ -44,15 +44,15 @@ class Ambient:
         values[self._priority] = tuple(values[self._priority])
         return tuple(values)
 
-    def matcher(self) -> Callable[[], bool]:
-        """A quicker test than `read` that the settings are as they are now."""
+    def matcher(self, unused: frozenset[str] = frozenset()) -> Callable[[], bool]:
+        """A quicker test than `read` that the settings, but for the unused ones, are as they are now."""
         quicker = private.QUICKER_READERS | (
             {} if private.function_mode_count() else {"default device": private.function_mode_count}
         )
         readers = [
             quicker.get(name, read)
             for name, read in zip(self.names, self._readers, strict=True)
-            if name not in private.IN_GLOBAL_STATE
+            if name not in private.IN_GLOBAL_STATE and name not in unused
         ]
         readers.append(private.global_state_matcher())
         call = operator.call

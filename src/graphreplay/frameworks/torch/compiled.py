@@ -21,8 +21,8 @@ def is_compiler(code: CodeType, module: dict[str, Any]) -> bool:
     return is_dynamo_guard or str(module.get("__name__")).startswith(_COMPILERS)
 
 
-def source_of(code: CodeType) -> tuple[CodeType, set[str]] | None:
-    """For rewritten code: the original, and every name in the conditions that the compiler put on it."""
+def source_of(code: CodeType) -> tuple[CodeType, set[str], set[str]] | None:
+    """For rewritten code: the original, and the names and the globals in the compiler's conditions on it."""
     if "torch._dynamo.utils" not in sys.modules:
         return None
     found = private.compiled_guards(code)
@@ -30,7 +30,8 @@ def source_of(code: CodeType) -> tuple[CodeType, set[str]] | None:
         return None
     original, guards = found
     conditions = "\n".join(line.partition("  #")[0] for line in guards.splitlines())
-    return original, set(re.findall(r"(?:\.|\['|'|\[\")([^\W\d]\w*)", conditions))
+    names = re.findall(r"(?:\.|\['|'|\[\")([^\W\d]\w*)", conditions)
+    return original, set(names), set(re.findall(r"\bG\['(\w+)'\]", conditions))
 
 
 def constants_of(module: dict[str, Any]) -> list[torch.Tensor]:

@@ -46,6 +46,7 @@ class Op:
     is_foreign: bool
     is_simple: bool  # it calls no library that keeps a workspace
     is_understood: bool
+    is_dense_math: bool  # no setting for convolutions, recurrent layers or attention leads to it, or changes it
     can_trap: bool
     is_seeded: bool
     reads_on_host: bool
@@ -101,6 +102,7 @@ def op_of(overload: Any, device_type: str) -> Op:
     hidden_read = not _HIDDEN_HOST_READS.isdisjoint((name, f"{name}.{schema.overload_name}"))
     family = name.removesuffix("_")
     safe = overload.namespace == "aten" and (Tag.pointwise in tags or bool(_NEVER_TRAP.fullmatch(family)))
+    simple = Tag.pointwise in tags or overload.is_view
     return Op(
         name=name,
         argument_names=names,
@@ -110,7 +112,8 @@ def op_of(overload: Any, device_type: str) -> Op:
         is_composite=private.has_kernel(overload, "CompositeImplicitAutograd")
         and not any(private.has_kernel(overload, key) for key in own_kernels),
         is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler"),
-        is_simple=Tag.pointwise in tags or overload.is_view,
+        is_simple=simple,
+        is_dense_math=simple or (overload.namespace == "aten" and name in ("mm", "addmm", "_unsafe_view")),
         is_understood=safe or (overload.namespace == "aten" and bool(_MAY_TRAP.fullmatch(family))),
         can_trap=not safe,
         is_seeded=Tag.nondeterministic_seeded in tags,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -149,6 +150,7 @@ KERNEL_SETTINGS: dict[str, tuple[Any, Any]] = {
     "attention priority": _pair("sdp_priority_order"),
     "reduced-precision math attention": _pair("math_sdp_allow_fp16_bf16_reduction"),
 }
+LAYER_SETTINGS = frozenset(name for name in KERNEL_SETTINGS if re.search("cuDNN|convolution|RNN|attention", name))
 CPU_KERNEL_SETTINGS = {
     "oneDNN enabled": _pair("mkldnn_enabled"),
     "float32 oneDNN matmul precision": _precision("mkldnn", "matmul"),
@@ -167,6 +169,7 @@ def global_state_matcher() -> Callable[[], bool]:
     return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]
 
 
+CURRENT_DEVICE = -1
 # These exist only in CUDA builds.
 current_raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", None)  # type: ignore[assignment]
@@ -184,6 +187,11 @@ def end_allocating_from(device: int, pool: Any) -> None:
 
 def release_pool(device: int, pool: Any) -> None:
     _C._cuda_releasePool(device, pool)
+
+
+def forget_pinned_pools() -> None:
+    """PyTorch's own capture makes a pool of pinned memory too, whose records go only with that whole cache."""
+    _C._host_emptyCache()
 
 
 def report_capturing_when(condition: Callable[[], bool]) -> None:

@@ -49,13 +49,14 @@ class Plan:
     units: Sequence[Unit] = ()
     copied_results: dict[Maker, int] = field(default_factory=dict)  # the bytes that each such maker copies
     kernel_seconds: float = 0.0
+    unused_settings: frozenset[str] = frozenset()
 
 
 class Program:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan = plan
         self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
-        self.kernel_seconds = plan.kernel_seconds
+        self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
         self._inputs = inputs

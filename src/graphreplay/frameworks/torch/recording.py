@@ -267,6 +267,8 @@ class Recording(Tracer):
             self.kept.append(folding.used)
         plan.makers, copies = plan_outputs(outputs, lasting, self.inputs, self.fresh, plan.copy)
         plan.output_count = len(outputs)
+        if self.only_dense_math and not (self.uses_foreign_code or unseen):
+            plan.unused_settings = private.LAYER_SETTINGS
         sizes = {private.storage_id(each): each.nbytes for each in outputs}
         plan.copied_results = {maker: sizes[storage] for storage, maker in copies.items()}
         plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]

@@ -1,5 +1,6 @@
 """Following a plain call's ops, to learn what a capture of it must prepare for."""
 
+import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -17,6 +18,8 @@ from graphreplay.reasons import Reason, reason_here
 _GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_offset", "get_offset"}
 # These launch on the current stream, and take addresses also to look at their alignment.
 _TRUSTED_PACKAGES = ("torch", "triton", "transformers")
+# These read settings, choose their ops by them, or enter compiled code, which may have done either.
+_CONSULTS_SETTINGS = re.compile("cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
 
 
 class Step(NamedTuple):
@@ -49,6 +52,8 @@ class Tracer:
         self.uses_libraries = False
         self.uses_foreign_code = False
         self.can_fold = True
+        self.collects = False
+        self.only_dense_math = True
 
     def __enter__(self) -> object:
         # Made here and dropped on exit, since it refers back to this tracer.
@@ -73,6 +78,8 @@ class Tracer:
 
     def before_builtin(self, builtin: Any) -> None:
         owner, name = builtin.__self__, builtin.__name__
+        if self.only_dense_math and _CONSULTS_SETTINGS.search(name):
+            self.only_dense_math = False
         if issubclass(type(owner), torch.Tensor):
             self.before_method(owner, name)
         elif name == "run_backward":
@@ -131,6 +138,7 @@ class Tracer:
 
     def _note(self, step: Step) -> None:
         op = step.op
+        self.only_dense_math &= op.is_dense_math
         self.uses_libraries |= not op.is_simple
         self.uses_foreign_code |= op.is_foreign
         if not op.changes_metadata:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphreplay.backend import Words
+from graphreplay.function.state.places import Members
 from graphreplay.function.state.watches import Change, Contents, Variables, Watch
 from graphreplay.memory_words import indices_of, memory
 
@@ -148,7 +149,9 @@ def _is_exact(watch: Watch) -> bool:
     if not isinstance(watch, Contents) or watch.versioned:
         return True
     current, expected = watch.place.read(), watch.expected
-    return all(map(operator.is_, current.values(), expected.values())) and all(map(operator.is_, current, expected))
+    if isinstance(watch.place, Members):
+        return all(map(operator.is_, current, expected))
+    return all(map(operator.is_, current.values(), expected.values()))
 
 
 def _stages_of(located: dict[Watch, Words]) -> list[_Stage]:

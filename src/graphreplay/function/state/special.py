@@ -1,6 +1,7 @@
 """Objects that are more than their items and attributes: how each kind is followed, guarded or refused."""
 
 import builtins
+import contextlib
 import contextvars
 import functools
 import gc
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from graphreplay.function.state.walk import Walk
 
 _LRU_CACHE: Any = type(functools.cache(len))
+_CONTEXT_MANAGER = type(contextlib.contextmanager(lambda: iter(()))())
 # Extension types that only lead to other objects, for good.
 _LINKS: tuple[type, ...] = (
     *(functools.partial, property, staticmethod, classmethod, slice, super, frozenset, types.MappingProxyType),
@@ -60,8 +62,11 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         return False
     elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
-    elif any(value is each for each in (sys.modules, sys.stdout, sys.stderr, sys.stdin, os.environ)):
+    elif any(value is each for each in (sys.modules, sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
         pass  # The observer sees what is done with these.
+    elif issubclass(cls, _CONTEXT_MANAGER):
+        # As a decorator it makes a new generator for each call, and never starts its own.
+        walk.push(tuple(vars(value).get(name) for name in ("func", "args", "kwds")), path, inside)
     elif issubclass(cls, logging.Logger):
         # Setting any level clears this cache, and a logger that then writes is seen to do so.
         cache = vars(value).get("_cache", {})

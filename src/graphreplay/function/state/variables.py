@@ -70,10 +70,12 @@ class Globals:
             return []
         # A user's module may yet gain a variable that the code asks for.
         wanted = names if origin is Origin.USER else names & variables.keys()
+        # A library's lazy module keeps long private lists of what it could import.
+        private = "_" if origin is not Origin.USER and type(module) is not ModuleType else "__"
         found = [
             self._add_variable(variables, name, module.__name__, origin is not Origin.USER)
             for name in list(wanted)
-            if not name.startswith("__")
+            if not name.startswith(private)
         ]
         return [each for each in found if is_module(each)]
 

@@ -109,10 +109,10 @@ class Walk:
             self._add_closure(*edge)
         self._drain()
 
-    def _enter_compiled(self, original: CodeType, names: set[str], module: dict[str, Any]) -> None:
+    def _enter_compiled(self, original: CodeType, names: set[str], variables: set[str], module: dict[str, Any]) -> None:
         """The functions that a compiler inlined no longer run, but the state that they read still counts."""
         self.enter(original, module)
-        self.globals.add_code(CodeFacts(names=names, globals=names & module.keys()), module, False)
+        self.globals.add_code(CodeFacts(names=names, globals=variables), module, False)
         self.name(names)
         if not names.isdisjoint({"__closure__", "__defaults__", "__kwdefaults__", "__code__"}):
             self._inlines = True

@@ -48,7 +48,8 @@ class CudaBackend(TorchBackend):
         if not _thread.has_context:
             devices.ensure_context(private.current_device())
             _thread.has_context = True
-        return private.is_capturing()
+        # The default stream cannot be captured, and asking costs more than this test.
+        return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()
 
     def synchronize(self) -> None:
         torch.cuda.current_stream().synchronize()

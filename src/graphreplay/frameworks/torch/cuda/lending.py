@@ -80,7 +80,9 @@ class PrivateMemory:
         device, pool, anchors = self._device, self.id, self._anchors
 
         def teardown() -> None:
-            anchors.clear()
+            if anchors:
+                anchors.clear()
+                private.forget_pinned_pools()
             private.release_pool(device, pool)
             # The allocator never reuses a released pool's memory, and has no call to free just that.
             if torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_snapshot(pool):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.bench import Bench, identical
 from graphreplay.frameworks.torch.cuda.tracing import Trace
@@ -17,7 +16,7 @@ from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_bi
 from graphreplay.frameworks.torch.program import Plan, Program
 from graphreplay.graph.binding import Binding
 from graphreplay.graph.draft import Draft
-from graphreplay.passes.sites import Site, find_sites, first_user
+from graphreplay.passes.sites import find_sites, first_user
 from graphreplay.passes.spans import Span
 
 # Setting one node's parameters takes about a third of a small copy's time, or that of copying this much.
@@ -36,7 +35,7 @@ class Rebinding:
         """A plan with bindings, or why everything is still copied."""
         inputs, outputs = self._inputs(), self._outputs()
         if not inputs and not outputs:
-            return "no buffer's uses could all be found"
+            return "no buffer is used only by a few kernels whose parameters name it"
         choices = [(inputs, outputs)] + [(inputs, {}), ({}, outputs)] * bool(inputs and outputs)
         for chosen_inputs, chosen_outputs in choices:
             plan = self._with(chosen_inputs, chosen_outputs)
@@ -51,19 +50,15 @@ class Rebinding:
         return "its results differed in a trial"
 
     def _binding(self, span: Span, first: int) -> Binding | None:
-        sites: list[Site] | None = find_sites(self._trace.units[first:], self._draft.words, span)
-        if (
-            sites is None
-            or len({site.node for site in sites}) > _NODES_PER_COPY + (span[1] - span[0]) // _BYTES_PER_NODE
-        ):
+        sites = find_sites(self._trace.units[first:], self._draft.words, span)
+        if sites is None:
             return None
-        binding = Binding(self._draft, span[0], sites)
-        try:
-            binding.move(binding.home)
-        except DriverError:
-            # Such as a copy of more than one dimension.
+        users = {site.node for site in sites}
+        # A copy or a fill refers to its operands' allocations, which the caller is free to give back to the driver.
+        if not all(map(self._draft.is_kernel, users)):
             return None
-        return binding
+        is_cheap = len(users) <= _NODES_PER_COPY + (span[1] - span[0]) // _BYTES_PER_NODE
+        return Binding(self._draft, span[0], sites) if is_cheap else None
 
     def _inputs(self) -> dict[int, Binding]:
         inputs = self._bench.inputs

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -80,6 +81,9 @@ class CudaRecording(Recording):
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         lane, hints, device = self._lane, self.hints, self._lane.device
+        if hints.collects:
+            # Freeing someone else's graph would break the capture, so leave the body's collection none to find.
+            gc.collect()
         if not _turn.acquire(timeout=_TURN_SECONDS):
             self.refuse("capture_failed", "another thread's capture did not end")
         exits.callback(_turn.release)
@@ -185,6 +189,9 @@ class CudaRecording(Recording):
             name in _STREAM_WAITS and isinstance(builtin.__self__, torch.Stream | torch.Event | torch.cuda.Event)
         ):
             self.refuse("host_read", f"it waits for the device with {name.rpartition('_')[2]}()")
+        if builtin is gc.collect and not self.hints.collects:
+            self.hints.collects = True
+            raise Retry(self.hints)
         super().before_builtin(builtin)
         if is_extension_function(builtin):
             self.expect_foreign_code()
@@ -294,13 +301,16 @@ class CudaRecording(Recording):
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         text = str(error).lower()
+        # Where NVML is not available, the allocator fails while it words its out-of-memory error.
+        if isinstance(error, torch.OutOfMemoryError) or ("nvml_success" in text and "allocator" in text):
+            return super().explain(torch.OutOfMemoryError())
         if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
             return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
         if "unjoined" in text:
             return "other_stream", "it leaves work on another stream that the current one never waits for"
         if "captur" in text and ("cuda" in text or "stream" in text):
             return "capture_failed", "CUDA cannot capture what it does: {}"
-        return super().explain(error)
+        return None
 
     def has_unseen_writes(self) -> bool:
         return self._escapes.foreign_nodes > 0
