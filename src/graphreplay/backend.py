@@ -1,7 +1,7 @@
 """What the decorator asks of a backend. Arrays are opaque to the decorator."""
 
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
 from graphreplay.reasons import Reason
@@ -38,6 +38,11 @@ class Tracer(Protocol):
 
     def after_builtin(self, builtin: Any) -> None: ...
 
+    def before_compiled(self, written: Sequence[Any]) -> None:
+        """Until `after_compiled`, kernels come from a compiler. Of older memory they write only these arrays."""
+
+    def after_compiled(self) -> None: ...
+
     def expect_foreign_code(self) -> None:
         """The body can reach code that launches kernels by itself."""
 
@@ -65,7 +70,8 @@ class Program(Protocol):
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None
-    kernel_seconds: float  # from a trial launch, or 0 if there was none
+    # From a trial launch, or 0 if there was none. None if the graph must be used even if it is slower.
+    kernel_seconds: float | None
     unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
 
     def copied_bytes(self, arrays: Sequence[Any]) -> int:
@@ -120,6 +126,9 @@ class Arrays(Protocol):
 
     def source_of(self, code: CodeType) -> tuple[CodeType, set[str], set[str]] | None:
         """For code that a compiler rewrote: the original, the names of all state baked in, and which are globals."""
+
+    def written_by_compiled(self, frame: FrameType) -> Sequence[Any] | None:
+        """If this frame is about to run a compiler's kernels: the arguments that those write."""
 
     def keep_uncompiled(self, code: CodeType) -> None:
         """Our own code may be called from within compiled code, where the compiler would take it for the user's."""

@@ -12,8 +12,11 @@ FIXES = {
     "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
     "unsupported": 'Use a CUDA build of PyTorch on an NVIDIA GPU, or backend="rehearsal" to try the code without one.',
     "no_gpu_work": "Move the tensors and the model to the GPU, or remove the decorator.",
-    "gradients": "Call it under torch.no_grad() or torch.inference_mode(), or freeze the parameters.",
-    "host_read": "Keep the value on the device (torch.where replaces a branch), or read it after the call.",
+    "gradients": "Call it under torch.no_grad() or freeze the parameters, and take gradients outside it.",
+    "host_read": (
+        "Keep the value on the device (torch.where replaces a branch, and a 1-element tensor a 0-d index), "
+        "or read it after the call."
+    ),
     "dynamic_shape": "Keep the shape fixed and mask the values, for instance with torch.where.",
     "cpu_tensor": "Move that tensor to the GPU before the call, and move results back after it.",
     "several_devices": "Graph the work of each device in a function of its own.",
@@ -33,7 +36,7 @@ FIXES = {
     "ambient": "Change or leave that setting outside the graphed function.",
     "result": "Return and store tensors, plain values, containers and plain Python objects.",
     "changing_state": "Keep a changing number in a device tensor updated in place; count and log outside the function.",
-    "changing_signature": "Pad shapes to a few sizes, pass changing numbers as tensors, and reuse objects.",
+    "changing_signature": "Pad shapes to a few sizes, pass changing numbers and arrays as tensors, and reuse objects.",
     "too_many_graphs": "Raise max_graphs, or pad shapes to fewer sizes.",
     "limit": "Give the function only the objects that it needs.",
     "profiler": "Let the function capture before the profiler starts.",
@@ -124,7 +127,7 @@ def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reas
     blamed = next((place for place in users if place[0] != GENERATED), users[0] if users else None)
     if blamed is None:
         blamed = outside[0] if outside else ("<unknown>", 0)
-    elif blamed is not outside[0]:
+    elif blamed is not outside[0] and "(inside " not in message:
         message += f" (inside {outside[0][0].rpartition('-packages' + os.sep)[2]}:{outside[0][1]})"
     reason = reason_at(kind, message, *blamed)
     cure = (

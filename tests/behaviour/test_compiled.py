@@ -1,7 +1,9 @@
 """On top of torch.compile, whose rewritten code hides the Python that reads state."""
 
+import numpy as np
 import pytest
 import torch
+from helpers import network
 from torch import nn
 
 import graphreplay as gr
@@ -65,6 +67,37 @@ def test_a_compiled_stock_module_is_guarded(device, graphed):
     assert gr.report(fast).replays >= 6
 
 
+def test_shapes_that_the_compiler_makes_dynamic(device, graphed):
+    model = network(device)
+    fast = graphed(torch.compile(model, backend="aot_eager", dynamic=True), strict=True)
+    after = graphed(torch.sin, strict=True)
+    for rows in [2] * 6 + [3] * 6:
+        x = torch.randn(rows, 4, device=device)
+        torch.testing.assert_close(after(fast(x)), model(x).sin())
+    assert gr.report(fast).captures == gr.report(after).captures == 2
+
+
+def test_a_module_compiled_in_place(device, graphed):
+    model, _ = make_model(device)
+    model.compile(backend="aot_eager", dynamic=False)
+    fast = graphed(model, strict=True)
+    for _ in range(8):
+        x = torch.randn(3, 4, device=device)
+        torch.testing.assert_close(fast(x), model.forward(x))
+    assert gr.report(fast).replays >= 5
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+def test_a_numpy_constant_leaves_no_mode_behind(device, graphed):
+    scale = np.sqrt(2.0)
+    fast = graphed(torch.compile(lambda x: x * scale, backend="aot_eager"))
+    for _ in range(6):
+        x = torch.randn(3, device=device)
+        torch.testing.assert_close(fast(x), x * scale)
+    assert not torch.overrides.has_torch_function((x,))
+    assert "host_random" not in [reason.kind for reason in gr.report(fast).reasons]
+
+
 def test_a_wrapper_inside_compiled_code_is_compiled_away(device, graphed):
     layer = nn.Tanh()
     inner, module = graphed(scaled), graphed(layer)
@@ -87,3 +120,22 @@ def test_the_fused_kernels_are_captured():
     (graph,) = gr.report(fast).graphs
     assert graph.nodes <= 3 < gr.report(unfused).graphs[0].nodes
     assert graph.replays >= 13
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_writes_of_fused_kernels_happen_once(mode):
+    @torch.compile
+    def step(x):
+        total.add_(x.mul_(2).sum(0))
+        return total.sin()
+
+    with mode():
+        total, want, fast = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda"), gr.graphed(step, strict=True)
+        for _ in range(8):
+            x = torch.randn(3, 4, device="cuda")
+            doubled = x * 2
+            want += doubled.sum(0)
+            torch.testing.assert_close((fast(x), x, total), (want.sin(), doubled, want))
+    (graph,) = gr.report(fast).graphs
+    assert graph.replays >= 5 and any("rebound" in note for note in graph.passes)

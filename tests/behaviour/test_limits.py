@@ -7,6 +7,7 @@ import pytest
 from helpers import CALLS, assert_same, counts, falls_back, kinds
 
 import graphreplay as gr
+from graphreplay.function import study
 
 
 def nested(depth):
@@ -126,3 +127,15 @@ def test_state_that_keeps_changing_stops_being_captured_until_it_settles(graphed
         replays = counts(step)[1]
         assert_same(step(x), x * schedule.rate)
     assert counts(step)[1] == replays + 1
+
+
+def test_captures_that_never_fit_are_given_up(pair, monkeypatch):
+    attempts = []
+
+    def capture(*args):
+        attempts.append(args)
+        raise study.Unsettled
+
+    monkeypatch.setattr(study.Study, "capture", capture)
+    pair(lambda x: x + 1).falls_back("changing_state", calls=100, blamed=False)
+    assert len(attempts) < 12

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.frameworks.torch.cuda import rebinding
+from graphreplay.frameworks.torch.cuda import bench, rebinding
 from graphreplay.function import probation
 from graphreplay.function.wrapper import engine_of
 
@@ -174,3 +174,40 @@ def test_a_graph_that_loses_to_the_plain_call_is_not_used(monkeypatch):
 
 def test_a_buffer_that_a_copy_node_uses_is_not_rebound():
     assert compare(lambda x: x.clone().sin())["rebound"] == "0 of 1 inputs, 1 of 1 results"
+
+
+def test_a_missed_address_is_caught_where_the_result_would_hide_it(monkeypatch):
+    find_sites = rebinding.find_sites
+    monkeypatch.setattr(rebinding, "find_sites", lambda *args: find_sites(*args)[1:])
+    assert compare(lambda x: x.sin() + x.cos() < 5)["not rebound"] == "its results differed in a trial"
+
+
+def test_an_argmax_is_rebound():
+    assert compare(lambda x: x.sin().argmax(1))["rebound"] == "1 of 1 inputs, 1 of 1 results"
+
+
+def test_trials_touch_only_the_part_of_a_tensor_that_the_graph_writes(monkeypatch):
+    rows, restore, restores = torch.zeros(2, 64, device="cuda"), bench.Bench.restore, []
+
+    def restore_beside_another_writer(self):
+        restores.append(rows[1].add_(1))
+        restore(self)
+
+    monkeypatch.setattr(bench.Bench, "restore", restore_beside_another_writer)
+    fast = gr.graphed(lambda x: branches(x) + rows[0].add_(1), strict=True)
+    for _ in range(6):
+        fast(sample())
+    assert restores and rows[:, 0].tolist() == [6, len(restores)]
+
+
+def test_a_borrowed_result_that_starts_as_a_constant_can_be_the_next_argument():
+    def step(x):
+        total = torch.zeros(16, 64, device="cuda")
+        return total.add_(x.sin() + 0 * torch.rand_like(x) + 1)
+
+    fast, x = gr.graphed(step, outputs="borrowed", strict=True), sample()
+    for _ in range(6):
+        want = step(x)
+        x = fast(x)
+        assert torch.equal(x, want)
+    assert gr.report(fast).replays == 4

@@ -171,3 +171,11 @@ def test_the_allocators_history_and_pools():
     assert private.bytes_freed(0) >= freed + 100
     assert [each["address"] for each in torch.cuda.memory_snapshot(pool)] == [address]
     private.release_pool(0, pool)
+
+
+def test_inductor_says_what_its_kernels_write():
+    from torch._inductor.output_code import CompiledFxGraph
+
+    assert CompiledFxGraph.__call__.__qualname__ == private.INDUCTOR_ENTRY
+    assert CompiledFxGraph.__call__.__code__.co_varnames[:2] == ("self", "inputs")
+    assert "mutated_input_idxs" in CompiledFxGraph.__annotations__

@@ -52,10 +52,9 @@ class Changes:
         for change in self.own:
             if change.watch.refusal_kind:
                 return blame(change.watch.refusal_kind, f"during the call {change}", change.path, self._walk.codes)
-        if "seed" in self._walk.reach.names and any(
-            each.refusal_kind == "host_random" for each in self._walk.unguarded
-        ):
-            return blame("host_random", "it seeds a host generator", ("", "", "seed"), self._walk.codes)
+        seeders = self._walk.reach.names & {"seed", "setstate", "set_state"}
+        if seeders and any(each.refusal_kind == "host_random" for each in self._walk.unguarded):
+            return blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
         return None
 
     def undo(self) -> None:

@@ -194,9 +194,10 @@ class Engine:
         if history.obstacle is not None:
             return history.obstacle
         sighting = history.matching_sighting()
+        is_new_work = sighting is None or (sighting.refusal is None and history.failures > 0)
+        if is_new_work and not history.budget.allows(history.replays, journal.eager_calls):
+            return history.trouble
         if sighting is None:
-            if not history.budget.allows(history.replays, journal.eager_calls):
-                return history.trouble
             if not self._budget.allows(journal.replays, journal.eager_calls):
                 return self._novelty.crowding(self.table.is_full(), self._facts, key)
             if history.learn_from_miss():
@@ -224,7 +225,8 @@ class Engine:
         history.graphs = [graph, *history.graphs]
         if settled:
             history.settled()
-        if graph.program.kernel_seconds and not self.options.strict:
+            history.failures = 0
+        if graph.program.kernel_seconds is not None and not self.options.strict:
             guard_seconds = self._guard_seconds(study, graph)
             if could_lose(graph.program, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)

@@ -16,6 +16,7 @@ from graphreplay.function.variants import Replay, Sighting
 from graphreplay.reasons import Refusal, reason_here
 
 _TRIES_AMONG_THREADS = 3
+_UNSETTLED = "its state changes while it is being captured, or shares memory with an argument that it may write"
 
 
 @dataclass
@@ -63,13 +64,15 @@ class Lesson:
         except Refusal as refusal:
             outcome = Failure(refusal.reason, certain=True)
         except Unsettled:
-            history.trouble = reason_here("changing_state", "its state keeps changing while it is being captured")
+            pass
         if isinstance(outcome, Replay):
             with self.gate.lock:
                 bound = outcome.bind(study.call)
                 if bound is not None:
                     return self.adopt(outcome, bound)
-        elif outcome is not None:
+        if not isinstance(outcome, Failure):
+            history.trouble = reason_here("changing_state", _UNSETTLED)
+        else:
             history.trouble = outcome.reason
             if not self._may_pass(outcome):
                 if sighting is not None:

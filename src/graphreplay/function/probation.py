@@ -20,8 +20,9 @@ def _loses(graphed: float, plain: float) -> bool:
 def could_lose(program: Program, arrays: Sequence[Any], guard_seconds: float) -> bool:
     """A graph can lose only through its copies and its guards. Most have too little of both, and are not timed."""
     copy_seconds = program.copied_bytes(arrays) / _COPIED_BYTES_PER_SECOND
-    best_plain = max(program.kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
-    return _loses(program.kernel_seconds + copy_seconds + guard_seconds, best_plain)
+    kernel_seconds = program.kernel_seconds or 0.0
+    best_plain = max(kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
+    return _loses(kernel_seconds + copy_seconds + guard_seconds, best_plain)
 
 
 class Probation:

@@ -161,27 +161,10 @@ class Study:
         if refusal is not None:
             raise Refusal(refusal)
 
-        for array in whole.arrays:
-            if id(array) not in pinned and (lost := walk.reach.values & backend.arrays.not_copied(array)):
-                raise Refusal(
-                    blame(
-                        "tensor_metadata",
-                        f"it may read {min(lost)} of a tensor argument",
-                        ("", "", min(lost)),
-                        walk.codes,
-                    )
-                )
-
-        writes, others = (
-            [change for change in found if change.slot not in self.history.carried]
-            for found in (changes.own, changes.others)
-        )
-        if (
-            changes.cached_an_array
-            or any(walk.is_read(change.watch, change.key) for change in others)
-            or (observer.other_threads and any(change.slot not in (lead.written if lead else ()) for change in writes))
-            or any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
-        ):
+        self._refuse_uncopied([array for array in whole.arrays if id(array) not in pinned], walk)
+        writes = [change for change in changes.own if change.slot not in self.history.carried]
+        late_pins = any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
+        if late_pins or changes.cached_an_array or (observer.other_threads and self._raced(changes, walk, lead)):
             raise Unsettled
         assignments = [
             (slot.place, slot.key, new) for slot, old, new in zip(slots, placed, at_exit, strict=True) if new is not old
@@ -205,6 +188,19 @@ class Study:
         if lead is None:
             self.history.learn_from_writes(changes.own, replay, set(walk.reached))
         return replay
+
+    def _refuse_uncopied(self, arrays: Sequence[Any], walk: Walk) -> None:
+        for array in arrays:
+            if lost := walk.reach.values & self._backend.arrays.not_copied(array):
+                message = f"it may read {min(lost)} of a tensor argument"
+                raise Refusal(blame("tensor_metadata", message, ("", "", min(lost)), walk.codes))
+
+    def _raced(self, changes: Changes, walk: Walk, lead: Lead | None) -> bool:
+        """Whether another thread changed what the capture read, or may have made one of its apparent writes."""
+        carried, expected = self.history.carried, lead.written if lead else ()
+        return any(
+            walk.is_read(change.watch, change.key) for change in changes.others if change.slot not in carried
+        ) or any(change.slot not in expected and change.slot not in carried for change in changes.own)
 
     def _explain(self, error: Exception, recording: Recording) -> Failure:
         known = recording.explain(error)

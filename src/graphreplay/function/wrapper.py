@@ -115,9 +115,11 @@ class _ForwardWrapper:
     """Wraps a module's `forward`, and again if that is patched, keeping one record for the module."""
 
     options: Options
+    name: str
 
     def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> tuple[Graphed, Entry]:
-        wrapper = Graphed(forward, self.options, previous._engine.journal if previous else None)
+        journal = previous._engine.journal if previous else Journal(self.name, self.options.strict)
+        wrapper = Graphed(forward, self.options, journal)
         return wrapper, wrapper._engine.call
 
 
@@ -181,7 +183,7 @@ def graphed(
             raise InputError(f"graphed takes a function, a method or a module, not {target!r}. Options are keywords.")
         if isinstance(target, Graphed):
             target = target.__wrapped__
-        module = frameworks.wrap_module(target, _ForwardWrapper(options))
+        module = frameworks.wrap_module(target, _ForwardWrapper(options, f"{type(target).__name__}.forward"))
         return Graphed(target, options) if module is None else module
 
     return decorate if function is _NOT_GIVEN else decorate(function)

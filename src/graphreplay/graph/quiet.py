@@ -1,11 +1,12 @@
 """Keeps teardown away from captures, which freeing a graph or device memory can break."""
 
+import contextlib
 import gc
 import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from graphreplay.driver import devices, streams
 from graphreplay.graph.framework import active_framework
@@ -17,23 +18,23 @@ _captures = 0
 _collector_was_on = False
 
 
-def enter_capture() -> None:
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Pauses the collector, which could free someone else's graph in mid-capture, and postpones our own teardown."""
     global _captures, _collector_was_on
     with _lock:
         if not _captures:
-            # The collector could free someone else's graph in mid-capture.
             _collector_was_on = gc.isenabled()
             gc.disable()
         _captures += 1
-
-
-def leave_capture() -> None:
-    global _captures
-    with _lock:
-        _captures -= 1
-        if not _captures and _collector_was_on:
-            gc.enable()
-    _run_postponed()
+    try:
+        yield
+    finally:
+        with _lock:
+            _captures -= 1
+            if not _captures and _collector_was_on:
+                gc.enable()
+        _run_postponed()
 
 
 def when_quiet(device: int, teardown: Callable[[], None]) -> None:

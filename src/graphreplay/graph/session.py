@@ -40,8 +40,7 @@ class Session:
         self._recorder, self._device, self.stream = recorder, device, stream
         current = framework.current_stream(device)
         with contextlib.ExitStack() as restore:
-            quiet.enter_capture()
-            restore.callback(quiet.leave_capture)
+            restore.enter_context(quiet.undisturbed())
             restore.enter_context(devices.on_device(device))
             if streams.capture_status(stream) != "none":
                 raise CaptureError("The stream is already being captured. End that capture, or pass another stream.")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.compiled import INDUCTOR_BUILTINS
+from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.extents import collapsed
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
-from graphreplay.frameworks.torch.tracing import Backups, Step, Tracer, called_by_trusted_code, is_extension_function
+from graphreplay.frameworks.torch.tracing import Step, Tracer, called_by_trusted_code, is_extension_function
 from graphreplay.rehearsal.tape import Tape
 
 
@@ -84,10 +84,13 @@ class RehearsalRecording(Recording):
 
     def before_builtin(self, builtin: Any) -> None:
         super().before_builtin(builtin)
-        if is_extension_function(builtin) or builtin.__name__ in INDUCTOR_BUILTINS:
+        if is_extension_function(builtin):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
             self.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
+
+    def before_compiled(self, written: Sequence[Any]) -> None:
+        self.expect_foreign_code()
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)
@@ -101,6 +104,8 @@ class RehearsalRecording(Recording):
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self.refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
+        if step.op.name.startswith("resize"):
+            self._tape.add_barrier()
         return step.op.name == "lift_fresh" or not (step.op.is_view or step.op.changes_metadata)
 
     def run_now(self, step: Step) -> Any:
@@ -122,7 +127,7 @@ class RehearsalRecording(Recording):
         return Plan(len(self._tape), _Queue(), int, _copy, self._tape.play, [], self._tape)
 
     def improve(
-        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
         self._tape.shuffle()
         plan.passes.append("rewired: each replay takes one of the allowed orders at random")

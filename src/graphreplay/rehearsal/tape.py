@@ -48,6 +48,11 @@ class Tape:
             self._entries.append((torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
             self._units.append(Unit("literal", range(0), [], [span_of(tensor)], understood=True))
 
+    def add_barrier(self) -> None:
+        """For when memory moves, so that later addresses say nothing about earlier ones."""
+        self._entries.append((tuple, [], {}, []))
+        self._units.append(Unit("barrier", range(0)))
+
     def shuffle(self) -> None:
         """From now on, play in orders that a rewired graph could take."""
         self._before = dependencies.predecessors(self._units)

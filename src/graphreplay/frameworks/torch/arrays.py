@@ -20,6 +20,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return plain and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.is_quantized)
 
 
+def has_attributes(tensor: torch.Tensor) -> bool:
+    """Other than the hints about dynamic shapes that torch.compile leaves on tensors."""
+    return not all(name.startswith(private.COMPILER_HINTS) for name in vars(tensor))
+
+
 def on_storage(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
@@ -37,6 +42,7 @@ class TorchArrays:
     implied_attributes = private.HOOK_DETAILS
     state_types: tuple[type, ...] = (torch.nn.Module,)
     is_compiler = staticmethod(compiled.is_compiler)
+    written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)
     keep_uncompiled = staticmethod(private.never_compile)
     attributes_of = staticmethod(scripted.attributes_of)
@@ -50,7 +56,7 @@ class TorchArrays:
         # A copy would lose a subclass, attributes and lazy flags. Parameters are state by their nature.
         if type(array) is not _Tensor or array.layout is not _STRIDED or array.is_nested or array.is_quantized:
             return None
-        if array.__dict__ or array.is_conj() or array.is_neg():
+        if (array.__dict__ and has_attributes(array)) or array.is_conj() or array.is_neg():
             return None
         return array.shape, array.stride(), array.dtype, array.device, array.requires_grad
 

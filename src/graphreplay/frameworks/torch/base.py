@@ -3,7 +3,8 @@
 from graphreplay.backend import Arrays
 from graphreplay.frameworks.torch import ambient
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.frameworks.torch.tracing import Tracer, Trial
+from graphreplay.frameworks.torch.backups import Trial
+from graphreplay.frameworks.torch.tracing import Tracer
 
 
 class TorchBackend:

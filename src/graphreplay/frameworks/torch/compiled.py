@@ -2,7 +2,7 @@
 
 import re
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from graphreplay.reasons import GENERATED
 
 _COMPILERS = ("torch._dynamo.convert_frame", "triton.compiler")
 _INDUCTOR_OUTPUT = "torch._inductor.runtime.compile_tasks"
-# Inductor's generated code calls at least one of these before its first kernel.
-INDUCTOR_BUILTINS = {"assert_size_stride", "_empty_strided_cpu", "_empty_strided_cuda"}
 
 
 def is_compiler(code: CodeType, module: dict[str, Any]) -> bool:
@@ -32,6 +30,12 @@ def source_of(code: CodeType) -> tuple[CodeType, set[str], set[str]] | None:
     conditions = "\n".join(line.partition("  #")[0] for line in guards.splitlines())
     names = re.findall(r"(?:\.|\['|'|\[\")([^\W\d]\w*)", conditions)
     return original, set(names), set(re.findall(r"\bG\['(\w+)'\]", conditions))
+
+
+def written_by(frame: FrameType) -> list[torch.Tensor] | None:
+    if frame.f_code.co_qualname != private.INDUCTOR_ENTRY:
+        return None
+    return [each for each in private.inductor_writes(frame.f_locals) if isinstance(each, torch.Tensor)]
 
 
 def constants_of(module: dict[str, Any]) -> list[torch.Tensor]:

@@ -80,6 +80,8 @@ def _likely_bytes(step: Step) -> float:
     numbers = [abs(each) for each in step.args if isinstance(each, int | float)]
     if sizes is not None:
         return 4 * math.prod(sizes)
+    if step.op.name == "scalar_tensor":
+        return 8
     if not shapes:
         return 8 * math.prod(numbers[:1] * 2 if step.op.name == "eye" else [max(numbers, default=1)])
     rank = max(map(len, shapes))

@@ -24,19 +24,29 @@ _hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
 _set_class = vars(object)["__class__"].__set__
 
 
+def _has_hooks(attributes: dict[str, Any]) -> bool:
+    return any(_hooks_of(attributes)) or any(private.GLOBAL_HOOKS)
+
+
 class _Link:
     """Kept on the stand-in's own class, since its dict is the module's. Emptied when the stand-in dies."""
 
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
         self.module, self.wrap_forward = module, wrap_forward
-        self.plain: Any = module.forward
-        self.graphed, self.entry = wrap_forward(self.plain, None)
+        self.plain: Any = None
+        self.graphed: Any = None
+        self.entry: Any = None
+        self.forward()
 
     def attach(self, stand_in: object) -> None:
         self._stand_in = weakref.ref(stand_in, lambda _: vars(self).clear())
 
     def forward(self) -> Any:
-        plain = self.module.forward
+        attributes = self.module.__dict__
+        # After `module.compile()`. That code would also run the hooks, which are for the stand-in to run.
+        plain = attributes.get(private.COMPILED_CALL)
+        if plain is None or _has_hooks(attributes):
+            plain = self.module.forward
         if plain is not self.plain and not (type(plain) is MethodType and plain == self.plain):
             (self.graphed, self.entry), self.plain = self.wrap_forward(plain, self.graphed), plain
         return self.graphed
@@ -77,9 +87,8 @@ def _class_for(link: _Link) -> type:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return link.module(*args, **kwargs)
-        attributes = self.__dict__
-        if any(_hooks_of(attributes)) or any(private.GLOBAL_HOOKS) or private.COMPILED_CALL in attributes:
-            return base.__call__(self, *args, **kwargs)
+        if _has_hooks(self.__dict__):
+            return private.call_with_hooks(self, *args, **kwargs)
         # With no hooks to run, PyTorch's way to `forward` only costs time.
         link.forward()
         return link.entry(args, kwargs)

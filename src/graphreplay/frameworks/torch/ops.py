@@ -23,7 +23,7 @@ _NEVER_TRAP = re.compile(
     r"(b|add|badd|baddb|addb)?mm|(add)?mv|dot|_addmm_activation|(cudnn_)?convolution(_relu|_add_relu)?|_convolution"
     r"|.*(batch|layer|group|rms)_norm.*|_(safe_|log_)?softmax|_scaled_dot_product_.*attention.*|.*(max|avg)_pool.d.*"
     r"|upsample_.*|.*_pad(.d|_nd)|cat|stack|clone|copy|_to_copy|roll|flip|repeat|tri[lu]|fill|masked_fill|zero|where"
-    r"|(new_)?(zeros|ones|full|empty)(_like|_strided)?|arange|eye|scalar_tensor|cum(sum|prod)|sort|topk|arg(max|min)"
+    r"|(new_)?(zeros|ones|full|empty)(_like|_strided)?|arange|linspace|eye|scalar_tensor|cum(sum|prod)|sort|topk|arg(max|min)"
     r"|a?(max|min)|sum|mean|prod|any|all|var|std|var_mean|linalg_vector_norm|logsumexp|glu|gelu|hardswish|hardsigmoid"
     r"|hardtanh|leaky_relu|softplus|mish|elu|_prelu_kernel|native_dropout|rand(n|int)?(_like)?|uniform|normal"
     r"|exponential|im2col|pixel_shuffle|channel_shuffle|floor_divide|_foreach_.*|_fused_(adamw?|sgd)"

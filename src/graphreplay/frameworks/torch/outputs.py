@@ -150,5 +150,5 @@ class BoundOutput:
     def __init__(self, group: dict[int, torch.Tensor], binding: Binding) -> None:
         size = next(iter(group.values())).untyped_storage().nbytes()
         block = _Block(group, 0, size)
-        self.binding, self.allocate = binding, block.allocate
+        self.binding, self.size, self.allocate = binding, size, block.allocate
         self.position, self.hand_out = block.position, block.hand_out

@@ -236,6 +236,15 @@ def compiled_guards(code: Any) -> tuple[Any, str] | None:
     return original, "\n".join(str(entry.guard_manager) for entry in entries if entry.code is code)
 
 
+COMPILER_HINTS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+INDUCTOR_ENTRY = "CompiledFxGraph.__call__"
+
+
+def inductor_writes(variables: dict[str, Any]) -> list[Any]:
+    """Given the local variables at the start of INDUCTOR_ENTRY: the inputs that its kernels write."""
+    return [variables["inputs"][index] for index in variables["self"].mutated_input_idxs]
+
+
 @contextlib.contextmanager
 def allocator_history() -> Iterator[None]:
     """Have the allocator list what it does. A history that the user keeps goes on as it was."""
@@ -273,6 +282,7 @@ _modules: Any = torch.nn.modules.module
 # While all of these are empty, in a module's dict and globally, calling the module is calling its `forward`.
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(getattr(_modules, f"_global{name}") for name in MODULE_HOOKS)
+call_with_hooks: Callable[..., Any] = torch.nn.Module._call_impl
 COMPILED_CALL = "_compiled_call_impl"
 # These change only together with the hooks that they describe.
 HOOK_DETAILS = frozenset(

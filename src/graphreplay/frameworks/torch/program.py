@@ -48,7 +48,7 @@ class Plan:
     passes: list[str] = field(default_factory=list)
     units: Sequence[Unit] = ()
     copied_results: dict[Maker, int] = field(default_factory=dict)  # the bytes that each such maker copies
-    kernel_seconds: float = 0.0
+    kernel_seconds: float | None = None
     unused_settings: frozenset[str] = frozenset()
 
 

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from graphreplay import passes
 from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
+from graphreplay.frameworks.torch.backups import Views
 from graphreplay.frameworks.torch.extents import has_gaps, storage_span
 from graphreplay.frameworks.torch.folding import Folding
 from graphreplay.frameworks.torch.inputs import Inputs
@@ -39,6 +40,9 @@ class _Interceptor(TorchFunctionMode):
         return self._handle(function, args, kwargs or {})
 
 
+private.never_compile(_Interceptor.__torch_function__.__code__)
+
+
 class Recording(Tracer):
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Recording(Tracer):
         folds = optimize and "folding" in passes.ENABLED and self.hints.can_fold and not self.hints.uses_foreign_code
         self.folding = Folding(device) if folds else None
         self.kept: list[object] = []
+        self._written_views = Views()
         # An input that shares memory with written state cannot be copied.
         shared = {private.storage_id(each) for each in reached if is_dense(each)}
         shared &= self.hints.written_storages
@@ -87,9 +92,9 @@ class Recording(Tracer):
         raise NotImplementedError
 
     def improve(
-        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
-        """Apply the passes. `state` and `writable` are the outside storages that the graph may use and write."""
+        """Apply the passes. The graph may use the outside storages in `state`, and writes the `written` tensors."""
         raise NotImplementedError
 
     def has_unseen_writes(self) -> bool:
@@ -163,6 +168,12 @@ class Recording(Tracer):
             self.before_host_read(tensor, f"{name}()")
         elif name == "storage_offset" and is_dense(tensor) and private.storage_id(tensor) in self.inputs.members:
             self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
+
+    def note_writes(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().note_writes(tensors)
+        for tensor in tensors:
+            if private.storage_id(tensor) not in self.fresh:
+                self._written_views.add(tensor)
 
     def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
         self.refuse("host_read", f"it reads a device value on the host with {how}, which a replay would freeze")
@@ -246,7 +257,7 @@ class Recording(Tracer):
         ]
         self._check_outside(outputs, {private.storage_id(each) for each in state})
         folding, unseen = self.folding, self.has_unseen_writes()
-        if folding is not None and folding.folded and (folding.spoiled or unseen):
+        if folding is not None and folding.folded and (folding.spoiled or unseen or not self.can_fold):
             self.hints.can_fold = False
             raise Retry(self.hints)
 
@@ -272,8 +283,10 @@ class Recording(Tracer):
         sizes = {private.storage_id(each): each.nbytes for each in outputs}
         plan.copied_results = {maker: sizes[storage] for storage, maker in copies.items()}
         plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
-        if self.optimize and plan.nodes:
-            plan = self.improve(plan, outputs, copies, storages, writable)
+        if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):
+            older = set(map(private.storage_id, state))
+            written = [each for each in self._written_views.values() if private.storage_id(each) in older]
+            plan = self.improve(plan, outputs, copies, storages, written)
         return Program(plan, self.inputs)
 
     def _check_generators(self, reached: Sequence[Any]) -> None:
@@ -288,7 +301,7 @@ class Recording(Tracer):
         for output in outputs:
             if output.requires_grad and (output.grad_fn is not None or not private.is_view(output)):
                 self.refuse("gradients", "its result needs gradients")
-            if type(output) is not torch.Tensor or not is_dense(output) or output.is_neg() or vars(output):
+            if type(output) is not torch.Tensor or not is_dense(output) or output.is_neg() or has_attributes(output):
                 self.refuse("unsupported_tensor", "it returns or stores a tensor subclass, or a tensor with attributes")
             if output.device != self.target:
                 self.refuse("cpu_tensor", f"it returns or stores a new tensor on {output.device}")

@@ -10,8 +10,7 @@ import torch
 
 from graphreplay.backend import watched
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense, on_storage
-from graphreplay.frameworks.torch.compiled import INDUCTOR_BUILTINS
+from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
 from graphreplay.reasons import Reason, reason_here
 
@@ -51,6 +50,7 @@ class Tracer:
         self.generators: list[torch.Generator] = []
         self.uses_libraries = False
         self.uses_foreign_code = False
+        self.uses_collectives = False
         self.can_fold = True
         self.collects = False
         self.only_dense_math = True
@@ -86,8 +86,6 @@ class Tracer:
             self.refuse("gradients", "it runs a backward pass")
         elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
             self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
-        elif name in INDUCTOR_BUILTINS:
-            self.can_fold = False
         elif name.startswith("_to_dlpack"):
             self.expect_foreign_code()
         elif is_extension_function(builtin):
@@ -99,6 +97,17 @@ class Tracer:
 
     def after_builtin(self, builtin: Any) -> None:
         pass
+
+    def before_compiled(self, written: Sequence[Any]) -> None:
+        # Its kernels take their arguments with no op, so a constant could be freed or written unseen.
+        self.can_fold = False
+        self.note_writes(written)
+
+    def after_compiled(self) -> None:
+        pass
+
+    def note_writes(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.written_storages.update(set(map(private.storage_id, tensors)) - self.fresh)
 
     def step(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
         op = op_of(overload, self.device_type)
@@ -141,8 +150,9 @@ class Tracer:
         self.only_dense_math &= op.is_dense_math
         self.uses_libraries |= not op.is_simple
         self.uses_foreign_code |= op.is_foreign
+        self.uses_collectives |= "c10d" in step.overload.namespace
         if not op.changes_metadata:
-            self.written_storages.update(set(map(private.storage_id, step.written)) - self.fresh)
+            self.note_writes(step.written)
         if op.draws(step.args, step.kwargs):
             self.draws = True
             generator = op.argument("generator", step.args, step.kwargs)
@@ -170,66 +180,8 @@ def called_by_trusted_code() -> bool:
     return package in _TRUSTED_PACKAGES and frame.f_code.co_name not in ("__cuda_array_interface__", "__dlpack__")
 
 
-class Backups:
-    """Copies of older memory and of generator states, taken before a call first changes them."""
-
-    def __init__(self) -> None:
-        self._memory: dict[int, tuple[Any, Any]] = {}
-        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
-        self.tensors: dict[int, torch.Tensor] = {}
-
-    def save(self, tensor: torch.Tensor) -> None:
-        key, storage = private.storage_id(tensor), tensor.untyped_storage()
-        if key not in self._memory:
-            self._memory[key] = storage, storage.clone()
-            self.tensors[key] = on_storage(storage, tensor.dtype, 0, (storage.nbytes() // tensor.itemsize,), (1,))
-
-    def save_generator(self, generator: torch.Generator) -> None:
-        if not any(private.same_generator(generator, each) for each, _ in self._generators):
-            self._generators.append((generator, generator.get_state()))
-
-    def save_for(self, step: Step, tracer: Tracer) -> None:
-        for tensor in step.written:
-            if private.storage_id(tensor) not in tracer.fresh and not step.op.changes_metadata:
-                self.save(tensor)
-        if step.op.draws(step.args, step.kwargs):
-            device = torch.device(step.kwargs.get("device") or (step.tensors[0].device if step.tensors else "cpu"))
-            self.save_generator(step.op.argument("generator", step.args, step.kwargs) or default_generator(device))
-
-    def restore(self) -> None:
-        for storage, copy in self._memory.values():
-            if storage.nbytes() == copy.nbytes():
-                storage.copy_(copy)
-        for generator, state in self._generators:
-            generator.set_state(state)
-
-
 def default_generator(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
         return torch.default_generator
     torch.cuda.init()
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-
-
-class Trial(Tracer):
-    def __init__(self, device_type: str) -> None:
-        super().__init__(device_type)
-        self._backups = Backups()
-
-    def before_method(self, tensor: torch.Tensor, name: str) -> None:
-        if name == "data_ptr" and private.storage_id(tensor) not in self.fresh:
-            with private.untraced():
-                self._backups.save(tensor)
-
-    def execute(self, step: Step) -> Any:
-        self._backups.save_for(step, self)
-        return step.run()
-
-    def written(self) -> list[Any]:
-        return list(self._backups.tensors.values())
-
-    def untouched(self, arrays: Sequence[Any]) -> list[Any]:
-        return [each for each in arrays if is_dense(each) and private.storage_id(each) not in self._backups.tensors]
-
-    def undo(self) -> None:
-        self._backups.restore()

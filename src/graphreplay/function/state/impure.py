@@ -31,7 +31,9 @@ _FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
 }
-_METHODS = {
+_METHODS: dict[tuple[str, str], tuple[str, str] | None] = {
+    # Compilers save and restore the generator. A generator that the user's code reaches has a watch.
+    **dict.fromkeys([("Random", "getstate"), ("Random", "setstate")]),
     ("ndarray", "tofile"): _IO,
     ("ndarray", "dump"): _IO,
     ("lock", "locked"): ("opaque_state", "it asks for the state of a lock"),
@@ -55,7 +57,7 @@ def impurity(builtin: Any) -> tuple[str, str] | None:
     elif name in ("now", "utcnow", "today") and isinstance(owner, type) and issubclass(owner, datetime.date):
         found = _CLOCK
     else:
-        found = _METHODS.get((cls.__name__, name)) or _methods_of(cls)
+        found = _METHODS.get((cls.__name__, name), _methods_of(cls))
     return found and (found[0], f"{found[1]} with {name}()")
 
 

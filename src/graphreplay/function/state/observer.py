@@ -15,6 +15,7 @@ from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.impure import impurity, impurity_in_user_code
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Path
+from graphreplay.graph import quiet
 from graphreplay.reasons import (
     GENERATED,
     Origin,
@@ -61,6 +62,7 @@ class Observer:
         # Frames at which observation was switched off or on again, innermost last.
         self._switches: list[FrameType] = []
         self._switch: FrameType | None = None
+        self._compiled: FrameType | None = None
         self._muted = False
         self._previous: Any = None
 
@@ -72,7 +74,8 @@ class Observer:
         self._previous = previous if callable(previous) else None
         this_thread.observer = self
         try:
-            with self._tracer:
+            # A collection runs other people's finalizers and callbacks, whose effects are not the call's.
+            with quiet.undisturbed(), self._tracer:
                 sys.setprofile(self._chained_hook if self._previous else self._hook)
                 try:
                     return function(*args, **kwargs)
@@ -81,7 +84,7 @@ class Observer:
         finally:
             this_thread.observer = None
             self._switches.clear()
-            self._switch = None
+            self._switch = self._compiled = None
             self.other_threads |= threading.active_count() > 1
             if previous is not self._previous:
                 previous.enable()  # type: ignore[union-attr]
@@ -102,6 +105,9 @@ class Observer:
                 self._switches.pop()
                 self._switch = self._switches[-1] if self._switches else None
                 self._muted = not self._muted
+            elif frame is self._compiled:
+                self._compiled = None
+                self._tracer.after_compiled()
         elif self._muted:
             if event == "call" and frame.f_code is _WATCHED:
                 self._flip(frame)
@@ -126,8 +132,12 @@ class Observer:
         if tracing or module in _ONE_TIME_MODULES or self._arrays.is_compiler(code, frame.f_globals):
             self._flip(frame)
             return
+        if (written := self._arrays.written_by_compiled(frame)) is not None:
+            self._tracer.before_compiled(written)
+            self._compiled = self._compiled or frame
+            return
         # A compiler may rewrite a wrapper of its own, with the user's code inlined.
-        is_machinery = module.startswith(self._arrays.machinery) and self._arrays.source_of(code) is None
+        is_machinery = self._is_machinery(frame) and self._arrays.source_of(code) is None
         if origin is Origin.OURS or is_machinery or code in self._arrays.inert_code:
             for constant in self._arrays.constants_of(frame.f_globals):
                 walk.add(constant, "a compiled constant")
@@ -167,8 +177,11 @@ class Observer:
             found = impurity_in_user_code(builtin)
         if found is None:
             self._tracer.before_builtin(builtin)
-        elif not str(frame.f_globals.get("__name__")).startswith(self._arrays.machinery):
+        elif not self._is_machinery(frame):
             self._refuse(*found, frame)
+
+    def _is_machinery(self, frame: FrameType) -> bool:
+        return str(frame.f_globals.get("__name__")).startswith(self._arrays.machinery)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
         if self.refusal is None:

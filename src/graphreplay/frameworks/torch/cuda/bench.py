@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.extents import collapsed, storage_span
 from graphreplay.frameworks.torch.inputs import Inputs
-from graphreplay.passes.spans import Region
+from graphreplay.passes.spans import Region, Span
 
 _SECONDS_PER_CANDIDATE = 0.04
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 25
@@ -28,19 +27,19 @@ class Bench:
         arrays: Sequence[torch.Tensor],
         inputs: Inputs,
         outputs: Sequence[torch.Tensor],
-        writable: Sequence[Any],
+        written: Sequence[torch.Tensor],
         scratch: Region,
         stream: int,
     ) -> None:
         self.arrays, self.inputs, self.outputs, self.stream = arrays, inputs, outputs, stream
         self._scratch, self._copy = scratch, memory.copier()
         self._load = inputs.loader(list(inputs.sizes), self._copy)
-        self._writable = [on_storage(each, torch.uint8, 0, (each.nbytes(),), (1,)) for each in writable]
-        self._originals = [each.clone() for each in self._writable]
+        self._written = list(written)
+        self._originals = [each.clone() for each in self._written]
 
     def restore(self) -> None:
-        if self._writable:
-            private.copy_all(self._writable, self._originals)
+        if self._written:
+            private.copy_all(self._written, self._originals)
 
     def reset(self) -> None:
         """Also clears the temporaries, in which a kernel that runs too early would find the right values."""
@@ -55,12 +54,19 @@ class Bench:
 
     def effects(self, outputs: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """All that a launch leaves behind, given where its results and its arguments are."""
-        return [*outputs, *(arguments[index] for index in sorted(self.inputs.written)), *self._writable]
+        return [*outputs, *(arguments[index] for index in sorted(self.inputs.written)), *self._written]
 
     def outcome(self, launch: Callable[[int], None]) -> list[torch.Tensor]:
         self.reset()
         launch(self.stream)
         return self.effects(self.outputs, self.inputs.stand_ins)
+
+    def temporaries(self, ignored: Sequence[Span]) -> list[bytearray]:
+        """What the last launch left in the graph's pool, outside these spans."""
+        for start, end in ignored:
+            memory.clear(start, end - start, self.stream)
+        streams.synchronize(self.stream)
+        return [memory.read(start, end - start) for start, end in self._scratch]
 
     def moved_inputs(self, indices: Sequence[int]) -> list[torch.Tensor]:
         """The call's arguments, with these and all written ones copied to new addresses."""
@@ -116,6 +122,11 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def kept(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [_bytes(each).clone() for each in tensors]
+
+
+def is_telling(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a misread input would show in these. An argmax, a test or a layer of zeros can hide one."""
+    return any((each.is_floating_point() or each.is_complex()) and each.any() for each in tensors)
 
 
 def identical(tensors: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> bool:

@@ -18,6 +18,8 @@ class Escapes:
         self._graph = streams.graph_under_capture(stream)
         self.nodes = 0
         self.foreign_nodes = 0
+        self.unknown_nodes = 0  # foreign, and not from a compiler that says what it writes
+        self.in_compiled_code = False
         self._awaited: dict[int | None, tuple[str, list[tuple[str, int]]]] = {}
 
     def expect_launch(self, tensor: torch.Tensor | None, what: str) -> None:
@@ -30,6 +32,7 @@ class Escapes:
         added = self.count_own()
         if added:
             self.foreign_nodes += len(added)
+            self.unknown_nodes += 0 if self.in_compiled_code else len(added)
             self._on_foreign(added)
             self._awaited.clear()
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -45,9 +44,9 @@ class Optimizer:
         inputs: Inputs,
         outputs: Sequence[torch.Tensor],
         copies: dict[int, Maker],
-        writable: Sequence[Any],
+        written: Sequence[torch.Tensor],
     ) -> Plan:
-        if sum(storage.nbytes() for storage in writable) > _MOST_BACKUP_BYTES:
+        if sum(tensor.nbytes for tensor in written) > _MOST_BACKUP_BYTES:
             plan.passes.append("launched as captured: it may write more memory than a trial can back up")
             return plan
         device, stream = self._lanes[0].device, plan.current_stream()
@@ -62,7 +61,7 @@ class Optimizer:
                     exits.enter_context(lane.lock)
                     lane.enter(stream)
                     exits.callback(lane.leave, stream)
-                self._bench = Bench(arrays, inputs, outputs, writable, scratch, stream)
+                self._bench = Bench(arrays, inputs, outputs, written, scratch, stream)
                 exits.callback(delattr, self, "_bench")
                 exits.callback(self._bench.restore)
                 plan = self._run_passes(plan, copies)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.cuda.bench import Bench, identical
+from graphreplay.frameworks.torch.cuda.bench import Bench, identical, is_telling
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.extents import span_of, storage_span
 from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_binding
@@ -87,6 +87,9 @@ class Rebinding:
     def _follows(self, plan: Plan, reference: list[torch.Tensor]) -> bool:
         """Launch at other addresses, with other values at the old ones and in the new results."""
         bench, bound = self._bench, list(plan.bound_inputs)
+        homes = [(each.binding.home, each.binding.home + each.size) for each in plan.bound_outputs]
+        # Where results say little, the values that lead to them must be the same too.
+        steps = None if is_telling(bench.outcome(self._draft.launch)) else bench.temporaries(homes)
         moved = bench.moved_inputs(bound)
         bench.reset()
         bench.poison(bound)
@@ -94,7 +97,8 @@ class Rebinding:
         for output in outputs:
             output.allocate = functools.partial(bench.poisoned, output.allocate)
         run = self._runner(dataclasses.replace(plan, bound_outputs=outputs))
-        return identical(bench.effects(run(moved), moved), reference)
+        effects = bench.effects(run(moved), moved)
+        return identical(effects, reference) and (steps is None or steps == bench.temporaries(homes))
 
     def _is_fast(self, plan: Plan) -> bool:
         bench = self._bench

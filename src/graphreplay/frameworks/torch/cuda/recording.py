@@ -12,6 +12,7 @@ import torch
 from graphreplay.backend import Retry
 from graphreplay.driver import memory, nodes, streams
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.lending import (
     PooledDriverRecorder,
@@ -22,12 +23,12 @@ from graphreplay.frameworks.torch.cuda.lending import (
 )
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
 from graphreplay.frameworks.torch.cuda.tracing import Trace
+from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tracing import (
-    Backups,
     Step,
     Tracer,
     called_by_trusted_code,
@@ -37,11 +38,13 @@ from graphreplay.frameworks.torch.tracing import (
 from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane, Lane
 from graphreplay.graph.session import Executable, Session
+from graphreplay.passes.spans import Region
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
 _UPLOADERS = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 _TURN_SECONDS = 30
+_CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 
 # Functions share capture streams, and PyTorch 2.11 its generators' capture state.
 _turn = threading.Lock()
@@ -89,7 +92,7 @@ class CudaRecording(Recording):
         exits.callback(_turn.release)
         # A blocking stream turns a stray launch into an error, but would do the same to innocent threads.
         self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
-        stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
+        stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
         if hints.uses_libraries or hints.uses_foreign_code:
             self._prepare_libraries(stream)
         if hints.uses_foreign_code:
@@ -109,7 +112,7 @@ class CudaRecording(Recording):
         if self.optimize and not hints.uses_foreign_code:
             self._trace.start(exits)
         else:
-            self._trace.fault = "it calls code whose effects a trial launch could not undo"
+            self._trace.fault = _CANNOT_UNDO
         session = Session(TorchFramework(), self._recorder, device, stream, "thread_local")
         exits.push(functools.partial(self._end, session))
         # Not sooner: what a capture allocates as it begins belongs to no op.
@@ -151,7 +154,7 @@ class CudaRecording(Recording):
 
     def _abort(self, session: Session) -> None:
         session.abort()
-        if self._backups.tensors:
+        if self._backups.views:
             # A kernel that escaped has run for real, on a stream that we do not know.
             torch.cuda.synchronize(self.target)
             self._backups.restore()
@@ -174,7 +177,7 @@ class CudaRecording(Recording):
         storage = private.storage_id(tensor)
         if not (self._rejects_default_stream or storage in self.fresh or storage in self.inputs.members):
             with self._for_real():
-                self._backups.save(tensor)
+                self._backups.save(whole_of(tensor))
 
     def expect_foreign_code(self) -> None:
         super().expect_foreign_code()
@@ -206,6 +209,16 @@ class CudaRecording(Recording):
             self.expect_foreign_code()
             self._back_up(tensor)
             self._escapes.expect_launch(tensor, "it hands a tensor's address to other code")
+
+    def before_compiled(self, written: Sequence[Any]) -> None:
+        super().before_compiled(written)
+        self._escapes.count_foreign()
+        self._escapes.in_compiled_code = True
+
+    def after_compiled(self) -> None:
+        if streams.capture_status(self._stream) == "active":
+            self._escapes.count_foreign()
+        self._escapes.in_compiled_code = False
 
     def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
         if tensor.is_cuda:
@@ -313,7 +326,7 @@ class CudaRecording(Recording):
         return None
 
     def has_unseen_writes(self) -> bool:
-        return self._escapes.foreign_nodes > 0
+        return self._escapes.unknown_nodes > 0 or (self.uses_foreign_code and self._escapes.foreign_nodes > 0)
 
     def made_unseen(self, storages: list[Any]) -> set[int]:
         pool = self._part.segments()
@@ -332,21 +345,26 @@ class CudaRecording(Recording):
         return Plan(count, self._lane, current_stream, memory.copier(), launch, executable.keep_alive, executable)
 
     def improve(
-        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], writable: list[Any]
+        self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
         executable, trace, device = self._executable, self._trace, self._lane.device
         assert executable is not None
+        # Ranks that timed their calls could come to different verdicts.
+        plan.kernel_seconds = None if self.uses_collectives else 0.0
+        if self.has_unseen_writes():
+            trace.fault = _CANNOT_UNDO
         if trace.fault is not None:
             plan.passes.append(f"launched as captured: {trace.fault}")
             return plan
         if len(copies) < len({private.storage_id(each) for each in outputs} & self.fresh):
-            # A borrowed result that comes back as an argument lies in the pool, which any launch overwrites.
-            plan.unbindable = self._part.segments()
-        elif not (trace.can_trap or writable or self.inputs.written or self.hints.draws or self.has_unseen_writes()):
+            # A borrowed result may come back as an argument, in memory that any launch overwrites.
+            results = [storage_span(each.untyped_storage()) for each in outputs]
+            plan.unbindable = Region([*self._part.segments(), *results])
+        elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, _random_lane(device)] if self.hints.draws else [self._lane]
         optimizer = Optimizer(executable.graph, trace, lanes, _library_memory(device).blocks())
-        plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, writable)
+        plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
             if self.hints.draws:

@@ -49,6 +49,7 @@ class Trace:
 
     def add_foreign(self, nodes: range) -> None:
         self.units.append(Unit("foreign code", nodes))
+        self.can_trap = True
         self.label_next_unit()
 
     def before(self, step: Step) -> None:
