@@ -133,7 +133,7 @@ PEERS = {
     "graphreplay": Peer(start_graphreplay, library="graphreplay"),
     "unoptimized": Peer(partial(start_graphreplay, optimize=False), library="graphreplay"),
     **{
-        f"only-{name}": Peer(partial(start_graphreplay, only=name), measures_memory=False)
+        f"only-{name}": Peer(partial(start_graphreplay, only=name, strict=True), measures_memory=False)
         for name in ("folding", "rewiring", "rebinding")
     },
     "graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, measures_memory=False),

@@ -13,7 +13,7 @@ class Effort:
     min_calls: int
 
 
-FULL = Effort(rounds=5, seconds_per_sample=0.03, min_calls=5)
+FULL = Effort(rounds=9, seconds_per_sample=0.03, min_calls=5)
 SMOKE = Effort(rounds=2, seconds_per_sample=0.0, min_calls=1)
 
 

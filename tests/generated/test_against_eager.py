@@ -63,6 +63,7 @@ def test_the_passes_change_no_bit(device, graphed):
 
     play()
     print(dict(applied))
+    assert not applied["launched as captured"], applied
     assert applied["rewired"] and (device == "cpu" or applied["rebound"]), applied
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.frameworks.torch.cuda import bench, rebinding
+from graphreplay.frameworks.torch.cuda import bench, rebinding, rewiring
 from graphreplay.function import probation
 from graphreplay.function.wrapper import engine_of
 
@@ -39,9 +39,11 @@ def branches(x):
     return sum((x * n).sin().cos().exp() for n in range(1, 5))
 
 
-def test_independent_ops_are_rewired_and_buffers_rebound():
+@pytest.mark.parametrize("candidate", rewiring.CANDIDATES)
+def test_independent_ops_are_rewired_and_buffers_rebound(monkeypatch, candidate):
+    monkeypatch.setattr(rewiring, "CANDIDATES", [candidate])
     notes = compare(branches)
-    assert "critical path first" in notes["rewired"]
+    assert ("critical path first" in notes["rewired"]) == candidate[1]
     assert notes["rebound"] == "1 of 1 inputs, 1 of 1 results"
 
 
@@ -211,3 +213,11 @@ def test_a_borrowed_result_that_starts_as_a_constant_can_be_the_next_argument():
         x = fast(x)
         assert torch.equal(x, want)
     assert gr.report(fast).replays == 4
+
+
+def test_overlapping_arguments_stay_together_in_a_trial():
+    def make():
+        memory = sample(8, 64)
+        return memory[0], memory, sample()
+
+    assert "1 of 3 inputs" in compare(lambda row, whole, x: (whole[5], row.mul_(2) + x), make)["rebound"]

@@ -169,7 +169,7 @@ def test_the_allocators_history_and_pools():
         entries = [each for each in private.history_entries(0) if each["action"] == "alloc"]
     assert [(each["addr"], each["size"], each["user_metadata"]) for each in entries] == [(address, 100, "mine")]
     assert private.bytes_freed(0) >= freed + 100
-    assert [each["address"] for each in torch.cuda.memory_snapshot(pool)] == [address]
+    assert [each["address"] for each in private.pool_segments(pool)] == [address]
     private.release_pool(0, pool)
 
 

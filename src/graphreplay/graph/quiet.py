@@ -47,7 +47,8 @@ def when_quiet(device: int, teardown: Callable[[], None]) -> None:
 def _run_postponed() -> None:
     while _postponed and _lock.acquire(blocking=False):
         try:
-            if _captures or not _postponed or active_framework().is_capturing():
+            # In this order: asking may set off a finalizer that empties the queue.
+            if _captures or active_framework().is_capturing() or not _postponed:
                 return
             _run(*_postponed.popleft())
         finally:

@@ -268,6 +268,11 @@ def history_entries(device: int) -> list[dict[str, Any]]:
     return list(_C._cuda_memorySnapshot(None)["device_traces"][device])
 
 
+def pool_segments(pool: Any) -> list[dict[str, Any]]:
+    """`memory_snapshot(pool)` drops a reference to the id, which corrupts the heap from the 257th pool on."""
+    return [each for each in _C._cuda_memorySnapshot(None)["segments"] if each["segment_pool_id"] == pool]
+
+
 def bytes_freed(device: int) -> int:
     return int(_C._cuda_memoryStats(device)["requested_bytes"]["all"]["freed"])
 

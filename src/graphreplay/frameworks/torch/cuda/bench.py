@@ -70,12 +70,17 @@ class Bench:
 
     def moved_inputs(self, indices: Sequence[int]) -> list[torch.Tensor]:
         """The call's arguments, with these and all written ones copied to new addresses."""
-        moved = list(self.arrays)
-        for index in {*indices, *self.inputs.written} & self.inputs.sizes.keys():
-            array = self.arrays[index]
-            storage = torch.empty(self.inputs.sizes[index], dtype=torch.uint8, device=array.device).untyped_storage()
-            self._copy(storage.data_ptr(), array.data_ptr(), storage.nbytes(), self.stream)
-            moved[index] = on_storage(storage, array.dtype, 0, array.shape, array.stride())
+        moved, chosen = list(self.arrays), {*indices, *self.inputs.written} & self.inputs.sizes.keys()
+        for members in self.inputs.members.values():
+            if chosen.isdisjoint(members):
+                continue
+            # Arguments that overlap move together, laid out as their stand-ins are.
+            home = self.inputs.stand_ins[members[0]].untyped_storage()
+            storage = torch.empty(home.nbytes(), dtype=torch.uint8, device=home.device).untyped_storage()
+            for index in members:
+                like, size = self.inputs.stand_ins[index], self.inputs.sizes[index]
+                moved[index] = on_storage(storage, like.dtype, int(like.storage_offset()), like.shape, like.stride())
+                self._copy(moved[index].data_ptr(), self.arrays[index].data_ptr(), size, self.stream)
         return moved
 
     def poison(self, indices: Sequence[int]) -> None:

@@ -51,12 +51,12 @@ class PrivateMemory:
 
     def segments(self) -> Region:
         return Region(
-            (each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot(self.id)
+            (each["address"], each["address"] + each["total_size"]) for each in private.pool_segments(self.id)
         )
 
     def blocks(self) -> list[Span]:
         """The allocations that are in use."""
-        blocks = [block for segment in torch.cuda.memory_snapshot(self.id) for block in segment["blocks"]]
+        blocks = [block for segment in private.pool_segments(self.id) for block in segment["blocks"]]
         return [(each["address"], each["address"] + each["size"]) for each in blocks if each["state"] != "inactive"]
 
     def add_trivial_node(self, stream: int) -> None:
@@ -85,7 +85,7 @@ class PrivateMemory:
                 private.forget_pinned_pools()
             private.release_pool(device, pool)
             # The allocator never reuses a released pool's memory, and has no call to free just that.
-            if torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_snapshot(pool):
+            if torch.cuda.get_allocator_backend() == "native" and private.pool_segments(pool):
                 torch.cuda.empty_cache()
 
         quiet.when_quiet(device, teardown)

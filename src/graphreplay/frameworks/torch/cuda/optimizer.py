@@ -10,7 +10,6 @@ import torch
 
 from graphreplay import passes
 from graphreplay.driver import devices, streams
-from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.torch.cuda.bench import Bench, identical, kept
 from graphreplay.frameworks.torch.cuda.rebinding import Rebinding
 from graphreplay.frameworks.torch.cuda.rewiring import Rewiring
@@ -65,7 +64,7 @@ class Optimizer:
                 exits.callback(delattr, self, "_bench")
                 exits.callback(self._bench.restore)
                 plan = self._run_passes(plan, copies)
-        except (torch.OutOfMemoryError, DriverError) as error:
+        except RuntimeError as error:
             plan.passes.append(f"launched as captured: a trial failed ({str(error).partition('.')[0]})")
         if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:
             quiet.when_quiet(device, torch.cuda.empty_cache)

@@ -314,16 +314,13 @@ class CudaRecording(Recording):
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         text = str(error).lower()
-        # Where NVML is not available, the allocator fails while it words its out-of-memory error.
-        if isinstance(error, torch.OutOfMemoryError) or ("nvml_success" in text and "allocator" in text):
-            return super().explain(torch.OutOfMemoryError())
         if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
             return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
         if "unjoined" in text:
             return "other_stream", "it leaves work on another stream that the current one never waits for"
         if "captur" in text and ("cuda" in text or "stream" in text):
             return "capture_failed", "CUDA cannot capture what it does: {}"
-        return None
+        return super().explain(error)
 
     def has_unseen_writes(self) -> bool:
         return self._escapes.unknown_nodes > 0 or (self.uses_foreign_code and self._escapes.foreign_nodes > 0)

@@ -15,8 +15,8 @@ from graphreplay.passes.sites import Site, sites_in
 from graphreplay.passes.spans import Span
 from graphreplay.passes.trace import Unit
 
-# How many branches may run at once in each candidate. None leaves it to the dependencies.
-LANES: tuple[int | None, ...] = (None, 4)
+# For each candidate: how many branches may run at once, and whether the critical path goes first.
+CANDIDATES: tuple[tuple[int | None, bool], ...] = ((None, False), (None, True), (4, True))
 # A candidate must win by more than the timing's noise.
 MARGIN = 0.995
 _PROOF_LAUNCHES = 2
@@ -27,7 +27,6 @@ _CANARY, _SLICE_GRAIN = 0xA5, 1 << 16
 @dataclasses.dataclass
 class Rewired:
     draft: Draft
-    before: Predecessors
     note: str
 
 
@@ -57,21 +56,16 @@ class Rewiring:
         self._account_for_workspaces(can_slice=reference is not None)
         required = dependencies.predecessors(self._units)
         costs = [len(unit.nodes) for unit in self._units]
-        orders = [required if lanes is None else dependencies.limited_to(lanes, required, costs) for lanes in LANES]
-        candidates = [
-            Rewired(self._draft(order, captured), order, "" if lanes is None else f", {lanes} branches at most")
-            for lanes, order in zip(LANES, orders, strict=True)
-        ]
+        urgent = [node for index in dependencies.critical_path(required, costs) for node in self._units[index].nodes]
+        candidates = []
+        for lanes, prioritized in CANDIDATES:
+            order = required if lanes is None else dependencies.limited_to(lanes, required, costs)
+            note = f", {lanes} branches at most" * (lanes is not None) + ", critical path first" * prioritized
+            candidates.append(Rewired(self._draft(order, captured, urgent if prioritized else ()), note))
         chain_seconds, *seconds = self._seconds([self._chain, *(each.draft for each in candidates)])
         best = candidates[seconds.index(min(seconds))]
         if min(seconds) > MARGIN * chain_seconds:
             return "the chain was as fast"
-
-        urgent = [node for index in dependencies.critical_path(required, costs) for node in self._units[index].nodes]
-        prioritized = self._draft(best.before, captured, urgent)
-        plain_seconds, prioritized_seconds = self._seconds([best.draft, prioritized])
-        if prioritized_seconds < MARGIN * plain_seconds:
-            best = Rewired(prioritized, best.before, best.note + ", critical path first")
         for _ in range(_PROOF_LAUNCHES if reference is not None else 0):
             if not identical(self._bench.outcome(best.draft.launch), reference or ()):
                 return "its results differed in a trial"
@@ -84,7 +78,7 @@ class Rewiring:
         self._bench.load()
         return self._bench.seconds([functools.partial(draft.launch, self._bench.stream) for draft in drafts])
 
-    def _draft(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int] = ()) -> Draft:
+    def _draft(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int]) -> Draft:
         draft = self._new_draft()
         draft.set_edges(edges.rewired(self._units, before, captured))
         moved = {}

@@ -90,7 +90,7 @@ class Trace:
         live: dict[int, Allocation] = {}
         for entry in private.history_entries(self._device)[self._known_entries :]:
             label = entry.get("user_metadata", "")
-            if entry.get("stream") != self._stream or not label.startswith(self._label):
+            if entry.get("stream") != self._stream or not label.startswith(self._label) or "addr" not in entry:
                 continue
             index, address = int(label.removeprefix(self._label)), entry["addr"]
             if entry["action"] == "alloc":
