@@ -2,10 +2,14 @@
 
 from graphreplay.errors import CaptureError, FallbackWarning, GraphError, InputError, UnsupportedError
 from graphreplay.function.check import check
+from graphreplay.function.phases import phase
 from graphreplay.function.report import Report
 from graphreplay.function.wrapper import graphed, release, report
 from graphreplay.graph.manual import Graph, capture, is_supported
+from graphreplay.graph.nesting import current_capture
 from graphreplay.graph.pool import Pool
+from graphreplay.graph.static import StaticGraph
+from graphreplay.graph.updating import UpdatingGraph
 
 __all__ = [
     "CaptureError",
@@ -15,11 +19,15 @@ __all__ = [
     "InputError",
     "Pool",
     "Report",
+    "StaticGraph",
     "UnsupportedError",
+    "UpdatingGraph",
     "capture",
     "check",
+    "current_capture",
     "graphed",
     "is_supported",
+    "phase",
     "release",
     "report",
 ]

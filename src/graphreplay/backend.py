@@ -74,6 +74,8 @@ class Program(Protocol):
     kernel_seconds: float | None
     unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
 
+    def to_dot(self) -> str: ...
+
     def copied_bytes(self, arrays: Sequence[Any]) -> int:
         """About how much a run on these inputs copies that a plain call would not."""
 

@@ -22,12 +22,14 @@ def reasons(wrapper):
 
 def why_capture_is_unsupported():
     assert gr.is_supported() is False
-    try:
-        with gr.capture(gr.Graph()):
-            pass
-    except gr.UnsupportedError as error:
-        return str(error)
-    raise AssertionError("manual capture did not raise")
+    causes = []
+    for make in (gr.Graph, gr.UpdatingGraph, lambda: gr.StaticGraph(list, list)):
+        try:
+            make()
+        except gr.UnsupportedError as error:
+            causes.append(str(error))
+    assert len(causes) == 3 and gr.current_capture() is None
+    return causes[0]
 """
 
 

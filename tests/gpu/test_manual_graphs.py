@@ -1,25 +1,16 @@
-import gc
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import graphreplay as gr
-from graphreplay.driver import memory, streams
+from graphreplay import compat
+from graphreplay.driver import api, devices, memory, streams
 
 pytestmark = pytest.mark.gpu
-
-
-def assert_healthy():
-    assert not torch.cuda.is_current_stream_capturing()
-    assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    assert gc.isenabled()
-    assert not torch.equal(torch.rand(8, device="cuda"), torch.rand(8, device="cuda"))
-    x, graph = torch.zeros(4, device="cuda"), gr.Graph()
-    with gr.capture(graph):
-        y = x + 1
-    x.fill_(2)
-    graph.replay()
-    assert y.tolist() == [3] * 4
 
 
 @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
@@ -87,7 +78,7 @@ def test_a_pool_outlives_its_graphs():
         graph.reset()
 
 
-def test_the_bodys_exception_survives_and_no_graph_is_kept():
+def test_the_bodys_exception_survives_and_no_graph_is_kept(assert_healthy):
     graph = gr.Graph()
     with pytest.raises(KeyError, match="mine"), gr.capture(graph):
         torch.rand(4, device="cuda")
@@ -97,7 +88,7 @@ def test_the_bodys_exception_survives_and_no_graph_is_kept():
     assert_healthy()
 
 
-def test_an_invalidated_capture_leaves_everything_usable():
+def test_an_invalidated_capture_leaves_everything_usable(assert_healthy):
     with pytest.raises(RuntimeError, match="captur"), gr.capture(gr.Graph()):
         torch.rand(4, device="cuda").sum().item()
     assert_healthy()
@@ -108,7 +99,7 @@ def test_an_invalidated_capture_leaves_everything_usable():
     assert_healthy()
 
 
-def test_an_unjoined_stream_fails_cleanly():
+def test_an_unjoined_stream_fails_cleanly(assert_healthy):
     side = torch.cuda.Stream()
     with pytest.raises(gr.CaptureError), gr.capture(gr.Graph()):
         side.wait_stream(torch.cuda.current_stream())
@@ -133,3 +124,170 @@ def test_misuse_is_named():
         pass
     graph.replay()
     assert x.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "this_thread_may", "other_threads_may"),
+    [
+        ("global", None, False, False),
+        ("thread_local", None, False, True),
+        ("relaxed", None, True, True),
+        ("global", "relaxed", True, True),
+    ],
+)
+def test_the_mode_decides_who_may_allocate(assert_healthy, own, given, this_thread_may, other_threads_may):
+    def allocate():
+        devices.ensure_context(0)
+        with contextlib.suppress(gr.GraphError):
+            addresses.append(api.call("cuMemAlloc", 1024))
+
+    def allocate_in_a_thread():
+        thread = threading.Thread(target=allocate)
+        thread.start()
+        thread.join()
+
+    for attempt, allowed in ((allocate, this_thread_may), (allocate_in_a_thread, other_threads_may)):
+        addresses = []
+        with contextlib.suppress(gr.CaptureError), gr.capture(gr.Graph(mode=own), mode=given):
+            attempt()
+        assert len(addresses) == allowed
+        for address in addresses:
+            api.call("cuMemFree", address)
+    assert_healthy()
+
+
+def test_begin_end_reset_and_close(assert_healthy):
+    graph, x = gr.Graph(), torch.zeros(4, device="cuda")
+    with pytest.raises(gr.GraphError, match="nothing to end"):
+        graph.end()
+    graph.begin()
+    x.add_(100)
+    assert gr.current_capture() is graph
+    graph.reset()
+    assert_healthy()
+    graph.begin()
+    x.add_(1)
+    with ThreadPoolExecutor(1) as other, pytest.raises(gr.GraphError, match="thread that began it"):
+        other.submit(graph.end).result()
+    graph.end()
+    graph.replay()
+    graph.replay()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(graph.replay).result()
+    graph.close()
+    graph.close()
+    assert x.tolist() == [3] * 4
+    for use in (graph.replay, graph.begin, graph.end, graph.reset, graph.to_dot, lambda: graph.pool):
+        with pytest.raises(gr.GraphError, match="closed"):
+            use()
+
+
+def test_the_dot_dump(tmp_path):
+    graph, x = gr.Graph(), torch.zeros(4, device="cuda")
+    with gr.capture(graph):
+        x.sin().cos()
+    text = graph.to_dot(tmp_path / "graph.dot")
+    assert text.startswith("digraph") and "sin" in text and "->" in text
+    assert (tmp_path / "graph.dot").read_text() == text
+    with pytest.raises(FileNotFoundError):
+        graph.to_dot(tmp_path / "missing" / "graph.dot")
+
+
+def test_no_stream_means_the_current_one_or_a_private_one():
+    stream, x = torch.cuda.Stream(), torch.zeros(4, device="cuda")
+    with torch.cuda.stream(stream):
+        with gr.capture(gr.Graph()) as handle:
+            x.add_(1)
+        assert handle == stream.cuda_stream and torch.cuda.current_stream() == stream
+    with gr.capture(gr.Graph()) as handle:
+        assert handle == torch.cuda.current_stream().cuda_stream != 0
+
+
+def test_work_queued_before_the_capture_comes_first():
+    stream, graph, x = torch.cuda.Stream(), gr.Graph(), torch.zeros(4, device="cuda")
+    torch.cuda._sleep(200_000_000)
+    x.fill_(5)
+    with gr.capture(graph, stream=stream):
+        y = x + 1
+    graph.replay(stream)
+    stream.synchronize()
+    assert y.tolist() == [6] * 4
+
+
+def test_the_graphs_device_counts():
+    last = torch.cuda.device_count() - 1
+    graph, x = gr.Graph(torch.device("cuda", last)), torch.zeros(4, device=last)
+    with gr.capture(graph):
+        y = x + torch.ones(4, device="cuda")
+    x.fill_(2)
+    graph.replay()
+    assert (y.device.index, y.tolist(), torch.cuda.current_device()) == (last, [3] * 4, 0)
+
+
+def test_a_begin_that_fails_restores_the_stream(assert_healthy, monkeypatch):
+    def fail(*args, **kwargs):
+        raise KeyError("mine")
+
+    graph = gr.Graph()
+    with monkeypatch.context() as patch, pytest.raises(KeyError, match="mine"):
+        patch.setattr(torch.cuda.CUDAGraph, "capture_begin", fail)
+        graph.begin()
+    assert_healthy()
+    with gr.capture(graph):
+        pass
+    graph.replay()
+
+
+def test_a_capture_neither_waits_for_the_device_nor_empties_the_cache():
+    stream, x = torch.cuda.Stream(), torch.zeros(4, device="cuda")
+    pool, graphs = gr.Pool(), [gr.Graph(), gr.Graph()]
+    with gr.capture(graphs[0], pool):
+        x.add_(1)
+    torch.empty(1 << 26, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(1_000_000_000)
+    with gr.capture(graphs[1], pool):
+        x.add_(1)
+    assert not stream.query() and torch.cuda.memory_reserved() >= reserved
+
+
+def test_everything_works_without_pytorch(run_python):
+    run_python(Path(__file__).with_name("without_pytorch.py"))
+
+
+def test_paddles_spellings():
+    assert compat.is_cuda_graph_supported()
+    x, first, second, pool = (
+        torch.zeros(4, device="cuda"),
+        compat.CUDAGraph(),
+        compat.CUDAGraph(),
+        compat.graph_pool_handle(),
+    )
+    first.capture_begin(pool=pool, capture_error_mode="global")
+    y = x + 1
+    first.capture_end()
+    with compat.graph(second, pool=first.pool(), stream=torch.cuda.Stream(), capture_error_mode="relaxed"):
+        z = y * 2
+    x.fill_(2)
+    first.replay()
+    second.replay()
+    assert z.tolist() == [6] * 4 and second.pool() is pool
+    first.reset()
+    with pytest.raises(gr.GraphError, match="nothing to replay"):
+        first.replay()
+
+
+def test_hidets_capture(assert_healthy):
+    x, stream, capturing = torch.zeros(4, device="cuda"), torch.cuda.Stream(), compat.CudaGraphCapture()
+    with pytest.raises(KeyError), capturing:
+        raise KeyError
+    with pytest.raises(compat.CudaGraphCreationError):
+        capturing.instantiate()
+    with torch.cuda.stream(stream), capturing:
+        assert capturing.stream == torch.cuda.current_stream().cuda_stream != stream.cuda_stream
+        y = x + 1
+    x.fill_(2)
+    capturing.instantiate().replay()
+    assert y.tolist() == [3] * 4
+    assert_healthy()

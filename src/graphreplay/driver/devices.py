@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from graphreplay.driver.api import call
+from graphreplay.driver.api import DriverError, bindings, call
 
 
 def device_count() -> int:
@@ -38,3 +38,31 @@ def on_device(device: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def synchronize(device: int) -> None:
+    with on_device(device):
+        call("cuCtxSynchronize")
+
+
+@functools.cache
+def has_clusters(device: int) -> bool:
+    attribute = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH
+    return bool(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)))
+
+
+def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], None]:
+    """Makes a launch independent of the current device, at no cost where there is only one."""
+    if device_count() > 1:
+        return on_device(device)(launch)
+
+    def launch_with_context(stream: int) -> None:
+        try:
+            launch(stream)
+        except DriverError:
+            if _has_context():
+                raise
+            ensure_context(device)
+            launch(stream)
+
+    return launch_with_context

@@ -1,6 +1,9 @@
 """Graphs and their executables."""
 
+import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from graphreplay.driver.api import DriverError, bindings, call
 
@@ -12,6 +15,24 @@ def node_count(graph: int) -> int:
 def instantiate(graph: int, use_node_priority: bool = False) -> int:
     flag = bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
     return int(call("cuGraphInstantiate", graph, int(flag) if use_node_priority else 0))
+
+
+def update(executable: int, graph: int) -> bool:
+    """Give the executable this graph's parameters. False if CUDA refuses, as it does for another topology."""
+    try:
+        call("cuGraphExecUpdate", executable, graph)
+    except DriverError as error:
+        if error.name == "CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE":
+            return False
+        raise
+    return True
+
+
+def to_dot(graph: int) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "graph.dot")
+        call("cuGraphDebugDotPrint", graph, os.fsencode(path), 1)  # verbose
+        return path.read_text(encoding="utf-8", errors="replace")
 
 
 def launcher(executable: int) -> Callable[[int], None]:

@@ -19,6 +19,29 @@ def read(address: int, size: int) -> bytearray:
     return contents
 
 
+def device_of(address: int) -> int | None:
+    """None for memory that CUDA does not know."""
+    try:
+        attribute = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(call("cuPointerGetAttribute", attribute, address))
+    except DriverError as error:
+        if error.name == "CUDA_ERROR_INVALID_VALUE":
+            return None
+        raise
+
+
+def copy_rows(to: int, to_pitch: int, origin: int, origin_pitch: int, width: int, rows: int, stream: int) -> None:
+    if rows == 1:
+        call("cuMemcpyDtoDAsync", to, origin, width, stream)
+        return
+    driver = bindings()
+    copy = driver.CUDA_MEMCPY2D()
+    copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    copy.dstDevice, copy.dstPitch, copy.srcDevice, copy.srcPitch = to, to_pitch, origin, origin_pitch
+    copy.WidthInBytes, copy.Height = width, rows
+    call("cuMemcpy2DAsync", copy, stream)
+
+
 def copier() -> Callable[[int, int, int, int], None]:
     """A function of (destination, source, bytes, stream), with every lookup done ahead of the replay path."""
     memcpy = bindings().cuMemcpyDtoDAsync

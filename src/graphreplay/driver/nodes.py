@@ -1,10 +1,15 @@
 """A graph's nodes and edges."""
 
+import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from graphreplay.driver.api import bindings, call
+from graphreplay.driver import devices
+from graphreplay.driver.api import DriverError, bindings, call
+
+_ATTRIBUTE_BYTES = 64
 
 
 @functools.cache
@@ -61,3 +66,25 @@ def raise_priority(kernel_nodes: Sequence[Any]) -> None:
     value.priority = call("cuCtxGetStreamPriorityRange")[1]
     for node in kernel_nodes:
         call("cuGraphKernelNodeSetAttribute", node, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY, value)
+
+
+@functools.cache
+def _attribute_getter() -> Any:
+    """Through ctypes, since cuda-bindings builds a dozen objects for each answer."""
+    address, _ = call("cuGetProcAddress", b"cuGraphKernelNodeGetAttribute", 12000, 0)
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(int(address))
+
+
+def cluster_shapes(graph: int, device: int) -> bytes:
+    """Equal for two graphs whose kernels, in order, have the same cluster shapes."""
+    if not devices.has_clusters(device):
+        return b""
+    driver, found = bindings(), nodes_of(graph)
+    values = ctypes.create_string_buffer(_ATTRIBUTE_BYTES * len(found))
+    attribute = itertools.repeat(int(driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION))
+    places = itertools.count(ctypes.addressof(values), _ATTRIBUTE_BYTES)
+    statuses = set(map(_attribute_getter(), map(int, found), attribute, places))
+    # Nodes of other kinds have no such attribute.
+    for status in statuses - {int(driver.CUresult.CUDA_SUCCESS), int(driver.CUresult.CUDA_ERROR_INVALID_VALUE)}:
+        raise DriverError("cuGraphKernelNodeGetAttribute", driver.CUresult(status))
+    return b"".join(values.raw[offset::_ATTRIBUTE_BYTES] for offset in (0, 4, 8))

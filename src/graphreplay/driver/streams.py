@@ -65,8 +65,17 @@ def end_capture(stream: int) -> int:
 
 
 def capture_status(stream: int) -> str:
-    """One of "none", "active" and "invalidated"."""
-    return str(call("cuStreamIsCapturing", stream).name).rpartition("_")[2].lower()
+    """One of "none", "active" and "invalidated", or "blocked" for the default stream beside a blocking capture."""
+    try:
+        return str(call("cuStreamIsCapturing", stream).name).rpartition("_")[2].lower()
+    except DriverError as error:
+        if error.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+            return "blocked"
+        raise
+
+
+def blocking_stream_is_capturing() -> bool:
+    return capture_status(LEGACY_STREAMS[1]) == "blocked"
 
 
 def graph_under_capture(stream: int) -> int:

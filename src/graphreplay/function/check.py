@@ -1,6 +1,7 @@
 """Comparing a graphed function with the plain one, for users' own tests."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,13 +9,14 @@ from graphreplay.backend import Backend
 from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
 from graphreplay.function.effects import Changes
+from graphreplay.function.options import Options
 from graphreplay.function.report import Report
 from graphreplay.function.shapes import shape_of
 from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Call, Roles
 from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents, same, spell
-from graphreplay.function.wrapper import engine_of, graphed
+from graphreplay.function.wrapper import engine_of, wrap
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -46,7 +48,7 @@ def check(
         wrapper = fn
     else:
         target = fn if engine is None else engine.function
-        options = {} if engine is None else vars(engine.options)
+        options = Options() if engine is None else engine.options
         wrapper, backend = _wrap(target, options, calls[0])
         engine = engine_of(wrapper)
     assert engine is not None
@@ -68,13 +70,13 @@ def _as_call(example: Any) -> Example:
     raise InputError(f"An example must be a tuple of arguments or a dict of keywords, not a {type(example).__name__}.")
 
 
-def _wrap(function: Callable[..., Any], options: dict[str, Any], example: Example) -> tuple[Any, Backend]:
+def _wrap(function: Callable[..., Any], options: Options, example: Example) -> tuple[Any, Backend]:
     backend = find_backend("auto")
     if isinstance(backend, tuple) or not _uses_device(function, _copied(example, backend), backend):
         backend = find_backend("rehearsal")
     if isinstance(backend, tuple):
         raise UnsupportedError(f"Nothing can be checked: {backend[1]}.")
-    return graphed(function, **{**options, "backend": backend.name}), backend
+    return wrap(function, dataclasses.replace(options, backend=backend.name)), backend
 
 
 def _uses_device(function: Callable[..., Any], example: Example, backend: Backend) -> bool:

@@ -1,4 +1,4 @@
-"""Decides, for each call, between a replay, a capture, a watched call and a plain one."""
+"""Sends each call of one function to the graph that fits it, or to what the policy decides."""
 
 import functools
 import time
@@ -6,22 +6,22 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from graphreplay.backend import Backend, Workspace
-from graphreplay.errors import InputError
+from graphreplay.errors import CaptureError, InputError
+from graphreplay.function import phases
 from graphreplay.function.backends import find_backend
-from graphreplay.function.budget import Budget
-from graphreplay.function.explain import Novelty, facts_of_call, nearest_difference, summary
+from graphreplay.function.explain import facts_of_call, nearest_difference, summary
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
 from graphreplay.function.lesson import Lesson
-from graphreplay.function.newcomers import Newcomers
 from graphreplay.function.options import Options
 from graphreplay.function.plain import PlainCalls
+from graphreplay.function.policy import Assignment, Policy
 from graphreplay.function.probation import Probation, could_lose
 from graphreplay.function.report import GraphSummary, Journal, Report, log
 from graphreplay.function.shortcut import MISS, Entry, shortcut_for
 from graphreplay.function.signature import Call, Roles
 from graphreplay.function.state import watches
-from graphreplay.function.state.observer import can_observe, this_thread
+from graphreplay.function.state.observer import this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Function, Replay
@@ -47,8 +47,7 @@ class Engine:
     def release(self) -> None:
         with self._lock:
             self.table = Table(self.options.max_graphs)
-            self._budget = Budget(2 * self.options.max_graphs + 16)
-            self._novelty, self._newcomers = Novelty(), Newcomers()
+            self._policy = Policy(self.options, self.table, self.journal)
             self.shortcut: Entry | None = None
             self._plain.fallbacks = self._plain.skips = 0
 
@@ -75,8 +74,10 @@ class Engine:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
-        plain = self._plain
-        if plain.skips > 0:
+        plain, phase = self._plain, phases.current.name
+        if phase == "off":
+            return plain.run(args, kwargs)
+        if plain.skips > 0 and phase is None:
             plain.skips -= 1
             return plain.run(args, kwargs)
         backend = self._backend or self._connect()
@@ -88,16 +89,21 @@ class Engine:
         try:
             call.add(values)
         except Refusal as refusal:
+            if phase == "replay":
+                raise self._no_graph_error(refusal.reason.message) from None
             return plain.fall_back(args, kwargs, refusal.reason)
-        key = tuple(call.tokens), tuple(kwargs), backend.ambient(), self._key and self._user_key(args, kwargs)
+        user_key = self._key and self._user_key(args, kwargs)
+        key = tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current.key
         with self._lock:
             if self._gate.student:
                 self._gate.wait()
             history = self.table.histories.get(key)
             graph, bound = history.fitting_graph(call) if history else (None, None)
             if graph is None or bound is None or history is None:
-                step = self._decide(key, call, args, kwargs)
-            elif graph.probation is not None:
+                step = self._decide(phase, key, call, args, kwargs)
+            elif phase == "warmup":
+                step = None
+            elif graph.probation is not None and phase is None:
                 return self._time(history, graph, bound, functools.partial(plain.run, args, kwargs))
             else:
                 if graph.shortcut is MISS and self._key is None:
@@ -169,51 +175,28 @@ class Engine:
             self.journal.note(history.obstacle)
         return result
 
-    def _decide(self, key: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason | Lesson | None:
-        """What to do with a call that no graph fits: run it plainly, with or without a reason, or study it."""
-        backend, warmup, journal = self._backend, self.options.warmup, self.journal
+    def _decide(
+        self, phase: str | None, key: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Reason | Lesson | None:
+        backend, busy = self._backend, self._gate.student is not None
         assert backend is not None
-        count = self.table.count_call(key, call)
-        if count == 1 and call.states:
-            self._newcomers.note(call)
-        if count == 1 and self._novelty.note(key, journal.replays):
-            reason = self._novelty.reason(self._facts)
-            if self._novelty.is_certain:
-                return reason
-            journal.note(reason)
-            return None
-        if count > 1:
-            self._novelty.reset()
-            self._newcomers.reset()
-        if count < warmup or self._gate.student:
-            return None
-
-        history = self.table.history(key, self._roles)
-        if not history.graphs and not history.sightings:
-            history.obstacle = history.obstacle or backend.obstacle()
-        if history.obstacle is not None:
-            return history.obstacle
-        sighting = history.matching_sighting()
-        is_new_work = sighting is None or (sighting.refusal is None and history.failures > 0)
-        if is_new_work and not history.budget.allows(history.replays, journal.eager_calls):
-            return history.trouble
-        if sighting is None:
-            if not self._budget.allows(journal.replays, journal.eager_calls):
-                return self._novelty.crowding(self.table.is_full(), self._facts, key)
-            if history.learn_from_miss():
-                sighting = history.matching_sighting()
-        if sighting is not None and sighting.refusal is not None:
-            return sighting.refusal
-        if not can_observe():
-            journal.note(reason_here("profiler", "a profiler that cannot be paused is tracing Python calls"))
-            return None
-
-        self._budget.spend()
-        self._novelty.studied = key
-        study = Study(self.function, args, kwargs, call, history, backend, self.options)
-        adopt = functools.partial(self._adopt, key, study, sighting is not None)
+        if phase is None:
+            decision = self._policy.decide(key, call, backend, self._facts, busy)
+        elif phase == "replay":
+            raise self._no_graph_error(self._policy.why_no_graph(key, self._facts(key)))
+        else:
+            decision = self._policy.obey(phase, key, call, backend, busy)
+        if not isinstance(decision, Assignment):
+            return decision
+        study = Study(self.function, args, kwargs, call, decision.history, backend, self.options)
+        adopt = functools.partial(self._adopt, key, study, decision.sighting is not None) if decision.captures else None
         self._gate.close()
-        return Lesson(study, sighting, self._workspace, self._plain, journal, self._gate, adopt)
+        return Lesson(study, decision.sighting, self._workspace, self._plain, self.journal, self._gate, adopt)
+
+    def _no_graph_error(self, cause: str) -> CaptureError:
+        return CaptureError(
+            f'No graph of {self.journal.name}() fits this call: {cause}. Make such a call under phase("capture") first.'
+        )
 
     def _adopt(self, key: Any, study: Study, settled: bool, graph: Replay, call: Call) -> Any:
         journal, history = self.journal, study.history
@@ -226,12 +209,14 @@ class Engine:
         if settled:
             history.settled()
             history.failures = 0
-        if graph.program.kernel_seconds is not None and not self.options.strict:
+        if graph.program.kernel_seconds is not None and not self.options.strict and phases.current.name is None:
             guard_seconds = self._guard_seconds(study, graph)
             if could_lose(graph.program, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)
         held, cause = len(self.table.graphs()), graph.cause or summary(graph.facts)
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
+        if self.options.dot_path is not None:
+            journal.write(self.options.dot_path, graph.program.to_dot())
         return self._replay(history, graph, call)
 
     def _guard_seconds(self, study: Study, graph: Replay) -> float:

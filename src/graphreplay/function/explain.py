@@ -24,13 +24,14 @@ _SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
 
 
 def facts_of_call(function: Function, key: Any, backend: Backend) -> Facts:
-    tokens, keywords, ambient, user_key = key
+    tokens, keywords, ambient, user_key, phase_key = key
     names = argument_names(function, count_values(tokens) - len(keywords), keywords)
     facts = describe(tokens, names, backend.arrays)
     facts.update(
         (f"{_SETTING}'{name}'", str(value)) for name, value in zip(backend.ambient_names, ambient, strict=True)
     )
     facts[f"{_SETTING}key="] = repr(user_key)
+    facts[f"{_SETTING}phase(key=)"] = repr(phase_key)
     return facts
 
 

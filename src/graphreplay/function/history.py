@@ -102,11 +102,10 @@ class History:
         if variant is None:
             return False
         changes = variant.guards.changes()
+        self.cause = self._explain(variant, changes)
         if not changes:
-            self.cause = self._explain_slots(variant)
             self.trouble = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
             return False
-        self.cause = str(changes[0]) + (f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else "")
         outside = changes
         if isinstance(variant, Sighting):
             outside = [change for change in changes if change.slot not in variant.lead.written]
@@ -151,7 +150,12 @@ class History:
     def _blame(self, change: Change, variant: Variant, summary: str) -> None:
         self.trouble = blame("changing_state", f"{summary}: {change}", change.path, variant.codes)
 
-    def _explain_slots(self, variant: Variant) -> str:
+    def why_no_fit(self, graph: Replay) -> str:
+        return self._explain(graph, graph.guards.changes())
+
+    def _explain(self, variant: Variant, changes: list[Change]) -> str:
+        if changes:
+            return str(changes[0]) + (f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else "")
         slots: list[Slot] = []
         before: list[Any] = []
         if isinstance(variant, Replay):

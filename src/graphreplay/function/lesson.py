@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphreplay.backend import Workspace
+from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.report import Journal
@@ -21,7 +22,10 @@ _UNSETTLED = "its state changes while it is being captured, or shares memory wit
 
 @dataclass
 class Lesson:
-    """Starts with the gate closed, and opens it. `adopt` keeps a new graph and makes its first replay."""
+    """Starts with the gate closed, and opens it.
+
+    `adopt` keeps a new graph and makes its first replay. Without one, the call is only watched.
+    """
 
     study: Study
     sighting: Sighting | None
@@ -29,17 +33,14 @@ class Lesson:
     plain: PlainCalls
     journal: Journal
     gate: Gate
-    adopt: Callable[[Replay, Call], Any]
+    adopt: Callable[[Replay, Call], Any] | None
 
     def run(self) -> Any:
-        study = self.study
         try:
-            if self.sighting is None and (study.options.warmup > 0 or study.history.failures):
-                return self._watch()
-            return self._capture()
+            return self._watch() if self.adopt is None else self._capture(self.adopt)
         finally:
             self.gate.open()
-            study.close()
+            self.study.close()
 
     def _watch(self) -> Any:
         self.journal.eager_calls += 1
@@ -51,7 +52,7 @@ class Lesson:
                 self.journal.note(trouble)
             raise
 
-    def _capture(self) -> Any:
+    def _capture(self, adopt: Callable[[Replay, Call], Any]) -> Any:
         study, sighting, history = self.study, self.sighting, self.study.history
         history.budget.spend()
         if sighting is not None:
@@ -69,7 +70,7 @@ class Lesson:
             with self.gate.lock:
                 bound = outcome.bind(study.call)
                 if bound is not None:
-                    return self.adopt(outcome, bound)
+                    return adopt(outcome, bound)
         if not isinstance(outcome, Failure):
             history.trouble = reason_here("changing_state", _UNSETTLED)
         else:
@@ -79,6 +80,8 @@ class Lesson:
                     return self._refuse(sighting, outcome)
                 # There are no guards yet to say when this refusal applies.
                 self.plain.tell(outcome.reason)
+        if phases.current.name == "capture":
+            self.plain.tell(history.trouble)
         history.failures += 1
         return self._watch()
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from pathlib import Path
 
 from graphreplay.errors import InputError
 
@@ -18,6 +19,7 @@ class Options:
     outputs: str = "fresh"
     optimize: bool = True
     backend: str = "auto"
+    dot_path: Path | None = None  # each new graph is written there
 
     def __post_init__(self) -> None:
         rules = {

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from graphreplay.errors import CaptureError, FallbackWarning
@@ -73,6 +74,13 @@ class Journal:
             if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
                 log.info("%s", known)
         return known
+
+    def write(self, path: Path, text: str) -> None:
+        """A file that cannot be written is no reason to lose the call."""
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            log.warning("%s(): could not write %s: %s", self.name, path, error)
 
     def announce(self, reason: Reason) -> None:
         """Warn once, or under `strict` raise every time."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphreplay.backend import Backend
+from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.report import Journal
 from graphreplay.function.signature import CONSTANT, NUMBER, Call
@@ -50,6 +51,7 @@ def shortcut_for(
     guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
     hold, early, accepts = guards.hold, program.early, program.accepts if program.picky else None
     tally, single = graph.tally, graph.returns_one_array
+    phase, phase_key = phases.current, phases.current.key
     wasted = 0
 
     def shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +68,7 @@ def shortcut_for(
                 if arrays[index] is not value and not same(arrays[index], value):
                     return MISS
             arrays = [arrays[index] for index in positions]
-        if not arrays_match(*arrays) or this_thread.observer or is_capturing():
+        if phase.replayable != phase_key or not arrays_match(*arrays) or this_thread.observer or is_capturing():
             return MISS
         for array in arrays:
             if array.__dict__ or id(array) in state_ids:

@@ -19,7 +19,7 @@ from graphreplay.function.state.watches import Contents
 from graphreplay.function.variants import Function, Lead, Replay, Sighting, Slot
 from graphreplay.reasons import Reason, Refusal, reason_among
 
-_RETRIES = 4
+_RETRIES = 6
 
 
 class Unsettled(Exception):
@@ -48,9 +48,10 @@ class Study:
         options: Options,
     ) -> None:
         self._function, self.args, self.kwargs, self.call = function, args, kwargs, call
-        self.history, self._backend, self.options = history, backend, options
+        self.history, self._backend, self._options = history, backend, options
         self._slots = list(history.carried.values())
         self._walks: list[Walk] = []
+        self._expected_writes: frozenset[Any] = frozenset()
 
     def close(self) -> None:
         while self._walks:
@@ -58,7 +59,7 @@ class Study:
 
     def _walk(self) -> Walk:
         call, arrays = self.call, self._backend.arrays
-        walk = Walk(arrays, self.history.carried, trust_extensions=self.options.key is not None)
+        walk = Walk(arrays, self.history.carried, trust_extensions=self._options.key is not None)
         names = argument_names(self._function, len(self.args), self.kwargs)
         state_paths = [path for path, token in paths(call.tokens, names) if token[0] is STATE or token[0] is METHOD]
         for state, path in zip(call.states, state_paths, strict=True):
@@ -108,11 +109,17 @@ class Study:
     def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
         """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""
         hints = lead and lead.hints
+        self._expected_writes = lead.written if lead else frozenset()
         for _ in range(_RETRIES):
             try:
-                return self._attempt(workspace, lead, hints)
+                outcome = self._attempt(workspace, lead, hints)
             except Retry as retry:
                 hints = retry.hints
+                continue
+            if len(self.history.carried) == len(self._slots):
+                return outcome
+            # With no warm-up, only the capture shows which state is rebound. That graph would never fit again.
+            self._slots = list(self.history.carried.values())
         raise Unsettled
 
     def _attempt(self, workspace: Workspace, lead: Lead | None, hints: Any) -> Replay | Failure:
@@ -148,7 +155,7 @@ class Study:
                 _assign(slots, placed)
                 result = observer.run(self._function, args, dict(zip(self.kwargs, values, strict=True)))
             finally:
-                changes = Changes(walk, observer.other_threads, lead.written if lead else frozenset())
+                changes = Changes(walk, observer.other_threads, self._expected_writes)
                 at_exit = [slot.get() for slot in slots]
                 refusal = observer.refusal or recording.refusal or changes.refusal()
                 refusal = refusal or self._ambient_refusal(ambient, walk)
@@ -164,7 +171,11 @@ class Study:
         self._refuse_uncopied([array for array in whole.arrays if id(array) not in pinned], walk)
         writes = [change for change in changes.own if change.slot not in self.history.carried]
         late_pins = any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
-        if late_pins or changes.cached_an_array or (observer.other_threads and self._raced(changes, walk, lead)):
+        if late_pins or changes.cached_an_array or (observer.other_threads and self._raced(changes, walk)):
+            if lead is None and changes.own and not self._expected_writes:
+                # With no warm-up to compare with, the writes that a second capture repeats are the call's own.
+                self._expected_writes = frozenset(change.slot for change in changes.own)
+                raise Retry(hints)
             raise Unsettled
         assignments = [
             (slot.place, slot.key, new) for slot, old, new in zip(slots, placed, at_exit, strict=True) if new is not old
@@ -177,7 +188,7 @@ class Study:
             effects = Effects(blueprint, assignments, containers.changed())
             stored = len(blueprint.outputs)
             build_result = blueprint.builder(result)
-            lasting = [index < stored or self.options.outputs == "fresh" for index in range(len(blueprint.outputs))]
+            lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]
             program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()))
         except Refusal as late:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None
@@ -195,9 +206,9 @@ class Study:
                 message = f"it may read {min(lost)} of a tensor argument"
                 raise Refusal(blame("tensor_metadata", message, ("", "", min(lost)), walk.codes))
 
-    def _raced(self, changes: Changes, walk: Walk, lead: Lead | None) -> bool:
+    def _raced(self, changes: Changes, walk: Walk) -> bool:
         """Whether another thread changed what the capture read, or may have made one of its apparent writes."""
-        carried, expected = self.history.carried, lead.written if lead else ()
+        carried, expected = self.history.carried, self._expected_writes
         return any(
             walk.is_read(change.watch, change.key) for change in changes.others if change.slot not in carried
         ) or any(change.slot not in expected and change.slot not in carried for change in changes.own)

@@ -175,18 +175,18 @@ def graphed(
         backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
     """
     options = Options(warmup, strict, max_graphs, key, outputs, optimize, backend)
+    return functools.partial(wrap, options=options) if function is _NOT_GIVEN else wrap(function, options)
 
-    def decorate(target: Any) -> Any:
-        if isinstance(target, staticmethod | classmethod):
-            return type(target)(decorate(target.__func__))
-        if not callable(target):
-            raise InputError(f"graphed takes a function, a method or a module, not {target!r}. Options are keywords.")
-        if isinstance(target, Graphed):
-            target = target.__wrapped__
-        module = frameworks.wrap_module(target, _ForwardWrapper(options, f"{type(target).__name__}.forward"))
-        return Graphed(target, options) if module is None else module
 
-    return decorate if function is _NOT_GIVEN else decorate(function)
+def wrap(target: Any, options: Options) -> Any:
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(wrap(target.__func__, options))
+    if not callable(target):
+        raise InputError(f"graphed takes a function, a method or a module, not {target!r}. Options are keywords.")
+    if isinstance(target, Graphed):
+        target = target.__wrapped__
+    module = frameworks.wrap_module(target, _ForwardWrapper(options, f"{type(target).__name__}.forward"))
+    return Graphed(target, options) if module is None else module
 
 
 def engine_of(wrapper: Any) -> Engine | None:

@@ -60,6 +60,9 @@ class Draft:
         assert isinstance(parameters, Kernel)
         return parameters.words, parameters.setter(self._executable)
 
+    def to_dot(self) -> str:
+        return graphs.to_dot(self._graph)
+
     def close(self) -> None:
         executable, graph, self._executable, self._graph = self._executable, self._graph, 0, 0
         if executable:

@@ -1,12 +1,15 @@
 """What a framework lends to a capture: its current stream, its allocator and its random state."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.driver.api import DriverError
+from graphreplay.graph.arrays import ArrayFacts
 from graphreplay.graph.pool import Pool
+
+T = TypeVar("T")
 
 
 class Recorder(Protocol):
@@ -17,10 +20,22 @@ class Recorder(Protocol):
     def end(self) -> int:
         """End the capture, even an invalid one, and return the graph or raise."""
 
+    def detach(self) -> int:
+        """As `end`, but the graph is the caller's, who calls `prime` before its one launch."""
+
+    def prime(self, stream: int) -> None: ...
+
     def instantiate(self) -> Callable[[int], None]:
         """Return a function that launches the graph on a stream."""
 
     def close(self) -> None: ...
+
+
+class Meter(Protocol):
+    def measure(self, function: Callable[[], T]) -> T: ...
+
+    def peaks(self) -> list[int]:
+        """For each function measured, the most bytes that it had allocated at once."""
 
 
 class Framework(Protocol):
@@ -30,9 +45,21 @@ class Framework(Protocol):
 
     def is_capturing(self) -> bool: ...
 
-    def using_stream(self, device: int, stream: int) -> contextlib.AbstractContextManager[object]: ...
+    def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
+        """`original` is the user's object that the handle came from."""
 
     def recorder(self, device: int, pool: Pool) -> Recorder: ...
+
+    def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
+        """Send this thread's allocations to the pool, outside any capture."""
+
+    def meter(self, device: int) -> contextlib.AbstractContextManager[Meter]: ...
+
+    def facts_of(self, array: Any) -> ArrayFacts | None:
+        """None unless the array is the framework's."""
+
+    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
+        """False, with nothing copied, unless all are the framework's."""
 
 
 class DriverRecorder:
@@ -48,6 +75,13 @@ class DriverRecorder:
     def end(self) -> int:
         self._graph = streams.end_capture(self._stream)
         return self._graph
+
+    def detach(self) -> int:
+        graph, self._graph = self.end(), 0
+        return graph
+
+    def prime(self, stream: int) -> None:
+        pass
 
     def instantiate(self) -> Callable[[int], None]:
         self._executable = graphs.instantiate(self._graph)
@@ -67,6 +101,20 @@ def discard_capture(stream: int) -> None:
         graphs.destroy_graph(streams.end_capture(stream))
 
 
+class BlindMeter:
+    """For memory that no allocator reports. CUDA itself refuses a raw allocation during the capture."""
+
+    def __init__(self) -> None:
+        self._runs = 0
+
+    def measure(self, function: Callable[[], T]) -> T:
+        self._runs += 1
+        return function()
+
+    def peaks(self) -> list[int]:
+        return [0] * self._runs
+
+
 class NoFramework:
     """Raw launches: the caller names the stream and owns the memory."""
 
@@ -79,11 +127,23 @@ class NoFramework:
     def is_capturing(self) -> bool:
         return False
 
-    def using_stream(self, device: int, stream: int) -> contextlib.AbstractContextManager[object]:
+    def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def recorder(self, device: int, pool: Pool) -> Recorder:
         return DriverRecorder()
+
+    def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def meter(self, device: int) -> contextlib.AbstractContextManager[Meter]:
+        return contextlib.nullcontext(BlindMeter())
+
+    def facts_of(self, array: Any) -> ArrayFacts | None:
+        return None
+
+    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
+        return False
 
 
 # Adapters register here, because imports only point down. A finder answers once its framework is imported.

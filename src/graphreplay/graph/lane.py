@@ -34,6 +34,9 @@ class Lane:
             streams.synchronize(0)
         self._finished.synchronize()
 
+    def close(self) -> None:
+        self._finished.close()
+
     def _mark_default_stream(self) -> None:
         if self.last_stream == 0:
             self._finished.record(0)

@@ -1,18 +1,19 @@
 """Graphs that the user captures and replays."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
 
-from graphreplay.driver import api, devices, streams
+from graphreplay.driver import api, devices, graphs, streams
 from graphreplay.errors import GraphError, InputError
-from graphreplay.graph.framework import Framework, NoFramework, active_framework
+from graphreplay.graph import nesting
+from graphreplay.graph.framework import active_framework
+from graphreplay.graph.handles import checked_mode, device_index, private_stream, stream_handle
 from graphreplay.graph.pool import Pool
 from graphreplay.graph.session import Executable, Session
-
-# Reused, because libraries keep a workspace for every stream that they have seen.
-_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
 
 
 def is_supported() -> bool:
@@ -24,83 +25,108 @@ class Graph:
     """GPU work recorded once and launched many times, on the memory that it was recorded with."""
 
     def __init__(self, device: Any = None, mode: str = "thread_local") -> None:
-        self._mode = _checked_mode(mode)
-        api.bindings()
-        self._device = _device_index(device)
-        self._framework: Framework = NoFramework()
+        self._mode = checked_mode(mode)
+        self._device = device_index(device)
         self._pool: Pool | None = None
-        self._session: Session | None = None
+        self._scope: nesting.Scope | None = None
         self._executable: Executable | None = None
-        self._private_stream: int | None = None
+        self._launch: Callable[[int], None] | None = None
+        self._current_stream: Callable[[], int] = int
+        self._closed = False
 
     @property
     def pool(self) -> Pool:
         """The pool that holds this graph's memory. Pass it to another capture to share."""
+        self._require_open()
         if self._pool is None:
             self._pool = Pool()
         return self._pool
 
-    def replay(self, stream: Any = None) -> None:
-        """Launch the graph on `stream`, by default the current one."""
-        executable, framework, device = self._executable, self._framework, self._device
-        if executable is None:
-            raise GraphError("This graph holds nothing to replay. Record work first, in `with capture(graph):`.")
-        handle = framework.current_stream(device) if stream is None else _stream_handle(stream)
-        with devices.on_device(device):
-            executable.launch(handle)
-
-    def reset(self) -> None:
-        """Free the graph. It can then be captured anew."""
-        if self._session is not None:
-            raise GraphError("This graph is being captured. Leave its `with capture(graph):` block first.")
-        self._executable = self._pool = None
-
-    def _begin(self, pool: Pool | None, stream: Any, mode: str | None) -> int:
-        if self._session is not None:
+    def begin(self, pool: Pool | None = None, stream: Any = None, mode: str | None = None) -> int:
+        """Start recording, as `capture` does. Follow with `end()`, or with `reset()` to discard the capture."""
+        self._require_open()
+        if self._scope is not None:
             raise GraphError("This graph is already being captured.")
         if self._executable is not None:
             raise GraphError("This graph already holds a capture. Call its reset() first, or make a new Graph.")
         if not isinstance(pool, Pool | None):
             raise InputError(f"pool must be a graphreplay.Pool or None, not {pool!r}.")
-        mode = self._mode if mode is None else _checked_mode(mode)
-        pool = pool or self.pool
-        framework = active_framework()
-        handle = self._stream_to_capture(framework, stream)
-        try:
-            self._session = Session(framework, framework.recorder(self._device, pool), self._device, handle, mode)
-        except BaseException:
-            self._leave()
-            raise
-        self._framework, self._pool = framework, pool
+        mode = self._mode if mode is None else checked_mode(mode)
+        pool, framework, device = pool or self.pool, active_framework(), self._device
+        handle = framework.current_stream(device) if stream is None else stream_handle(stream)
+        with contextlib.ExitStack() as lease:
+            if handle in streams.LEGACY_STREAMS:
+                if stream is not None:
+                    raise InputError("The default stream cannot be captured. Pass another, or None for a private one.")
+                handle = lease.enter_context(private_stream(device))
+            session = Session(framework, framework.recorder(device, pool), device, handle, mode, stream)
+            self._scope = nesting.Scope(self, functools.partial(self._close_capture, session, lease.pop_all()))
+        self._pool, self._current_stream = pool, functools.partial(framework.current_stream, device)
         return handle
 
-    def _stream_to_capture(self, framework: Framework, stream: Any) -> int:
-        handle = framework.current_stream(self._device) if stream is None else _stream_handle(stream)
-        if handle not in streams.LEGACY_STREAMS:
-            return handle
-        if stream is not None:
-            raise InputError("The default stream cannot be captured. Pass another stream, or None for a private one.")
-        try:
-            self._private_stream = _idle_streams[self._device].pop()
-        except IndexError:
-            with devices.on_device(self._device):
-                self._private_stream = streams.create_stream()
-        return self._private_stream
+    def end(self) -> None:
+        """Stop recording. If this raises, the graph is empty and the stream usable."""
+        self._require_open()
+        if self._scope is None:
+            raise GraphError("This graph is not being captured, so there is nothing to end.")
+        self._scope.end(keep=True)
 
-    def _end(self, keep: bool) -> None:
-        assert self._session is not None
-        try:
+    def _close_capture(self, session: Session, lease: contextlib.ExitStack, keep: bool) -> None:
+        with lease:
+            self._scope = None
             if keep:
-                self._executable = self._session.finish()
+                self._executable = session.finish()
+                self._launch = devices.launching_on(self._device, self._executable.launch)
             else:
-                self._session.abort()
-        finally:
-            self._leave()
+                session.abort()
 
-    def _leave(self) -> None:
-        if self._private_stream is not None:
-            _idle_streams[self._device].append(self._private_stream)
-        self._session = self._private_stream = None
+    def replay(self, stream: Any = None) -> None:
+        """Launch the graph on `stream`, by default the current one."""
+        launch = self._launch
+        if launch is None:
+            raise self._emptiness("replay")
+        launch(self._current_stream() if stream is None else stream_handle(stream))
+
+    def to_dot(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The graph in Graphviz's DOT language, also written to `path` if there is one."""
+        if self._executable is None:
+            raise self._emptiness("draw")
+        with devices.on_device(self._device):
+            text = graphs.to_dot(self._executable.graph)
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
+        return text
+
+    def schedule_synchronize(self) -> None:
+        """Wait for the device once this thread's captures have ended, or now if there are none."""
+        nesting.schedule_synchronize(self._device)
+
+    def reset(self) -> None:
+        """Free the graph, or discard the capture that is under way. It can then be captured anew."""
+        self._require_open()
+        if self._scope is not None:
+            self._scope.end(keep=False)
+        self._launch = self._executable = self._pool = None
+
+    def close(self) -> None:
+        """Free the graph for good. Closing twice is harmless."""
+        if not self._closed:
+            self.reset()
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise GraphError("This graph is closed. Make a new one.")
+
+    def _emptiness(self, verb: str) -> GraphError:
+        self._require_open()
+        return GraphError(f"This graph holds nothing to {verb}. Record work first, in `with capture(graph):`.")
 
 
 @contextlib.contextmanager
@@ -112,35 +138,11 @@ def capture(graph: Graph, pool: Pool | None = None, stream: Any = None, mode: st
     """
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a graphreplay.Graph, not {graph!r}.")
-    handle = graph._begin(pool, stream, mode)
+    handle = graph.begin(pool, stream, mode)
     try:
         yield handle
     except BaseException:
-        graph._end(keep=False)
+        if graph._scope is not None:
+            graph._scope.end(keep=False)
         raise
-    graph._end(keep=True)
-
-
-def _checked_mode(mode: str) -> str:
-    if mode not in streams.CAPTURE_MODES:
-        raise InputError(f"mode must be one of {streams.CAPTURE_MODES}, not {mode!r}.")
-    return mode
-
-
-def _device_index(device: Any) -> int:
-    kind, _, index = (f"cuda:{device}" if type(device) is int else str(device or "cuda")).partition(":")
-    if kind == "cuda" and not index:
-        return active_framework().current_device()
-    count = devices.device_count()
-    if kind != "cuda" or not index.isdigit() or int(index) >= count:
-        raise InputError(f"device must name one of this machine's {count} CUDA devices, not {device!r}.")
-    return int(index)
-
-
-def _stream_handle(stream: Any) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", stream)
-    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
-        raise InputError(f"stream must be a CUDA stream or its handle, not {stream!r}.")
-    return int(handle)
+    graph.end()

@@ -1,9 +1,11 @@
 """One capture from begin to end, and the executable that it yields."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from graphreplay.driver import devices, streams
+from graphreplay.driver import devices, graphs, streams
 from graphreplay.errors import CaptureError
 from graphreplay.graph import quiet
 from graphreplay.graph.framework import Framework, Recorder
@@ -34,9 +36,11 @@ class Executable:
 
 
 class Session:
-    """Begins a capture. Whichever of `finish` and `abort` follows puts the stream and the device back."""
+    """Begins a capture. Whichever of `finish`, `hand_over` and `abort` follows puts the stream and the device back."""
 
-    def __init__(self, framework: Framework, recorder: Recorder, device: int, stream: int, mode: str) -> None:
+    def __init__(
+        self, framework: Framework, recorder: Recorder, device: int, stream: int, mode: str, original: Any = None
+    ) -> None:
         self._recorder, self._device, self.stream = recorder, device, stream
         current = framework.current_stream(device)
         with contextlib.ExitStack() as restore:
@@ -48,14 +52,29 @@ class Session:
                 streams.order(current, stream)
                 # A recorder may queue real work as it begins, and the first launch must follow that.
                 restore.callback(_order_if_possible, stream, current)
-            restore.enter_context(framework.using_stream(device, stream))
+            restore.enter_context(framework.using_stream(device, stream, original))
             recorder.begin(stream, mode)
             self._restore = restore.pop_all()
 
     def finish(self) -> Executable:
+        with self._ending():
+            return Executable(self._device, self._recorder, self._recorder.end())
+
+    def hand_over(self, use: Callable[[int], None]) -> None:
+        """End the capture, and lend its graph to `use`."""
+        with self._ending():
+            graph = self._recorder.detach()
+            quiet.when_quiet(self._device, self._recorder.close)
+            quiet.when_quiet(self._device, functools.partial(graphs.destroy_graph, graph))
+            with streams.relaxed():
+                use(graph)
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        """Teardown that is asked for inside waits for the end of the block."""
         with self._restore:
             try:
-                return Executable(self._device, self._recorder, self._recorder.end())
+                yield
             except BaseException as error:
                 quiet.when_quiet(self._device, self._recorder.close)
                 if isinstance(error, RuntimeError):

@@ -124,7 +124,7 @@ class RehearsalRecording(Recording):
     def plan(self) -> Plan:
         if self.device is None:
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
-        return Plan(len(self._tape), _Queue(), int, _copy, self._tape.play, [], self._tape)
+        return Plan(len(self._tape), _Queue(), int, _copy, self._tape.play, self._tape.to_dot, [], self._tape)
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]

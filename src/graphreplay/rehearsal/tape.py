@@ -1,5 +1,6 @@
 """A record of ops on fixed buffers, which plays without any of the function's Python."""
 
+import json
 import random
 from typing import Any
 
@@ -56,6 +57,12 @@ class Tape:
     def shuffle(self) -> None:
         """From now on, play in orders that a rewired graph could take."""
         self._before = dependencies.predecessors(self._units)
+
+    def to_dot(self) -> str:
+        before = self._before or [[index - 1][:index] for index in range(len(self))]
+        lines = [f"  {index} [label={json.dumps(unit.name)}];" for index, unit in enumerate(self._units)]
+        lines += [f"  {each} -> {index};" for index, earlier in enumerate(before) for each in earlier]
+        return "\n".join(["digraph rehearsal {", *lines, "}", ""])
 
     def play(self, stream: int) -> None:
         order = range(len(self)) if self._before is None else dependencies.random_order(self._before, self._random)

@@ -16,6 +16,10 @@ VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # PyTorch 2.11 puts the default generator into capture mode for all threads, so that their random ops raise.
 # Its allocator also takes a capture made by the driver, which leaves the generator alone. Later ones do not.
 DRIVER_CAN_CAPTURE = VERSION < (2, 12)
+# Destroying one of its graphs frees the cuBLAS workspace of all that were captured on the same stream.
+GRAPHS_FREE_WORKSPACES = VERSION >= (2, 12)
+# Before this, a capture can draw only from the default generator and those registered with it.
+CAPTURE_FINDS_GENERATORS = VERSION >= (2, 14)
 
 OpOverload: Any = torch._ops.OpOverload
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id

@@ -35,6 +35,7 @@ class Plan:
     current_stream: Callable[[], int]
     copy: Copy
     launch: Callable[[int], None]
+    to_dot: Callable[[], str]
     keep_alive: list[object]  # freed only once the last launch has finished
     owner: object
     makers: list[Maker] = field(default_factory=list)
@@ -60,6 +61,9 @@ class Program:
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
         self._inputs = inputs
+
+    def to_dot(self) -> str:
+        return self.plan.to_dot()
 
     def copied_bytes(self, arrays: Sequence[Any]) -> int:
         plan, inputs = self.plan, self._inputs

@@ -26,6 +26,8 @@ from graphreplay.function.state.impure import impurity
 from graphreplay.function.state.variables import is_module, within
 from graphreplay.function.state.watches import Memo, Path
 from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.graph.manual import Graph
+from graphreplay.graph.static import StaticGraph
 from graphreplay.reasons import Origin, origin_of_module
 
 if TYPE_CHECKING:
@@ -56,6 +58,8 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         _add_builtin(walk, value, path, inside)
     elif within(module, _LAUNCHERS) and callable(value):
         walk.launches_kernels = True
+    elif issubclass(cls, Graph | StaticGraph):
+        walk.problem("foreign_code", "it uses {}, a manual graph, which cannot be launched inside another", path)
     elif hasattr(cls, "__cuda_array_interface__"):
         walk.problem("foreign_code", "it uses {}, an array of a framework that is not supported", path)
     elif issubclass(cls, walk.arrays.state_types):

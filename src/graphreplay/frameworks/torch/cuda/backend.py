@@ -12,7 +12,7 @@ from graphreplay.backend import Recording
 from graphreplay.driver import devices
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.base import TorchBackend
-from graphreplay.frameworks.torch.cuda.lending import PrivateMemory
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.graph import quiet
 from graphreplay.graph.lane import CaptureLane, lane_for

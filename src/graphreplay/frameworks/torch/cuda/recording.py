@@ -10,18 +10,15 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.driver import memory, nodes, streams
+from graphreplay.driver import graphs, memory, nodes, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups, whole_of
+from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
-from graphreplay.frameworks.torch.cuda.lending import (
-    PooledDriverRecorder,
-    PrivateMemory,
-    TorchFramework,
-    TorchRecorder,
-    using_stream,
-)
+from graphreplay.frameworks.torch.cuda.lending import TorchFramework
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.outputs import Maker
@@ -48,12 +45,6 @@ _CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 
 # Functions share capture streams, and PyTorch 2.11 its generators' capture state.
 _turn = threading.Lock()
-
-
-@functools.cache
-def _library_memory(device: int) -> PrivateMemory:
-    """Holds the capture streams' cuBLAS workspaces for good: PyTorch frees them while graphs still use them."""
-    return PrivateMemory(device)
 
 
 @functools.cache
@@ -94,7 +85,7 @@ class CudaRecording(Recording):
         self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
         stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
         if hints.uses_libraries or hints.uses_foreign_code:
-            self._prepare_libraries(stream)
+            prepare_libraries(device, stream)
         if hints.uses_foreign_code:
             # Backups must see the work that is already queued.
             streams.order(private.current_raw_stream(device), lane.side_stream)
@@ -113,7 +104,9 @@ class CudaRecording(Recording):
             self._trace.start(exits)
         else:
             self._trace.fault = _CANNOT_UNDO
-        session = Session(TorchFramework(), self._recorder, device, stream, "thread_local")
+        # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
+        mode = "thread_local" if hints.device is not None else "relaxed"
+        session = Session(TorchFramework(), self._recorder, device, stream, mode)
         exits.push(functools.partial(self._end, session))
         # Not sooner: what a capture allocates as it begins belongs to no op.
         self._trace.label_next_unit()
@@ -126,14 +119,6 @@ class CudaRecording(Recording):
             for each in self.hints.generators
             if each.device.type == "cuda" and not private.same_generator(each, default)
         ]
-
-    def _prepare_libraries(self, stream: int) -> None:
-        """cuBLAS sets itself up for each thread and stream on first use, which must not be during capture."""
-        device = self._lane.device
-        with using_stream(device, stream), torch.autocast("cuda", enabled=False), _library_memory(device).allocating():
-            square = torch.empty(16, 16, dtype=torch.float32, device=self.target)
-            torch.mm(square, square)
-            torch.addmm(square[0], square, square)
 
     def _end(self, session: Session, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
@@ -339,7 +324,10 @@ class CudaRecording(Recording):
         if self.hints.draws:
             launch = _in_lane(_random_lane(device), launch)
         current_stream = functools.partial(private.current_raw_stream, device)
-        return Plan(count, self._lane, current_stream, memory.copier(), launch, executable.keep_alive, executable)
+        to_dot = functools.partial(graphs.to_dot, executable.graph)
+        return Plan(
+            count, self._lane, current_stream, memory.copier(), launch, to_dot, executable.keep_alive, executable
+        )
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
@@ -360,10 +348,11 @@ class CudaRecording(Recording):
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, _random_lane(device)] if self.hints.draws else [self._lane]
-        optimizer = Optimizer(executable.graph, trace, lanes, _library_memory(device).blocks())
+        optimizer = Optimizer(executable.graph, trace, lanes, library_memory(device).blocks())
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
+            plan.to_dot = optimizer.chosen.to_dot
             if self.hints.draws:
                 plan.launch = _in_lane(_random_lane(device), self._seeded(plan.launch))
         return plan

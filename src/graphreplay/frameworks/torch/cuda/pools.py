@@ -1,0 +1,95 @@
+"""Private pools of PyTorch's allocator."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from graphreplay.driver import memory
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.graph import quiet
+from graphreplay.graph.pool import Pool
+from graphreplay.passes.spans import Region, Span
+
+
+class PrivateMemory:
+    """A private pool of PyTorch's allocator. It stays valid while this object lives, with or without graphs."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self.id = torch.cuda.graph_pool_handle()
+        self._anchors: list[Any] = []
+        with torch.inference_mode(False):
+            self._scratch = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
+        private.begin_allocating_from(device, self.id)
+        private.end_allocating_from(device, self.id)
+        self._held = True
+
+    @classmethod
+    def of(cls, pool: Pool, device: int) -> "PrivateMemory":
+        key = "torch", device
+        part: PrivateMemory = pool._parts.get(key) or pool._parts.setdefault(key, cls(device))
+        return part
+
+    @contextlib.contextmanager
+    def allocating(self) -> Iterator[None]:
+        private.begin_allocating_from(self._device, self.id)
+        try:
+            yield
+        finally:
+            private.end_allocating_from(self._device, self.id)
+            private.release_pool(self._device, self.id)
+
+    def segments(self) -> Region:
+        return Region(
+            (each["address"], each["address"] + each["total_size"]) for each in private.pool_segments(self.id)
+        )
+
+    def blocks(self) -> list[Span]:
+        """The allocations that are in use."""
+        blocks = [block for segment in private.pool_segments(self.id) for block in segment["blocks"]]
+        return [(each["address"], each["address"] + each["size"]) for each in blocks if each["state"] != "inactive"]
+
+    def add_trivial_node(self, stream: int) -> None:
+        """PyTorch warns about a graph with no nodes."""
+        memory.clear(self._scratch.data_ptr(), 1, stream)
+
+    def retire(self, graph: Any) -> None:
+        """Keeps one graph: PyTorch's pinned-memory allocator asserts if a pool is used after its last graph is gone."""
+        if self._anchors:
+            graph.reset()
+        else:
+            self._anchors.append(graph)
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_held"):
+            return
+        device, pool, anchors = self._device, self.id, self._anchors
+
+        def teardown() -> None:
+            if anchors:
+                anchors.clear()
+                private.forget_pinned_pools()
+            private.release_pool(device, pool)
+            # The allocator never reuses a released pool's memory, and has no call to free just that.
+            if torch.cuda.get_allocator_backend() == "native" and private.pool_segments(pool):
+                torch.cuda.empty_cache()
+
+        quiet.when_quiet(device, teardown)
+
+
+@functools.cache
+def library_memory(device: int) -> PrivateMemory:
+    """Holds the capture streams' cuBLAS workspaces for good: PyTorch frees them while graphs still use them."""
+    return PrivateMemory(device)
+
+
+def prepare_libraries(device: int, stream: int) -> None:
+    """cuBLAS sets itself up for each thread and stream on first use, which must not be during capture."""
+    with using_stream(device, stream), torch.autocast("cuda", enabled=False), library_memory(device).allocating():
+        square = torch.empty(16, 16, dtype=torch.float32, device=torch.device("cuda", device))
+        torch.mm(square, square)
+        torch.addmm(square[0], square, square)

@@ -1,0 +1,100 @@
+"""What to do with a call that no graph fits: run it plainly, with or without a reason, or study it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from graphreplay.backend import Backend
+from graphreplay.function.budget import Budget
+from graphreplay.function.explain import Facts, Novelty, nearest_difference
+from graphreplay.function.history import History
+from graphreplay.function.newcomers import Newcomers
+from graphreplay.function.options import Options
+from graphreplay.function.report import Journal
+from graphreplay.function.signature import Call
+from graphreplay.function.state.observer import can_observe
+from graphreplay.function.table import Table
+from graphreplay.function.variants import Sighting
+from graphreplay.reasons import Reason, reason_here
+
+
+class Assignment(NamedTuple):
+    """A call to watch, or to capture."""
+
+    history: History
+    sighting: Sighting | None
+    captures: bool
+
+
+Decision = Assignment | Reason | None
+
+
+class Policy:
+    def __init__(self, options: Options, table: Table, journal: Journal) -> None:
+        self._warmup, self._table, self._journal = options.warmup, table, journal
+        self._budget = Budget(2 * options.max_graphs + 16)
+        self._novelty, self._newcomers = Novelty(), Newcomers()
+
+    def decide(self, key: Any, call: Call, backend: Backend, facts: Callable[[Any], Facts], busy: bool) -> Decision:
+        """`busy` says that another thread is studying a call."""
+        journal, novelty = self._journal, self._novelty
+        count = self._table.count_call(key, call)
+        if count == 1 and call.states:
+            self._newcomers.note(call)
+        if count == 1 and novelty.note(key, journal.replays):
+            reason = novelty.reason(facts)
+            if novelty.is_certain:
+                return reason
+            journal.note(reason)
+            return None
+        if count > 1:
+            novelty.reset()
+            self._newcomers.reset()
+        if count < self._warmup or busy:
+            return None
+
+        history = self._table.history(key, call.roles)
+        if not history.graphs and not history.sightings:
+            history.obstacle = history.obstacle or backend.obstacle()
+        if history.obstacle is not None:
+            return history.obstacle
+        sighting = history.matching_sighting()
+        is_new_work = sighting is None or (sighting.refusal is None and history.failures > 0)
+        if is_new_work and not history.budget.allows(history.replays, journal.eager_calls):
+            return history.trouble
+        if sighting is None:
+            if not self._budget.allows(journal.replays, journal.eager_calls):
+                return novelty.crowding(self._table.is_full(), facts, key)
+            if history.learn_from_miss():
+                sighting = history.matching_sighting()
+        return self._assign(key, history, sighting, sighting is not None or not (self._warmup or history.failures))
+
+    def obey(self, phase: str, key: Any, call: Call, backend: Backend, busy: bool) -> Decision:
+        """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""
+        self._table.count_call(key, call)
+        history = self._table.history(key, call.roles)
+        if (obstacle := backend.obstacle()) is not None or busy:
+            return obstacle
+        sighting = history.matching_sighting()
+        if sighting is None and history.learn_from_miss():
+            sighting = history.matching_sighting()
+        if phase == "warmup" and (sighting or not history.budget.allows(history.replays, self._journal.eager_calls)):
+            return sighting.refusal if sighting else None
+        return self._assign(key, history, sighting, captures=phase == "capture")
+
+    def _assign(self, key: Any, history: History, sighting: Sighting | None, captures: bool) -> Decision:
+        if sighting is not None and sighting.refusal is not None:
+            return sighting.refusal
+        if not can_observe():
+            self._journal.note(reason_here("profiler", "a profiler that cannot be paused is tracing Python calls"))
+            return None
+        self._budget.spend()
+        self._novelty.studied = key
+        return Assignment(history, sighting, captures)
+
+    def why_no_graph(self, key: Any, facts: Facts) -> str:
+        history = self._table.histories.get(key)
+        if history is not None and history.graphs:
+            return history.why_no_fit(history.graphs[0])
+        if history is not None and (reason := history.obstacle or history.trouble) is not None:
+            return reason.message
+        return nearest_difference(facts, [graph.facts for _, graph in self._table.graphs()]) or "it has none"

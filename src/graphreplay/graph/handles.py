@@ -1,0 +1,54 @@
+"""From what users pass as a device, a stream or a mode to what the driver takes."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from graphreplay.driver import api, devices, streams
+from graphreplay.errors import InputError
+from graphreplay.graph.framework import active_framework
+
+# Reused, because libraries keep a workspace for every stream that they have seen.
+_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
+
+
+def checked_mode(mode: str) -> str:
+    if mode not in streams.CAPTURE_MODES:
+        raise InputError(f"mode must be one of {streams.CAPTURE_MODES}, not {mode!r}.")
+    return mode
+
+
+def device_index(device: Any) -> int:
+    """Raises UnsupportedError on a machine without a GPU."""
+    api.bindings()
+    kind, _, index = (f"cuda:{device}" if type(device) is int else str(device or "cuda")).partition(":")
+    if kind == "cuda" and not index:
+        return active_framework().current_device()
+    count = devices.device_count()
+    if kind != "cuda" or not index.isdigit() or int(index) >= count:
+        raise InputError(f"device must name one of this machine's {count} CUDA devices, not {device!r}.")
+    return int(index)
+
+
+def stream_handle(stream: Any) -> int:
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    handle = getattr(stream, "cuda_stream", stream)
+    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
+        raise InputError(f"stream must be a CUDA stream or its handle, not {stream!r}.")
+    return int(handle)
+
+
+@contextlib.contextmanager
+def private_stream(device: int) -> Iterator[int]:
+    try:
+        stream = _idle_streams[device].pop()
+    except IndexError:
+        with devices.on_device(device):
+            stream = streams.create_stream()
+    try:
+        yield stream
+    finally:
+        _idle_streams[device].append(stream)

@@ -1,0 +1,111 @@
+"""A graph that is captured on every step, and updates one executable in place."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from graphreplay.driver import devices, graphs, nodes, streams
+from graphreplay.errors import GraphError
+from graphreplay.graph import nesting, quiet
+from graphreplay.graph.framework import Framework, Recorder, active_framework
+from graphreplay.graph.handles import device_index, stream_handle
+from graphreplay.graph.pool import Pool
+from graphreplay.graph.session import Session
+
+
+class _Instance:
+    """An executable, freed when dropped. CUDA lets its launches finish."""
+
+    def __init__(self, device: int, graph: int, clusters: bytes) -> None:
+        self._device, self.clusters = device, clusters
+        self.handle = graphs.instantiate(graph)
+        self.launch = graphs.launcher(self.handle)
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            quiet.when_quiet(self._device, functools.partial(graphs.destroy_executable, self.handle))
+
+
+class UpdatingGraph:
+    """Launches each step's kernels as one graph. Addresses and scalars may differ from step to step.
+
+    `last_step` is "instantiated", "updated", "joined", "uncaptured", "failed" or None, and the first four
+    are counted in `instantiations`, `updates`, `joined_steps` and `uncaptured_steps`.
+    """
+
+    def __init__(self, device: Any = None) -> None:
+        self._device = device_index(device)
+        self._capturing = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the executable, its memory and the counts."""
+        if self._capturing:
+            raise GraphError("This graph is being captured. Leave its capture_guard block first.")
+        self._instance: _Instance | None = None
+        self._pool = Pool()
+        self.instantiations = self.updates = self.joined_steps = self.uncaptured_steps = 0
+        self.last_step: str | None = None
+
+    def schedule_synchronize(self) -> None:
+        """Wait for the device once this thread's captures have ended and launched, or now if there are none."""
+        nesting.schedule_synchronize(self._device)
+
+    @contextlib.contextmanager
+    def capture_guard(self, stream: Any = None) -> Iterator[int]:
+        """Capture the block on `stream`, by default the current one, and launch it on exit. Yields the handle."""
+        framework, device = active_framework(), self._device
+        handle = framework.current_stream(device) if stream is None else stream_handle(stream)
+        with devices.on_device(device):
+            joins = handle not in streams.LEGACY_STREAMS and streams.capture_status(handle) != "none"
+            # CUDA would take work on the default stream for part of that other capture.
+            can_capture = handle not in streams.LEGACY_STREAMS and not streams.blocking_stream_is_capturing()
+        if joins:
+            self.joined_steps, self.last_step = self.joined_steps + 1, "joined"
+            with contextlib.ExitStack() as exits:
+                exits.enter_context(framework.using_stream(device, handle, stream))
+                restore = exits.pop_all()
+            scope = nesting.Scope(None, lambda keep: restore.close())
+        elif can_capture:
+            scope = self._begin(framework, handle, stream)
+        else:
+            self.uncaptured_steps, self.last_step = self.uncaptured_steps + 1, "uncaptured"
+            with framework.using_stream(device, handle, stream):
+                yield handle
+            return
+        try:
+            yield handle
+        except BaseException:
+            scope.end(keep=False)
+            raise
+        scope.end(keep=True)
+
+    def _begin(self, framework: Framework, handle: int, stream: Any) -> nesting.Scope:
+        if self._capturing:
+            raise GraphError("This graph is being captured on another stream. Give each stream an UpdatingGraph.")
+        recorder = framework.recorder(self._device, self._pool)
+        session = Session(framework, recorder, self._device, handle, "relaxed", stream)
+        self._capturing = True
+        return nesting.Scope(self, functools.partial(self._end, session, recorder))
+
+    def _end(self, session: Session, recorder: Recorder, keep: bool) -> None:
+        self._capturing, self.last_step = False, "failed"
+        if keep:
+            session.hand_over(functools.partial(self._launch, recorder, session.stream))
+        else:
+            session.abort()
+
+    def _launch(self, recorder: Recorder, stream: int, graph: int) -> None:
+        # An update can keep a kernel's old cluster shape without a word.
+        instance, clusters = self._instance, nodes.cluster_shapes(graph, self._device)
+        self._instance = None
+        if instance is not None and instance.clusters == clusters and graphs.update(instance.handle, graph):
+            self.updates, outcome = self.updates + 1, "updated"
+        else:
+            instance = _Instance(self._device, graph, clusters)
+            self.instantiations, outcome = self.instantiations + 1, "instantiated"
+        self._instance = instance
+        recorder.prime(stream)
+        instance.launch(stream)
+        self.last_step = outcome
