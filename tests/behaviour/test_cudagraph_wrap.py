@@ -58,3 +58,16 @@ def test_a_dump_that_fails_loses_no_call(rand, tmp_path, caplog):
 def test_a_bad_option_names_itself(option):
     with pytest.raises(gr.InputError, match=next(iter(option))):
         cudagraph_wrap(**option)
+
+
+def test_other_threads_are_free_during_its_capture(device, rand, monkeypatch):
+    if device != "cuda":
+        pytest.skip("capture modes are CUDA's")
+    from graphreplay.frameworks.torch.cuda import recording
+
+    modes, session = [], recording.Session
+    monkeypatch.setattr(recording, "Session", lambda *args: modes.append(args[4]) or session(*args))
+    fast = cudagraph_wrap(wave)
+    fast(rand())
+    fast(rand())
+    assert modes == ["thread_local"]

@@ -1,5 +1,6 @@
 """A serving engine decides when graphed functions warm up, capture and replay."""
 
+import asyncio
 import threading
 from types import SimpleNamespace
 
@@ -135,6 +136,34 @@ def test_a_phase_belongs_to_its_thread(graphed, rand):
         thread.start()
         thread.join()
     assert torch.equal(results[0], wave(x)) and counts(fast) == (0, 0, 1)
+
+
+def test_each_asyncio_task_has_its_own_phase(graphed, rand):
+    fast, off = graphed(wave), gr.phase("off")
+
+    async def serve(block, delay):
+        with block:
+            for _ in range(delay):
+                await asyncio.sleep(0)
+            x = rand()
+            assert torch.equal(fast(x), wave(x))
+
+    async def main():
+        await asyncio.gather(serve(gr.phase("capture"), 1), serve(off, 2), serve(off, 3))
+
+    asyncio.run(main())
+    assert counts(fast) == (1, 1, 2)
+    fast(rand())
+    assert counts(fast) == (1, 2, 2)
+
+
+def test_replay_says_when_a_graph_was_evicted(graphed, rand):
+    fast = graphed(wave, max_graphs=2)
+    for key in range(3):
+        with gr.phase("capture", key):
+            fast(rand())
+    with gr.phase("replay", 0), pytest.raises(gr.CaptureError, match="Raise max_graphs"):
+        fast(rand())
 
 
 def test_bad_phases_are_named():

@@ -166,3 +166,14 @@ def test_a_graphed_function_that_runs_one_falls_back(product):
         for _ in range(5):
             a = sample()
             torch.testing.assert_close(fast(a), a @ a + 1)
+
+
+def test_it_keeps_its_function_alive_and_sees_new_weights_under_autocast():
+    layer = torch.nn.Linear(4, 4).cuda()
+    held = weakref.ref(layer)
+    with torch.autocast("cuda"), torch.no_grad():
+        graph = gr.StaticGraph(sample, lambda inputs, layer=layer: layer(inputs[0]))
+    del layer
+    held().weight.data.mul_(3)
+    x = sample()
+    torch.testing.assert_close(graph(x).float(), held()(x).detach(), rtol=2e-2, atol=2e-2)

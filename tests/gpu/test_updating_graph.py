@@ -50,6 +50,53 @@ def test_a_refused_update_instantiates_anew(graph, stream):
     assert (x.tolist(), "".join(steps)) == ([10] * 4, "iuiuii")
 
 
+def test_cuda_refuses_another_kind_of_node(graph, stream):
+    x, y = zeros(), zeros() + 5
+    for write in (x.add_, x.copy_, x.add_):
+        with graph.capture_guard(stream):
+            write(y)
+    assert (x.tolist(), tally(graph)) == ([10] * 4, (3, 0, 0, 0))
+
+
+def test_training_steps_under_autocast(graph, stream):
+    def step(weight, x):
+        (gradient,) = torch.autograd.grad((x @ weight).float().square().mean(), weight)
+        weight.data.sub_(gradient)
+
+    plain = torch.randn(16, 16, device="cuda", requires_grad=True)
+    ours, batches = plain.detach().clone().requires_grad_(), torch.randn(4, 8, 16, device="cuda")
+    for x in batches:
+        with torch.autocast("cuda"):
+            step(plain, x)
+    # One autocast block, whose cached casts of the weight would be stale or never computed.
+    with torch.autocast("cuda"):
+        with pytest.raises(KeyError), graph.capture_guard(stream):
+            batches[0] @ ours
+            raise KeyError
+        for x in batches:
+            with graph.capture_guard(stream):
+                step(ours, x)
+    torch.testing.assert_close(ours, plain, rtol=1e-2, atol=1e-2)
+    assert graph.updates >= 2
+
+
+def test_a_step_leaves_a_random_graph_in_flight_alone(graph, stream):
+    noisy, other, x = gr.Graph(), torch.cuda.Stream(), zeros()
+    with gr.capture(noisy):
+        torch.cuda._sleep(100_000_000)
+        noise = torch.rand(16, device="cuda")
+    torch.manual_seed(4)
+    want = [torch.rand(16, device="cuda") for _ in range(2)][1]
+    torch.manual_seed(4)
+    torch.rand(16, device="cuda")
+    torch.cuda.synchronize()
+    noisy.replay(other)
+    with graph.capture_guard(stream):
+        x.add_(1)
+    torch.cuda.synchronize()
+    assert torch.equal(noise, want)
+
+
 def test_the_capture_is_relaxed(graph, stream):
     import raw
 

@@ -74,7 +74,7 @@ class Engine:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
-        plain, phase = self._plain, phases.current.name
+        plain, phase = self._plain, phases.current().name
         if phase == "off":
             return plain.run(args, kwargs)
         if plain.skips > 0 and phase is None:
@@ -90,10 +90,10 @@ class Engine:
             call.add(values)
         except Refusal as refusal:
             if phase == "replay":
-                raise self._no_graph_error(refusal.reason.message) from None
+                raise self._no_graph_error(f"{refusal.reason.message}. {refusal.reason.fix}") from None
             return plain.fall_back(args, kwargs, refusal.reason)
         user_key = self._key and self._user_key(args, kwargs)
-        key = tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current.key
+        key = tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current().key
         with self._lock:
             if self._gate.student:
                 self._gate.wait()
@@ -194,9 +194,7 @@ class Engine:
         return Lesson(study, decision.sighting, self._workspace, self._plain, self.journal, self._gate, adopt)
 
     def _no_graph_error(self, cause: str) -> CaptureError:
-        return CaptureError(
-            f'No graph of {self.journal.name}() fits this call: {cause}. Make such a call under phase("capture") first.'
-        )
+        return CaptureError(f"No graph of {self.journal.name}() fits this call: {cause}")
 
     def _adopt(self, key: Any, study: Study, settled: bool, graph: Replay, call: Call) -> Any:
         journal, history = self.journal, study.history
@@ -209,7 +207,7 @@ class Engine:
         if settled:
             history.settled()
             history.failures = 0
-        if graph.program.kernel_seconds is not None and not self.options.strict and phases.current.name is None:
+        if graph.program.kernel_seconds is not None and not self.options.strict and phases.current().name is None:
             guard_seconds = self._guard_seconds(study, graph)
             if could_lose(graph.program, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)

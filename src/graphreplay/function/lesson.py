@@ -80,7 +80,7 @@ class Lesson:
                     return self._refuse(sighting, outcome)
                 # There are no guards yet to say when this refusal applies.
                 self.plain.tell(outcome.reason)
-        if phases.current.name == "capture":
+        if phases.current().name == "capture":
             self.plain.tell(history.trouble)
         history.failures += 1
         return self._watch()

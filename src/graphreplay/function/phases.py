@@ -1,10 +1,11 @@
 """Letting the caller decide when graphed functions warm up, capture and replay."""
 
 import contextlib
+import contextvars
 import enum
-import threading
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
 
@@ -22,14 +23,32 @@ _NAMES = ("off", "warmup", "capture", "replay")
 _NO_GRAPH = object()
 
 
-class _Thread(threading.local):
+class Phase(NamedTuple):
     name: str | None = None
     key: Hashable = None
     # The key of the graphs that may replay now, so that the replay path has one thing to compare.
     replayable: Any = None
+    outer: Any = None
 
 
-current = _Thread()
+_NO_PHASE = Phase()
+# Each thread has its own, and so does each asyncio task.
+_current = contextvars.ContextVar("graphreplay phase", default=_NO_PHASE)
+current = _current.get
+
+
+@dataclass(frozen=True)
+class _Block:
+    name: str
+    key: Hashable
+
+    def __enter__(self) -> None:
+        outer = current()
+        key = outer.key if self.key is None else self.key
+        _current.set(Phase(self.name, key, key if self.name in ("capture", "replay") else _NO_GRAPH, outer))
+
+    def __exit__(self, *error: object) -> None:
+        _current.set(current().outer or _NO_PHASE)
 
 
 def phase(name: str | CUDAGraphState, key: Hashable = None) -> contextlib.AbstractContextManager[None]:
@@ -45,15 +64,4 @@ def phase(name: str | CUDAGraphState, key: Hashable = None) -> contextlib.Abstra
         hash(key)
     except TypeError:
         raise InputError(f"key must be hashable, such as a tuple, not {key!r}.") from None
-    return _entered(name, key)
-
-
-@contextlib.contextmanager
-def _entered(name: str, key: Hashable) -> Iterator[None]:
-    before = current.name, current.key, current.replayable
-    key = current.key if key is None else key
-    current.name, current.key, current.replayable = name, key, key if name in ("capture", "replay") else _NO_GRAPH
-    try:
-        yield
-    finally:
-        current.name, current.key, current.replayable = before
+    return _Block(name, key)

@@ -92,9 +92,14 @@ class Policy:
         return Assignment(history, sighting, captures)
 
     def why_no_graph(self, key: Any, facts: Facts) -> str:
+        """The cause and the fix."""
         history = self._table.histories.get(key)
         if history is not None and history.graphs:
-            return history.why_no_fit(history.graphs[0])
-        if history is not None and (reason := history.obstacle or history.trouble) is not None:
-            return reason.message
-        return nearest_difference(facts, [graph.facts for _, graph in self._table.graphs()]) or "it has none"
+            cause = history.why_no_fit(history.graphs[0])
+        elif history is not None and (reason := history.obstacle or history.trouble) is not None:
+            return f"{reason.message}. {reason.fix}"
+        elif history is not None and history.replays and self._table.is_full():
+            return "its graph was dropped to make room for others. Raise max_graphs."
+        else:
+            cause = nearest_difference(facts, [graph.facts for _, graph in self._table.graphs()]) or "it has none"
+        return f'{cause}. Make such a call under phase("warmup") and then phase("capture") first.'

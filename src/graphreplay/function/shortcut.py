@@ -51,7 +51,7 @@ def shortcut_for(
     guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
     hold, early, accepts = guards.hold, program.early, program.accepts if program.picky else None
     tally, single = graph.tally, graph.returns_one_array
-    phase, phase_key = phases.current, phases.current.key
+    phase, phase_key = phases.current, phases.current().key
     wasted = 0
 
     def shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +68,7 @@ def shortcut_for(
                 if arrays[index] is not value and not same(arrays[index], value):
                     return MISS
             arrays = [arrays[index] for index in positions]
-        if phase.replayable != phase_key or not arrays_match(*arrays) or this_thread.observer or is_capturing():
+        if phase().replayable != phase_key or not arrays_match(*arrays) or this_thread.observer or is_capturing():
             return MISS
         for array in arrays:
             if array.__dict__ or id(array) in state_ids:

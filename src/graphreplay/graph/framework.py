@@ -21,9 +21,9 @@ class Recorder(Protocol):
         """End the capture, even an invalid one, and return the graph or raise."""
 
     def detach(self) -> int:
-        """As `end`, but the graph is the caller's, who calls `prime` before its one launch."""
+        """As `end`, but the graph is the caller's, who launches it once, through `launch_detached`."""
 
-    def prime(self, stream: int) -> None: ...
+    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None: ...
 
     def instantiate(self) -> Callable[[int], None]:
         """Return a function that launches the graph on a stream."""
@@ -80,8 +80,8 @@ class DriverRecorder:
         graph, self._graph = self.end(), 0
         return graph
 
-    def prime(self, stream: int) -> None:
-        pass
+    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
+        launch(stream)
 
     def instantiate(self) -> Callable[[int], None]:
         self._executable = graphs.instantiate(self._graph)

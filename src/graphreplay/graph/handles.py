@@ -35,7 +35,7 @@ def stream_handle(stream: Any) -> int:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         return int((protocol() if callable(protocol) else protocol)[1])
-    handle = getattr(stream, "cuda_stream", stream)
+    handle = next((getattr(stream, name) for name in ("cuda_stream", "native_handle") if hasattr(stream, name)), stream)
     if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
         raise InputError(f"stream must be a CUDA stream or its handle, not {stream!r}.")
     return int(handle)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 
 from graphreplay.driver import devices, streams
 
@@ -34,8 +35,14 @@ class Lane:
             streams.synchronize(0)
         self._finished.synchronize()
 
-    def close(self) -> None:
-        self._finished.close()
+    def ordering(self, launch: Callable[[int], None]) -> Callable[[int], None]:
+        def ordered_launch(stream: int) -> None:
+            with self.lock:
+                self.enter(stream)
+                launch(stream)
+                self.leave(stream)
+
+        return ordered_launch
 
     def _mark_default_stream(self) -> None:
         if self.last_stream == 0:

@@ -14,27 +14,51 @@ from graphreplay.graph.framework import active_framework
 _log = logging.getLogger("graphreplay")
 _lock = threading.RLock()
 _postponed: deque[tuple[int, Callable[[], None]]] = deque()
-_captures = 0
+_captures = _pauses = 0
 _collector_was_on = False
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.captures = 0
+        self.postponed: deque[tuple[int, Callable[[], None]]] = deque()
+
+
+_thread = _Thread()
+
+
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Pauses the collector, which could free someone else's graph in mid-capture, and postpones our own teardown."""
-    global _captures, _collector_was_on
+def undisturbed(pause_collector: bool = True) -> Iterator[None]:
+    """Postpones our own teardown, and pauses the collector, which could free someone else's graph in mid-capture."""
+    global _captures, _pauses, _collector_was_on
     with _lock:
-        if not _captures:
+        if pause_collector and not _pauses:
             _collector_was_on = gc.isenabled()
             gc.disable()
-        _captures += 1
+        _captures, _pauses = _captures + 1, _pauses + pause_collector
+    _thread.captures += 1
     try:
         yield
     finally:
+        _thread.captures -= 1
         with _lock:
-            _captures -= 1
-            if not _captures and _collector_was_on:
+            _captures, _pauses = _captures - 1, _pauses - pause_collector
+            if pause_collector and not _pauses and _collector_was_on:
                 gc.enable()
+        _run_own_postponed()
         _run_postponed()
+
+
+def after_own_capture(device: int, teardown: Callable[[], None]) -> None:
+    """For teardown that frees no device memory. It does not wait for other threads, which may always be capturing."""
+    if not sys.is_finalizing():
+        _thread.postponed.append((device, teardown))
+        _run_own_postponed()
+
+
+def _run_own_postponed() -> None:
+    while _thread.postponed and not _thread.captures:
+        _run(*_thread.postponed.popleft())
 
 
 def when_quiet(device: int, teardown: Callable[[], None]) -> None:

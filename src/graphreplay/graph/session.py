@@ -44,7 +44,8 @@ class Session:
         self._recorder, self._device, self.stream = recorder, device, stream
         current = framework.current_stream(device)
         with contextlib.ExitStack() as restore:
-            restore.enter_context(quiet.undisturbed())
+            # A relaxed capture does not mind a graph being freed.
+            restore.enter_context(quiet.undisturbed(pause_collector=mode != "relaxed"))
             restore.enter_context(devices.on_device(device))
             if streams.capture_status(stream) != "none":
                 raise CaptureError("The stream is already being captured. End that capture, or pass another stream.")
@@ -64,8 +65,8 @@ class Session:
         """End the capture, and lend its graph to `use`."""
         with self._ending():
             graph = self._recorder.detach()
-            quiet.when_quiet(self._device, self._recorder.close)
-            quiet.when_quiet(self._device, functools.partial(graphs.destroy_graph, graph))
+            quiet.after_own_capture(self._device, self._recorder.close)
+            quiet.after_own_capture(self._device, functools.partial(graphs.destroy_graph, graph))
             with streams.relaxed():
                 use(graph)
 
@@ -76,7 +77,7 @@ class Session:
             try:
                 yield
             except BaseException as error:
-                quiet.when_quiet(self._device, self._recorder.close)
+                quiet.after_own_capture(self._device, self._recorder.close)
                 if isinstance(error, RuntimeError):
                     raise CaptureError(f"CUDA rejected the capture: {error}") from error
                 raise
@@ -86,7 +87,7 @@ class Session:
             # The error that made the caller abort is the one to report.
             with contextlib.suppress(RuntimeError):
                 self._recorder.end()
-            quiet.when_quiet(self._device, self._recorder.close)
+            quiet.after_own_capture(self._device, self._recorder.close)
 
 
 def _order_if_possible(first: int, then: int) -> None:

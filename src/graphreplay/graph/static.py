@@ -18,11 +18,17 @@ from graphreplay.graph.manual import Graph, capture
 _WARM_UPS = 2
 
 
+@functools.cache
+def _lane_of(device: int, capture_stream: int) -> Lane:
+    """Graphs that were captured on one stream share its library workspaces."""
+    return Lane(device)
+
+
 class StaticGraph:
     """Captures `run(inputs)` on the list that `create_inputs()` makes, after running it twice for real.
 
-    Either function is given the stream's handle if it has a parameter named `stream`. The objects in
-    `keep_alive`, such as weights, live until the graph is closed and its last launch has finished.
+    Either function is given the stream's handle if it has a parameter named `stream`. They, and the objects
+    in `keep_alive`, live until the graph is closed and its last launch has finished.
     """
 
     def __init__(self, create_inputs: Callable[..., Any], run: Callable[..., Any], keep_alive: Iterable[Any] = ()):
@@ -35,11 +41,10 @@ class StaticGraph:
         graph = Graph(self._device)
         with private_stream(self._device) as stream, self._beside_current(stream):
             self._record(graph, stream, _given(create_inputs, stream), _given(run, stream))
-        self._lane = Lane(self._device)
+        self._lane = _lane_of(self._device, stream)
         assert graph._executable is not None
         graph._executable.wait = self._lane.wait
-        graph._executable.closers.append(self._lane.close)
-        graph._executable.keep_alive += [keep_alive, *keep_alive, *self._inputs, *self._outputs]
+        graph._executable.keep_alive += [create_inputs, run, keep_alive, *keep_alive, *self._inputs, *self._outputs]
         self._graph: Graph | None = graph
 
     @contextlib.contextmanager

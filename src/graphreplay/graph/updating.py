@@ -24,7 +24,7 @@ class _Instance:
 
     def __del__(self) -> None:
         if hasattr(self, "handle"):
-            quiet.when_quiet(self._device, functools.partial(graphs.destroy_executable, self.handle))
+            quiet.after_own_capture(self._device, functools.partial(graphs.destroy_executable, self.handle))
 
 
 class UpdatingGraph:
@@ -106,6 +106,5 @@ class UpdatingGraph:
             instance = _Instance(self._device, graph, clusters)
             self.instantiations, outcome = self.instantiations + 1, "instantiated"
         self._instance = instance
-        recorder.prime(stream)
-        instance.launch(stream)
+        recorder.launch_detached(instance.launch, stream)
         self.last_step = outcome

@@ -38,6 +38,7 @@ class TorchFramework:
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
         prepare_libraries(device, stream)
+        torch.clear_autocast_cache()
         return PrivateMemory.of(pool, device).allocating()
 
     @contextlib.contextmanager

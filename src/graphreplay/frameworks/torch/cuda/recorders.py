@@ -1,6 +1,7 @@
 """The ways to capture PyTorch's ops: with its generators, or with only its memory."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,16 @@ from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libra
 from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.frameworks.torch.tracing import default_generator
 from graphreplay.graph.framework import DriverRecorder, Recorder, discard_capture
+from graphreplay.graph.lane import Lane
 
 # PyTorch 2.11 keeps one capture state for each generator, which a second capture would overwrite.
 _generators = threading.Lock()
+
+
+@functools.cache
+def random_lane(device: int) -> Lane:
+    """All graphs read a generator's offset from one place on the device, and beginning a capture resets it."""
+    return Lane(device)
 
 
 class _GeneratorsTaken(CaptureError):
@@ -77,6 +85,9 @@ class TorchRecorder:
                 if not _generators.acquire(blocking=False):
                     raise _GeneratorsTaken("another stream's capture holds PyTorch's CUDA generators")
                 ending.callback(_generators.release)
+            take_a_turn = random_lane(self._device).ordering(lambda stream: None)
+            take_a_turn(stream)
+            ending.callback(take_a_turn, stream)
             self._stream, self._torch_stream = stream, torch.cuda.current_stream(self._device)
             self._default_state = default_generator(torch.device("cuda", self._device)).graphsafe_get_state()
             # The generator's seed and offset tensors are made here, and later updated outside inference mode.
@@ -114,9 +125,13 @@ class TorchRecorder:
             finally:
                 self._recover()
 
-    def prime(self, stream: int) -> None:
+    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
+        def seeded_launch(stream: int) -> None:
+            self._replay(stream)
+            launch(stream)
+
         self._graph.instantiate()
-        self._replay(stream)
+        random_lane(self._device).ordering(seeded_launch)(stream)
 
     def _recover(self) -> None:
         """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""
@@ -140,17 +155,18 @@ class TorchRecorder:
     def instantiate(self) -> Callable[[int], None]:
         self._graph.instantiate()
         raw_launch = graphs.launcher(self._graph.raw_cuda_graph_exec())
+        replay = random_lane(self._device).ordering(self._replay)
         if self._draws is not None or private.CAPTURE_FINDS_GENERATORS:
-            return raw_launch if self._draws is False else self._replay
+            return raw_launch if self._draws is False else replay
 
         def launch(stream: int) -> None:
             if self._draws is False:
                 raw_launch(stream)
             elif self._draws:
-                self._replay(stream)
+                replay(stream)
             else:
                 offset = self._default_state.get_offset()
-                self._replay(stream)
+                replay(stream)
                 self._draws = self._default_state.get_offset() != offset
 
         return launch
@@ -170,6 +186,8 @@ class ManualRecorder:
         self._chosen: Recorder = _RecorderWithoutRandomOps(part) if beside else TorchRecorder(device, part)
 
     def begin(self, stream: int, mode: str) -> None:
+        # A cached cast would be read at an address that autocast frees, or be cached without its values.
+        torch.clear_autocast_cache()
         if private.GRAPHS_FREE_WORKSPACES:
             with streams.relaxed():
                 prepare_libraries(self._device, stream)
@@ -180,13 +198,15 @@ class ManualRecorder:
             self._chosen.begin(stream, mode)
 
     def end(self) -> int:
+        torch.clear_autocast_cache()
         return self._chosen.end()
 
     def detach(self) -> int:
+        torch.clear_autocast_cache()
         return self._chosen.detach()
 
-    def prime(self, stream: int) -> None:
-        self._chosen.prime(stream)
+    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
+        self._chosen.launch_detached(launch, stream)
 
     def instantiate(self) -> Callable[[int], None]:
         return self._chosen.instantiate()

@@ -18,7 +18,7 @@ from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.lending import TorchFramework
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memory, prepare_libraries
-from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder
+from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder, random_lane
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.outputs import Maker
@@ -33,7 +33,7 @@ from graphreplay.frameworks.torch.tracing import (
     is_extension_function,
 )
 from graphreplay.graph.framework import Recorder
-from graphreplay.graph.lane import CaptureLane, Lane
+from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.session import Executable, Session
 from graphreplay.passes.spans import Region
 
@@ -45,12 +45,6 @@ _CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 
 # Functions share capture streams, and PyTorch 2.11 its generators' capture state.
 _turn = threading.Lock()
-
-
-@functools.cache
-def _random_lane(device: int) -> Lane:
-    """All graphs read a generator's offset from one place on the device."""
-    return Lane(device)
 
 
 class CudaRecording(Recording):
@@ -90,12 +84,8 @@ class CudaRecording(Recording):
             # Backups must see the work that is already queued.
             streams.order(private.current_raw_stream(device), lane.side_stream)
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
-            # Beginning such a capture resets the offset that those graphs read.
-            shared = _random_lane(device)
-            exits.enter_context(shared.lock)
-            exits.callback(shared.wait)
-            shared.enter(stream)
-            exits.callback(shared.leave, stream)
+            # Keeps other threads' random replays away until this capture has ended.
+            exits.enter_context(random_lane(device).lock)
             self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
         else:
             self._recorder = PooledDriverRecorder(self._part)
@@ -321,8 +311,6 @@ class CudaRecording(Recording):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         executable.keep_alive.append(self._part)
         launch = executable.launch if count else lambda stream: None
-        if self.hints.draws:
-            launch = _in_lane(_random_lane(device), launch)
         current_stream = functools.partial(private.current_raw_stream, device)
         to_dot = functools.partial(graphs.to_dot, executable.graph)
         return Plan(
@@ -347,14 +335,14 @@ class CudaRecording(Recording):
             plan.unbindable = Region([*self._part.segments(), *results])
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
-        lanes = [self._lane, _random_lane(device)] if self.hints.draws else [self._lane]
+        lanes = [self._lane, random_lane(device)] if self.hints.draws else [self._lane]
         optimizer = Optimizer(executable.graph, trace, lanes, library_memory(device).blocks())
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
             plan.to_dot = optimizer.chosen.to_dot
             if self.hints.draws:
-                plan.launch = _in_lane(_random_lane(device), self._seeded(plan.launch))
+                plan.launch = random_lane(device).ordering(self._seeded(plan.launch))
         return plan
 
     def _seeded(self, launch: Callable[[int], None]) -> Callable[[int], None]:
@@ -376,13 +364,3 @@ def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[],
     if test is None or torch.cuda.device_count() == 1:
         return test
     return lambda: private.current_device() == device and test()
-
-
-def _in_lane(lane: Lane, launch: Callable[[int], None]) -> Callable[[int], None]:
-    def ordered_launch(stream: int) -> None:
-        with lane.lock:
-            lane.enter(stream)
-            launch(stream)
-            lane.leave(stream)
-
-    return ordered_launch
