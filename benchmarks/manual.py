@@ -14,11 +14,12 @@ from benchmarks.devices import DEVICES
 from benchmarks.results import installed_versions
 
 
-def medians(sides, rounds, calls=1, wait=False):
+def medians(sides, rounds, calls=1, wait=False, before=lambda: None):
     """Microseconds for one call of each side. The device is idle at the start of a round."""
     times = {name: [] for name in sides}
     for _ in range(rounds + 1):
         for name, call in sides.items():
+            before()
             torch.cuda.synchronize()
             start = perf_counter()
             for _ in range(calls):
@@ -63,10 +64,16 @@ def replay():
     return figures
 
 
-def capture():
+def capture(cached_bytes):
+    """Before each capture a temporary of this size is made and dropped, as by a warm-up call."""
     counter, graphs = torch.zeros(8, device="cuda"), []
     body = three_kernels(counter)
-    figures = medians({name: lambda each=each: graphs.append(each(body)) for name, each in CAPTURES.items()}, 60)
+
+    def warm_up():
+        torch.empty(cached_bytes, dtype=torch.uint8, device="cuda")
+
+    sides = {name: lambda each=each: graphs.append(each(body)) for name, each in CAPTURES.items()}
+    figures = medians(sides, 60, before=warm_up)
     for graph in graphs:
         graph.replay()
     require(counter, len(graphs))
@@ -106,7 +113,7 @@ def main():
     options = parser.parse_args()
     if not gr.is_supported():
         raise SystemExit("This benchmark needs an NVIDIA GPU.")
-    figures = {"replay": replay(), "capture of 3 kernels": capture()}
+    figures = {"replay": replay(), "capture of 3 kernels": capture(0), "with 64 MiB cached": capture(64 << 20)}
     figures |= {f"step of {kernels:,} kernels": step(kernels) for kernels in (10, 100, 1000)}
     for title, sides in figures.items():
         print(f"{title}: " + ", ".join(f"{name} {time:,.1f} us" for name, time in sides.items()))

@@ -27,6 +27,17 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Finalized:
+    """Calls `finalize` when it is dropped, but not at exit, when modules are half gone and the driver frees all."""
+
+    def finalize(self) -> None:
+        raise NotImplementedError
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            self.finalize()
+
+
 @contextlib.contextmanager
 def undisturbed(pause_collector: bool = True) -> Iterator[None]:
     """Postpones our own teardown, and pauses the collector, which could free someone else's graph in mid-capture."""
@@ -51,9 +62,8 @@ def undisturbed(pause_collector: bool = True) -> Iterator[None]:
 
 def after_own_capture(device: int, teardown: Callable[[], None]) -> None:
     """For teardown that frees no device memory. It does not wait for other threads, which may always be capturing."""
-    if not sys.is_finalizing():
-        _thread.postponed.append((device, teardown))
-        _run_own_postponed()
+    _thread.postponed.append((device, teardown))
+    _run_own_postponed()
 
 
 def _run_own_postponed() -> None:
@@ -63,9 +73,8 @@ def _run_own_postponed() -> None:
 
 def when_quiet(device: int, teardown: Callable[[], None]) -> None:
     """Run `teardown` now, or once no capture is under way. Safe in a finalizer: it waits for no lock."""
-    if not sys.is_finalizing():
-        _postponed.append((device, teardown))
-        _run_postponed()
+    _postponed.append((device, teardown))
+    _run_postponed()
 
 
 def _run_postponed() -> None:

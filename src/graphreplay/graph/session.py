@@ -11,7 +11,7 @@ from graphreplay.graph import quiet
 from graphreplay.graph.framework import Framework, Recorder
 
 
-class Executable:
+class Executable(quiet.Finalized):
     """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
 
     def __init__(self, device: int, recorder: Recorder, graph: int) -> None:
@@ -22,7 +22,7 @@ class Executable:
         self.closers: list[Callable[[], None]] = [recorder.close]
         self.launch = recorder.instantiate()
 
-    def __del__(self) -> None:
+    def finalize(self) -> None:
         closers, wait, keep_alive = self.closers, self.wait, self.keep_alive
 
         def teardown() -> None:

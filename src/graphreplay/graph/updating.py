@@ -14,7 +14,7 @@ from graphreplay.graph.pool import Pool
 from graphreplay.graph.session import Session
 
 
-class _Instance:
+class _Instance(quiet.Finalized):
     """An executable, freed when dropped. CUDA lets its launches finish."""
 
     def __init__(self, device: int, graph: int, clusters: bytes) -> None:
@@ -22,7 +22,7 @@ class _Instance:
         self.handle = graphs.instantiate(graph)
         self.launch = graphs.launcher(self.handle)
 
-    def __del__(self) -> None:
+    def finalize(self) -> None:
         if hasattr(self, "handle"):
             quiet.after_own_capture(self._device, functools.partial(graphs.destroy_executable, self.handle))
 

@@ -15,7 +15,7 @@ from graphreplay.graph.pool import Pool
 from graphreplay.passes.spans import Region, Span
 
 
-class PrivateMemory:
+class PrivateMemory(quiet.Finalized):
     """A private pool of PyTorch's allocator. It stays valid while this object lives, with or without graphs."""
 
     def __init__(self, device: int) -> None:
@@ -64,7 +64,7 @@ class PrivateMemory:
         else:
             self._anchors.append(graph)
 
-    def __del__(self) -> None:
+    def finalize(self) -> None:
         if not hasattr(self, "_held"):
             return
         device, pool, anchors = self._device, self.id, self._anchors
