@@ -54,3 +54,11 @@ def destroy_graph(graph: int) -> None:
 
 def destroy_executable(executable: int) -> None:
     call("cuGraphExecDestroy", executable)
+
+
+def destroy(graph: int, executable: int) -> None:
+    """Either may be 0, for none."""
+    if executable:
+        destroy_executable(executable)
+    if graph:
+        destroy_graph(graph)

@@ -6,14 +6,10 @@ from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call
 from graphreplay.driver.nodes import kind_of
+from graphreplay.memory_words import WORD, word_at
 
-_WORD = 8
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the markers in a kernel's `extra` list
 _MOST_PARAMETERS = 8192
-
-
-def _word_at(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
 
 
 class Parameters:
@@ -43,15 +39,15 @@ class Kernel(Parameters):
         if int(struct.kernelParams):
             table = int(struct.kernelParams)
             sizes = _parameter_sizes(struct.func)
-            addresses = self._copy([(_word_at(table + _WORD * index), size) for index, size in enumerate(sizes)])
+            addresses = self._copy([(word_at(table + WORD * index), size) for index, size in enumerate(sizes)])
             self._table = (ctypes.c_uint64 * max(len(addresses), 1))(*addresses)
             struct.kernelParams, struct.extra = ctypes.addressof(self._table), 0
         elif int(struct.extra):
             entries, address = {}, int(struct.extra)
-            while _word_at(address):
-                entries[_word_at(address)] = _word_at(address + _WORD)
-                address += 2 * _WORD
-            self._size = ctypes.c_size_t(_word_at(entries[_BUFFER_SIZE]))
+            while word_at(address):
+                entries[word_at(address)] = word_at(address + WORD)
+                address += 2 * WORD
+            self._size = ctypes.c_size_t(word_at(entries[_BUFFER_SIZE]))
             (buffer,) = self._copy([(entries[_BUFFER_POINTER], self._size.value)])
             self._table = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, buffer, _BUFFER_SIZE, ctypes.addressof(self._size), 0)
             struct.extra = ctypes.addressof(self._table)
@@ -60,14 +56,14 @@ class Kernel(Parameters):
 
     def _copy(self, pieces: list[tuple[int, int]]) -> list[int]:
         """Each piece starts on a word, so that a pointer in it is one of the words."""
-        lengths = [-(-size // _WORD) for _, size in pieces]
+        lengths = [-(-size // WORD) for _, size in pieces]
         self._memory = (ctypes.c_uint64 * max(sum(lengths), 1))()
         self.words = memoryview(self._memory).cast("B").cast("Q")
         addresses, address = [], ctypes.addressof(self._memory)
         for (source, size), length in zip(pieces, lengths, strict=True):
             ctypes.memmove(address, source, size)
             addresses.append(address)
-            address += _WORD * length
+            address += WORD * length
         return addresses
 
     def setter(self, executable: int) -> Callable[[], None]:
@@ -103,7 +99,7 @@ class _Fields(Parameters):
         super().__init__(node)
         self._kind, self._fields = kind, fields
         self._struct = call(f"cuGraph{kind}NodeGetParams", node)
-        self.words = memoryview(bytearray(_WORD * len(fields))).cast("Q")
+        self.words = memoryview(bytearray(WORD * len(fields))).cast("Q")
         for index, name in enumerate(fields):
             self.words[index] = int(getattr(self._struct, name))
 

@@ -2,18 +2,18 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from graphreplay.backend import Backend, Workspace
-from graphreplay.errors import CaptureError, InputError
+from graphreplay.errors import CaptureError
 from graphreplay.function import phases
 from graphreplay.function.backends import find_backend
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
 from graphreplay.function.lesson import Lesson
-from graphreplay.function.options import Options
+from graphreplay.function.options import Options, hashable_key
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.policy import Assignment, Policy
 from graphreplay.function.probation import Probation, could_lose
@@ -92,7 +92,7 @@ class Engine:
             if phase == "replay":
                 raise self._no_graph_error(f"{refusal.reason.message}. {refusal.reason.fix}") from None
             return plain.fall_back(args, kwargs, refusal.reason)
-        user_key = self._key and self._user_key(args, kwargs)
+        user_key = self._key and hashable_key(self._key(*args, **kwargs), "return something")
         key = tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current().key
         with self._lock:
             if self._gate.student:
@@ -121,15 +121,6 @@ class Engine:
             this_thread.observer.join_keyed(self.journal.name)
         self.journal.eager_calls += 1
         return self.function(*args, **kwargs)
-
-    def _user_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        assert self._key is not None
-        key = self._key(*args, **kwargs)
-        try:
-            hash(key)
-        except TypeError:
-            raise InputError(f"key must return something hashable, such as a tuple, not {key!r}.") from None
-        return key
 
     def _connect(self) -> Backend | None:
         with self._lock:

@@ -43,3 +43,11 @@ class Options:
         if name not in BACKENDS:
             raise InputError(f"GRAPHREPLAY_BACKEND must be one of {BACKENDS}, not {name!r}.")
         return name
+
+
+def hashable_key(key: Hashable, must: str) -> Hashable:
+    try:
+        hash(key)
+    except TypeError:
+        raise InputError(f"key must {must} hashable, such as a tuple, not {key!r}.") from None
+    return key

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
+from graphreplay.function.options import hashable_key
 
 
 class CUDAGraphState(enum.IntEnum):
@@ -60,8 +61,4 @@ def phase(name: str | CUDAGraphState, key: Hashable = None) -> contextlib.Abstra
         name = _NAMES[name]
     if name not in _NAMES:
         raise InputError(f"A phase must be one of {_NAMES}, not {name!r}.")
-    try:
-        hash(key)
-    except TypeError:
-        raise InputError(f"key must be hashable, such as a tuple, not {key!r}.") from None
-    return _Block(name, key)
+    return _Block(name, hashable_key(key, "be"))

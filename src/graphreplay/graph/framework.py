@@ -89,10 +89,7 @@ class DriverRecorder:
 
     def close(self) -> None:
         executable, graph, self._executable, self._graph = self._executable, self._graph, 0, 0
-        if executable:
-            graphs.destroy_executable(executable)
-        if graph:
-            graphs.destroy_graph(graph)
+        graphs.destroy(graph, executable)
 
 
 def discard_capture(stream: int) -> None:

@@ -37,14 +37,13 @@ class Rebinding:
         if not inputs and not outputs:
             return "no buffer is used only by a few kernels whose parameters name it"
         choices = [(inputs, outputs)] + [(inputs, {}), ({}, outputs)] * bool(inputs and outputs)
+        results_tell = is_telling(self._bench.outcome(self._draft.launch))
         for chosen_inputs, chosen_outputs in choices:
             plan = self._with(chosen_inputs, chosen_outputs)
-            proved = self._follows(plan, reference)
+            proved = self._follows(plan, reference, results_tell)
             if proved and self._is_fast(plan):
                 return plan
-            for binding in [*inputs.values(), *(each.binding for each in outputs.values())]:
-                if binding.address != binding.home:
-                    binding.move(binding.home)
+            _send_home(plan)
             if proved:
                 return "copying was faster"
         return "its results differed in a trial"
@@ -84,12 +83,15 @@ class Rebinding:
         trial = dataclasses.replace(plan, launch=self._draft.launch, written_inputs=[], written_outside=[])
         return Program(trial, self._bench.inputs).run
 
-    def _follows(self, plan: Plan, reference: list[torch.Tensor]) -> bool:
+    def _follows(self, plan: Plan, reference: list[torch.Tensor], results_tell: bool) -> bool:
         """Launch at other addresses, with other values at the old ones and in the new results."""
         bench, bound = self._bench, list(plan.bound_inputs)
         homes = [(each.binding.home, each.binding.home + each.size) for each in plan.bound_outputs]
-        # Where results say little, the values that lead to them must be the same too.
-        steps = None if is_telling(bench.outcome(self._draft.launch)) else bench.temporaries(homes)
+        steps = None
+        if not results_tell:
+            # The values that lead to them must then be the same too.
+            bench.outcome(self._draft.launch)
+            steps = bench.temporaries(homes)
         moved = bench.moved_inputs(bound)
         bench.reset()
         bench.poison(bound)
@@ -101,14 +103,17 @@ class Rebinding:
         return identical(effects, reference) and (steps is None or steps == bench.temporaries(homes))
 
     def _is_fast(self, plan: Plan) -> bool:
-        bench = self._bench
-        bindings = [*plan.bound_inputs.values(), *(each.binding for each in plan.bound_outputs)]
         seconds = []
         for candidate in (self._plan, plan):
-            for binding in bindings:
-                binding.move(binding.home)
-            seconds.append(_time_runs(self._runner(candidate), bench, list(candidate.bound_inputs)))
+            _send_home(plan)
+            seconds.append(_time_runs(self._runner(candidate), self._bench, list(candidate.bound_inputs)))
         return seconds[1] <= TOLERANCE * seconds[0]
+
+
+def _send_home(plan: Plan) -> None:
+    for binding in [*plan.bound_inputs.values(), *(each.binding for each in plan.bound_outputs)]:
+        if binding.address != binding.home:
+            binding.move(binding.home)
 
 
 def _time_runs(run: Callable[[Sequence[torch.Tensor]], object], bench: Bench, bound: Sequence[int]) -> float:

@@ -126,12 +126,17 @@ class TorchRecorder:
                 self._recover()
 
     def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
+        self.seeding(launch)(stream)
+
+    def seeding(self, launch: Callable[[int], None]) -> Callable[[int], None]:
+        """PyTorch's replay, of a graph that does no work, still sets the seed and offset that this launch reads."""
+
         def seeded_launch(stream: int) -> None:
             self._replay(stream)
             launch(stream)
 
         self._graph.instantiate()
-        random_lane(self._device).ordering(seeded_launch)(stream)
+        return random_lane(self._device).ordering(seeded_launch)
 
     def _recover(self) -> None:
         """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""

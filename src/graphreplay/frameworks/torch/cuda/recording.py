@@ -342,21 +342,11 @@ class CudaRecording(Recording):
             executable.closers.append(optimizer.chosen.close)
             plan.to_dot = optimizer.chosen.to_dot
             if self.hints.draws:
-                plan.launch = random_lane(device).ordering(self._seeded(plan.launch))
+                assert isinstance(self._recorder, TorchRecorder)
+                for node in nodes.nodes_of(executable.graph):
+                    nodes.destroy_node(node)
+                plan.launch = self._recorder.seeding(plan.launch)
         return plan
-
-    def _seeded(self, launch: Callable[[int], None]) -> Callable[[int], None]:
-        """PyTorch's replay, of a graph that is now empty, still sets the seed and offset that ours reads."""
-        assert self._executable is not None
-        for node in nodes.nodes_of(self._executable.graph):
-            nodes.destroy_node(node)
-        advance_generators = self._recorder.instantiate()
-
-        def seeded_launch(stream: int) -> None:
-            advance_generators(stream)
-            launch(stream)
-
-        return seeded_launch
 
 
 def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:
