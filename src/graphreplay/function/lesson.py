@@ -10,7 +10,7 @@ from graphreplay.backend import Workspace
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.plain import PlainCalls
-from graphreplay.function.report import Journal
+from graphreplay.function.report import Journal, log
 from graphreplay.function.signature import Call
 from graphreplay.function.study import Failure, Study, Unsettled
 from graphreplay.function.variants import Replay, Sighting
@@ -82,6 +82,7 @@ class Lesson:
                 self.plain.tell(outcome.reason)
         if phases.current().name == "capture":
             self.plain.tell(history.trouble)
+        log.debug("%s(): capture put off; %s.", self.journal.name, history.trouble.message)
         history.failures += 1
         return self._watch()
 
