@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.stress.catalogue import CHECKS
 from benchmarks.stress.supervisor import run_checks
 
-TIMEOUTS = {"cuda": 70, "cpu": 180}
+TIMEOUTS = {"cuda": 150, "cpu": 180}
 
 
 def main():

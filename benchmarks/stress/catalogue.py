@@ -10,7 +10,7 @@ class Check(NamedTuple):
     timed: bool = False  # it runs alone, after the others
 
 
-FALLBACKS = ("host_read", "counter", "number", "shape", "gradients")
+FALLBACKS = ("host_read", "counter", "number", "shape")
 
 CHECKS = {
     "replays": Check("endurance", "replays"),

@@ -16,13 +16,12 @@ _REASONS = {
     "counter": "changing_state",
     "number": "changing_signature",
     "shape": "changing_signature",
-    "gradients": "gradients",
 }
 
 
 def _case(kind, x):
     """A function with state of its own, and its arguments for each call's number."""
-    state, weight = types.SimpleNamespace(calls=0), torch.ones_like(x, requires_grad=True)
+    state = types.SimpleNamespace(calls=0)
 
     def counter(x):
         state.calls += 1
@@ -33,7 +32,6 @@ def _case(kind, x):
         "counter": (counter, lambda number: (x,)),
         "number": (lambda x, t: x.sin() * t, lambda number: (x, number / 7)),
         "shape": (lambda x: x.sin() * 2, lambda number: (x[: number + 2],)),
-        "gradients": (lambda x: x.sin() * weight, lambda number: (x,)),
     }[kind]
 
 

@@ -1,6 +1,7 @@
 """CUDA graph capture and replay: one decorator, with manual graphs beneath it."""
 
 from graphreplay.errors import CaptureError, FallbackWarning, GraphError, InputError, UnsupportedError
+from graphreplay.function.capturable import capturable
 from graphreplay.function.check import check
 from graphreplay.function.phases import phase
 from graphreplay.function.report import Report
@@ -22,6 +23,7 @@ __all__ = [
     "StaticGraph",
     "UnsupportedError",
     "UpdatingGraph",
+    "capturable",
     "capture",
     "check",
     "current_capture",

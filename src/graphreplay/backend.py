@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.reasons import Reason
 
@@ -19,6 +19,26 @@ class Retry(BaseException):
         self.hints = hints
 
 
+class Premature(BaseException):
+    """The call cannot be captured yet, but can be after more plain calls."""
+
+
+class Link(NamedTuple):
+    """An attribute of an array that changes outside its `__dict__`. It is watched once code names a trigger."""
+
+    name: str
+    triggers: tuple[str, ...]
+    writable: bool
+    words: Callable[[], Words | None]
+
+
+class Checkpoint(NamedTuple):
+    """The activation checkpoint around a call. Both objects can be referred to weakly."""
+
+    region: object
+    recomputation: object | None  # new for each one, and None in the first pass
+
+
 def watched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run the user's code from within a tracer, whose own frames the observer skips."""
     return function(*args, **kwargs)
@@ -33,7 +53,7 @@ class Tracer(Protocol):
 
     def __exit__(self, *error: Any) -> None: ...
 
-    def before_builtin(self, builtin: Any) -> None:
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         """The body is about to call a C function. May raise Refusal."""
 
     def after_builtin(self, builtin: Any) -> None: ...
@@ -61,6 +81,18 @@ class Trial(Tracer, Protocol):
     def undo(self) -> None: ...
 
 
+class Backward(Protocol):
+    """The backward pass of a program whose results need gradients."""
+
+    arrays: list[Any]  # the older memory that it reads
+    runs_python: bool  # such as hooks, which can read whatever the forward pass could
+
+    @property
+    def plain(self) -> Callable[..., Any]: ...
+
+    fast: Callable[..., Any]  # what autograd calls in its place
+
+
 class Program(Protocol):
     """A captured call."""
 
@@ -73,6 +105,7 @@ class Program(Protocol):
     # From a trial launch, or 0 if there was none. None if the graph must be used even if it is slower.
     kernel_seconds: float | None
     unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
+    backward: Backward | None
 
     def to_dot(self) -> str: ...
 
@@ -116,8 +149,10 @@ class Arrays(Protocol):
     # Code that uses `__dict__` only to reach the attribute that its caller named.
     attribute_code: frozenset[CodeType]
 
-    # Code that only sets up a new object.
+    # Code that only sets up a new object, or whose reads cannot matter.
     inert_code: frozenset[CodeType]
+    # Classes whose own attributes only number their instances.
+    bookkeeping_classes: tuple[type, ...]
     # Attributes whose contents change only when those of other attributes do.
     implied_attributes: frozenset[str]
     # Classes whose instances are the user's state, even if the machinery defines a subclass.
@@ -154,11 +189,10 @@ class Arrays(Protocol):
     def words(self, array: Any) -> Words | None:
         """Words of which one changes whenever the placement does."""
 
-    def linked(self, array: Any) -> dict[str, bool]:
-        """The array's changing attributes outside `__dict__`, and whether each can be assigned."""
+    def linked(self, array: Any) -> list[Link]: ...
 
-    def not_copied(self, array: Any) -> set[str]:
-        """Attributes in which a stand-in for this array would differ from it."""
+    def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
+        """Attributes in which a stand-in for this array would differ from it, as far as this code could care."""
 
     def attributes_of(self, value: object) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]] | None:
         """For an extension object of the framework that holds state: functions to read all of it, and to write."""
@@ -188,6 +222,12 @@ class Backend(Protocol):
         """Why nothing can be captured under the present ambient settings."""
 
     def is_capturing(self) -> bool: ...
+
+    @property
+    def may_be_in_checkpoint(self) -> Callable[[], object]:
+        """A quick test to make before `checkpoint`."""
+
+    def checkpoint(self) -> Checkpoint | None: ...
 
     def restore_ambient(self, settings: tuple[Hashable, ...]) -> None: ...
 

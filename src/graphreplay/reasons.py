@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import os
+import re
 import sys
 from dataclasses import dataclass
 from types import FrameType
@@ -12,7 +13,8 @@ FIXES = {
     "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
     "unsupported": 'Use a CUDA build of PyTorch on an NVIDIA GPU, or backend="rehearsal" to try the code without one.',
     "no_gpu_work": "Move the tensors and the model to the GPU, or remove the decorator.",
-    "gradients": "Call it under torch.no_grad() or freeze the parameters, and take gradients outside it.",
+    "gradients": "Detach that value, or work on it outside the graphed function.",
+    "collective": "Communicate outside the graphed function.",
     "host_read": (
         "Keep the value on the device (torch.where replaces a branch, and a 1-element tensor a 0-d index), "
         "or read it after the call."
@@ -46,11 +48,21 @@ FIXES = {
     "capture_failed": "Move that operation out of the graphed function.",
 }
 
-# For host reads inside these library files.
-_CURES = {
-    os.path.join("torch", "distributions"): "Make the distribution with validate_args=False, and use rsample().",
-    os.path.join("nn", "modules", "transformer"): "Say whether the mask is causal, with is_causal or tgt_is_causal.",
-}
+_CAPTURABLE = "Call graphreplay.capturable(optimizer) once, before the first step."
+# For reasons of these kinds that arise inside these library files.
+_CURES = [
+    ({"host_read"}, "torch/distributions/", "Make the distribution with validate_args=False, and use rsample()."),
+    ({"host_read"}, "nn/modules/transformer", "Say whether the mask is causal, with is_causal or tgt_is_causal."),
+    ({"host_read"}, "torch/optim/lr_scheduler", "Step the scheduler outside the graphed function."),
+    ({"host_read", "cpu_tensor", "capture_failed"}, "torch/optim/", _CAPTURABLE),
+    ({"host_read"}, "torch/amp/grad_scaler", f"GradScaler needs a fused SGD, Adam or AdamW. {_CAPTURABLE}"),
+]
+# For state that keeps changing, by its name.
+_STATE_CURES = [
+    (r"\['lr'\]", _CAPTURABLE),
+    (r"\['(betas|momentum)'\]", "Give the scheduler cycle_momentum=False, or keep the momentum fixed."),
+    (r"\.(last_epoch|_step_count)\b", "Step the scheduler outside the graphed function."),
+]
 # Frames that only pass an op on.
 _PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]
 GENERATED = "<string>"  # such as a dataclass's __init__
@@ -116,7 +128,8 @@ def origin_of_module(name: object) -> Origin:
 
 
 def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
-    return Reason(kind, message, file, line, FIXES[kind])
+    cures = [fix for name, fix in _STATE_CURES if kind == "changing_state" and re.search(name, message)]
+    return Reason(kind, message, file, line, cures[0] if cures else FIXES[kind])
 
 
 def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reason:
@@ -130,12 +143,9 @@ def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reas
     elif blamed is not outside[0] and "(inside " not in message:
         message += f" (inside {outside[0][0].rpartition('-packages' + os.sep)[2]}:{outside[0][1]})"
     reason = reason_at(kind, message, *blamed)
-    cure = (
-        next((fix for part, fix in _CURES.items() if kind == "host_read" and part in outside[0][0]), None)
-        if outside
-        else None
-    )
-    return dataclasses.replace(reason, fix=cure) if cure else reason
+    innermost = outside[0][0].replace(os.sep, "/") if outside else ""
+    cures = [fix for kinds, part, fix in _CURES if kind in kinds and part in innermost]
+    return dataclasses.replace(reason, fix=cures[0]) if cures else reason
 
 
 def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:
@@ -150,5 +160,6 @@ def reason_here(kind: str, message: str) -> Reason:
     return reason_among(kind, message, stack_places(sys._getframe(1)))
 
 
-def refuse(kind: str, message: str) -> Refusal:
-    return Refusal(reason_here(kind, message))
+def refuse(kind: str, message: str, fix: str | None = None) -> Refusal:
+    reason = reason_here(kind, message)
+    return Refusal(dataclasses.replace(reason, fix=fix) if fix else reason)

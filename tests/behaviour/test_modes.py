@@ -86,35 +86,21 @@ def test_inference_tensors_as_arguments_outside_inference_mode(pair, rand):
     both.replays(lambda: (torch.inference_mode()(lambda: rand().clone())(),))
 
 
-def test_a_call_that_needs_gradients_runs_plainly_and_says_so(twins, device, rand):
-    both = twins(lambda: trainable(device))
-    with torch.no_grad():
-        both.replays()
-    with falls_back(both.fast, "gradients", blamed=False):
-        for _ in range(CALLS):
-            x = rand()
-            both.fast(x).square().sum().backward()
-            both.plain(x).square().sum().backward()
-    assert_same([p.grad for p in both.state.parameters()], [p.grad for p in both.plain_state.parameters()])
-    with torch.no_grad():
-        both.replays(calls=2)
-
-
-def test_an_argument_that_needs_gradients(pair, rand):
+def test_an_argument_that_comes_to_need_gradients(pair, rand):
     both = pair(lambda x: x.square().sum())
     both.replays()
-    with falls_back(both.fast, "gradients", blamed=False):
-        for _ in range(CALLS):
-            x = rand().requires_grad_()
-            both.fast(x).backward()
-            assert_same(x.grad, 2 * x.detach())
+    for _ in range(CALLS):
+        x = rand().requires_grad_()
+        both.fast(x).backward()
+        assert_same(x.grad, 2 * x.detach())
+    assert both.report.graphs[1].backward_replays == CALLS - 2
 
 
 def test_a_parameter_unfrozen_after_capture(twins, device):
     both = twins(lambda: (model := network(device), model))
     both.replays()
     both.change(lambda model: model[0].bias.requires_grad_())
-    both.falls_back("gradients", blamed=False)
+    assert both.replays()[0].requires_grad
 
 
 def test_a_backward_pass_in_the_body_takes_effect_once(twins, device):
@@ -122,12 +108,12 @@ def test_a_backward_pass_in_the_body_takes_effect_once(twins, device):
         model = trainable(device)[0]
 
         def step(x):
-            model(x).sum().backward()  # blamed
+            model(x).sum().backward()
             return model[0].weight.grad.clone()
 
         return step, model
 
-    twins(build).falls_back("gradients")
+    twins(build).replays()
 
 
 def test_autocast_and_its_dtype(twins, device):

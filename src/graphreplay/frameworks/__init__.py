@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from graphreplay.errors import InputError
 from graphreplay.graph import framework
 
 
@@ -32,3 +33,11 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
     from graphreplay.frameworks.torch import module
 
     return module.wrap(target, wrap_forward) if module.calls_forward(target) else None
+
+
+def make_capturable(optimizer: Any) -> None:
+    if sys.modules.get("torch") is None:
+        raise InputError(f"capturable takes a PyTorch optimizer, not a {type(optimizer).__name__}.")
+    from graphreplay.frameworks.torch.training import optimizers
+
+    optimizers.capturable(optimizer)

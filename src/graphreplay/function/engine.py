@@ -9,6 +9,7 @@ from graphreplay.backend import Backend, Workspace
 from graphreplay.errors import CaptureError
 from graphreplay.function import phases
 from graphreplay.function.backends import find_backend
+from graphreplay.function.checkpoints import Checkpoints
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
@@ -24,12 +25,16 @@ from graphreplay.function.state import watches
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
-from graphreplay.function.variants import Function, Replay
+from graphreplay.function.variants import Function, Heritage, Replay
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 
 class Engine:
-    def __init__(self, function: Function, options: Options, journal: Journal) -> None:
+    def __init__(
+        self, function: Function, options: Options, journal: Journal, heritage: Heritage | None = None
+    ) -> None:
+        self._heritage, self._checkpoints = heritage, Checkpoints(journal)
+        self._may_be_in_checkpoint: Callable[[], object] = bool
         self.function, self.options, self.journal = function, options, journal
         self._key = options.key
         self._backend_name = options.chosen_backend()
@@ -62,27 +67,24 @@ class Engine:
                 journal.replays,
                 journal.eager_calls,
                 list(journal.reasons.values()),
-                [
-                    GraphSummary(
-                        g.number, summary(g.facts), g.cause, g.program.nodes, g.tally.replays, g.program.passes
-                    )
-                    for g in graphs
-                ],
+                list(map(_summary_of, graphs)),
             )
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_checkpoint: bool = False) -> Any:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
+        if self._may_be_in_checkpoint() and not in_checkpoint:
+            return self._call_in_checkpoint(args, kwargs)
         plain, phase = self._plain, phases.current().name
         if phase == "off":
             return plain.run(args, kwargs)
         if plain.skips > 0 and phase is None:
             plain.skips -= 1
             return plain.run(args, kwargs)
-        backend = self._backend or self._connect()
+        backend = self._backend
         if backend is None:
-            return self._run_without_backend(args, kwargs)
+            return self.call(args, kwargs) if self._connect() else self._run_without_backend(args, kwargs)
         if this_thread.observer or backend.is_capturing():
             return self._join(args, kwargs)
         call, values = Call(self._roles), (*args, *kwargs.values()) if kwargs else args
@@ -106,8 +108,8 @@ class Engine:
             elif graph.probation is not None and phase is None:
                 return self._time(history, graph, bound, functools.partial(plain.run, args, kwargs))
             else:
-                if graph.shortcut is MISS and self._key is None:
-                    graph.shortcut = shortcut_for(graph, call, values, key[1], backend, self._gate, self.journal)
+                if graph.shortcut is MISS and self._key is None and not in_checkpoint:
+                    graph.shortcut = shortcut_for(graph, self._roles, values, key[1], backend, self._gate, self.journal)
                 self.shortcut = None if graph.shortcut is MISS else graph.shortcut
                 return self._replay(history, graph, bound)
             self.shortcut = None
@@ -115,6 +117,13 @@ class Engine:
             return plain.fall_back(args, kwargs, step)
         plain.fallbacks = 0
         return plain.run(args, kwargs) if step is None else step.run()
+
+    def _call_in_checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._backend is not None
+        graphed, checkpoint = functools.partial(self.call, args, kwargs, True), self._backend.checkpoint()
+        if checkpoint is None:
+            return graphed()
+        return self._checkpoints.call(checkpoint, graphed, functools.partial(self._plain.run, args, kwargs))
 
     def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._key is not None and this_thread.observer:
@@ -130,6 +139,7 @@ class Engine:
                     watches.constant_types.update(found.arrays.constant_types)
                     self._roles, self._workspace = Roles(found.arrays), found.workspace(self.options.optimize)
                     found.arrays.keep_uncompiled(Engine.call.__code__)
+                    self._may_be_in_checkpoint = found.may_be_in_checkpoint
                     self._backend = found
                 elif self._absence is None or self._absence[0] != found:
                     self._absence = found, reason_here(*found)
@@ -179,7 +189,7 @@ class Engine:
             decision = self._policy.obey(phase, key, call, backend, busy)
         if not isinstance(decision, Assignment):
             return decision
-        study = Study(self.function, args, kwargs, call, decision.history, backend, self.options)
+        study = Study(self.function, args, kwargs, call, decision.history, backend, self.options, self._heritage)
         adopt = functools.partial(self._adopt, key, study, decision.sighting is not None) if decision.captures else None
         self._gate.close()
         return Lesson(study, decision.sighting, self._workspace, self._plain, self.journal, self._gate, adopt)
@@ -198,10 +208,18 @@ class Engine:
         if settled:
             history.settled()
             history.failures = 0
-        if graph.program.kernel_seconds is not None and not self.options.strict and phases.current().name is None:
+        is_forced = self.options.strict or phases.current().name is not None or self._heritage is not None
+        if graph.program.kernel_seconds is not None and not is_forced:
             guard_seconds = self._guard_seconds(study, graph)
             if could_lose(graph.program, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)
+        if (backward := graph.program.backward) is not None:
+            graph.backward_journal = journal.for_backward()
+            assert self._backend is not None
+            # Warm-up was done by the plain calls' backward passes.
+            options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
+            engine = Engine(backward.plain, options, graph.backward_journal, graph.heritage)
+            backward.fast = functools.partial(phases.call_outside, engine.call)
         held, cause = len(self.table.graphs()), graph.cause or summary(graph.facts)
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
         if self.options.dot_path is not None:
@@ -221,3 +239,9 @@ class Engine:
     def _facts(self, key: Any) -> dict[str, str]:
         assert self._backend is not None
         return facts_of_call(self.function, key, self._backend)
+
+
+def _summary_of(graph: Replay) -> GraphSummary:
+    program, backward_replays = graph.program, graph.backward_journal.replays if graph.backward_journal else 0
+    facts, replays = summary(graph.facts), graph.tally.replays
+    return GraphSummary(graph.number, facts, graph.cause, program.nodes, replays, program.passes, backward_replays)

@@ -7,6 +7,7 @@ from graphreplay.function.budget import Budget
 from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
+from graphreplay.function.state.places import Linked
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
 from graphreplay.function.variants import Replay, Sighting, Slot, Variant, tokens_of
 from graphreplay.reasons import Reason
@@ -112,7 +113,7 @@ class History:
         loosened = False
         for change in outside:
             # Changing twice in a row is proof enough that it will go on.
-            self._strikes[change.slot] += _STRIKES if self._unsettled_calls else 1
+            self._strikes[change.slot] += _STRIKES if self._unsettled_calls or self._is_gradient(change) else 1
             if self._strikes[change.slot] >= _STRIKES and self._loosen(change, variant):
                 loosened = True
             elif change is outside[0]:
@@ -133,7 +134,20 @@ class History:
     def _can_carry(self, change: Change) -> bool:
         if change.key is WHOLE or change.key in ("__dict__", "__class__"):
             return False
+        if isinstance(change.watch, Contents) and isinstance(change.watch.place, Linked):
+            return self._is_gradient(change)
         return self._is_data(change.old) and self._is_data(change.new)
+
+    def _is_gradient(self, change: Change) -> bool:
+        """Gradients come and go."""
+        return (
+            isinstance(change.watch, Contents)
+            and isinstance(change.watch.place, Linked)
+            and all(
+                each is None or (self._roles[type(each)] is ARRAY and self._is_data(each))
+                for each in (change.old, change.new)
+            )
+        )
 
     def _is_data(self, value: Any) -> bool:
         role = self._roles[type(value)]

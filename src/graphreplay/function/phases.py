@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import enum
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,3 +62,12 @@ def phase(name: str | CUDAGraphState, key: Hashable = None) -> contextlib.Abstra
     if name not in _NAMES:
         raise InputError(f"A phase must be one of {_NAMES}, not {name!r}.")
     return _Block(name, hashable_key(key, "be"))
+
+
+def call_outside(call: Callable[[tuple[Any, ...], dict[str, Any]], Any], *args: Any) -> Any:
+    """A backward pass is under no phase, since on a GPU it runs on another thread."""
+    token = _current.set(_NO_PHASE)
+    try:
+        return call(args, {})
+    finally:
+        _current.reset(token)

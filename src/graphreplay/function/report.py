@@ -25,6 +25,7 @@ class GraphSummary:
     nodes: int
     replays: int
     passes: list[str]
+    backward_replays: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Report:
         ]
         for graph in self.graphs:
             lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
+            if graph.backward_replays:
+                lines[-1] += f", {graph.backward_replays} of its backward pass"
             if graph.cause:
                 lines.append(f"    captured because {graph.cause}")
             lines.extend(f"    {note}" for note in graph.passes)
@@ -64,6 +67,12 @@ class Journal:
         self.captures = self.replays = self.eager_calls = 0
         self.reasons: dict[tuple[str, str, int], Reason] = {}
         self._announced: set[tuple[str, str, int]] = set()
+
+    def for_backward(self) -> "Journal":
+        """It has counts of its own, and puts its reasons among these."""
+        journal = Journal(f"the backward pass of {self.name}", self._strict)
+        journal.reasons, journal._announced = self.reasons, self._announced
+        return journal
 
     def note(self, reason: Reason) -> Reason:
         """Put the reason in the report, once for each kind and place."""

@@ -1,5 +1,6 @@
 """The replay path for a repeat of the previous call's signature, with all that can be looked up done ahead."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ from graphreplay.backend import Backend
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.report import Journal
-from graphreplay.function.signature import CONSTANT, NUMBER, Call
+from graphreplay.function.signature import CONSTANT, NUMBER, Call, Roles
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.state.watches import same
 from graphreplay.function.variants import Replay
@@ -22,30 +23,25 @@ _WASTED_LAUNCHES = 3
 
 def shortcut_for(
     graph: Replay,
-    call: Call,
+    roles: Roles,
     values: tuple[Any, ...],
     keywords: tuple[str, ...],
     backend: Backend,
     gate: Gate,
     journal: Journal,
 ) -> Entry | None:
-    """Covers calls whose arguments are distinct arrays and plain values, under the present ambient settings."""
-    constants = [
-        (index, values[index])
-        for index, token in enumerate(call.tokens[: len(values)])
-        if token[0] in (CONSTANT, NUMBER)
-    ]
-    if (
-        graph.slots
-        or graph.has_pins
-        or len(call.tokens) != len(values)
-        or len(constants) + len(call.objects) != len(values)
-    ):
+    """Covers calls whose arguments and carried state are distinct arrays and plain values, in the present settings."""
+    getters, given = [slot.place.getter(slot.key) for slot in graph.slots], len(values)
+    values = (*values, *map(operator.call, getters))
+    call = Call(roles)
+    call.add(values)
+    constants = {
+        index: values[index] for index, token in enumerate(call.tokens[: len(values)]) if token[0] in (CONSTANT, NUMBER)
+    }
+    if graph.has_pins or len(call.tokens) != len(values) or len(constants) + len(call.arrays) != len(values):
         return None
-    if len(call.objects) != len(call.arrays):
-        return None
-    positions = [index for index in range(len(values)) if index not in dict(constants)]
-    count, arrays_match = len(values), backend.arrays.matcher(call.arrays)
+    positions = [index for index in range(len(values)) if index not in constants]
+    arrays_match, fixed = backend.arrays.matcher(call.arrays), list(constants.items())
     ambient_matches = backend.ambient_matcher(graph.program.unused_settings)
     is_capturing, lock = backend.is_capturing, gate.lock
     guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
@@ -61,20 +57,22 @@ def shortcut_for(
             if tuple(kwargs) != keywords:
                 return MISS
             arrays = (*args, *kwargs.values())
-        if len(arrays) != count:
+        if len(arrays) != given or phase().replayable != phase_key or this_thread.observer or is_capturing():
             return MISS
-        if constants:
-            for index, value in constants:
-                if arrays[index] is not value and not same(arrays[index], value):
-                    return MISS
-            arrays = [arrays[index] for index in positions]
-        if phase().replayable != phase_key or not arrays_match(*arrays) or this_thread.observer or is_capturing():
-            return MISS
-        for array in arrays:
-            if array.__dict__ or id(array) in state_ids:
-                return MISS
         with lock:
-            if gate.student or (accepts and not accepts(arrays)):
+            if getters:
+                arrays = (*arrays, *map(operator.call, getters))
+            if fixed:
+                for index, value in fixed:
+                    if arrays[index] is not value and not same(arrays[index], value):
+                        return MISS
+                arrays = [arrays[index] for index in positions]
+            if gate.student or not arrays_match(*arrays):
+                return MISS
+            for array in arrays:
+                if array.__dict__ or id(array) in state_ids:
+                    return MISS
+            if accepts and not accepts(arrays):
                 return MISS
             if early and wasted < _WASTED_LAUNCHES and not guards.failed_last_time and early():
                 outputs = program.run(arrays)

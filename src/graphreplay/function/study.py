@@ -1,22 +1,25 @@
 """The two slow kinds of call: a plain one that is watched, and one that is captured."""
 
+import dataclasses
 import threading
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Backend, Recording, Retry, Workspace
+from graphreplay.backend import Backend, Premature, Recording, Retry, Workspace
 from graphreplay.function.effects import ArgumentContainers, Changes, Effects
 from graphreplay.function.history import History
 from graphreplay.function.options import Options
 from graphreplay.function.rebuild import Blueprint, substitute
 from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, CONSTANT, METHOD, STATE, Call, argument_names, paths
+from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observer import Observer, blame
+from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents
-from graphreplay.function.variants import Function, Lead, Replay, Sighting, Slot
+from graphreplay.function.variants import Function, Heritage, Lead, Replay, Sighting, Slot, tokens_of
 from graphreplay.reasons import Reason, Refusal, reason_among
 
 _RETRIES = 6
@@ -46,7 +49,9 @@ class Study:
         history: History,
         backend: Backend,
         options: Options,
+        heritage: Heritage | None,
     ) -> None:
+        self._heritage = heritage
         self._function, self.args, self.kwargs, self.call = function, args, kwargs, call
         self.history, self._backend, self._options = history, backend, options
         self._slots = list(history.carried.values())
@@ -70,13 +75,17 @@ class Study:
                 walk.add((token[0].cls, token[1].keys, token[1].setting), "a container among its arguments")
             elif token[0] is CONSTANT:
                 walk.add(token[2], token[1].__name__)
+        if self._heritage is not None:
+            for root in self._heritage.roots:
+                walk.add(root, "self")
+            walk.foresee(self._heritage.ran, self._heritage.reach)
         self._walks.append(walk)
         return walk
 
     def watch(self) -> Any:
         """Run the call plainly, and leave a sighting of the state that it started in."""
         backend, history, walk = self._backend, self.history, self._walk()
-        at_entry = [(slot, slot.get()) for slot in self._slots]
+        at_entry = [(slot, tokens_of(slot.get(), self.call.roles)) for slot in self._slots]
         tracer, ambient = backend.tracer(), backend.ambient()
         observer = Observer(walk, tracer, backend.arrays, stop=False)
         history.budget.spend()
@@ -96,8 +105,7 @@ class Study:
         written = frozenset(change.slot for change in changes.own)
         lead = Lead(list(walk.ran.values()), walk.reach, written, tracer, threading.get_ident())
         sighting = Sighting(walk, self.call, history.ignored, lead, refusal)
-        for slot, value in at_entry:
-            sighting.carry(slot, value)
+        sighting.carried += at_entry
         history.learn_from_writes(changes.own, sighting, set(walk.reached))
         if refusal is not None:
             history.trouble = refusal
@@ -116,10 +124,13 @@ class Study:
             except Retry as retry:
                 hints = retry.hints
                 continue
+            except Premature:
+                break
             if len(self.history.carried) == len(self._slots):
                 return outcome
             # With no warm-up, only the capture shows which state is rebound. That graph would never fit again.
             self._slots = list(self.history.carried.values())
+            self.history.settled()
         raise Unsettled
 
     def _attempt(self, workspace: Workspace, lead: Lead | None, hints: Any) -> Replay | Failure:
@@ -196,15 +207,22 @@ class Study:
             raise Unsettled
         replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result)
         replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
+        if (backward := program.backward) is not None:
+            replay.heritage = Heritage(list(backward.arrays), [], Reach())
+            if backward.runs_python:
+                roots = [*backward.arrays, self._function, *call.states, *whole.states]
+                replay.heritage = Heritage(roots, list(walk.ran.values()), walk.reach)
         if lead is None:
             self.history.learn_from_writes(changes.own, replay, set(walk.reached))
         return replay
 
     def _refuse_uncopied(self, arrays: Sequence[Any], walk: Walk) -> None:
         for array in arrays:
-            if lost := walk.reach.values & self._backend.arrays.not_copied(array):
-                message = f"it may read {min(lost)} of a tensor argument"
-                raise Refusal(blame("tensor_metadata", message, ("", "", min(lost)), walk.codes))
+            not_copied = self._backend.arrays.not_copied
+            for code in walk.codes if walk.reach.values & not_copied(array) else ():
+                if lost := (facts_of(code).names - facts_of(code).only_called) & not_copied(array, code):
+                    message = f"it may read {min(lost)} of a tensor argument"
+                    raise Refusal(blame("tensor_metadata", message, ("", "", min(lost)), walk.codes))
 
     def _raced(self, changes: Changes, walk: Walk) -> bool:
         """Whether another thread changed what the capture read, or may have made one of its apparent writes."""
@@ -228,7 +246,7 @@ class Study:
         """Move a reason found after the call from the caller's line to the function."""
         if reason is None or reason.kind in ("unreachable_tensor", "other_stream"):
             return reason
-        return blame(reason.kind, reason.message, "", walk.codes)
+        return dataclasses.replace(blame(reason.kind, reason.message, "", walk.codes), fix=reason.fix)
 
     def _ambient_refusal(self, before: tuple[Any, ...], walk: Walk) -> Reason | None:
         for name, old, new in zip(self._backend.ambient_names, before, self._backend.ambient(), strict=True):

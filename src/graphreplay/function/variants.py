@@ -8,6 +8,7 @@ from graphreplay.backend import Program
 from graphreplay.function.effects import Effects
 from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
+from graphreplay.function.report import Journal
 from graphreplay.function.signature import Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.places import Place, reference
@@ -38,6 +39,15 @@ class Lead:
     written: frozenset[Any]
     hints: Any
     thread: int
+
+
+@dataclass
+class Heritage:
+    """Where a backward pass finds its state: its Python can read all that the forward pass could reach."""
+
+    roots: list[Any]
+    ran: list[Ran]
+    reach: Reach
 
 
 @dataclass
@@ -125,6 +135,8 @@ class Replay(Variant):
         self.tally = Tally()
         self.probation: Probation | None = None
         self.shortcut: Any = None
+        self.heritage: Heritage | None = None
+        self.backward_journal: Journal | None = None
         self.facts: dict[str, str] = {}
         self.cause = ""
 

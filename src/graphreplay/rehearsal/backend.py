@@ -5,7 +5,8 @@ from typing import Any
 
 from graphreplay.backend import Recording
 from graphreplay.frameworks.torch.base import TorchBackend
-from graphreplay.rehearsal.recording import RehearsalRecording, is_recording
+from graphreplay.frameworks.torch.capturing import is_recording
+from graphreplay.rehearsal.recording import RehearsalRecording
 
 
 class RehearsalBackend(TorchBackend):

@@ -3,32 +3,27 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups
+from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.frameworks.torch.extents import collapsed
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
-from graphreplay.frameworks.torch.tracing import Step, Tracer, called_by_trusted_code, is_extension_function
+from graphreplay.frameworks.torch.tracing import (
+    Step,
+    Tracer,
+    called_by_trusted_code,
+    is_extension_function,
+)
 from graphreplay.rehearsal.tape import Tape
-
-
-class _Thread(threading.local):
-    recording = False
-
-
-_thread = _Thread()
-
-
-def is_recording() -> bool:
-    return _thread.recording
-
 
 private.report_capturing_when(is_recording)
 
@@ -76,14 +71,12 @@ class RehearsalRecording(Recording):
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         exits.callback(self._backups.restore)
-        exits.callback(setattr, _thread, "recording", False)
-        _thread.recording = True
 
     def expect_foreign_code(self) -> None:
         self.refuse("foreign_code", "it can call native code, which rehearsal cannot record")
 
-    def before_builtin(self, builtin: Any) -> None:
-        super().before_builtin(builtin)
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
+        super().before_builtin(builtin, frame)
         if is_extension_function(builtin):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
@@ -105,8 +98,11 @@ class RehearsalRecording(Recording):
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self.refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
         if step.op.name.startswith("resize"):
-            self._tape.add_barrier()
+            self._tape.add_barrier(tuple)
         return step.op.name == "lift_fresh" or not (step.op.is_view or step.op.changes_metadata)
+
+    def call_between(self, call: Callable[[], None]) -> None:
+        self._tape.add_barrier(call)
 
     def run_now(self, step: Step) -> Any:
         return step.run()
@@ -116,7 +112,7 @@ class RehearsalRecording(Recording):
             self._tape.add_literal(step.args[0])
             return step.run()
         self._backups.save_for(step, self)
-        result = step.run()
+        result = self.run(step)
         if step.tensors or tensors_in([result]):
             self._tape.add(step, result)
         return result

@@ -2,7 +2,8 @@
 
 import json
 import random
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,21 +12,22 @@ from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.extents import collapsed, span_of
 from graphreplay.frameworks.torch.footprint import unit_of
 from graphreplay.frameworks.torch.ops import tensors_in
-from graphreplay.frameworks.torch.tracing import Step
+from graphreplay.frameworks.torch.tracing import Step, frozen
 from graphreplay.passes import dependencies
 from graphreplay.passes.trace import Unit
 
 
-def _frozen(value: Any) -> Any:
-    """Like a kernel's argument: the same memory, whatever later happens to the tensor that named it."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    return [_frozen(each) for each in value] if isinstance(value, list | tuple) else value
+class _Entry(NamedTuple):
+    op: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    buffers: list[torch.Tensor | None]
+    grad_mode: bool = False  # some ops leave out what only a backward pass needs
 
 
 class Tape:
     def __init__(self) -> None:
-        self._entries: list[tuple[Any, list[Any], dict[str, Any], list[torch.Tensor | None]]] = []
+        self._entries: list[_Entry] = []
         self._units: list[Unit] = []
         self._before: dependencies.Predecessors | None = None
         self._random = random.Random(0)
@@ -39,19 +41,19 @@ class Tape:
             collapsed(each) if is_dense(each) and private.storage_id(each) not in given else None
             for each in tensors_in([result])
         ]
-        kwargs = {name: _frozen(value) for name, value in step.kwargs.items()}
-        self._entries.append((step.overload, _frozen(step.args), kwargs, buffers))
+        kwargs = {name: frozen(value) for name, value in step.kwargs.items()}
+        self._entries.append(_Entry(step.overload, frozen(step.args), kwargs, buffers, torch.is_grad_enabled()))
         self._units.append(unit_of(step, result, range(0), "cpu"))
 
     def add_literal(self, tensor: torch.Tensor) -> None:
         """The body may go on to change it in place, so each play starts from its first value."""
         if tensor.untyped_storage().resizable():
-            self._entries.append((torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
+            self._entries.append(_Entry(torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
             self._units.append(Unit("literal", range(0), [], [span_of(tensor)], understood=True))
 
-    def add_barrier(self) -> None:
-        """For when memory moves, so that later addresses say nothing about earlier ones."""
-        self._entries.append((tuple, [], {}, []))
+    def add_barrier(self, call: Callable[[], object]) -> None:
+        """For a collective, and for when memory moves, so that later addresses say nothing about earlier ones."""
+        self._entries.append(_Entry(call, [], {}, []))
         self._units.append(Unit("barrier", range(0)))
 
     def shuffle(self) -> None:
@@ -68,7 +70,8 @@ class Tape:
         order = range(len(self)) if self._before is None else dependencies.random_order(self._before, self._random)
         # The recorded ops are those below autograd and autocast.
         with torch.inference_mode(), torch.autocast("cpu", enabled=False), private.unobserved():
-            for op, args, kwargs, buffers in map(self._entries.__getitem__, order):
+            for op, args, kwargs, buffers, grad_mode in map(self._entries.__getitem__, order):
+                private.set_grad_enabled(grad_mode)
                 for buffer, result in zip(buffers, tensors_in([op(*args, **kwargs)]), strict=False):
                     if buffer is not None:
                         buffer.copy_(result if result.shape == buffer.shape else collapsed(result))

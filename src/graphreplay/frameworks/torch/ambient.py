@@ -29,6 +29,7 @@ class Ambient:
             "function transforms": (private.in_function_transform, None),
             "JIT tracing": (private.is_jit_tracing, None),
             "forward AD level": (private.forward_ad_level, None),
+            "saved-tensor hooks": (private.saved_tensor_hooks_kind, None),
             **private.KERNEL_SETTINGS,
         }
         if device_type == "cuda":
@@ -46,9 +47,9 @@ class Ambient:
 
     def matcher(self, unused: frozenset[str] = frozenset()) -> Callable[[], bool]:
         """A quicker test than `read` that the settings, but for the unused ones, are as they are now."""
-        quicker = private.QUICKER_READERS | (
-            {} if private.function_mode_count() else {"default device": private.function_mode_count}
-        )
+        quicker = private.QUICKER_READERS | {"saved-tensor hooks": private.saved_tensor_hooks}
+        if not private.function_mode_count():
+            quicker["default device"] = private.function_mode_count
         readers = [
             quicker.get(name, read)
             for name, read in zip(self.names, self._readers, strict=True)

@@ -1,17 +1,26 @@
 """Tensors, as the decorator needs to know them."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from graphreplay.backend import Words
+from graphreplay.backend import Link, Words
 from graphreplay.frameworks.torch import compiled, private, scripted, tensor_words
+from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
 _OPAQUE = ("Event", "ScriptObject", "CUDAGraph")
+# This code asks for gradients and histories only to build or to run them, or has an `is_leaf` of its own.
+_AUTOGRAD_FILES = tuple(
+    os.path.join(torch.__path__[0], *name.split()) for name in ("autograd", "utils checkpoint.py", "utils _pytree.py")
+)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -35,12 +44,14 @@ class TorchArrays:
     machinery: tuple[str, ...] = (
         *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._library", "torch._compile"),
         *("torch._guards", "torch._logging", "torch._subclasses", "torch.utils._config_module", "triton"),
+        "torch.jit._builtins",
     )
     attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
 
-    inert_code = frozenset({torch.nn.Module.__init__.__code__})
+    inert_code = frozenset({torch.nn.Module.__init__.__code__, *private.VERSION_KEEPING_CODE})
+    bookkeeping_classes: tuple[type, ...] = (RemovableHandle,)
     implied_attributes = private.HOOK_DETAILS
-    state_types: tuple[type, ...] = (torch.nn.Module,)
+    state_types: tuple[type, ...] = (torch.nn.Module, ParameterGroup)
     is_compiler = staticmethod(compiled.is_compiler)
     written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)
@@ -87,14 +98,22 @@ class TorchArrays:
         with private.unobserved():
             return tensor_words.words_of(array) if is_dense(array) else None
 
-    def linked(self, array: Any) -> dict[str, bool]:
-        with private.unobserved():
-            return ({"grad": True} if array.is_leaf else {}) | (
-                {} if array.is_inference() else {private.VERSION_NAME: False}
-            )
+    def linked(self, array: Any) -> list[Link]:
+        def link(name: str, *triggers: str) -> Link:
+            return Link(name, triggers, True, functools.partial(tensor_words.attribute_words, array, name))
 
-    def not_copied(self, array: Any) -> set[str]:
+        version, backward = private.VERSION_NAME, private.BACKWARD_TRIGGER
+        with private.unobserved():
+            links = [] if array.is_inference() else [Link(version, (version,), False, lambda: None)]
+            if array.is_leaf and array.requires_grad:
+                hooks = [link(name, backward, RemovableHandle.__name__) for name in private.GRADIENT_HOOKS]
+                return [*links, link("grad", "grad", backward), *hooks]
+            return [*links, link("grad", "grad")] if array.is_leaf else links
+
+    def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
         has_gradient = array.requires_grad or array.grad is not None
+        if code is not None and code.co_filename.startswith(_AUTOGRAD_FILES):
+            return set()
         return {private.VERSION_NAME, "_base"} | ({"grad", "grad_fn", "is_leaf"} if has_gradient else set())
 
     def understands(self, value: object) -> bool:

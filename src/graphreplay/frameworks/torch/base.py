@@ -1,7 +1,7 @@
 """The part of a backend that is the same on the GPU and in rehearsal."""
 
-from graphreplay.backend import Arrays
-from graphreplay.frameworks.torch import ambient
+from graphreplay.backend import Arrays, Checkpoint
+from graphreplay.frameworks.torch import ambient, private
 from graphreplay.frameworks.torch.arrays import TorchArrays
 from graphreplay.frameworks.torch.backups import Trial
 from graphreplay.frameworks.torch.tracing import Tracer
@@ -16,6 +16,11 @@ class TorchBackend:
         self.ambient_names, self.ambient, self.restore_ambient = settings.names, settings.read, settings.restore
         self.ambient_matcher = settings.matcher
         self.obstacle = ambient.obstacle
+        self.may_be_in_checkpoint = private.saved_tensor_hooks
+
+    def checkpoint(self) -> Checkpoint | None:
+        found = private.checkpoint_frame()
+        return found and Checkpoint(*found)
 
     def tracer(self) -> Tracer:
         return Tracer(self._device_type)

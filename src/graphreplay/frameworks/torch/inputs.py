@@ -42,6 +42,7 @@ class Inputs:
         self._descriptions = {index: self._describe(index) for index in copied}
         self.written: set[int] = set()
         self._reached = self._written_outside = Region(())
+        self.must_be_leaves: set[int] = set()  # with no hooks either
         self.picky = False
 
     def _allocate(self, offsets: dict[int, int], size: int, device: torch.device) -> None:
@@ -62,15 +63,27 @@ class Inputs:
         """Whether a stand-in's shape, storage or attributes changed, as the caller's tensor would have."""
         return any(self._describe(index) != before for index, before in self._descriptions.items())
 
+    def keep_only(self, storages: set[int]) -> None:
+        """The graph never touches the other stand-ins. Such are the old gradients that a step only drops."""
+        for storage, (index, *others) in list(self.members.items()):
+            if storage not in storages and not others:
+                del self.members[storage]
+                self.sizes.pop(index, None)
+                self.stand_ins[index] = torch.empty(0, device=self.stand_ins[index].device)
+
     def plan(self, written_storages: set[int], reached: Region, written_outside: Region) -> None:
         self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
         self._reached, self._written_outside = reached, written_outside
         self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
+        self.picky |= bool(self.must_be_leaves)
 
     def accepts(self, arrays: Sequence[torch.Tensor]) -> bool:
         """Copies behave like the originals unless a write should have shown through another name."""
         for index, address in self._pinned.items():
             if arrays[index].data_ptr() != address:
+                return False
+        for index in self.must_be_leaves:
+            if arrays[index].grad_fn is not None or private.gradient_hooks(arrays[index]):
                 return False
         spans = self._spans(arrays)
         if len(spans) > 1 and (self.written or self._overlaps) and overlaps(spans) != self._overlaps:
@@ -96,17 +109,21 @@ class Inputs:
 
         return load if indices else None
 
-    def storer(self, indices: Sequence[int], copy: Copy) -> Transfer | None:
+    def storer(self, indices: Sequence[int], copy: Copy, counted: Sequence[int] = ()) -> Transfer | None:
+        """A batch of copies changes the tensors' versions, so it takes only those whose writes are `counted`."""
         written = self.written.intersection(indices)
+        batches = self._batches(sorted(written.intersection(counted)))
         # The gaps belong to someone else, who may be writing them.
         views = [(index, collapsed(self.stand_ins[index])) for index in written if has_gaps(self.stand_ins[index])]
-        whole = self._whole(written.difference(index for index, _ in views))
+        whole = self._whole(written.difference((index for index, _ in views), *(batch for batch, _ in batches)))
 
         def store(arrays: Sequence[torch.Tensor], stream: int) -> None:
             for index, address, size in whole:
                 copy(arrays[index].data_ptr(), address, size, stream)
             for index, view in views:
                 collapsed(arrays[index]).copy_(view)
+            for batch, sources in batches:
+                private.copy_all([arrays[index] for index in batch], sources)
 
         return store if written else None
 

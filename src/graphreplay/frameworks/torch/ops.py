@@ -27,11 +27,14 @@ _NEVER_TRAP = re.compile(
     r"|a?(max|min)|sum|mean|prod|any|all|var|std|var_mean|linalg_vector_norm|logsumexp|glu|gelu|hardswish|hardsigmoid"
     r"|hardtanh|leaky_relu|softplus|mish|elu|_prelu_kernel|native_dropout|rand(n|int)?(_like)?|uniform|normal"
     r"|exponential|im2col|pixel_shuffle|channel_shuffle|floor_divide|_foreach_.*|_fused_(adamw?|sgd)"
+    r"|(mse|smooth_l1|huber)_loss|log_sigmoid(_forward)?|_(log_)?softmax_backward_data|_amp_.*|threshold"
+    r"|(select|slice|diagonal|unfold)_backward"
 )
 # These stop the device with an assertion if an index is out of range.
 _MAY_TRAP = re.compile(
-    r"embedding|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
+    r"embedding(_dense)?|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
 )
+_COLLECTIVES = re.compile(r"_?(allreduce|broadcast|allgather|reduce|gather|scatter|alltoall)_.*")
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
 
 
@@ -44,6 +47,7 @@ class Op:
     changes_metadata: bool
     is_composite: bool
     is_foreign: bool
+    is_collective: bool  # of those that can be waited for at once, and write only their first argument
     is_simple: bool  # it calls no library that keeps a workspace
     is_understood: bool
     is_dense_math: bool  # no setting for convolutions, recurrent layers or attention leads to it, or changes it
@@ -67,6 +71,10 @@ class Op:
         training = self.argument("training", args, kwargs, True)
         names = [name for name in self.written if training or name not in _STATISTICS]
         return tensors_in([self.argument(name, args, kwargs) for name in names])
+
+    @property
+    def writes_statistics(self) -> bool:
+        return _STATISTICS[0] in self.written
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Attention and recurrent ops are marked as random even with no dropout."""
@@ -100,8 +108,11 @@ def op_of(overload: Any, device_type: str) -> Op:
         written += [each for each in _STATISTICS if each in names and each not in written]
     own_kernels = (device_type.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     hidden_read = not _HIDDEN_HOST_READS.isdisjoint((name, f"{name}.{schema.overload_name}"))
-    family = name.removesuffix("_")
-    safe = overload.namespace == "aten" and (Tag.pointwise in tags or bool(_NEVER_TRAP.fullmatch(family)))
+    families = {name.removesuffix("_"), name.removesuffix("_backward")} if overload.namespace == "aten" else set()
+    safe = bool(families) and (Tag.pointwise in tags or any(map(_NEVER_TRAP.fullmatch, families)))
+    is_collective = overload.namespace == "c10d" and bool(_COLLECTIVES.fullmatch(name))
+    if is_collective:
+        written = [names[0]]
     simple = Tag.pointwise in tags or overload.is_view
     return Op(
         name=name,
@@ -111,10 +122,11 @@ def op_of(overload: Any, device_type: str) -> Op:
         changes_metadata=Tag.inplace_view in tags or name in ("resize_", "resize_as_", "set_"),
         is_composite=private.has_kernel(overload, "CompositeImplicitAutograd")
         and not any(private.has_kernel(overload, key) for key in own_kernels),
-        is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler"),
+        is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler") and not is_collective,
+        is_collective=is_collective,
         is_simple=simple,
         is_dense_math=simple or (overload.namespace == "aten" and name in ("mm", "addmm", "_unsafe_view")),
-        is_understood=safe or (overload.namespace == "aten" and bool(_MAY_TRAP.fullmatch(family))),
+        is_understood=safe or any(map(_MAY_TRAP.fullmatch, families)),
         can_trap=not safe,
         is_seeded=Tag.nondeterministic_seeded in tags,
         reads_on_host=Tag.data_dependent_output in tags or hidden_read,

@@ -1,14 +1,14 @@
 """Handing out a graph's results: new tensors, or views of what the plain results are views of."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
-from graphreplay.frameworks.torch.extents import span_bytes
+from graphreplay.frameworks.torch.extents import has_gaps, span_bytes
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
 from graphreplay.graph.binding import Binding
 
@@ -17,30 +17,10 @@ Maker = Callable[[list[Any], Sequence[torch.Tensor], int], None]
 
 _WIDEST_ELEMENT = 16
 _SMALL = 1 << 20
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def plan_outputs(
-    outputs: Sequence[torch.Tensor], lasting: Sequence[bool], inputs: Inputs, fresh: Container[int], copy: Copy
-) -> tuple[list[Maker], dict[int, Maker]]:
-    """All the makers, and by storage those that copy."""
-    by_storage: dict[int, dict[int, torch.Tensor]] = {}
-    for position, output in enumerate(outputs):
-        by_storage.setdefault(private.storage_id(output), {})[position] = output
-    makers: list[Maker] = []
-    copies: dict[int, Maker] = {}
-    for storage, group in by_storage.items():
-        if storage in inputs.members:
-            makers += [_input_view(position, output, inputs, storage) for position, output in group.items()]
-        elif storage not in fresh or not any(lasting[position] for position in group):
-            makers += [_alias(position, output) for position, output in group.items()]
-        else:
-            copies[storage] = _copier(group, copy)
-            makers.append(copies[storage])
-    makers += [_conjugate(position) for position, output in enumerate(outputs) if output.is_conj()]
-    return makers, copies
-
-
-def _conjugate(position: int) -> Maker:
+def conjugate(position: int) -> Maker:
     def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
         if not results[position].is_conj():
             results[position] = results[position].conj()
@@ -48,7 +28,7 @@ def _conjugate(position: int) -> Maker:
     return make
 
 
-def _alias(position: int, output: torch.Tensor) -> Maker:
+def alias(position: int, output: torch.Tensor) -> Maker:
     original = output.detach()
 
     def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
@@ -57,7 +37,7 @@ def _alias(position: int, output: torch.Tensor) -> Maker:
     return make
 
 
-def _input_view(position: int, output: torch.Tensor, inputs: Inputs, storage: int) -> Maker:
+def input_view(position: int, output: torch.Tensor, inputs: Inputs, storage: int) -> Maker:
     index = inputs.members[storage][0]
     stand_in = inputs.stand_ins[index]
     distance = output.storage_offset() * output.itemsize - stand_in.storage_offset() * stand_in.itemsize
@@ -125,7 +105,7 @@ def _extent(group: dict[int, torch.Tensor]) -> tuple[int, int]:
     return start, max(end - start, 0)
 
 
-def _copier(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
+def copier(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
     start, size = _extent(group)
     block, source = _Block(group, start, size), next(iter(group.values())).untyped_storage().data_ptr() + start
 
@@ -136,6 +116,22 @@ def _copier(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
         block.hand_out(memory, results)
 
     return make
+
+
+def batch_copier(group: dict[int, torch.Tensor]) -> Maker:
+    """One launch for many results, such as gradients. Each gets a storage of its own."""
+    positions, sources = list(group), [each.detach() for each in group.values()]
+
+    def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
+        for position, result in zip(positions, private.clone_all(sources), strict=True):
+            results[position] = result
+
+    return make
+
+
+def can_be_batched(output: torch.Tensor) -> bool:
+    is_compact = 0 < output.nbytes == span_bytes(output) and not has_gaps(output) and 0 not in output.stride()
+    return is_compact and output.dtype in _FLOATS and output.is_inference() == torch.is_inference_mode_enabled()
 
 
 def is_worth_binding(group: dict[int, torch.Tensor]) -> bool:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +28,11 @@ storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
 copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 untraced: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableTorchDispatch
+
+
+def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """For floating-point tensors, in one launch."""
+    return torch._foreach_mul(tensors, 1)
 
 
 def raw_storage_id(storage: Any) -> int:
@@ -299,11 +306,17 @@ HOOK_DETAILS = frozenset(
 )
 
 
+def code_inside(code: CodeType) -> list[CodeType]:
+    return [code, *(each for each in code.co_consts if isinstance(each, CodeType))]
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
 VERSION_NAME = "_version"
+# It reads versions only to put them back.
+VERSION_KEEPING_CODE = code_inside(torch.autograd.grad_mode._unsafe_preserve_version_counter.__init__.__code__)
 
 
 def script_module_of(value: Any) -> Any:
@@ -316,3 +329,140 @@ def script_module_of(value: Any) -> Any:
 def script_attributes(module: Any) -> list[tuple[str, Any]]:
     """With those of its submodules, by dotted names."""
     return list(_C._jit_debug_module_iterators(module)["named_attributes_r"])
+
+
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+swap_tensors: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+backward_retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+saved_tensor_hooks: Callable[[], Any] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
+PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+BACKWARD_TRIGGER = "_execution_engine"  # named by the code that starts every backward pass
+
+
+class BackwardRequest(NamedTuple):
+    roots: Sequence[Any]
+    retains_graph: bool
+    inputs: Sequence[Any]
+    accumulates: bool
+
+
+def backward_request(frame: FrameType) -> BackwardRequest | None:
+    """For a frame that is calling the autograd engine. None if it is not PyTorch's own."""
+    if frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+        return None
+    variables = frame.f_locals
+    _, retains_graph, _, inputs, *_ = variables["args"]
+    return BackwardRequest(variables["t_outputs"], retains_graph, inputs, variables["kwargs"]["accumulate_grad"])
+
+
+def run_backward(roots: Any, gradients: Any, wanted: Any, create_graph: bool) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` that retains the graph, with no Python that an observer would take for the user's."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(roots, gradients, True, create_graph, wanted, True, False)  # type: ignore[no-any-return]
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def runs_nested_backward(node: Any) -> bool:
+    code = is_python_node(node) and getattr(node._forward_cls.backward, "__code__", None)
+    return bool(code and {"autograd", "backward"}.issubset(code.co_names))
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves torch.func, which costs time for each argument."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+def checkpoint_frame() -> tuple[Any, Any] | None:
+    """Inside a checkpoint that is not reentrant: its record, and in a recomputation, an object made for that."""
+    pack = (saved_tensor_hooks() or [None])[0]
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
+    return (cells["frame"], None) if "frame" in cells else (cells["target_frame_ref"](), pack)
+
+
+def saved_tensor_hooks_kind() -> str | None:
+    return saved_tensor_hooks() and ("checkpoint" if checkpoint_frame() else "other")
+
+
+def has_step_hook(optimizer: Any, hook: Any) -> bool:
+    return hook in optimizer._optimizer_step_pre_hooks.values()
+
+
+def declare_capturable(optimizer: Any, fused: bool) -> None:
+    """Warm-up steps are meant to run outside a capture, and GradScaler leaves the skipping to a fused step."""
+    optimizer._warned_capturable_if_run_uncaptured = True
+    if fused:
+        optimizer._step_supports_amp_scaling = True
+
+
+def allow_capturable_on_cpu(module: Any) -> None:
+    """For rehearsal. This only lifts an assertion, about code that works on any device."""
+    devices = module._get_capturable_supported_devices
+    if "cpu" not in devices():
+        module._get_capturable_supported_devices = lambda *args, **kwargs: [*devices(*args, **kwargs), "cpu"]
+
+
+def work_from(future: Any) -> Any:
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def wait_for_work(boxed: Any) -> None:
+    work = None if boxed is None else _C._distributed_c10d.Work.unbox(boxed)
+    if work is not None:
+        work.wait()
+
+
+def parallel_module_of(frame: FrameType) -> Any:
+    """The DistributedDataParallel that is about to use its reducer in this frame, or None."""
+    is_starting = frame.f_code.co_qualname == "DistributedDataParallel._pre_forward"
+    return frame.f_locals["self"] if is_starting and torch.is_grad_enabled() else None
+
+
+def unsteady_parallel_option(module: Any) -> str | None:
+    options = {
+        "static_graph": module.static_graph,
+        "find_unused_parameters": module.find_unused_parameters,
+        "join()": module._join_config.enable,
+        "mixed_precision": module.mixed_precision is not None,
+    }
+    return next((name for name, chosen in options.items() if chosen), None)
+
+
+def has_final_buckets(module: Any) -> bool:
+    return bool(module._has_rebuilt_buckets)
+
+
+def stop_timing(module: Any) -> None:
+    """A reducer times its first ten steps, and a sample of the rest, with events that a capture would spoil."""
+    module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+    for _ in range(11):
+        module.reducer.prepare_for_forward()
+
+
+def is_reducing(module: Any) -> bool:
+    try:
+        module.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def report_all_gradients(module: Any) -> None:
+    """For use inside a backward pass. `_reset_state` would have this rank alone send its buckets' layout."""
+    module.reducer.prepare_for_backward([])
+    for index in range(len(module._build_parameters_for_reducer()[0])):
+        module.reducer._autograd_hook(index)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from graphreplay.backend import Backward
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
 from graphreplay.frameworks.torch.outputs import BoundOutput, Maker
@@ -42,7 +43,10 @@ class Plan:
     output_count: int = 0
     bound_inputs: dict[int, Binding] = field(default_factory=dict)
     bound_outputs: list[BoundOutput] = field(default_factory=list)
+    can_rebind: bool = True
+    lends_results: bool = False
     unbindable: Region | None = None  # the graph overwrites it, so inputs that lie there are copied first
+    # Those whose versions count the write.
     written_inputs: list[int] = field(default_factory=list)
     written_outside: list[torch.Tensor] = field(default_factory=list)
     early: Callable[[], bool] | None = None
@@ -60,6 +64,7 @@ class Program:
         self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
+        self.backward: Backward | None = None
         self._inputs = inputs
 
     def to_dot(self) -> str:
@@ -78,7 +83,7 @@ def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[A
     lock, unbindable, bound_outputs = queue.lock, plan.unbindable, plan.bound_outputs
     bound_inputs = [(index, binding, inputs.loader([index], copy)) for index, binding in plan.bound_inputs.items()]
     copied = [index for index in inputs.sizes if index not in plan.bound_inputs]
-    load, store = inputs.loader(copied, copy), inputs.storer(copied, copy)
+    load, store = inputs.loader(copied, copy), inputs.storer(copied, copy, plan.written_inputs)
     bound_stores = [
         (binding, each) for index, binding in plan.bound_inputs.items() if (each := inputs.storer([index], copy))
     ]

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.backups import Views
+from graphreplay.frameworks.torch.capturing import this_thread
 from graphreplay.frameworks.torch.extents import has_gaps, storage_span
 from graphreplay.frameworks.torch.folding import Folding
 from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.frameworks.torch.ops import Op, tensors_in
-from graphreplay.frameworks.torch.outputs import Maker, plan_outputs
+from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.frameworks.torch.results import plan_outputs
 from graphreplay.frameworks.torch.tracing import Step, Tracer, default_generator
+from graphreplay.frameworks.torch.training import collectives, parallel
+from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.passes.spans import Region
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
@@ -73,6 +78,12 @@ class Recording(Tracer):
         self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
+        self._is_warm = self.hints.device is not None
+        self._autograd = AutogradRules(self.hints, arrays, self.inputs, reached)
+        self._versions = {id(each): private.version_of(each) for each in (*reached, *self.stand_ins)}
+        self._used_inputs: set[int] = set()
+        self._parallel: dict[int, Any] = {}
+        self._buckets: list[torch.Tensor] = []
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         raise NotImplementedError
@@ -83,6 +94,24 @@ class Recording(Tracer):
 
     def record(self, step: Step) -> Any:
         raise NotImplementedError
+
+    def call_between(self, call: Callable[[], None]) -> None:
+        """Each replay makes this call here, after all that was recorded so far and before all that follows."""
+        raise NotImplementedError
+
+    def run(self, step: Step) -> Any:
+        result = step.run()
+        if not all(map(is_dense, tensors_in([result]))):
+            self.refuse_tensor(step.op)
+        return result
+
+    def welcome(self, reached: set[Any]) -> None:
+        """A backward pass is about to reach these accumulators."""
+
+    @staticmethod
+    def exclusive() -> contextlib.AbstractContextManager[object]:
+        """Held while ops run plainly on the stream that they were captured on."""
+        return contextlib.nullcontext()
 
     def run_now(self, step: Step) -> Any:
         """Run an op once, outside the graph."""
@@ -115,7 +144,11 @@ class Recording(Tracer):
             # A cached cast would be read at an address that autocast frees, or be cached without its values.
             torch.clear_autocast_cache()
             exits.callback(torch.clear_autocast_cache)
+            exits.callback(parallel.settle_all, self._parallel.values())
+            self._autograd.begin(exits)
             self.begin(exits)
+            exits.callback(setattr, this_thread, "recording", False)
+            this_thread.recording = True
             exits.enter_context(private.visible_literals())
             super().__enter__()
             exits.push(super().__exit__)
@@ -134,8 +167,16 @@ class Recording(Tracer):
     def refuse_tensor(self, op: Op) -> None:
         self.refuse("unsupported_tensor", f"{op.name} works on a sparse, nested or quantized tensor")
 
-    def before_builtin(self, builtin: Any) -> None:
-        super().before_builtin(builtin)
+    def before_backward(self, frame: FrameType) -> None:
+        self.welcome(self._autograd.before_backward(private.backward_request(frame), self.fresh))
+
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
+        super().before_builtin(builtin, frame)
+        self._autograd.before_builtin(builtin.__name__)
+        module = private.parallel_module_of(frame)
+        if module is not None and id(module) not in self._parallel:
+            parallel.prepare(module, self.hints.accumulates if self._is_warm else None)
+            self._parallel[id(module)] = module
         if builtin.__name__ in _CONSTRUCTORS and _belongs_to_torch(builtin):
             self.intercept(builtin, self._construct)
         elif builtin.__name__ in _SIZE_READERS and _belongs_to_torch(builtin):
@@ -175,6 +216,11 @@ class Recording(Tracer):
             if private.storage_id(tensor) not in self.fresh:
                 self._written_views.add(tensor)
 
+    def note_made(self, tensors: list[torch.Tensor]) -> None:
+        super().note_made(tensors)
+        if self.hints.keeps_history:
+            self._autograd.saving.note(tensors)
+
     def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
         self.refuse("host_read", f"it reads a device value on the host with {how}, which a replay would freeze")
 
@@ -186,11 +232,16 @@ class Recording(Tracer):
             return self._fold_or_record(step)
         for tensor in step.tensors:
             storage = private.storage_id(tensor)
-            if storage not in self.fresh and storage not in members and storage not in self.outside:
+            if storage in members:
+                self._used_inputs.add(storage)
+            elif storage not in self.fresh and storage not in self.outside:
                 places = [] if storage in self._reached else stack_places(sys._getframe())
                 self.outside[storage] = tensor, places
+                if places and self._parallel and parallel.is_reducer_at_work():
+                    self._buckets.append(tensor)
         for tensor in step.written:
             storage = private.storage_id(tensor)
+            self._autograd.saving.wrote_since_saving |= storage not in self.fresh
             if storage in self._host_memory:
                 self.refuse("host_array", f"{op.name} writes to a host array")
             if storage not in self.fresh and _reshapes(step, tensor) and not self._is_new_view(tensor):
@@ -200,6 +251,7 @@ class Recording(Tracer):
             if (
                 storage not in self.fresh
                 and torch.is_grad_enabled()
+                and not (op.writes_statistics or op.is_collective)
                 and any(each.requires_grad for each in step.tensors)
             ):
                 self.refuse(
@@ -217,16 +269,22 @@ class Recording(Tracer):
         if not self.admit(step):
             return step.run()
         if folding is None:
-            return self.record(step)
+            return self._record_or_defer(step)
         if folding.can_fold(step):
             result = self.run_now(step)
             folding.add(result)
             return result
         for tensor in folding.note_recorded(step):
             self._reset_on_each_replay(tensor.untyped_storage())
-        result = self.record(step)
+        result = self._record_or_defer(step)
         folding.forget(step, result)
         return result
+
+    def _record_or_defer(self, step: Step) -> Any:
+        if not step.op.is_collective:
+            return self.record(step)
+        self.call_between(collectives.Collective(step))
+        return collectives.pretend(step)
 
     def _reset_on_each_replay(self, storage: Any) -> None:
         contents = on_storage(storage, torch.uint8, 0, (storage.nbytes(),), (1,))
@@ -247,11 +305,12 @@ class Recording(Tracer):
 
     def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
         self._check_outputs(outputs)
+        self._autograd.inspect(outputs, self, self.exclusive)
         self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
         # Inputs used in place are guarded by their address.
-        tensors = [each for each in (*reached, *self.stand_ins) if issubclass(type(each), torch.Tensor)]
+        tensors = [each for each in (*reached, *self.stand_ins, *self._buckets) if issubclass(type(each), torch.Tensor)]
         state = [
             each for each in tensors if is_dense(each) and each.device == self.target and not self._is_stand_in(each)
         ]
@@ -261,11 +320,17 @@ class Recording(Tracer):
             self.hints.can_fold = False
             raise Retry(self.hints)
 
-        plan, members = self.plan(), self.inputs.members
-        plan.written_outside = [each for each in state if private.storage_id(each) in self.written_storages]
-        plan.written_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
-        storages = _storages_of(state)
-        writable = storages if unseen else _storages_of(plan.written_outside)
+        plan, members, storages = self.plan(), self.inputs.members, _storages_of(state)
+        changed = [each for each in state if private.storage_id(each) in self.written_storages]
+        plan.written_outside = list(filter(self._counts_write, changed))
+        changed_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
+        plan.written_inputs = [index for index in changed_inputs if self._counts_write(self.stand_ins[index])]
+        writable = storages if unseen else _storages_of(changed)
+        if self._autograd.retained is not None:
+            # The backward pass reads the graph's own buffers.
+            lasting, plan.can_rebind = [True] * len(outputs), False
+        elif not (unseen or self.uses_foreign_code or self.runs_compiled_code):
+            self.inputs.keep_only(self._used_inputs | set(map(private.storage_id, outputs)))
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
             Region(map(storage_span, storages)),
@@ -276,18 +341,21 @@ class Recording(Tracer):
             # The caller may write to a borrowed result.
             lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
             self.kept.append(folding.used)
-        plan.makers, copies = plan_outputs(outputs, lasting, self.inputs, self.fresh, plan.copy)
-        plan.output_count = len(outputs)
+        copies = plan_outputs(plan, outputs, lasting, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
             plan.unused_settings = private.LAYER_SETTINGS
-        sizes = {private.storage_id(each): each.nbytes for each in outputs}
-        plan.copied_results = {maker: sizes[storage] for storage, maker in copies.items()}
         plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
+        older = set(map(private.storage_id, state))
         if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):
-            older = set(map(private.storage_id, state))
             written = [each for each in self._written_views.values() if private.storage_id(each) in older]
             plan = self.improve(plan, outputs, copies, storages, written)
-        return Program(plan, self.inputs)
+        program = Program(plan, self.inputs)
+        self._autograd.attach(program, outputs, older)
+        return program
+
+    def _counts_write(self, tensor: torch.Tensor) -> bool:
+        """Running statistics and writes through `.data` leave a tensor's version alone."""
+        return torch.is_inference_mode_enabled() or self._versions.get(id(tensor)) != private.version_of(tensor)
 
     def _check_generators(self, reached: Sequence[Any]) -> None:
         known = [default_generator(self.target), *(each for each in reached if type(each) is torch.Generator)]
@@ -299,8 +367,6 @@ class Recording(Tracer):
 
     def _check_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
         for output in outputs:
-            if output.requires_grad and (output.grad_fn is not None or not private.is_view(output)):
-                self.refuse("gradients", "its result needs gradients")
             if type(output) is not torch.Tensor or not is_dense(output) or output.is_neg() or has_attributes(output):
                 self.refuse("unsupported_tensor", "it returns or stores a tensor subclass, or a tensor with attributes")
             if output.device != self.target:

@@ -1,6 +1,7 @@
 """Where PyTorch keeps a tensor's address, shape and flags, found by looking at samples."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -75,6 +76,34 @@ def words_of(tensor: torch.Tensor) -> Words | None:
     if record := word_at(address + at.autograd):
         stages.append([record + at.requires_grad, record + at.grad_fn])
     return stages
+
+
+@functools.cache
+def _attribute_offset(name: str) -> int | None:
+    """The gradient's in the autograd record, or that of a dict of hooks in the Python object."""
+    at = offsets()
+    if at is None:
+        return None
+    with torch.inference_mode(False), private.untraced():
+        sample = torch.zeros(1, device="cpu", requires_grad=True)
+        if name == "grad":
+            sample.grad = gradient = torch.zeros(1, device="cpu")
+            record = word_at(private.tensor_address(sample) + at.autograd)
+            return offset_of(private.tensor_address(gradient), record, 0, _AUTOGRAD_BYTES)
+        setattr(sample, name, hooks := OrderedDict[int, object]())
+        return offset_of(id(hooks), id(sample), 2 * WORD, torch.Tensor.__basicsize__)
+
+
+def attribute_words(tensor: torch.Tensor, name: str) -> Words | None:
+    at, offset = offsets(), _attribute_offset(name)
+    if at is None or offset is None:
+        return None
+    if name != "grad":
+        return [[id(tensor) + offset]]
+    with private.unobserved():
+        pointer = private.tensor_address(tensor) + at.autograd
+    record = word_at(pointer)
+    return [[id(tensor) + at.tensor], [pointer], [record + offset] if record else []]
 
 
 def storage_matcher(storages: Sequence[torch.UntypedStorage]) -> Callable[[], bool] | None:

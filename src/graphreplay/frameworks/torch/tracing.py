@@ -1,9 +1,10 @@
 """Following a plain call's ops, to learn what a capture of it must prepare for."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Sequence
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,18 @@ from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
 from graphreplay.reasons import Reason, reason_here
 
 _GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_offset", "get_offset"}
+_GENERATOR_HELPERS = ("torch.random", "torch.cuda.random", "torch.cuda", "contextlib")
 # These launch on the current stream, and take addresses also to look at their alignment.
 _TRUSTED_PACKAGES = ("torch", "triton", "transformers")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
 _CONSULTS_SETTINGS = re.compile("cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
+
+
+def frozen(value: Any) -> Any:
+    """Like a kernel's argument: the same memory, whatever later happens to the tensor that named it."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    return [frozen(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 class Step(NamedTuple):
@@ -50,19 +59,29 @@ class Tracer:
         self.generators: list[torch.Generator] = []
         self.uses_libraries = False
         self.uses_foreign_code = False
-        self.uses_collectives = False
+        self.runs_compiled_code = False
+        self.builds_history = False
+        self.accumulates = False  # gradients, in a backward pass of its own
+        self.keeps_history = False  # its results need gradients; a guess until it has been captured
+        self.trained: list[torch.Tensor] = []  # found only during an earlier capture
+        self._stashes_generators = False
         self.can_fold = True
         self.collects = False
         self.only_dense_math = True
 
     def __enter__(self) -> object:
-        # Made here and dropped on exit, since it refers back to this tracer.
-        self._mode = private.DispatchMode(self._dispatch)
-        return self._mode.__enter__()
+        with contextlib.ExitStack() as exits:
+            # On autograd's own threads a backward pass would escape the observer and the graph's pool.
+            exits.enter_context(torch.autograd.set_multithreading_enabled(False))
+            # Made here and dropped on exit, since it refers back to this tracer.
+            self._mode = exits.enter_context(private.DispatchMode(self._dispatch))
+            exits.callback(delattr, self, "_mode")
+            self._modes = exits.pop_all()
+        return self
 
     def __exit__(self, *error: Any) -> None:
-        self._mode.__exit__()
-        del self._mode
+        self._modes.close()
+        self.keeps_history = self.builds_history and not self.accumulates
 
     def refuse(self, kind: str, message: str) -> None:
         if self.refusal is None:
@@ -76,20 +95,35 @@ class Tracer:
             return None
         return reason_here("no_gpu_work", "it does no GPU work")
 
-    def before_builtin(self, builtin: Any) -> None:
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         owner, name = builtin.__self__, builtin.__name__
+        if str(frame.f_globals.get("__name__")).startswith("torch.distributed.fsdp"):
+            self.refuse("collective", "FSDP moves its parameters' memory during the call")
         if self.only_dense_math and _CONSULTS_SETTINGS.search(name):
             self.only_dense_math = False
         if issubclass(type(owner), torch.Tensor):
             self.before_method(owner, name)
         elif name == "run_backward":
-            self.refuse("gradients", "it runs a backward pass")
+            self.before_backward(frame)
         elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
-            self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
+            if _is_checkpointing(frame):
+                self._stashes_generators = True
+                self._check_stash()
+            else:
+                self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
         elif name.startswith("_to_dlpack"):
             self.expect_foreign_code()
         elif is_extension_function(builtin):
             self.uses_foreign_code = True
+
+    def _check_stash(self) -> None:
+        """A checkpoint rewinds the generators, which changes nothing unless the call draws."""
+        if self._stashes_generators and self.draws:
+            self.refuse("generator_state", "it draws random numbers, and a checkpoint inside it rewinds the generator")
+
+    def before_backward(self, frame: FrameType) -> None:
+        request = private.backward_request(frame)
+        self.accumulates |= request is not None and request.accumulates
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "data_ptr" and not called_by_trusted_code():
@@ -100,7 +134,7 @@ class Tracer:
 
     def before_compiled(self, written: Sequence[Any]) -> None:
         # Its kernels take their arguments with no op, so a constant could be freed or written unseen.
-        self.can_fold = False
+        self.can_fold, self.runs_compiled_code = False, True
         self.note_writes(written)
 
     def after_compiled(self) -> None:
@@ -135,12 +169,15 @@ class Tracer:
             self.refuse_tensor(op)
             return result
         given = () if op.name == "lift_fresh" else set(map(private.storage_id, tensors))
-        self.fresh.update(storage for storage in map(private.storage_id, outputs) if storage not in given)
+        self.note_made([each for each in outputs if private.storage_id(each) not in given])
         if self.device is None:
             self.device = next(
                 (each.device for each in (*tensors, *outputs) if each.device.type == self.device_type), None
             )
         return result
+
+    def note_made(self, tensors: list[torch.Tensor]) -> None:
+        self.fresh.update(map(private.storage_id, tensors))
 
     def refuse_tensor(self, op: Op) -> None:
         """Only a hint in a plain call: libraries take other paths under capture."""
@@ -150,17 +187,27 @@ class Tracer:
         self.only_dense_math &= op.is_dense_math
         self.uses_libraries |= not op.is_simple
         self.uses_foreign_code |= op.is_foreign
-        self.uses_collectives |= "c10d" in step.overload.namespace
+        if not self.builds_history and torch.is_grad_enabled():
+            self.builds_history = any(each.requires_grad for each in step.tensors)
+        if "c10d" in step.overload.namespace and not op.is_collective:
+            self.refuse("collective", f"it communicates with {op.name}, which a replay cannot repeat")
         if not op.changes_metadata:
             self.note_writes(step.written)
         if op.draws(step.args, step.kwargs):
             self.draws = True
+            self._check_stash()
             generator = op.argument("generator", step.args, step.kwargs)
             if generator is not None and not any(private.same_generator(generator, each) for each in self.generators):
                 self.generators.append(generator)
 
     def execute(self, step: Step) -> Any:
         return step.run()
+
+
+def _is_checkpointing(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_globals.get("__name__") in _GENERATOR_HELPERS:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def is_extension_function(builtin: Any) -> bool:

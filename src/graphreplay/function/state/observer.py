@@ -176,7 +176,7 @@ class Observer:
         if found is None and origin_of_file(frame.f_code.co_filename) is Origin.USER:
             found = impurity_in_user_code(builtin)
         if found is None:
-            self._tracer.before_builtin(builtin)
+            self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
             self._refuse(*found, frame)
 

@@ -1,6 +1,7 @@
 """Places that hold state, behind one interface: read all of it, read a key, write a key."""
 
 import contextvars
+import functools
 import gc
 import weakref
 from collections import OrderedDict, deque
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import CellType, FunctionType
 from typing import Any
 
-from graphreplay.backend import Words
+from graphreplay.backend import Link, Words
 from graphreplay.function.shapes import MISSING, own_dict, slots_of
 from graphreplay.function.state import words
 from graphreplay.memory_words import WORD, word_at
@@ -42,6 +43,9 @@ class Place:
 
     def get(self, key: Any) -> Any:
         return self.read().get(key, MISSING)
+
+    def getter(self, key: Any) -> Callable[[], Any]:
+        return functools.partial(self.get, key)
 
     def put(self, key: Any, value: Any) -> None:
         raise NotImplementedError
@@ -226,7 +230,7 @@ class ContextValue(Place):
 
 
 class Fields(Place):
-    """Attributes that live outside a dict: a function's defaults, a tensor's gradient."""
+    """Attributes that live outside a dict: a function's defaults."""
 
     def __init__(self, holder: Any, names: Iterable[str]) -> None:
         super().__init__(holder)
@@ -244,11 +248,25 @@ class Fields(Place):
         return _at(self.holder, *map(words.function_field, self._names))
 
 
-class Counters(Fields):
-    """Fields that count changes, and cannot be set back."""
+class Linked(Fields):
+    """An array's gradient or hooks, or a count of its changes, which cannot be set back."""
+
+    def __init__(self, array: Any, link: Link) -> None:
+        super().__init__(array, [link.name])
+        self._link = link
+
+    def get(self, key: Any) -> Any:
+        return getattr(self.holder, key)
+
+    def getter(self, key: Any) -> Callable[[], Any]:
+        return functools.partial(getattr, self.holder, key)
 
     def put(self, key: Any, value: Any) -> None:
-        pass
+        if self._link.writable:
+            setattr(self.holder, key, value)
+
+    def words(self) -> Words | None:
+        return self._link.words()
 
 
 class Exposed(Place):

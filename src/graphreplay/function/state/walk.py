@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Set
 from types import CodeType, FunctionType
 from typing import Any
 
-from graphreplay.backend import Arrays
+from graphreplay.backend import Arrays, Link
 from graphreplay.function.shapes import MISSING, is_constant_type, own_dict
 from graphreplay.function.state import places
 from graphreplay.function.state.code import CodeFacts, facts_of
@@ -76,6 +76,7 @@ class Walk:
         self._idle_functions: defaultdict[int, list[Edge]] = defaultdict(list)  # by the id of their code
         self._running: set[int] = set()
         self._nested: set[int] = set()
+        self._linked: set[tuple[Any, str]] = set()
         self._inlines = False
         for cls in arrays.array_types:
             self.push(cls, "", True)
@@ -270,16 +271,19 @@ class Walk:
         self.watches.append(Placement(path, array, self.arrays))
         self._add_attributes(array, vars(array), path, inside)
         self.push(type(array), path, inside)
-        for name, writable in self.arrays.linked(array).items():
-            self.reach.when_named(name, functools.partial(self._add_linked, array, name, writable, path))
+        for link in self.arrays.linked(array):
+            for trigger in link.triggers:
+                self.reach.when_named(trigger, functools.partial(self._add_linked, array, link, path))
 
-    def _add_linked(self, array: Any, name: str, writable: bool, path: Path) -> None:
-        watch = self.add_place((places.Fields if writable else places.Counters)(array, [name]), path, False)
-        if not writable:
-            watch.refusal_kind = "changing_state"
+    def _add_linked(self, array: Any, link: Link, path: Path) -> None:
+        place = places.Linked(array, link)
+        slot = place.identity, link.name
+        if slot not in self._linked and slot not in self.carried:
+            self._linked.add(slot)
+            self.add_place(place, path, False).refusal_kind = "" if link.writable else "changing_state"
 
     def _add_class(self, cls: type) -> None:
-        if cls.__flags__ & IMMUTABLE_TYPE:
+        if cls.__flags__ & IMMUTABLE_TYPE or cls in self.arrays.bookkeeping_classes:
             return
         origin = origin_of_module(cls.__module__)
         generated = cls.__module__ in ("types", "abc")  # where make_dataclass and type() leave their classes

@@ -75,7 +75,11 @@ class CudaWorkspace:
             quiet.when_quiet(device, torch.cuda.empty_cache)
         lane = self._lanes.setdefault(device, lane_for(device, private.current_raw_stream(device)))
         try:
-            part = self._memory.get(device) or self._memory.setdefault(device, PrivateMemory(device))
+            if hints is not None and hints.keeps_history:
+                # Other graphs would overwrite what it saves for its backward pass.
+                part = PrivateMemory(device)
+            else:
+                part = self._memory.get(device) or self._memory.setdefault(device, PrivateMemory(device))
             kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
             return kind(lane, part, arrays, pinned, reached, hints, self._optimize)
         except torch.OutOfMemoryError:

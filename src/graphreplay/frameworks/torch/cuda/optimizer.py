@@ -103,6 +103,8 @@ class Optimizer:
         rebound: Plan | str = "its results vary from launch to launch, so nothing can be proved"
         if "rebinding" not in passes.ENABLED:
             rebound = "switched off"
+        elif not plan.can_rebind:
+            rebound = "its backward pass reads its buffers"
         elif reference is not None:
             rebound = Rebinding(draft, trace, bench, plan, copies).best(reference)
         if isinstance(rebound, str):

@@ -5,6 +5,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from graphreplay.backend import Retry
 from graphreplay.driver import graphs, memory, nodes, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups, whole_of
+from graphreplay.frameworks.torch.cuda import accumulators
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.lending import TorchFramework
@@ -34,6 +36,7 @@ from graphreplay.frameworks.torch.tracing import (
 )
 from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.pieces import Call, in_pieces
 from graphreplay.graph.session import Executable, Session
 from graphreplay.passes.spans import Region
 
@@ -44,7 +47,7 @@ _TURN_SECONDS = 30
 _CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 
 # Functions share capture streams, and PyTorch 2.11 its generators' capture state.
-_turn = threading.Lock()
+_turn = threading.RLock()
 
 
 class CudaRecording(Recording):
@@ -66,6 +69,13 @@ class CudaRecording(Recording):
         self._trace: Trace
         self._recorder: Recorder
         self._rejects_default_stream = False
+        self._callers_stream = torch.cuda.current_stream(lane.device)
+        self._stream_offset: int | None = None
+        self._calls: list[Call] = []
+
+    @staticmethod
+    def exclusive() -> contextlib.AbstractContextManager[object]:
+        return _turn
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         lane, hints, device = self._lane, self.hints, self._lane.device
@@ -78,6 +88,8 @@ class CudaRecording(Recording):
         # A blocking stream turns a stray launch into an error, but would do the same to innocent threads.
         self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
         stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
+        if hints.accumulates:
+            self._stream_offset = accumulators.stream_offset(lane)
         if hints.uses_libraries or hints.uses_foreign_code:
             prepare_libraries(device, stream)
         if hints.uses_foreign_code:
@@ -161,7 +173,7 @@ class CudaRecording(Recording):
             if hasattr(self, "_escapes"):
                 raise Retry(self.hints)
 
-    def before_builtin(self, builtin: Any) -> None:
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         name = builtin.__name__
         if name in _WAITS or (
             name in _STREAM_WAITS and isinstance(builtin.__self__, torch.Stream | torch.Event | torch.cuda.Event)
@@ -170,11 +182,22 @@ class CudaRecording(Recording):
         if builtin is gc.collect and not self.hints.collects:
             self.hints.collects = True
             raise Retry(self.hints)
-        super().before_builtin(builtin)
+        super().before_builtin(builtin, frame)
         if is_extension_function(builtin):
             self.expect_foreign_code()
             if not self._rejects_default_stream:
                 self._escapes.expect_launch(None, f"it calls the extension function {name}()")
+
+    def welcome(self, reached: set[Any]) -> None:
+        if self._stream_offset is not None:
+            self._exits.enter_context(
+                accumulators.on_current_stream(reached, self._stream_offset, self._callers_stream)
+            )
+
+    def call_between(self, call: Callable[[], None]) -> None:
+        self._escapes.count_foreign()
+        self._calls.append((self._escapes.nodes, call))
+        self._trace.fault = self._trace.fault or "a trial launch could not run its collectives"
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)
@@ -237,7 +260,7 @@ class CudaRecording(Recording):
         if len(on_device) < len(step.tensors):
             step = self._with_constants(step)
         self._trace.before(step)
-        result = step.run()
+        result = self.run(step)
         added = self._escapes.count_own()
         self._trace.add(step, result, added)
         if added:
@@ -311,6 +334,11 @@ class CudaRecording(Recording):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         executable.keep_alive.append(self._part)
         launch = executable.launch if count else lambda stream: None
+        if self._calls:
+            try:
+                launch = self._instead(in_pieces(executable.graph, self._calls, executable.closers))
+            except RuntimeError as error:
+                self.refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}")
         current_stream = functools.partial(private.current_raw_stream, device)
         to_dot = functools.partial(graphs.to_dot, executable.graph)
         return Plan(
@@ -322,14 +350,14 @@ class CudaRecording(Recording):
     ) -> Plan:
         executable, trace, device = self._executable, self._trace, self._lane.device
         assert executable is not None
-        # Ranks that timed their calls could come to different verdicts.
-        plan.kernel_seconds = None if self.uses_collectives else 0.0
+        # The time of a collective says more about the other ranks than about the graph.
+        plan.kernel_seconds = None if self._calls else 0.0
         if self.has_unseen_writes():
             trace.fault = _CANNOT_UNDO
         if trace.fault is not None:
             plan.passes.append(f"launched as captured: {trace.fault}")
             return plan
-        if len(copies) < len({private.storage_id(each) for each in outputs} & self.fresh):
+        if plan.lends_results:
             # A borrowed result may come back as an argument, in memory that any launch overwrites.
             results = [storage_span(each.untyped_storage()) for each in outputs]
             plan.unbindable = Region([*self._part.segments(), *results])
@@ -341,12 +369,17 @@ class CudaRecording(Recording):
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
             plan.to_dot = optimizer.chosen.to_dot
-            if self.hints.draws:
-                assert isinstance(self._recorder, TorchRecorder)
-                for node in nodes.nodes_of(executable.graph):
-                    nodes.destroy_node(node)
-                plan.launch = self._recorder.seeding(plan.launch)
+            plan.launch = self._instead(plan.launch)
         return plan
+
+    def _instead(self, launch: Callable[[int], None]) -> Callable[[int], None]:
+        """For a launch that replaces that of the graph as captured."""
+        if not self.hints.draws:
+            return launch
+        assert isinstance(self._recorder, TorchRecorder) and self._executable is not None
+        for node in nodes.nodes_of(self._executable.graph):
+            nodes.destroy_node(node)
+        return self._recorder.seeding(launch)
 
 
 def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:

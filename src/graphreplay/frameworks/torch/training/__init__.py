@@ -1,0 +1,1 @@
+"""Autograd, optimizers and collectives."""

@@ -1,0 +1,99 @@
+"""Any number of forward passes can await their backward passes, on one graph's memory."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import on_storage
+from graphreplay.frameworks.torch.program import Plan
+
+SECOND_BACKWARD = (
+    "Trying to backward through the graph a second time: the saved tensors of this graphed call have been freed. "
+    "Specify retain_graph=True in the first backward pass."
+)
+_version = operator.attrgetter(private.VERSION_NAME)
+
+
+class Ticket:
+    """One forward pass. It lives as long as the autograd nodes of its results."""
+
+    __slots__ = ("__weakref__", "checkpointed", "copy", "has_derivatives", "open", "versions")
+
+    def __init__(self, results: set[int], weights: Sequence[torch.Tensor], checkpointed: bool) -> None:
+        self.open = results  # those whose backward pass may still come
+        self.versions = list(map(_version, weights))
+        self.checkpointed = checkpointed
+        self.has_derivatives = False
+        self.copy: torch.Tensor | None = None
+
+    def needs_copy(self) -> bool:
+        return self.copy is None and (self.has_derivatives or (bool(self.open) and not self.checkpointed))
+
+    def overwritten(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        versions = list(map(_version, weights))
+        if versions == self.versions or self.checkpointed:
+            return []
+        return [index for index, (old, new) in enumerate(zip(self.versions, versions, strict=True)) if old != new]
+
+
+class Activations:
+    """The memory holds one pass's values. They are copied out only when another pass needs it first.
+
+    Use it inside a `with` block, which orders threads and streams.
+    """
+
+    def __init__(self, storages: Sequence[Any], plan: Plan) -> None:
+        with torch.inference_mode(False):
+            self.views = [on_storage(each, torch.uint8, 0, (each.nbytes(),), (1,)) for each in storages]
+        self._sizes = [len(each) for each in self.views]
+        self._queue, self._current_stream = plan.queue, plan.current_stream
+        self._lock = threading.RLock()
+        self._resident: weakref.ref[Ticket] | None = None
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            if (stream := self._current_stream()) or self._queue.last_stream != 0:
+                with self._queue.lock:
+                    self._queue.enter(stream)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if stream := self._current_stream():
+                with self._queue.lock:
+                    self._queue.enter(stream)
+                    self._queue.leave(stream)
+        finally:
+            self._lock.release()
+
+    def copy(self) -> torch.Tensor:
+        return torch.cat(self.views) if self.views else torch.empty(0)
+
+    def vacate(self) -> None:
+        ticket = None if self._resident is None else self._resident()
+        if ticket is not None and ticket.needs_copy():
+            ticket.copy = self.copy()
+        self._resident = None
+
+    def assign(self, ticket: Ticket) -> None:
+        self._resident = weakref.ref(ticket)
+
+    def restore(self, ticket: Ticket) -> None:
+        if self._resident is not None and self._resident() is ticket:
+            return
+        if ticket.copy is None:
+            raise RuntimeError(SECOND_BACKWARD)
+        self.vacate()
+        if self.views:
+            private.copy_all(self.views, list(ticket.copy.split(self._sizes)))
+            if ticket.copy.is_cuda:
+                ticket.copy.record_stream(torch.cuda.current_stream(ticket.copy.device))
+        self.assign(ticket)

@@ -1,0 +1,30 @@
+"""Collectives are never captured. A replay calls them between the pieces of its graph.
+
+A capture therefore sends nothing, and every rank issues the same collectives in the same way, whether it warms up,
+captures, replays or has fallen back.
+"""
+
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.tracing import Step, frozen
+
+
+class Collective:
+    def __init__(self, step: Step) -> None:
+        self._op, self._args = step.overload, frozen(step.args)
+        self._kwargs = {name: frozen(value) for name, value in step.kwargs.items()}
+
+    def __call__(self) -> None:
+        result = self._op(*self._args, **self._kwargs)
+        private.wait_for_work(result[-1] if isinstance(result, tuple) else result)
+
+
+def pretend(step: Step) -> Any:
+    """What the op would return once it had finished."""
+    done: torch.futures.Future[Any] = torch.futures.Future()
+    done.set_result(step.written)
+    work = private.work_from(done)
+    return (step.args[0], work) if len(private.schema_of(step.overload).returns) == 2 else work

@@ -1,0 +1,193 @@
+"""Replays whose results take part in autograd."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, Activations, Ticket
+from graphreplay.frameworks.torch.training.history import Edge
+from graphreplay.frameworks.torch.training.retained import Gradients, Retained
+from graphreplay.frameworks.torch.training.saving import Saved, without_version_checks
+
+Run = Callable[[Sequence[Any]], list[Any]]
+
+
+def _anchor() -> torch.Tensor:
+    """An input that makes a function's results need gradients."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Differentiable:
+    """Wraps a program's `run`. The leaves are the `arguments` at those positions, and then the `state`."""
+
+    def __init__(
+        self,
+        forward: Run,
+        retained: Retained,
+        activations: Activations,
+        positions: Sequence[int],
+        unshared: Sequence[int],
+        arguments: Sequence[int],
+        state: Sequence[torch.Tensor],
+        weights: Sequence[Saved],
+        frees: bool,
+    ) -> None:
+        self._forward, self.retained, self.activations = forward, retained, activations
+        self._position_of = dict(enumerate((positions[index] for index in retained.order), len(retained.leaves)))
+        self._unshared, self._arguments, self._state = unshared, arguments, state
+        self._weights, self._saved_by = [each.tensor for each in weights], [each.node_number for each in weights]
+        self._frees, self._anchor = frees, _anchor()
+        self.plain = self.fast = retained.backward
+        self.arrays = [*activations.views, *self._weights]
+        self.runs_python = False
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        activations, position_of, was_enabled = self.activations, self._position_of, torch.is_grad_enabled()
+        checkpointed = private.saved_tensor_hooks() is not None
+        try:
+            private.set_grad_enabled(False)
+            with activations:
+                activations.vacate()
+                outputs = self._forward(arrays)
+                ticket = Ticket(set(position_of), self._weights, checkpointed)
+                activations.assign(ticket)
+                # A checkpoint drops this, and gets it back from the replay in its recomputation.
+                copy = activations.copy() if checkpointed else None
+            for position in self._unshared:
+                # Autograd forbids writing to a view that a custom function returns.
+                if private.is_view(outputs[position]):
+                    outputs[position] = outputs[position].detach()
+            private.set_grad_enabled(True)
+            leaves = [*(arrays[index] for index in self._arguments), *self._state]
+            values = leaves.copy()
+            for index, stage in enumerate(self.retained.stages):
+                results = tuple(outputs[position_of[number]] for number in stage.results)
+                sources = [values[number] for number in stage.sources] or [self._anchor]
+                values += _apply_stage((self, ticket, index, leaves), results, copy, *sources)
+        finally:
+            private.set_grad_enabled(was_enabled)
+        for number, position in position_of.items():
+            outputs[position] = values[number]
+        return outputs
+
+    def backward(self, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients) -> Gradients:
+        retained = self.retained
+        reached = [n for n, each in zip(retained.stages[index].results, gradients, strict=True) if each is not None]
+        if not ticket.open.issuperset(reached):
+            raise RuntimeError(SECOND_BACKWARD)
+        self.check_weights(ticket, reached)
+        if torch.is_grad_enabled():
+            found = _differentiate(self, ticket, *retained.ends_of(index), gradients, retained.leaves, leaves)
+        else:
+            with self.activations:
+                self.activations.restore(ticket)
+                found = self.fast(index, *gradients)
+        if self._frees and not private.backward_retains_graph():
+            ticket.open.difference_update(*(retained.frees[number] for number in reached))
+        if (ticket.checkpointed or not ticket.open) and not ticket.has_derivatives:
+            ticket.copy = None
+        return found or (None,)
+
+    def check_weights(self, ticket: Ticket, results: Iterable[int]) -> None:
+        """As autograd does for each node that it runs."""
+        if overwritten := ticket.overwritten(self._weights):
+            running = {private.node_number(node) for each in results for node in self.retained.own_nodes[each]}
+            others = set(map(private.node_number, self.retained.nodes)) - running
+            for index in overwritten:
+                if self._saved_by[index] not in others:
+                    raise RuntimeError(
+                        "one of the variables needed for gradient computation has been modified by an inplace "
+                        f"operation: a tensor of shape {tuple(self._weights[index].shape)} that a graphed call used"
+                    )
+
+
+class GraphedCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, results: Any, copy: torch.Tensor | None, *sources: torch.Tensor) -> Any:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        if copy is not None:
+            ctx.save_for_backward(copy)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        owner, ticket, stage, leaves = ctx.call
+        if ticket.checkpointed:
+            (ticket.copy,) = ctx.saved_tensors
+        return None, None, None, *owner.backward(ticket, stage, leaves, gradients)
+
+
+_apply_stage = private.quick_apply(GraphedCall)
+
+
+def _differentiate(
+    owner: Differentiable,
+    ticket: Ticket,
+    roots: Sequence[Any],
+    wanted: Sequence[Any],
+    cuts: Sequence[Edge],
+    gradients: Gradients,
+    inner: Sequence[torch.Tensor],
+    outer: Sequence[torch.Tensor],
+) -> Gradients:
+    """A plain backward pass that can itself be differentiated. `inner` are the leaves that stand for `outer`."""
+    ticket.has_derivatives = True
+    seeds = [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
+    with owner.activations, without_version_checks():
+        owner.activations.restore(ticket)
+        found = owner.retained.run(roots, wanted, cuts, seeds, create_graph=True)
+    tracked = [each for each in found if each is not None and each.requires_grad]
+    if not tracked:
+        return found
+    inner = [*inner, *(each for each in seeds if each is not None and each.requires_grad)]
+    outer = [*outer, *(each for each in gradients if each is not None and each.requires_grad)]
+    attached = iter(private.quick_apply(GraphedDerivative)((owner, ticket, tracked, inner, outer), *outer))
+    return [next(attached) if each is not None and each.requires_grad else each for each in found]
+
+
+class GraphedDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *outer: torch.Tensor) -> Any:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in call[2])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        owner, ticket, roots, inner, outer = ctx.call
+        owner.check_weights(ticket, owner.retained.own_nodes)
+        if torch.is_grad_enabled():
+            return None, *_differentiate(owner, ticket, roots, inner, (), gradients, inner, outer)
+        with owner.activations:
+            owner.activations.restore(ticket)
+            return None, *owner.retained.run(roots, inner, (), gradients, create_graph=False)
+
+
+class GraphedStep(torch.autograd.Function):
+    """The history of a loss whose backward pass the call has already run."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Any, anchor: torch.Tensor) -> Any:
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        raise RuntimeError(SECOND_BACKWARD)
+
+
+def with_spent_history(forward: Run, positions: Sequence[int]) -> Run:
+    anchor, apply = _anchor(), private.quick_apply(GraphedStep)
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        outputs = forward(arrays)
+        with torch.enable_grad():
+            results = apply(tuple(outputs[position].detach() for position in positions), anchor)
+        for position, result in zip(positions, results, strict=True):
+            outputs[position] = result
+        return outputs
+
+    return run

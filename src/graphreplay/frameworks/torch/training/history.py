@@ -1,0 +1,38 @@
+"""Walking the autograd graph."""
+
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+Edge = tuple[Any, int]  # a node, and which of its incoming gradients
+
+
+class History(NamedTuple):
+    nodes: set[Any]  # without the accumulators
+    accumulators: set[Any]
+    stops: set[Edge]
+
+
+def edge_of(source: torch.Tensor | GradientEdge) -> Edge:
+    edge = source if isinstance(source, GradientEdge) else get_gradient_edge(source)
+    return edge.node, edge.output_nr
+
+
+def history_of(starts: Iterable[Edge], stops: Container[Edge] = ()) -> History:
+    """All that a backward pass from these edges reaches, short of the stops."""
+    found = History(set(), set(), set())
+    pending = [node for node, _ in starts]
+    while pending:
+        node = pending.pop()
+        if type(node).__name__ == "AccumulateGrad":
+            found.accumulators.add(node)
+        elif node is not None and node not in found.nodes:
+            found.nodes.add(node)
+            for edge in node.next_functions:
+                if edge in stops:
+                    found.stops.add(edge)
+                else:
+                    pending.append(edge[0])
+    return found

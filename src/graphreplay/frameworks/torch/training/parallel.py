@@ -1,0 +1,67 @@
+"""DistributedDataParallel inside a capture."""
+
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Premature
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.ops import op_of
+from graphreplay.frameworks.torch.tracing import Step
+from graphreplay.frameworks.torch.training.collectives import pretend
+from graphreplay.reasons import refuse
+
+
+def prepare(module: Any, accumulates: bool | None) -> None:
+    """Before a captured DistributedDataParallel touches its reducer. With no warm-up, `accumulates` is unknown."""
+    if accumulates is False:
+        raise refuse(
+            "collective",
+            "DistributedDataParallel must see the backward pass that follows its forward pass",
+            "Graph the whole step, or the module inside: DistributedDataParallel(graphed(module)).",
+        )
+    if (option := private.unsteady_parallel_option(module)) is not None:
+        raise refuse(
+            "collective",
+            f"DistributedDataParallel with {option} decides on the host what to send",
+            "Drop that option, or graph the module inside: DistributedDataParallel(graphed(module)).",
+        )
+    if accumulates is None or not private.has_final_buckets(module):
+        raise Premature
+    private.stop_timing(module)
+
+
+def settle_all(modules: Iterable[Any]) -> None:
+    for module in modules:
+        if private.is_reducing(module):
+            _settle(module)
+
+
+def _settle(module: Any) -> None:
+    """A capture that stopped in the backward pass left the reducer waiting. It is seen through, with no effect."""
+    gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
+    trigger = torch.zeros((), device="cpu", requires_grad=True)
+    trigger.register_hook(lambda _: private.report_all_gradients(module))
+    with private.DispatchMode(_without_effect):
+        torch.autograd.grad(trigger, trigger, trigger.detach())
+    for parameter, gradient in gradients:
+        parameter.grad = gradient
+
+
+def _without_effect(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op = op_of(overload, "cpu")
+    written = op.writes(args, kwargs)
+    if op.is_collective:
+        return pretend(Step(overload, op, args, kwargs, [], written))
+    return written[0] if written else overload(*args, **kwargs)
+
+
+def is_reducer_at_work() -> bool:
+    """For use during an op: whether no Python stands between it and the autograd engine."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("graphreplay.", "torch._dynamo")):
+        frame = frame.f_back
+    return frame is not None and private.backward_request(frame) is not None

@@ -1,0 +1,206 @@
+"""What a capture allows of autograd, and what becomes of results that need gradients."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Container, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from graphreplay.backend import Retry
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.inputs import Inputs
+from graphreplay.frameworks.torch.program import Program
+from graphreplay.frameworks.torch.tracing import Tracer
+from graphreplay.frameworks.torch.training.activations import Activations
+from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
+from graphreplay.frameworks.torch.training.history import edge_of, history_of
+from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
+from graphreplay.frameworks.torch.training.retained import Exclusive, Retained
+from graphreplay.frameworks.torch.training.saving import Saving
+from graphreplay.reasons import refuse
+
+_HOOK_SETTERS = {"register_hook", "register_prehook", "_register_hook_dict"}
+_WHOLE_STEP = "Graph the whole step, with its backward pass."
+_FORWARD_TOO = "Run the whole forward pass inside the function, or detach that tensor."
+
+
+def _refuse(message: str, fix: str | None = None) -> NoReturn:
+    raise refuse("gradients", message, fix)
+
+
+class AutogradRules:
+    """A call either accumulates gradients itself, into the real leaves, or builds its history on private ones.
+
+    `reached` grows as the call goes on.
+    """
+
+    def __init__(
+        self, hints: Tracer, arrays: Sequence[torch.Tensor], inputs: Inputs, reached: Sequence[torch.Tensor]
+    ) -> None:
+        self._hints, self._arrays, self._inputs, self._reached = hints, arrays, inputs, reached
+        pairs = enumerate(zip(inputs.stand_ins, arrays, strict=True))
+        self._arguments = {id(each): index for index, (each, real) in pairs if each is not real and each.requires_grad}
+        needs_leaves = not hints.accumulates and (torch.is_grad_enabled() or hints.builds_history)
+        self._leaves = PrivateLeaves([*reached, *hints.trained] if needs_leaves else ())
+        self.saving = Saving()
+        self._first_node = private.next_node_number()
+        self._spent_nodes: set[Any] = set()
+        self._has_hooks = self._has_saving_hooks = self._is_backward = False
+        self._tracked: list[int] = []
+        self.retained: Retained | None = None
+
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        try:
+            exits.enter_context(self._leaves)
+        except RuntimeError as error:
+            _refuse(f"PyTorch holds on to one of its parameters ({error})", _WHOLE_STEP)
+        if self._hints.keeps_history or self.saving.outer_hooks:
+            exits.enter_context(self.saving.hooks())
+
+    def before_builtin(self, name: str) -> None:
+        self._has_hooks |= name in _HOOK_SETTERS
+        self._has_saving_hooks |= name == private.PUSH_SAVED_TENSOR_HOOKS
+
+    def before_backward(self, request: private.BackwardRequest | None, fresh: Container[int]) -> set[Any]:
+        """Returns the accumulators that the pass will reach. No request stands for that of a Retained."""
+        if request is None:
+            self._is_backward = True
+            return set()
+        if self._is_backward or self.saving.outer_hooks:
+            _refuse("it runs a backward pass inside another, or inside a checkpoint", _WHOLE_STEP)
+        if request.accumulates and not self._hints.accumulates:
+            self._hints.accumulates, self._hints.keeps_history = True, False
+            raise Retry(self._hints)
+        history = history_of(edge_of(root) for root in request.roots if getattr(root, "requires_grad", True))
+        leaves = {id(node.variable): node.variable for node in history.accumulators}
+        if request.accumulates:
+            self._check_older(history.nodes)
+            self._check_accumulation(leaves, fresh)
+        else:
+            self._require_private(history.nodes, leaves)
+            self._check_cut_histories(leaves, request.inputs)
+        if not request.retains_graph:
+            self._spent_nodes |= history.nodes
+        return history.accumulators
+
+    def _has_older(self, nodes: set[Any]) -> bool:
+        # Each thread counts its nodes by itself.
+        known = (each.grad_fn for each in self._reached if id(each) not in self._leaves.with_history)
+        return not nodes.isdisjoint(known) or any(private.node_number(node) < self._first_node for node in nodes)
+
+    def _check_older(self, nodes: set[Any]) -> None:
+        if self._has_older(nodes):
+            _refuse("its backward pass goes on into history from before the call", _FORWARD_TOO)
+
+    def _check_accumulation(self, leaves: dict[int, torch.Tensor], fresh: Container[int]) -> None:
+        if not leaves.keys().isdisjoint(self._arguments):
+            _refuse("its backward pass reaches an argument that needs a gradient", _FORWARD_TOO)
+        storages = {*self._inputs.members, *map(private.storage_id, self._dense_reached())}
+        for leaf in leaves.values():
+            if private.storage_id(leaf) not in fresh and private.storage_id(leaf) not in storages:
+                message = f"it trains a tensor of shape {tuple(leaf.shape)} that is kept where no guard can see it"
+                raise refuse("unreachable_tensor", message)
+
+    def _dense_reached(self) -> list[torch.Tensor]:
+        return [each for each in self._reached if each.layout is torch.strided and not each.is_nested]
+
+    def _require_private(self, nodes: set[Any], leaves: Container[int]) -> None:
+        """Tensors that the walk found only during the call were not swapped."""
+        hints, swapped = self._hints, {id(each) for each in self._leaves.real}
+        late = [each for each in self._reached if each.requires_grad and id(each) not in swapped]
+        if not hints.accumulates and any(id(each) in leaves or each.grad_fn in nodes for each in late):
+            if hints.builds_history and {id(each) for each in hints.trained}.issuperset(map(id, late)):
+                _refuse("it uses a kind of parameter that cannot be captured by itself", _WHOLE_STEP)
+            hints.trained, hints.builds_history = [*hints.trained, *late], True
+            raise Retry(hints)
+        self._check_older(nodes)
+
+    def _check_cut_histories(self, leaves: dict[int, torch.Tensor], inputs: Sequence[Any]) -> None:
+        """A stand-in or a private leaf hides the real tensor's history and hooks, which `autograd.grad` would use."""
+        real = {id(each): each for each in self._leaves.real}
+        real |= {identity: self._arrays[index] for identity, index in self._arguments.items()}
+        wanted = {id(each) for each in inputs} & {*real, *map(id, self._reached)}
+        for identity in leaves.keys() & real.keys():
+            if identity in wanted and private.gradient_hooks(real[identity]):
+                _refuse("it takes the gradient of a tensor that has hooks", "Register the hook inside the function.")
+            if not wanted - {identity}:
+                continue
+            if identity in self._leaves.with_history or real[identity].grad_fn is not None:
+                _refuse("it takes gradients through a tensor with history from before the call", _FORWARD_TOO)
+            if identity in self._arguments:
+                self._inputs.must_be_leaves.add(self._arguments[identity])
+
+    def inspect(self, outputs: Sequence[torch.Tensor], tracer: Tracer, exclusive: Exclusive) -> None:
+        """After the call. Sets `retained` if its results have a backward pass to come."""
+        hints = self._hints
+        if any(each.requires_grad and each.grad_fn is None and not private.is_view(each) for each in outputs):
+            _refuse("it returns or stores a new leaf that needs a gradient", "Call requires_grad_() after the call.")
+        self._tracked = [position for position, each in enumerate(outputs) if each.grad_fn is not None]
+        results = [outputs[position] for position in self._tracked]
+        if any(private.gradient_hooks(self._inputs.stand_ins[index]) for index in self._arguments.values()):
+            _refuse("it registers a gradient hook on an argument", "Register it before the call.")
+        if any(each.retains_grad or private.gradient_hooks(each) for each in results):
+            _refuse("it registers a gradient hook, or calls retain_grad(), on a result", "Do that after the call.")
+        if hints.accumulates:
+            if any(self._spent_nodes.isdisjoint(history_of([edge_of(each)]).nodes) for each in results):
+                _refuse(
+                    "it runs a backward pass, and also leaves one to its caller", "Detach what it returns or stores."
+                )
+            return
+        if results and tracer.runs_compiled_code:
+            _refuse("a compiled backward pass can run only once for each forward pass", _WHOLE_STEP)
+        if bool(results) != hints.keeps_history:
+            hints.keeps_history = bool(results)
+            raise Retry(hints)
+        if results:
+            leaves = [*(self._inputs.stand_ins[index] for index in self._arguments.values()), *self._leaves.private]
+            self.retained = Retained(results, leaves, exclusive)
+            self._check_retained(self.retained)
+
+    def _check_retained(self, retained: Retained) -> None:
+        reached = {id(node.variable) for node in retained.accumulators}
+        self._require_private(retained.nodes, reached)
+        if any(private.runs_nested_backward(node) for node in retained.nodes):
+            _refuse("its backward pass starts another", "Checkpoint with use_reentrant=False, or graph the whole step.")
+        if any(each.version != private.version_of(each.tensor) for each in self.saving.saved):
+            _refuse("it overwrites a tensor that its backward pass needs", "Use an op that is not in place.")
+        if self._has_hooks and len(retained.stages) > 1:
+            _refuse("it registers gradient hooks, and makes one result from another", _WHOLE_STEP)
+        if self.saving.outer_hooks and self.saving.wrote_since_saving:
+            _refuse("a checkpoint would stop its recomputation before its last write", _WHOLE_STEP)
+
+    def attach(self, program: Program, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
+        """Have the program's results need gradients as the plain call's do. `state` are the outside storages."""
+        retained, stand_ins, saved = self.retained, self._inputs.stand_ins, list(self.saving.saved)
+        if retained is None:
+            if self._tracked:
+                program.run = with_spent_history(program.run, self._tracked)
+            return
+        kept = [*(each.tensor for each in saved), *stand_ins]
+        storages = {private.storage_id(each): each.untyped_storage() for each in kept} | dict(self.saving.storages)
+        reused = {
+            identity: storage
+            for identity, storage in storages.items()
+            if identity not in state and storage.nbytes() and storage.device == outputs[self._tracked[0]].device
+        }
+        retained.reused_storages = set(reused)
+        sharers = Counter(map(private.storage_id, outputs))
+        alone = {each for each, count in sharers.items() if count == 1 and each in self.saving.storages}
+        arguments = list(self._arguments.values())
+        differentiable = Differentiable(
+            program.run,
+            retained,
+            Activations(list(reused.values()), program.plan),
+            self._tracked,
+            unshared=[position for position in self._tracked if private.storage_id(outputs[position]) in alone],
+            arguments=[arguments[index] for index in retained.used_leaves if index < len(arguments)],
+            state=[self._leaves.real[i - len(arguments)] for i in retained.used_leaves if i >= len(arguments)],
+            weights=[each for each in saved if private.storage_id(each.tensor) in state],
+            frees=bool(saved) or self._has_saving_hooks,
+        )
+        differentiable.runs_python = (
+            self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, retained.nodes))
+        )
+        program.run, program.backward = differentiable.run, differentiable
+        program.early = program.kernel_seconds = None
