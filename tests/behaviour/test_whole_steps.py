@@ -1,5 +1,7 @@
 """The backward pass and the optimizer inside the graphed function."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -85,6 +87,20 @@ def test_gradient_accumulation(graphed, device, rand, inside):
                 optimizer.zero_grad()
 
     assert replays(graphed, loop, tolerance=0).eager_calls <= 12
+
+
+def test_gradients_are_the_calls_own_beside_other_threads(graphed, device, rand):
+    def loop(wrap):
+        model = trainable(device)
+        fast = wrap(lambda x: model(x).sum().backward())
+        for _ in range(STEPS):
+            model.zero_grad()
+            fast(rand())
+            yield gradients(model)
+
+    with ThreadPoolExecutor(1) as idle:
+        idle.submit(int).result()
+        assert replays(graphed, loop, tolerance=0).eager_calls == 2
 
 
 def test_a_loss_that_is_not_detached(graphed, device, rand):

@@ -166,7 +166,7 @@ def fully_sharded(wrap):
 
     model = fully_shard(network(), mesh=init_device_mesh(DEVICE, (dist.get_world_size(),)))
     fast = wrap(lambda x: (loss := model(x).square().mean()).backward() or loss.detach())
-    yield from map(fast, batches(steps=6))
+    yield from map(fast, batches())
 
 
 def play(loop, wrap):

@@ -7,7 +7,7 @@ from graphreplay.function.rebuild import Blueprint, Builder
 from graphreplay.function.shapes import Layout, Shape, shape_of
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observer import blame
-from graphreplay.function.state.places import Place
+from graphreplay.function.state.places import Linked, Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, same
 from graphreplay.reasons import Reason
@@ -39,6 +39,9 @@ class Changes:
             return True
         if not walk.is_read(watch, change.key):
             return False
+        # A backward pass assigns gradients without any Python.
+        if isinstance(watch.place, Linked) and walk.reach.values & set(watch.place.link.triggers) - {change.key}:
+            return True
         codes = walk.codes
         if not watch.place.by_name:
             return any(facts_of(code).writes_items for code in codes)

@@ -464,5 +464,5 @@ def is_reducing(module: Any) -> bool:
 def report_all_gradients(module: Any) -> None:
     """For use inside a backward pass. `_reset_state` would have this rank alone send its buckets' layout."""
     module.reducer.prepare_for_backward([])
-    for index in range(len(module._build_parameters_for_reducer()[0])):
+    for index in range(len(module.reducer.get_backward_stats())):
         module.reducer._autograd_hook(index)

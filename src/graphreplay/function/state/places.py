@@ -253,7 +253,7 @@ class Linked(Fields):
 
     def __init__(self, array: Any, link: Link) -> None:
         super().__init__(array, [link.name])
-        self._link = link
+        self.link = link
 
     def get(self, key: Any) -> Any:
         return getattr(self.holder, key)
@@ -262,11 +262,11 @@ class Linked(Fields):
         return functools.partial(getattr, self.holder, key)
 
     def put(self, key: Any, value: Any) -> None:
-        if self._link.writable:
+        if self.link.writable:
             setattr(self.holder, key, value)
 
     def words(self) -> Words | None:
-        return self._link.words()
+        return self.link.words()
 
 
 class Exposed(Place):
