@@ -47,3 +47,25 @@ def test_embed_fails_when_results_are_wrong(run_embed, monkeypatch):
     monkeypatch.setattr(gr, "graphed", graph_with_shuffled_rows)
     with pytest.raises(SystemExit, match="differ from eager"):
         run_embed()
+
+
+@pytest.fixture(params=["digits.py", "ppo.py"])
+def training_example(request):
+    pytest.importorskip("sklearn")
+    return runpy.run_path(str(EXAMPLES / request.param))["main"]
+
+
+def test_training_examples_match_their_plain_runs(training_example, capsys):
+    training_example()
+    assert "All 500 losses equal the plain ones exactly." in capsys.readouterr().out
+
+
+def test_training_examples_notice_a_step_that_is_taken_twice(training_example, monkeypatch):
+    graphed = gr.graphed
+
+    def doubling(backend):
+        return lambda function: graphed(lambda *args: (function(*args), function(*args))[0], backend=backend)
+
+    monkeypatch.setattr(gr, "graphed", doubling)
+    with pytest.raises(SystemExit, match="curves differ"):
+        training_example()
