@@ -13,6 +13,8 @@ from benchmarks.workloads import Function
 from graphreplay import passes
 
 CALLS_TO_FIRST_REPLAY = 3
+# A graph that could lose to the plain call is timed against two of them.
+MOST_PLAIN_CALLS = CALLS_TO_FIRST_REPLAY + 2
 # Its graph is still a chain, and has the same nodes as the default's, so the floor is measured on it.
 CHAIN = "only-folding"
 
@@ -115,7 +117,7 @@ def start_graphreplay(function, inputs, device, only=None, **options):
 
     def find_fault():
         report = gr.report(fast)
-        if report.captures == 1 and report.replays and report.eager_calls <= CALLS_TO_FIRST_REPLAY:
+        if report.captures == 1 and report.replays and report.eager_calls <= MOST_PLAIN_CALLS and not report.reasons:
             return None
         counts = f"{report.captures} captures, {report.replays} replays, {report.eager_calls} eager calls"
         return " ".join([f"did not replay one graph throughout ({counts}).", *(r.message for r in report.reasons)])

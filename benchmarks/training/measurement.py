@@ -16,7 +16,8 @@ TOLERANCE = 5e-3
 
 
 def losses(step, inputs):
-    return torch.stack([step(x) for x in inputs])
+    # make_graphed_callables overwrites each result with the next.
+    return torch.stack([step(x).clone() for x in inputs])
 
 
 def eager_losses(trainer, twin, inputs):

@@ -25,7 +25,9 @@ FIXES = {
     "other_stream": "Launch on torch.cuda.current_stream(), or on a stream that waits for it and is waited for.",
     "foreign_code": "Call that code outside the graphed function.",
     "unsupported_tensor": "Use dense tensors inside the graphed function.",
-    "tensor_metadata": "Make a new tensor or a view instead of changing this one's shape or storage.",
+    "tensor_metadata": (
+        "Leave that tensor's shape, storage and flags to the caller: use a view, a new tensor, or copy_() instead."
+    ),
     "unreachable_tensor": "Pass that tensor as an argument, or keep it in an attribute, a closure or a global.",
     "generator_state": "Seed and create generators outside the graphed function.",
     "host_random": "Draw the number with torch on the device, or draw it outside and pass it in a tensor.",
@@ -49,16 +51,19 @@ FIXES = {
 }
 
 _CAPTURABLE = "Call graphreplay.capturable(optimizer) once, before the first step."
+_STEP_FAULTS = {"host_read", "cpu_tensor", "capture_failed"}
 # For reasons of these kinds that arise inside these library files.
 _CURES = [
     ({"host_read"}, "torch/distributions/", "Make the distribution with validate_args=False, and use rsample()."),
     ({"host_read"}, "nn/modules/transformer", "Say whether the mask is causal, with is_causal or tgt_is_causal."),
     ({"host_read"}, "torch/optim/lr_scheduler", "Step the scheduler outside the graphed function."),
-    ({"host_read", "cpu_tensor", "capture_failed"}, "torch/optim/", _CAPTURABLE),
+    *((_STEP_FAULTS, f"torch/optim/{name}.py", _CAPTURABLE) for name in ("optimizer", "sgd", "adam", "rmsprop")),
+    (_STEP_FAULTS, "torch/optim/", "Take that step outside the graphed function."),
     ({"host_read"}, "torch/amp/grad_scaler", f"GradScaler needs a fused SGD, Adam or AdamW. {_CAPTURABLE}"),
 ]
 # For state that keeps changing, by its name.
 _STATE_CURES = [
+    (r"\._original_items", "Take the group from optimizer.param_groups after calling capturable()."),
     (r"\['lr'\]", _CAPTURABLE),
     (r"\['(betas|momentum)'\]", "Give the scheduler cycle_momentum=False, or keep the momentum fixed."),
     (r"\.(last_epoch|_step_count)\b", "Step the scheduler outside the graphed function."),

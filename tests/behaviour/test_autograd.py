@@ -4,13 +4,14 @@ import gc
 import itertools
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import graphreplay as gr
+from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 
 from .loops import STEPS, compare, falls_back, gradients, replays, replays_both_passes, trainable
 
@@ -248,90 +249,80 @@ def test_a_result_can_be_changed_in_place(graphed, device, rand):
     replays_both_passes(graphed, loop)
 
 
-def test_hooks_on_parameters_and_arguments_run_once(graphed, device, rand):
+def test_a_backward_pass_reaches_only_what_it_would_plainly(graphed, device, rand):
     def loop(wrap):
-        model, seen = trainable(device), [[], [], []]
-        fast = wrap(model)
-        model[0].weight.register_hook(lambda gradient: seen[0].append("weight") or gradient * 2)
-        model[2].bias.register_post_accumulate_grad_hook(lambda bias: seen[1].append(bias.grad.clone()))
+        model, encoder, seen = Heads().to(device), trainable(device), []
+        model.critic.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.sum()))
+        model.actor.bias.register_hook(torch.neg)
+        fast = wrap(lambda z: (model(z.detach()), model.unused(z)))
         for step in range(STEPS):
-            if step == 6:
-                model[0].bias.register_hook(torch.neg)
-            x = rand().requires_grad_()
-            x.register_hook(seen[2].append)
-            fast(x).square().sum().backward()
-            yield seen, gradients(model)
+            heads, other = fast(encoder(rand()))
+            heads["mean" if step % 2 else "value"].sum().backward()
+            other.sum().backward()
+            yield seen, gradients(model), gradients(encoder)
 
-    assert replays_both_passes(graphed, loop).captures == 1
+    replays_both_passes(graphed, loop, tolerance=0)
 
 
-def test_a_result_that_another_is_made_from_gets_its_whole_gradient(graphed, device, rand):
+def test_results_that_share_memory_can_be_changed_in_place(graphed, device, rand):
     def loop(wrap):
-        first, second = trainable(device), trainable(device)
-
-        def features_and_scores(x):
-            early = first(x)
-            features = early.relu()
-            return features, second(features) + early, first(features).sum()
-
-        fast, seen = wrap(features_and_scores), []
+        model = trainable(device)
+        fast = wrap(lambda x: ((y := model(x)), y[-1], y.detach(), (z := y * 2)[:2], z[1:]))
         for _ in range(STEPS):
-            features, scores, total = fast(rand())
-            features.retain_grad()
-            features.register_hook(lambda gradient: seen.append(gradient) or gradient * 0.5)
-            loss = scores.square().sum() + features.sum() + total
-            yield torch.autograd.grad(loss, [features, first[0].bias], retain_graph=True)
-            loss.backward()
-            yield features.grad, seen, gradients(first), gradients(second)
+            results = fast(rand())
+            results[1].mul_(3)
+            results[3].add_(1)
+            sum(each.square().sum() for each in results).backward()
+            yield results, gradients(model)
 
     replays_both_passes(graphed, loop, tolerance=1e-4)
 
 
-def test_python_in_the_backward_pass_reads_its_state_then(graphed, device, rand):
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, settings):
-            ctx.mask, ctx.settings = x > 0, settings
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            mask = ctx.mask
-            del ctx.mask
-            return gradient * mask * ctx.settings.gain, None
-
-    def loop(wrap):
-        model, settings = trainable(device), types.SimpleNamespace(gain=-1.0, clip=0.5)
-
-        def forward(x):
-            hidden = model(x)
-            hidden.register_hook(lambda gradient: gradient.clamp(max=settings.clip))
-            return Reverse.apply(hidden, settings).sin()
-
-        fast = wrap(forward)
-        for step in range(2 * STEPS):
-            settings.gain, settings.clip = -1.0, 0.5
-            loss = fast(rand()).sum() + fast(rand()).sum()
-            settings.gain, settings.clip = (-1.0, 0.5) if step < STEPS else (2.0, 0.1)
-            loss.backward()
-            yield gradients(model)
-
-    replays_both_passes(graphed, loop)
-
-
 @quiet
-def test_a_backward_pass_with_effects_runs_plainly(graphed, device, rand):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("prepare", [torch.jit.script, lambda module: torch.compile(module, backend="aot_eager")])
+def test_scripted_and_compiled_modules_keep_their_gradients(graphed, device, rand, prepare):
     def loop(wrap):
-        model, norms = trainable(device), []
-        model[1].register_full_backward_hook(lambda module, below, above: norms.append(above[0].norm().item()))
+        model = nn.Sequential(trainable(device), prepare(trainable(device)))
         fast = wrap(model)
         for _ in range(STEPS):
-            (fast(rand()) * fast(rand())).sum().backward()
-            yield gradients(model), torch.tensor(norms)
+            fast(rand()).sum().backward()
+            yield gradients(model)
 
-    report = compare(graphed, loop)
-    assert report.reasons[0].kind == "host_read" and "the backward pass of" in report.reasons[0].message
-    assert report.replays > report.eager_calls and not report.graphs[0].backward_replays
+    falls_back(graphed, loop, "gradients", "whole step")
+
+
+def test_history_that_another_thread_builds_during_the_capture_is_not_lost(graphed, device, rand, monkeypatch):
+    def loop(wrap):
+        model, x, others = trainable(device), rand(), []
+        fast, enter = wrap(model), PrivateLeaves.__enter__
+
+        def enter_and_interleave(leaves):
+            enter(leaves)
+            with ThreadPoolExecutor(1) as pool:
+                others.append(pool.submit(lambda: model(x).sum()).result())
+
+        with monkeypatch.context() as patch:
+            patch.setattr(PrivateLeaves, "__enter__", enter_and_interleave)
+            for _ in range(6):
+                fast(rand()).sum().backward()
+        assert others or fast is model
+        (others[0] if others else model(x).sum()).backward()
+        yield gradients(model)
+
+    replays(graphed, loop)
+
+
+def test_lazy_modules_and_hooks_with_no_warm_up(graphed, device, rand):
+    def loop(wrap):
+        model = nn.Sequential(nn.LazyLinear(4, device=device), nn.Tanh())
+        model[1].register_forward_hook(lambda module, args, result: result * 2)
+        fast = wrap(model)
+        for _ in range(2 * STEPS):
+            fast(rand().requires_grad_().sin()).sum().backward()
+            yield gradients(model)
+
+    replays_both_passes(graphed, loop, warmup=0)
 
 
 @quiet
@@ -348,61 +339,6 @@ def test_sparse_gradients_keep_their_indices(graphed, device, rand):
     falls_back(graphed, loop, "unsupported_tensor")
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_around_it(graphed, device, rand, reentrant):
-    def loop(wrap):
-        model = trainable(device, nn.BatchNorm1d(4), nn.Dropout(0.3))
-        fast = wrap(model)
-        for _ in range(STEPS):
-            x = rand().requires_grad_()
-            y = checkpoint(lambda x: fast(fast(x)), x, use_reentrant=reentrant)
-            checkpoint(fast, y, use_reentrant=reentrant).square().sum().backward()
-            yield x.grad, gradients(model), model.state_dict()
-
-    replays_both_passes(graphed, loop, tolerance=1e-4)
-
-
-def test_a_checkpoint_inside_it(graphed, device, rand):
-    def loop(wrap):
-        model = trainable(device)
-        fast = wrap(lambda x: checkpoint(model, model(x), use_reentrant=False).sin())
-        for _ in range(STEPS):
-            x = rand().requires_grad_()
-            (fast(x) * fast(x * 2)).sum().backward()
-            with torch.no_grad():
-                model[0].weight.mul_(0.9)
-            yield x.grad, gradients(model)
-
-    replays_both_passes(graphed, loop)
-
-
-@quiet
-@pytest.mark.parametrize(("rate", "reentrant", "kind"), [(0.0, True, "gradients"), (0.3, False, "generator_state")])
-def test_checkpoints_that_cannot_be_replayed(graphed, device, rand, rate, reentrant, kind):
-    def loop(wrap):
-        model = trainable(device, nn.Dropout(rate))
-        fast = wrap(lambda x: checkpoint(model, model(x), use_reentrant=reentrant))
-        for _ in range(STEPS):
-            fast(rand()).sum().backward()
-            yield gradients(model)
-
-    falls_back(graphed, loop, kind)
-
-
-@quiet
-def test_saved_tensor_hooks_see_every_tensor(graphed, device, rand):
-    def loop(wrap):
-        model = trainable(device)
-        fast = wrap(model)
-        for _ in range(STEPS):
-            with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
-                y = fast(rand())
-            y.sum().backward()
-            yield gradients(model)
-
-    falls_back(graphed, loop, "gradients")
-
-
 def test_autocast(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)
@@ -416,49 +352,6 @@ def test_autocast(graphed, device, rand):
             yield y, gradients(model)
 
     replays_both_passes(graphed, loop, tolerance=0)
-
-
-def test_higher_derivatives(graphed, device, rand):
-    def loop(wrap):
-        model = trainable(device)
-        fast = wrap(model)
-        for _ in range(STEPS):
-            model.zero_grad()
-            x = rand().requires_grad_()
-            y = fast(x)
-            (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-            (bend,) = torch.autograd.grad(slope.square().sum(), x, create_graph=True)
-            (fast(x * 2).sum() + y.sum() + slope.sin().sum() + bend.square().sum()).backward()
-            yield slope, bend, x.grad, gradients(model)
-
-    replays_both_passes(graphed, loop, tolerance=1e-4)
-
-
-def test_a_derivative_inside_it(graphed, device, rand):
-    def loop(wrap):
-        model = trainable(device)
-
-        def residual(x, t):
-            (slope,) = torch.autograd.grad(model(x * t).sum(), x, create_graph=True)
-            return (slope - t).square().mean()
-
-        fast = wrap(residual)
-        for _ in range(STEPS):
-            fast(rand().requires_grad_(), rand().requires_grad_()).backward()
-            yield gradients(model)
-
-    replays_both_passes(graphed, loop)
-
-
-@quiet
-def test_a_derivative_through_an_arguments_history(graphed, device, rand):
-    def loop(wrap):
-        fast = wrap(lambda x, y: torch.autograd.grad((x * y).sum(), x))
-        for step in range(2 * STEPS):
-            x = rand().requires_grad_()
-            yield fast(x, rand().requires_grad_() if step < STEPS else x.sin())
-
-    assert falls_back(graphed, loop, "gradients").replays == STEPS - 2
 
 
 def test_an_outside_tensor_with_history(graphed, device, rand):

@@ -73,7 +73,9 @@ DIFFERENCES = {
 
 
 @pytest.mark.parametrize("name", DIFFERENCES)
-def test_a_difference_raises(graphed, rand, name):
+def test_a_difference_raises(graphed, rand, name, monkeypatch):
+    # Beside a thread that an earlier test left, a write that only the capture makes would keep it from replaying.
+    monkeypatch.setattr("threading.active_count", lambda: 1)
     state, step = SimpleNamespace(total=rand(), last=None), DIFFERENCES[name]
     with pytest.raises(gr.GraphError, match="example 0"):
         gr.check(graphed(lambda x: step(state, x)), [(rand(),)])

@@ -10,6 +10,7 @@ from torch import optim
 from torch.optim import lr_scheduler as schedules
 
 import graphreplay as gr
+from graphreplay.function.wrapper import Graphed
 
 from .loops import STEPS, compare, falls_back, replays, trainable, whole_step
 
@@ -126,6 +127,47 @@ def test_a_rate_assigned_inside(graphed, device, rand, as_tensor):
             yield fast(rand()), group["lr"]
 
     replays(graphed, loop, tolerance=0)
+
+
+@quiet
+def test_a_group_held_from_before_still_counts(graphed, device, rand):
+    def loop(wrap):
+        model = trainable(device)
+        group = {"params": list(model.parameters())}
+        optimizer = optim.SGD([group], 0.1)
+        step = wrap(whole_step(model, optimizer))
+        if isinstance(step, Graphed):
+            gr.capturable(optimizer)
+        for number in range(3 * STEPS):
+            group["lr"] = 0.5 ** (1 + number // STEPS)
+            yield step(rand())
+
+    replays(graphed, loop)
+
+
+@pytest.mark.parametrize("name", ["SGD with momentum", "AdamW"])
+def test_fused_steps_take_what_stock_ones_do(device, rand, name):
+    """A skipped first step, a parameter unfrozen later, and gradients with other strides."""
+    model, batches, weights = trainable(device), [rand() for _ in range(5)], []
+    for prepare in (gr.capturable, lambda optimizer: optimizer):
+        twin, scaler = copy.deepcopy(model), torch.amp.GradScaler(device, 4.0)
+        optimizer = prepare(OPTIMIZERS[name](twin.parameters()))
+        for number, x in enumerate(batches):
+            twin[0].requires_grad_(number > 2)
+            optimizer.zero_grad()
+            scaler.scale(twin(x).sum() * (1 if number else torch.inf)).backward()
+            twin[2].weight.grad = twin[2].weight.grad.t().contiguous().t()
+            scaler.step(optimizer)
+            scaler.update()
+        weights.append(twin.state_dict())
+    torch.testing.assert_close(*weights)
+
+
+def test_sparse_gradients_get_a_clear_error():
+    table = torch.nn.Embedding(3, 2, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(gr.InputError, match="sparse"):
+        gr.capturable(optim.SGD(table.parameters())).step()
 
 
 def test_a_users_tensor_rate_stays_theirs(graphed, device, rand):

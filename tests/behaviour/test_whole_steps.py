@@ -127,6 +127,28 @@ def test_a_loss_that_is_not_detached(graphed, device, rand):
     replays(graphed, loop, tolerance=0)
 
 
+def test_a_step_outdates_earlier_history_and_may_store_its_loss(graphed, device, rand):
+    def loop(wrap):
+        model = trainable(device)
+        optimizer = gr.capturable(torch.optim.RMSprop(model.parameters()))
+
+        def step(x):
+            optimizer.zero_grad()
+            model.loss = model(x).sum()
+            model.loss.backward()
+            optimizer.step()
+
+        fast = wrap(step)
+        for _ in range(STEPS):
+            earlier = model(rand()).sum()
+            fast(rand())
+            yield model.loss
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                earlier.backward(inputs=[model[0].weight])
+
+    replays(graphed, loop, tolerance=0)
+
+
 def test_hooks_are_captured_and_guarded(graphed, device, rand):
     def loop(wrap):
         model, optimizer = build(device)

@@ -65,7 +65,12 @@ def raise_priority(kernel_nodes: Sequence[Any]) -> None:
     value = driver.CUkernelNodeAttrValue()
     value.priority = call("cuCtxGetStreamPriorityRange")[1]
     for node in kernel_nodes:
-        call("cuGraphKernelNodeSetAttribute", node, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY, value)
+        try:
+            call("cuGraphKernelNodeSetAttribute", node, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY, value)
+        except DriverError as error:
+            # The driver refuses this for some of cuDNN's kernels, which then keep their priority.
+            if error.name != "CUDA_ERROR_INVALID_VALUE":
+                raise
 
 
 @functools.cache

@@ -1,28 +1,38 @@
-"""Activation checkpointing calls a function again during the backward pass, and expects it to save the same tensors."""
+"""Activation checkpointing calls a function again in the backward pass, and expects it to save the same tensors."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphreplay.backend import Checkpoint
-from graphreplay.function.report import Journal
+from graphreplay.function.variants import Replay
+
+# What a call went by: its graph, if it had one, and the tokens of its arguments.
+_Route = tuple[Replay | None, Any]
 
 
 class Checkpoints:
     """A replay saves other tensors than a plain call, so each recomputation goes the way that its first call went."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._replayed: weakref.WeakKeyDictionary[object, list[bool]] = weakref.WeakKeyDictionary()
-        self._repeating: weakref.WeakKeyDictionary[object, Iterator[bool]] = weakref.WeakKeyDictionary()
+    def __init__(self) -> None:
+        self._routes: weakref.WeakKeyDictionary[object, list[_Route]] = weakref.WeakKeyDictionary()
+        self._repeating: weakref.WeakKeyDictionary[object, Iterator[_Route]] = weakref.WeakKeyDictionary()
+        self._replayed: dict[int, Replay | None] = {}  # by the threads that are in a first call
 
-    def call(self, checkpoint: Checkpoint, graphed: Callable[[], Any], plain: Callable[[], Any]) -> Any:
-        replayed = self._replayed.setdefault(checkpoint.region, [])
-        if checkpoint.recomputation is not None:
-            was_replayed = next(self._repeating.setdefault(checkpoint.recomputation, iter(replayed)), False)
-            return graphed() if was_replayed else plain()
-        before = self._journal.replays
+    def note(self, graph: Replay) -> None:
+        if threading.get_ident() in self._replayed:
+            self._replayed[threading.get_ident()] = graph
+
+    def first_call(self, checkpoint: Checkpoint, tokens: Any, call: Callable[[], Any]) -> Any:
+        self._replayed[threading.get_ident()] = None
         try:
-            return graphed()
+            return call()
         finally:
-            replayed.append(self._journal.replays > before)
+            graph = self._replayed.pop(threading.get_ident(), None)
+            self._routes.setdefault(checkpoint.region, []).append((graph, tokens))
+
+    def graph_to_repeat(self, checkpoint: Checkpoint, tokens: Any) -> Replay | None:
+        routes = self._repeating.setdefault(checkpoint.recomputation, iter(self._routes.get(checkpoint.region, ())))
+        graph, first_tokens = next(routes, (None, None))
+        return graph if tokens == first_tokens else None

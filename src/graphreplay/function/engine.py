@@ -2,10 +2,11 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from graphreplay.backend import Backend, Workspace
+from graphreplay.backend import Backend, Backward, Workspace
 from graphreplay.errors import CaptureError
 from graphreplay.function import phases
 from graphreplay.function.backends import find_backend
@@ -25,7 +26,7 @@ from graphreplay.function.state import watches
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
-from graphreplay.function.variants import Function, Heritage, Replay
+from graphreplay.function.variants import Function, Heritage, Replay, tokens_of
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 
@@ -33,7 +34,7 @@ class Engine:
     def __init__(
         self, function: Function, options: Options, journal: Journal, heritage: Heritage | None = None
     ) -> None:
-        self._heritage, self._checkpoints = heritage, Checkpoints(journal)
+        self._heritage, self._checkpoints = heritage, Checkpoints()
         self._may_be_in_checkpoint: Callable[[], object] = bool
         self.function, self.options, self.journal = function, options, journal
         self._key = options.key
@@ -123,7 +124,20 @@ class Engine:
         graphed, checkpoint = functools.partial(self.call, args, kwargs, True), self._backend.checkpoint()
         if checkpoint is None:
             return graphed()
-        return self._checkpoints.call(checkpoint, graphed, functools.partial(self._plain.run, args, kwargs))
+        values = (*args, *kwargs.values())
+        tokens = tokens_of(values, self._roles)
+        if checkpoint.recomputation is None:
+            return self._checkpoints.first_call(checkpoint, tokens, graphed)
+        if (graph := self._checkpoints.graph_to_repeat(checkpoint, tokens)) is not None:
+            call = Call(self._roles)
+            call.add(values)
+            # It recomputes what the first call did, whatever has changed since.
+            if (bound := graph.bind_unguarded(call)) is not None:
+                with self._lock:
+                    self.journal.replays += 1
+                    graph.tally.replays += 1
+                    return graph.run(bound)
+        return self._plain.run(args, kwargs)
 
     def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._key is not None and this_thread.observer:
@@ -161,6 +175,7 @@ class Engine:
         graph.tally.last_used = journal.replays = journal.replays + 1
         graph.tally.replays += 1
         history.latest, self._plain.fallbacks = graph, 0
+        self._checkpoints.note(graph)
         return graph.run(call)
 
     def _time(self, history: History, graph: Replay, call: Call, plain_call: Callable[[], Any]) -> Any:
@@ -213,18 +228,23 @@ class Engine:
             guard_seconds = self._guard_seconds(study, graph)
             if could_lose(graph.program, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)
-        if (backward := graph.program.backward) is not None:
-            graph.backward_journal = journal.for_backward()
-            assert self._backend is not None
-            # Warm-up was done by the plain calls' backward passes.
-            options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
-            engine = Engine(backward.plain, options, graph.backward_journal, graph.heritage)
-            backward.fast = functools.partial(phases.call_outside, engine.call)
+        if graph.program.backward is not None:
+            self._graph_backward(history, graph, graph.program.backward)
         held, cause = len(self.table.graphs()), graph.cause or summary(graph.facts)
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
         if self.options.dot_path is not None:
             journal.write(self.options.dot_path, graph.program.to_dot())
         return self._replay(history, graph, call)
+
+    def _graph_backward(self, history: History, graph: Replay, backward: Backward) -> None:
+        assert self._backend is not None
+        graph.backward_journal = self.journal.for_backward()
+        # Warm-up was done by the plain calls' backward passes.
+        options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
+        engine = Engine(backward.plain, options, graph.backward_journal, graph.heritage)
+        backward.fast = functools.partial(phases.call_outside, engine.call)
+        if backward.runs_python:
+            backward.fast = functools.partial(_call_backward, engine, *map(weakref.ref, (self, history, graph)))
 
     def _guard_seconds(self, study: Study, graph: Replay) -> float:
         """What it costs to find that this graph fits."""
@@ -239,6 +259,18 @@ class Engine:
     def _facts(self, key: Any) -> dict[str, str]:
         assert self._backend is not None
         return facts_of_call(self.function, key, self._backend)
+
+
+def _call_backward(engine: Engine, forward: Any, history: Any, graph: Any, *args: Any) -> Any:
+    """Python that runs plainly in a backward pass may keep an activation, which the next replay would overwrite."""
+    try:
+        return phases.call_outside(engine.call, *args)
+    finally:
+        forward, history, graph, reason = forward(), history(), graph(), engine._plain.told
+        if reason is not None and None not in (forward, history, graph):
+            with forward._lock:
+                history.drop(graph)
+                history.obstacle, forward.shortcut = reason, None
 
 
 def _summary_of(graph: Replay) -> GraphSummary:

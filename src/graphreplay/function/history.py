@@ -66,6 +66,8 @@ class History:
         self.settled()
 
     def drop(self, graph: Replay) -> None:
+        if graph not in self.graphs:
+            return
         self.graphs = [other for other in self.graphs if other is not graph]
         self._replays_of_dropped += graph.tally.replays
         if self.latest is graph:

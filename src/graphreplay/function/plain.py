@@ -20,6 +20,7 @@ class PlainCalls:
         self._function, self._journal, self._expected = function, journal, expected
         self._threads: list[int] = []
         self.fallbacks = self.skips = 0
+        self.told: Reason | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._journal.eager_calls += 1
@@ -32,6 +33,7 @@ class PlainCalls:
 
     def tell(self, reason: Reason) -> None:
         """Under `strict` this raises, unless the reason is expected."""
+        self.told = reason
         if reason.kind in self._expected:
             self._journal.note(reason)
         else:

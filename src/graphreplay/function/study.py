@@ -20,7 +20,7 @@ from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents
 from graphreplay.function.variants import Function, Heritage, Lead, Replay, Sighting, Slot, tokens_of
-from graphreplay.reasons import Reason, Refusal, reason_among
+from graphreplay.reasons import Reason, Refusal, reason_among, refuse
 
 _RETRIES = 6
 
@@ -197,6 +197,8 @@ class Study:
         try:
             blueprint = Blueprint(call.roles, [*arguments, *call.states], walk.glimpsed | walk.reached.keys())
             effects = Effects(blueprint, assignments, containers.changed())
+            if effects and self._heritage is not None:
+                raise refuse("gradients", "its Python stores a value", "Register that hook outside the function.")
             stored = len(blueprint.outputs)
             build_result = blueprint.builder(result)
             lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]

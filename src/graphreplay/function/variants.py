@@ -144,6 +144,9 @@ class Replay(Variant):
         """The call with its implicit arguments, if this graph fits it."""
         if (self._states and not self._states_live()) or not self.guards.hold():
             return None
+        return self.bind_unguarded(call)
+
+    def bind_unguarded(self, call: Call) -> Call | None:
         if self.slots:
             states = call.states
             try:

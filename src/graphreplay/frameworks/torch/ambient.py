@@ -29,6 +29,7 @@ class Ambient:
             "function transforms": (private.in_function_transform, None),
             "JIT tracing": (private.is_jit_tracing, None),
             "forward AD level": (private.forward_ad_level, None),
+            "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
             "saved-tensor hooks": (private.saved_tensor_hooks_kind, None),
             **private.KERNEL_SETTINGS,
         }

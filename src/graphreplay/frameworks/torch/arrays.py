@@ -17,10 +17,8 @@ _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
 _OPAQUE = ("Event", "ScriptObject", "CUDAGraph")
-# This code asks for gradients and histories only to build or to run them, or has an `is_leaf` of its own.
-_AUTOGRAD_FILES = tuple(
-    os.path.join(torch.__path__[0], *name.split()) for name in ("autograd", "utils checkpoint.py", "utils _pytree.py")
-)
+# This code asks for gradients only to compute them.
+_AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], *name) for name in [("autograd",), ("utils", "checkpoint.py")])
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -80,7 +78,7 @@ class TorchArrays:
 
     def placement(self, array: Any) -> tuple[Any, ...]:
         with private.unobserved():
-            if not is_dense(array):
+            if not is_dense(array) or torch.nn.parameter.is_lazy(array):
                 return ()
             storage = array.untyped_storage()
             return (
@@ -111,10 +109,13 @@ class TorchArrays:
             return [*links, link("grad", "grad")] if array.is_leaf else links
 
     def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
-        has_gradient = array.requires_grad or array.grad is not None
-        if code is not None and code.co_filename.startswith(_AUTOGRAD_FILES):
+        file = "" if code is None else code.co_filename
+        if file.startswith(_AUTOGRAD_FILES):
             return set()
-        return {private.VERSION_NAME, "_base"} | ({"grad", "grad_fn", "is_leaf"} if has_gradient else set())
+        has_gradient = (array.requires_grad or array.grad is not None) if array.is_leaf else array.retains_grad
+        # PyTorch asks for a tensor's history only to hang hooks on it, or to detach a gradient.
+        has_history = array.requires_grad and not file.startswith(torch.__path__[0] + os.sep)
+        return {private.VERSION_NAME, "_base", *["grad"] * has_gradient, *["grad_fn", "is_leaf"] * has_history}
 
     def understands(self, value: object) -> bool:
         cls = type(value)

@@ -226,6 +226,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def tensor_matcher(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test that tensors are distinct, and have these ones' class, layout, flags, dtype, device and strides."""
     sizes, strides = [list(each.shape) for each in examples], [list(each.stride()) for each in examples]
@@ -367,13 +371,27 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def blank_for(node: Any, slot: int, device: torch.device) -> torch.Tensor:
+    """A tensor with no memory to speak of, like the one whose gradient the node takes there."""
+    like = node._input_metadata[slot]
+    return torch.empty((), dtype=like.dtype, device=device).expand(like.shape)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return bool(_C._functorch.is_legacy_batchedtensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def is_python_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def runs_nested_backward(node: Any) -> bool:
+def backward_names(node: Any) -> set[str]:
+    """What the backward method of a custom function names."""
     code = is_python_node(node) and getattr(node._forward_cls.backward, "__code__", None)
-    return bool(code and {"autograd", "backward"}.issubset(code.co_names))
+    return set(code.co_names if code else ())
+
+
+COMPILED_NODE = "CompiledFunctionBackward"
 
 
 def gradient_hooks(tensor: torch.Tensor) -> Any:

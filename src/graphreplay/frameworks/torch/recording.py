@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphreplay import passes
-from graphreplay.backend import Retry
+from graphreplay.backend import Premature, Retry
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.backups import Views
@@ -135,9 +135,11 @@ class Recording(Tracer):
         return set()
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
-        return (
-            ("out_of_memory", "capturing it ran out of memory") if isinstance(error, torch.OutOfMemoryError) else None
-        )
+        if isinstance(error, torch.OutOfMemoryError):
+            return "out_of_memory", "capturing it ran out of memory"
+        if "leaf Variable that requires grad" in str(error):
+            return "gradients", "it writes in place to an older tensor that needs a gradient"
+        return None
 
     def __enter__(self) -> object:
         with contextlib.ExitStack() as exits:
@@ -173,6 +175,8 @@ class Recording(Tracer):
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         super().before_builtin(builtin, frame)
         self._autograd.before_builtin(builtin.__name__)
+        if frame.f_code.co_qualname == "UninitializedTensorMixin.materialize":
+            raise Premature
         module = private.parallel_module_of(frame)
         if module is not None and id(module) not in self._parallel:
             parallel.prepare(module, self.hints.accumulates if self._is_warm else None)
@@ -241,7 +245,8 @@ class Recording(Tracer):
                     self._buckets.append(tensor)
         for tensor in step.written:
             storage = private.storage_id(tensor)
-            self._autograd.saving.wrote_since_saving |= storage not in self.fresh
+            if storage not in self.fresh:
+                self._autograd.saving.note_write()
             if storage in self._host_memory:
                 self.refuse("host_array", f"{op.name} writes to a host array")
             if storage not in self.fresh and _reshapes(step, tensor) and not self._is_new_view(tensor):
@@ -305,7 +310,7 @@ class Recording(Tracer):
 
     def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
         self._check_outputs(outputs)
-        self._autograd.inspect(outputs, self, self.exclusive)
+        outputs = [*outputs, *self._autograd.inspect(outputs, self.exclusive)]
         self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
@@ -316,7 +321,9 @@ class Recording(Tracer):
         ]
         self._check_outside(outputs, {private.storage_id(each) for each in state})
         folding, unseen = self.folding, self.has_unseen_writes()
-        if folding is not None and folding.folded and (folding.spoiled or unseen or not self.can_fold):
+        # Python in a backward pass may write to a constant.
+        can_fold = self.can_fold and not unseen and not self._autograd.backward_runs_python
+        if folding is not None and folding.folded and (folding.spoiled or not can_fold):
             self.hints.can_fold = False
             raise Retry(self.hints)
 
@@ -344,6 +351,8 @@ class Recording(Tracer):
         copies = plan_outputs(plan, outputs, lasting, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
             plan.unused_settings = private.LAYER_SETTINGS
+        if not self._autograd.runs_backward:
+            plan.unused_settings |= {"anomaly detection"}
         plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
         older = set(map(private.storage_id, state))
         if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):

@@ -164,6 +164,9 @@ class Tracer:
 
         self._note(step)
         result = self.execute(step)
+        if op.name.startswith("_foreach"):
+            # These count their writes in their kernels, which beneath a mode they fail to do.
+            private.increment_versions(step.written)
         outputs = tensors_in([result])
         if not all(map(is_dense, outputs)):
             self.refuse_tensor(op)

@@ -214,7 +214,7 @@ def _resolve(chain: tuple[str, ...], variables: dict[str, Any], module: dict[str
 def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:
     """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
     codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
-    codes.sort(key=lambda code: code.co_filename == GENERATED)
+    codes = [code for code in codes if code.co_filename != GENERATED]
     while isinstance(path, tuple):
         path, _, name = path
         if isinstance(name, str):

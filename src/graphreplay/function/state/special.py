@@ -63,6 +63,8 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     elif hasattr(cls, "__cuda_array_interface__"):
         walk.problem("foreign_code", "it uses {}, an array of a framework that is not supported", path)
     elif issubclass(cls, walk.arrays.state_types):
+        if origin_of_module(module) is Origin.OURS:
+            walk.reach.open(id(value))  # Our code is not observed, so it names no attribute.
         return False
     elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)

@@ -196,7 +196,7 @@ class Variables(Contents):
 class Placement(Watch):
     """Where an outside array lives, and its shape."""
 
-    change_text = "was moved, resized or retyped"
+    change_text = "was moved, resized or retyped, or its requires_grad changed"
     refusal_kind = "tensor_metadata"
 
     def __init__(self, path: Path, array: Any, arrays: Arrays) -> None:

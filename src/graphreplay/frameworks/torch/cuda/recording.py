@@ -230,7 +230,9 @@ class CudaRecording(Recording):
         on_host = [tensor for tensor in step.tensors if not tensor.is_cuda]
         if op.name == "_pin_memory" or step.kwargs.get("pin_memory"):
             self.refuse("cpu_tensor", "it pins host memory")
-        if op.name != "lift_fresh" and any(private.storage_id(each) not in self.fresh for each in on_host):
+        if op.name != "lift_fresh" and any(
+            each.numel() and private.storage_id(each) not in self.fresh for each in on_host
+        ):
             self.refuse("cpu_tensor", f"{op.name} uses a CPU tensor, whose values a replay would freeze")
         if not on_device and (wanted is None or wanted.type != "cuda"):
             # Host tensors made from constants are constants.

@@ -24,8 +24,8 @@ class Ticket:
 
     __slots__ = ("__weakref__", "checkpointed", "copy", "has_derivatives", "open", "versions")
 
-    def __init__(self, results: set[int], weights: Sequence[torch.Tensor], checkpointed: bool) -> None:
-        self.open = results  # those whose backward pass may still come
+    def __init__(self, stages: int, weights: Sequence[torch.Tensor], checkpointed: bool) -> None:
+        self.open = set(range(stages))  # those whose backward pass may still come
         self.versions = list(map(_version, weights))
         self.checkpointed = checkpointed
         self.has_derivatives = False

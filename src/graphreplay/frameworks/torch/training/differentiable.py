@@ -1,6 +1,6 @@
 """Replays whose results take part in autograd."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,14 +30,23 @@ class Differentiable:
         activations: Activations,
         positions: Sequence[int],
         unshared: Sequence[int],
+        views: dict[int, int],
         arguments: Sequence[int],
         state: Sequence[torch.Tensor],
         weights: Sequence[Saved],
         frees: bool,
+        device: torch.device,
     ) -> None:
         self._forward, self.retained, self.activations = forward, retained, activations
-        self._position_of = dict(enumerate((positions[index] for index in retained.order), len(retained.leaves)))
-        self._unshared, self._arguments, self._state = unshared, arguments, state
+        self._position_of = dict(zip(retained.result_numbers, positions, strict=True))
+        # Values that pass between stages without being results. Autograd needs only their shapes.
+        self._blanks = {
+            number: private.blank_for(*retained.edges[number], device)
+            for stage in retained.stages
+            for number in stage.makes
+            if number not in self._position_of
+        }
+        self._unshared, self._views, self._arguments, self._state = unshared, views, arguments, state
         self._weights, self._saved_by = [each.tensor for each in weights], [each.node_number for each in weights]
         self._frees, self._anchor = frees, _anchor()
         self.plain = self.fast = retained.backward
@@ -45,14 +54,14 @@ class Differentiable:
         self.runs_python = False
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        activations, position_of, was_enabled = self.activations, self._position_of, torch.is_grad_enabled()
-        checkpointed = private.saved_tensor_hooks() is not None
+        activations, position_of, blanks = self.activations, self._position_of, self._blanks
+        was_enabled, checkpointed = torch.is_grad_enabled(), private.saved_tensor_hooks() is not None
         try:
             private.set_grad_enabled(False)
             with activations:
                 activations.vacate()
                 outputs = self._forward(arrays)
-                ticket = Ticket(set(position_of), self._weights, checkpointed)
+                ticket = Ticket(len(self.retained.stages), self._weights, checkpointed)
                 activations.assign(ticket)
                 # A checkpoint drops this, and gets it back from the replay in its recomputation.
                 copy = activations.copy() if checkpointed else None
@@ -64,38 +73,44 @@ class Differentiable:
             leaves = [*(arrays[index] for index in self._arguments), *self._state]
             values = leaves.copy()
             for index, stage in enumerate(self.retained.stages):
-                results = tuple(outputs[position_of[number]] for number in stage.results)
-                sources = [values[number] for number in stage.sources] or [self._anchor]
+                results = tuple(
+                    outputs[position_of[n]] if n in position_of else blanks[n].detach() for n in stage.makes
+                )
+                sources = [*map(values.__getitem__, stage.takes)] or [self._anchor]
                 values += _apply_stage((self, ticket, index, leaves), results, copy, *sources)
+            for number, position in position_of.items():
+                outputs[position] = values[number]
+            for position, base in self._views.items():
+                view = outputs[position]
+                outputs[position] = outputs[base].as_strided(view.shape, view.stride(), view.storage_offset())
         finally:
             private.set_grad_enabled(was_enabled)
-        for number, position in position_of.items():
-            outputs[position] = values[number]
         return outputs
 
     def backward(self, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients) -> Gradients:
         retained = self.retained
-        reached = [n for n, each in zip(retained.stages[index].results, gradients, strict=True) if each is not None]
-        if not ticket.open.issuperset(reached):
+        given = [each for each in gradients if each is not None]
+        if not given:
+            return (None,) * max(len(retained.stages[index].takes), 1)
+        if index not in ticket.open:
             raise RuntimeError(SECOND_BACKWARD)
-        self.check_weights(ticket, reached)
+        self.check_weights(ticket, retained.stages[index].nodes)
         if torch.is_grad_enabled():
             found = _differentiate(self, ticket, *retained.ends_of(index), gradients, retained.leaves, leaves)
         else:
             with self.activations:
                 self.activations.restore(ticket)
-                found = self.fast(index, *gradients)
+                found = (self.plain if any(map(private.is_batched, given)) else self.fast)(index, *gradients)
         if self._frees and not private.backward_retains_graph():
-            ticket.open.difference_update(*(retained.frees[number] for number in reached))
+            ticket.open.difference_update(retained.stages[index].ends)
         if (ticket.checkpointed or not ticket.open) and not ticket.has_derivatives:
             ticket.copy = None
         return found or (None,)
 
-    def check_weights(self, ticket: Ticket, results: Iterable[int]) -> None:
+    def check_weights(self, ticket: Ticket, running: set[Any]) -> None:
         """As autograd does for each node that it runs."""
         if overwritten := ticket.overwritten(self._weights):
-            running = {private.node_number(node) for each in results for node in self.retained.own_nodes[each]}
-            others = set(map(private.node_number, self.retained.nodes)) - running
+            others = set(map(private.node_number, self.retained.nodes - running))
             for index in overwritten:
                 if self._saved_by[index] not in others:
                     raise RuntimeError(
@@ -159,7 +174,7 @@ class GraphedDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         owner, ticket, roots, inner, outer = ctx.call
-        owner.check_weights(ticket, owner.retained.own_nodes)
+        owner.check_weights(ticket, owner.retained.nodes)
         if torch.is_grad_enabled():
             return None, *_differentiate(owner, ticket, roots, inner, (), gradients, inner, outer)
         with owner.activations:

@@ -42,10 +42,12 @@ class ParameterGroup(dict[str, Any]):
     Schedulers therefore compute on the host, in double precision, exactly as they do for a stock optimizer.
     """
 
-    __slots__ = ("_rate", "stock_flags")
+    __slots__ = ("_original", "_original_items", "_rate", "stock_flags")
 
     def __init__(self, group: dict[str, Any], stock_flags: dict[str, Any]) -> None:
         super().__init__(group)
+        # Whoever still holds that dict may assign to it. Guards notice, and the plain step that follows catches up.
+        self._original, self._original_items = group, dict(group)
         self.stock_flags, rate = stock_flags, group["lr"]
         if isinstance(rate, torch.Tensor) and rate.device == device_of(group) and rate.dtype is torch.float32:
             self._rate = _Rate(rate, is_users=True)
@@ -54,6 +56,11 @@ class ParameterGroup(dict[str, Any]):
                 self._rate = _Rate(torch.empty((), dtype=torch.float32, device=device_of(group)), is_users=False)
             self._rate.write(float(rate))
         super().__setitem__("lr", self._rate.tensor)
+
+    def catch_up(self) -> None:
+        for key, value in self._original.items():
+            if self._original_items.get(key) is not value:
+                self[key] = self._original_items[key] = value
 
     def __getitem__(self, key: str) -> Any:
         if key == "lr" and sys._getframe(1).f_globals.get("__name__") not in _STEPPING_MODULES:

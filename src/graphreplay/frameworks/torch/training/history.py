@@ -1,6 +1,6 @@
 """Walking the autograd graph."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ Edge = tuple[Any, int]  # a node, and which of its incoming gradients
 class History(NamedTuple):
     nodes: set[Any]  # without the accumulators
     accumulators: set[Any]
-    stops: set[Edge]
 
 
 def edge_of(source: torch.Tensor | GradientEdge) -> Edge:
@@ -20,9 +19,9 @@ def edge_of(source: torch.Tensor | GradientEdge) -> Edge:
     return edge.node, edge.output_nr
 
 
-def history_of(starts: Iterable[Edge], stops: Container[Edge] = ()) -> History:
-    """All that a backward pass from these edges reaches, short of the stops."""
-    found = History(set(), set(), set())
+def history_of(starts: Iterable[Edge]) -> History:
+    """All that a backward pass from these edges reaches."""
+    found = History(set(), set())
     pending = [node for node, _ in starts]
     while pending:
         node = pending.pop()
@@ -30,9 +29,5 @@ def history_of(starts: Iterable[Edge], stops: Container[Edge] = ()) -> History:
             found.accumulators.add(node)
         elif node is not None and node not in found.nodes:
             found.nodes.add(node)
-            for edge in node.next_functions:
-                if edge in stops:
-                    found.stops.add(edge)
-                else:
-                    pending.append(edge[0])
+            pending += [earlier for earlier, _ in node.next_functions]
     return found

@@ -1,5 +1,7 @@
 """Giving a capture autograd leaves of its own."""
 
+import functools
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +9,10 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
+
+_TURN_SECONDS = 30
+# Functions share parameters.
+_turn = threading.Lock()
 
 
 class PrivateLeaves:
@@ -18,18 +24,24 @@ class PrivateLeaves:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         with private.unobserved():
-            trained = {id(each): each for each in tensors if each.requires_grad and is_dense(each)}
-            self.real = list(trained.values())
-            self.with_history = {id(each) for each in self.real if each.grad_fn is not None}
-            # While the block is open, these objects hold the real tensors.
-            self.private = [each.detach().requires_grad_() for each in self.real]
+            self.real = list({id(each): each for each in tensors if each.requires_grad and is_dense(each)}.values())
+        self.with_history: set[int] = set()
+        self.private: list[torch.Tensor] = []  # while the block is open, these objects hold the real tensors
         self._swapped: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __enter__(self) -> None:
+        if self.real and not _turn.acquire(timeout=_TURN_SECONDS):
+            raise RuntimeError("another thread's capture did not end")
         try:
-            for real, other in zip(self.real, self.private, strict=True):
-                if id(real) not in self.with_history:
-                    other.grad = real.grad
+            for real in self.real:
+                with private.unobserved():
+                    other = real.detach().requires_grad_()
+                    if real.grad_fn is None:
+                        other.grad = real.grad
+                    else:
+                        self.with_history.add(id(real))
+                other.register_post_accumulate_grad_hook(functools.partial(_hand_on, real))
+                self.private.append(other)
                 private.swap_tensors(real, other)
                 self._swapped.append((real, other))
         except BaseException:
@@ -49,3 +61,12 @@ class PrivateLeaves:
                 if not real.is_set_to(other):
                     real.data = other.data
             other.grad = None
+        if self.real:
+            _turn.release()
+
+
+def _hand_on(real: torch.Tensor, leaf: torch.Tensor) -> None:
+    """Only history that another thread built during the swap accumulates here."""
+    if leaf is not real:
+        gradient, leaf.grad = leaf.grad, None
+        torch.autograd.backward(real, gradient)

@@ -30,9 +30,44 @@ def capturable(optimizer: Any) -> None:
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """For groups that were added since."""
     if not is_recording():
         _convert(optimizer)
+    for group in optimizer.param_groups:
+        if type(group) is ParameterGroup:
+            group.catch_up()
+        if group.get("fused"):
+            _prepare_fused_step(optimizer, group)
+
+
+def _prepare_fused_step(optimizer: Any, group: dict[str, Any]) -> None:
+    """Fused kernels take less than the stock step does, and do not always say so."""
+    # Fused SGD needs a buffer for all or for none, and leaves new ones uninitialized if GradScaler skips the step.
+    needs_buffers = isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]
+    for parameter in group["params"]:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            raise InputError("A capturable SGD or Adam cannot take sparse gradients. Give those another optimizer.")
+        is_trained = parameter.requires_grad or gradient is not None
+        if needs_buffers and is_trained and optimizer.state[parameter].get("momentum_buffer") is None:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        if gradient is not None:
+            if _lies_otherwise(gradient, parameter):
+                parameter.grad = _laid_out(gradient, parameter)
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items() if parameter.dim() > 1 else ():
+                if isinstance(value, torch.Tensor) and value.dim() and _lies_otherwise(value, parameter):
+                    state[name] = _laid_out(value, parameter)
+
+
+def _lies_otherwise(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+    if tensor.stride() == parameter.stride():
+        return False
+    steps = zip(tensor.shape, tensor.stride(), parameter.stride(), strict=True)
+    return any(size > 1 and first != second for size, first, second in steps)
+
+
+def _laid_out(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
 
 
 def _convert(optimizer: Any) -> None:

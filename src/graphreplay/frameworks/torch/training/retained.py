@@ -7,7 +7,6 @@ one. It is also an ordinary function of the incoming gradients, which is graphed
 import contextlib
 import functools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,75 +15,34 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.training.history import Edge, edge_of, history_of
+from graphreplay.frameworks.torch.training.stages import stages_of
 
 Exclusive = Callable[[], contextlib.AbstractContextManager[object]]
 Gradients = Sequence[torch.Tensor | None]
 
 
-@dataclass
-class Stage:
-    """Results of which none is made from another. Values are numbered: first the leaves, then each stage's results."""
-
-    results: list[int]
-    sources: list[int]
-
-
 class Retained:
-    """Where one result is made from another, the backward pass stops between them.
-
-    Hooks, `retain_grad` and `autograd.grad` then see the whole gradient of each result.
-    """
-
     def __init__(self, results: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor], exclusive: Exclusive) -> None:
         self._exclusive = exclusive
         self.reused_storages: Container[int] = ()
-        edges = [edge_of(each) for each in results]
-        result_at = {edge: index for index, edge in enumerate(edges)}
-        direct = [history_of([edge], result_at) for edge in edges]
-        self.accumulators = {node for each in direct for node in each.accumulators}
+        # A custom function's node lives only as long as a tensor or one of these leads to it.
+        self._roots = [get_gradient_edge(each) for each in results]
+        ends = [edge_of(each) for each in self._roots]
+        self.nodes, self.accumulators = history_of(ends)
         reached = {id(node.variable) for node in self.accumulators}
         self.used_leaves = [index for index, leaf in enumerate(leaves) if id(leaf) in reached]
         self.leaves = [leaves[index] for index in self.used_leaves]
-
-        # A node is numbered after those that it is made from.
-        levels: dict[int, int] = {}
-        histories: dict[int, set[Any]] = {}
-        for index in sorted(range(len(edges)), key=lambda index: private.node_number(edges[index][0])):
-            earlier = [result_at[edge] for edge in direct[index].stops]
-            levels[index] = 1 + max((levels[each] for each in earlier), default=-1)
-            histories[index] = direct[index].nodes.union(*(histories[each] for each in earlier))
-        self.order = sorted(range(len(edges)), key=levels.__getitem__)
-        self.nodes = set().union(*histories.values())
-
-        first = len(self.leaves)
-        self.edges = [get_gradient_edge(each) for each in (*self.leaves, *(results[index] for index in self.order))]
-        number_of = {edge_of(edge): number for number, edge in enumerate(self.edges)}
-        numbers = {index: number_of[edge] for index, edge in enumerate(edges)}
-        self.stages = [Stage([], []) for _ in range(max(levels.values()) + 1)]
-        for index in self.order:
-            stage = self.stages[levels[index]]
-            stage.results.append(numbers[index])
-            sources = [*direct[index].stops, *((node, 0) for node in direct[index].accumulators)]
-            stage.sources = sorted({*stage.sources, *(number_of[each] for each in sources if each in number_of)})
-        # By a result's number: the nodes of its own stage, and the results whose buffers its backward pass frees.
-        self.own_nodes = {numbers[index]: direct[index].nodes for index in self.order}
-        self.frees = {
-            numbers[index]: {
-                numbers[other]
-                for other in self.order
-                if levels[other] >= levels[index] and not direct[index].nodes.isdisjoint(histories[other])
-            }
-            for index in self.order
-        }
-        self._cuts = [[edge_of(self.edges[each]) for each in stage.sources if each >= first] for stage in self.stages]
+        self.stages, self.edges = stages_of(ends, [edge_of(each) for each in self.leaves])
+        self.result_numbers = [self.edges.index(each) for each in ends]
         self._contexts = [(vars(node), dict(vars(node))) for node in self.nodes if private.is_python_node(node)]
 
     def backward(self, stage: int, *gradients: torch.Tensor | None) -> Gradients:
         return self.run(*self.ends_of(stage), gradients, create_graph=False)
 
     def ends_of(self, stage: int) -> tuple[list[GradientEdge], list[GradientEdge], list[Edge]]:
-        results, sources = self.stages[stage].results, self.stages[stage].sources
-        return [self.edges[each] for each in results], [self.edges[each] for each in sources], self._cuts[stage]
+        makes, takes = self.stages[stage].makes, self.stages[stage].takes
+        roots, wanted = ([GradientEdge(*self.edges[number]) for number in each] for each in (makes, takes))
+        return roots, wanted, [self.edges[number] for number in takes if number >= len(self.leaves)]
 
     def run(
         self,
@@ -111,6 +69,8 @@ class Retained:
         return tuple(each.clone() if each is not None and self._is_reused(each) else each for each in found)
 
     def _is_reused(self, gradient: torch.Tensor) -> bool:
+        if private.is_batched(gradient):
+            return False
         return not is_dense(gradient) or private.storage_id(gradient) in self.reused_storages
 
 

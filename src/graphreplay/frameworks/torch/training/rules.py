@@ -46,8 +46,9 @@ class AutogradRules:
         self.saving = Saving()
         self._first_node = private.next_node_number()
         self._spent_nodes: set[Any] = set()
-        self._has_hooks = self._has_saving_hooks = self._is_backward = False
+        self._has_hooks = self._has_saving_hooks = self._is_backward = self.runs_backward = False
         self._tracked: list[int] = []
+        self._views: dict[int, int] = {}  # the position of each one's base
         self.retained: Retained | None = None
 
     def begin(self, exits: contextlib.ExitStack) -> None:
@@ -64,6 +65,7 @@ class AutogradRules:
 
     def before_backward(self, request: private.BackwardRequest | None, fresh: Container[int]) -> set[Any]:
         """Returns the accumulators that the pass will reach. No request stands for that of a Retained."""
+        self.runs_backward = True
         if request is None:
             self._is_backward = True
             return set()
@@ -78,7 +80,7 @@ class AutogradRules:
             self._check_older(history.nodes)
             self._check_accumulation(leaves, fresh)
         else:
-            self._require_private(history.nodes, leaves)
+            self._require_private(history.nodes, leaves, self._leaves.private)
             self._check_cut_histories(leaves, request.inputs)
         if not request.retains_graph:
             self._spent_nodes |= history.nodes
@@ -105,8 +107,10 @@ class AutogradRules:
     def _dense_reached(self) -> list[torch.Tensor]:
         return [each for each in self._reached if each.layout is torch.strided and not each.is_nested]
 
-    def _require_private(self, nodes: set[Any], leaves: Container[int]) -> None:
-        """Tensors that the walk found only during the call were not swapped."""
+    def _require_private(self, nodes: set[Any], leaves: Container[int], originals: Sequence[torch.Tensor]) -> None:
+        """Tensors that the walk found only during the call were not swapped. Nor were those that C++ holds."""
+        if any(id(each) in leaves for each in originals):
+            _refuse("it uses a parameter that native code holds, as TorchScript does", _WHOLE_STEP)
         hints, swapped = self._hints, {id(each) for each in self._leaves.real}
         late = [each for each in self._reached if each.requires_grad and id(each) not in swapped]
         if not hints.accumulates and any(id(each) in leaves or each.grad_fn in nodes for each in late):
@@ -131,8 +135,8 @@ class AutogradRules:
             if identity in self._arguments:
                 self._inputs.must_be_leaves.add(self._arguments[identity])
 
-    def inspect(self, outputs: Sequence[torch.Tensor], tracer: Tracer, exclusive: Exclusive) -> None:
-        """After the call. Sets `retained` if its results have a backward pass to come."""
+    def inspect(self, outputs: Sequence[torch.Tensor], exclusive: Exclusive) -> list[torch.Tensor]:
+        """After the call. Sets `retained` if a backward pass is to come, and returns any further outputs for it."""
         hints = self._hints
         if any(each.requires_grad and each.grad_fn is None and not private.is_view(each) for each in outputs):
             _refuse("it returns or stores a new leaf that needs a gradient", "Call requires_grad_() after the call.")
@@ -147,28 +151,56 @@ class AutogradRules:
                 _refuse(
                     "it runs a backward pass, and also leaves one to its caller", "Detach what it returns or stores."
                 )
-            return
-        if results and tracer.runs_compiled_code:
-            _refuse("a compiled backward pass can run only once for each forward pass", _WHOLE_STEP)
+            return []
         if bool(results) != hints.keeps_history:
             hints.keeps_history = bool(results)
             raise Retry(hints)
-        if results:
-            leaves = [*(self._inputs.stand_ins[index] for index in self._arguments.values()), *self._leaves.private]
-            self.retained = Retained(results, leaves, exclusive)
-            self._check_retained(self.retained)
+        if not results:
+            return []
+        extended = self._with_bases(outputs)
+        leaves = [*(self._inputs.stand_ins[index] for index in self._arguments.values()), *self._leaves.private]
+        self.retained = Retained([extended[position] for position in self._tracked], leaves, exclusive)
+        self._check_retained(self.retained)
+        return extended[len(outputs) :]
+
+    def _with_bases(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Results that are views of one tensor are made from it on each replay, so that a write to one reaches all."""
+        extended, sharers = list(outputs), Counter(map(private.storage_id, outputs))
+        for position in list(self._tracked):
+            view, storage = outputs[position], private.storage_id(outputs[position])
+            base = private.base_of(view)
+            if base is None or base.grad_fn is None or base.dtype is not view.dtype or view.is_conj():
+                continue
+            if sharers[storage] > 1 and storage in self.saving.storages:
+                if not any(each is base for each in extended):
+                    self._tracked.append(len(extended))
+                    extended.append(base)
+                self._tracked.remove(position)
+                self._views[position] = next(index for index, each in enumerate(extended) if each is base)
+        return extended
 
     def _check_retained(self, retained: Retained) -> None:
         reached = {id(node.variable) for node in retained.accumulators}
-        self._require_private(retained.nodes, reached)
-        if any(private.runs_nested_backward(node) for node in retained.nodes):
-            _refuse("its backward pass starts another", "Checkpoint with use_reentrant=False, or graph the whole step.")
+        self._require_private(retained.nodes, reached, self._leaves.real)
+        for node in filter(private.is_python_node, retained.nodes):
+            if node.name() == private.COMPILED_NODE:
+                _refuse("a compiled backward pass can run only once for each forward pass", _WHOLE_STEP)
+            if {"autograd", "backward"} <= private.backward_names(node):
+                _refuse("its backward pass starts another", f"Checkpoint with use_reentrant=False. {_WHOLE_STEP}")
+            if "grad" in private.backward_names(node) or self.saving.drops_attributes:
+                _refuse(f"{node.name()} may use the attributes of a tensor that it saves", _WHOLE_STEP)
         if any(each.version != private.version_of(each.tensor) for each in self.saving.saved):
             _refuse("it overwrites a tensor that its backward pass needs", "Use an op that is not in place.")
-        if self._has_hooks and len(retained.stages) > 1:
-            _refuse("it registers gradient hooks, and makes one result from another", _WHOLE_STEP)
+        if len(retained.stages) > 1 and (self._has_hooks or (self._has_saving_hooks and self.saving.wrote)):
+            _refuse("it has several results, and hooks or checkpoints that could run once for each", _WHOLE_STEP)
         if self.saving.outer_hooks and self.saving.wrote_since_saving:
             _refuse("a checkpoint would stop its recomputation before its last write", _WHOLE_STEP)
+
+    @property
+    def backward_runs_python(self) -> bool:
+        if self.retained is None:
+            return False
+        return self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, self.retained.nodes))
 
     def attach(self, program: Program, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
         """Have the program's results need gradients as the plain call's do. `state` are the outside storages."""
@@ -185,7 +217,7 @@ class AutogradRules:
             if identity not in state and storage.nbytes() and storage.device == outputs[self._tracked[0]].device
         }
         retained.reused_storages = set(reused)
-        sharers = Counter(map(private.storage_id, outputs))
+        sharers = Counter(private.storage_id(outputs[position]) for position in self._tracked)
         alone = {each for each, count in sharers.items() if count == 1 and each in self.saving.storages}
         arguments = list(self._arguments.values())
         differentiable = Differentiable(
@@ -194,13 +226,13 @@ class AutogradRules:
             Activations(list(reused.values()), program.plan),
             self._tracked,
             unshared=[position for position in self._tracked if private.storage_id(outputs[position]) in alone],
+            views=self._views,
             arguments=[arguments[index] for index in retained.used_leaves if index < len(arguments)],
             state=[self._leaves.real[i - len(arguments)] for i in retained.used_leaves if i >= len(arguments)],
             weights=[each for each in saved if private.storage_id(each.tensor) in state],
             frees=bool(saved) or self._has_saving_hooks,
+            device=outputs[self._tracked[0]].device,
         )
-        differentiable.runs_python = (
-            self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, retained.nodes))
-        )
+        differentiable.runs_python = self.backward_runs_python
         program.run, program.backward = differentiable.run, differentiable
         program.early = program.kernel_seconds = None

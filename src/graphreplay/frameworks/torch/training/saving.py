@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.arrays import has_attributes, is_dense
 from graphreplay.reasons import refuse
 
 
@@ -28,7 +28,8 @@ class Saving:
     def __init__(self) -> None:
         self.outer_hooks = private.saved_tensor_hooks_kind()
         self.saved: weakref.WeakSet[Saved] = weakref.WeakSet()
-        self.wrote_since_saving = False
+        self.wrote = self.wrote_since_saving = False
+        self.drops_attributes = False
         # Python code can also keep tensors for later, without telling autograd.
         self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -43,8 +44,13 @@ class Saving:
         with private.unobserved():
             saved = Saved(tensor.detach(), private.version_of(tensor), private.next_node_number() - 1)
         self.saved.add(saved)
+        self.drops_attributes |= has_attributes(tensor)
         self.wrote_since_saving = False
         return saved
+
+    def note_write(self) -> None:
+        """To memory that outlives the call."""
+        self.wrote = self.wrote_since_saving = True
 
     def note(self, made: Iterable[torch.Tensor]) -> None:
         for tensor in made:
