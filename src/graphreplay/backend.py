@@ -84,7 +84,8 @@ class Trial(Tracer, Protocol):
 class Backward(Protocol):
     """The backward pass of a program whose results need gradients."""
 
-    arrays: list[Any]  # the older memory that it reads
+    own_arrays: list[Any]  # the memory that the forward pass leaves for it
+    weights: list[Any]  # the outside memory that it reads
     runs_python: bool  # such as hooks, which can read whatever the forward pass could
 
     @property
@@ -105,6 +106,7 @@ class Program(Protocol):
     # From a trial launch, or 0 if there was none. None if the graph must be used even if it is slower.
     kernel_seconds: float | None
     unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
+    unused_inputs: set[int]
     backward: Backward | None
 
     def to_dot(self) -> str: ...
@@ -125,8 +127,13 @@ class Recording(Tracer, Protocol):
 
     stand_ins: list[Any]
 
-    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
-        """`lasting` says which outputs must survive the next call; `reached` lists all guarded objects."""
+    def finish(
+        self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
+    ) -> Program:
+        """`lasting` says which outputs must survive the next call; `reached` lists all guarded objects.
+
+        The outputs that are `gradients` come and go together, so they may share one allocation.
+        """
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         """The kind and message for an error that capturing caused, or None if it may be the body's own."""

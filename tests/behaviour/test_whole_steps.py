@@ -89,6 +89,19 @@ def test_gradient_accumulation(graphed, device, rand, inside):
     assert replays(graphed, loop, tolerance=0).eager_calls <= 12
 
 
+def test_a_step_that_only_asks_whether_there_are_gradients(graphed, device, rand):
+    def loop(wrap):
+        model, optimizer = build(device)
+        step = whole_step(model, optimizer)
+        fast = wrap(lambda x: step(x * (2 if model[0].bias.grad is None else 3)))
+        for number in range(4 * STEPS):
+            if number % 7 == 6:
+                model[0].bias.grad = None
+            yield fast(rand()), gradients(model)
+
+    assert replays(graphed, loop, tolerance=0).captures == 2
+
+
 def test_gradients_are_the_calls_own_beside_other_threads(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)

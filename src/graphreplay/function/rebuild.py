@@ -61,8 +61,10 @@ class Blueprint:
         self._builders = {id(value): _argument(position) for position, value in enumerate(arguments)}
         self._seen: list[Any] = []  # held, so that their ids stay theirs
         self.outputs: list[Any] = []
+        self.used: set[int] = set()  # the ids of all values that builders were asked for
 
     def builder(self, value: Any, depth: int = 0) -> Builder:
+        self.used.add(id(value))
         known = self._builders.get(id(value))
         if known is not None:
             return known

@@ -7,6 +7,7 @@ from typing import Any
 from graphreplay.backend import Backend
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
+from graphreplay.function.idle import idle_gradients
 from graphreplay.function.report import Journal
 from graphreplay.function.signature import CONSTANT, NUMBER, Call, Roles
 from graphreplay.function.state.observer import this_thread
@@ -42,6 +43,12 @@ def shortcut_for(
         return None
     positions = [index for index in range(len(values)) if index not in constants]
     arrays_match, fixed = backend.arrays.matcher(call.arrays), list(constants.items())
+    idle = idle_gradients(graph)
+    own = [index for index in positions if index < given]
+    own_match, own_fixed = backend.arrays.matcher(call.arrays[: len(own)]), [each for each in fixed if each[0] < given]
+    # Carried state, the places of arrays and of plain values, a test of the arrays, and stand-ins for unused ones.
+    whole = getters, positions, fixed, arrays_match, ()
+    short = (), own, own_fixed, own_match, (None,) * (len(positions) - len(own))
     ambient_matches = backend.ambient_matcher(graph.program.unused_settings)
     is_capturing, lock = backend.is_capturing, gate.lock
     guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
@@ -60,6 +67,7 @@ def shortcut_for(
         if len(arrays) != given or phase().replayable != phase_key or this_thread.observer or is_capturing():
             return MISS
         with lock:
+            getters, positions, fixed, arrays_match, unused = short if idle and idle.are_as_left() else whole
             if getters:
                 arrays = (*arrays, *map(operator.call, getters))
             if fixed:
@@ -72,6 +80,8 @@ def shortcut_for(
             for array in arrays:
                 if array.__dict__ or id(array) in state_ids:
                     return MISS
+            if unused:
+                arrays = (*arrays, *unused)
             if accepts and not accepts(arrays):
                 return MISS
             if early and wasted < _WASTED_LAUNCHES and not guards.failed_last_time and early():
@@ -85,6 +95,11 @@ def shortcut_for(
                 return MISS
             tally.last_used = journal.replays = journal.replays + 1
             tally.replays += 1
-            return outputs[0] if single else finish(arrays, outputs)
+            if single:
+                return outputs[0]
+            result = finish(arrays, outputs)
+            if idle:
+                idle.remember()
+            return result
 
     return shortcut

@@ -16,6 +16,7 @@ from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, CONSTANT, METHOD, STATE, Call, argument_names, paths
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observer import Observer, blame
+from graphreplay.function.state.places import Linked
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents
@@ -76,6 +77,7 @@ class Study:
             elif token[0] is CONSTANT:
                 walk.add(token[2], token[1].__name__)
         if self._heritage is not None:
+            walk.add_unwatched(self._heritage.own_arrays)
             for root in self._heritage.roots:
                 walk.add(root, "self")
             walk.foresee(self._heritage.ran, self._heritage.reach)
@@ -202,18 +204,27 @@ class Study:
             stored = len(blueprint.outputs)
             build_result = blueprint.builder(result)
             lasting = [index < stored or self._options.outputs == "fresh" for index in range(len(blueprint.outputs))]
-            program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()))
+            assigned = {id(value) for place, _, value in assignments if isinstance(place, Linked)}
+            gradients = {
+                index for index, each in enumerate(blueprint.outputs) if self._heritage or id(each) in assigned
+            }
+            program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()), gradients)
         except Refusal as late:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None
         if not program.accepts(whole.arrays):
             raise Unsettled
         replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result)
         replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
+        replay.drops_its_slots = (
+            blueprint.used.isdisjoint(id(each) for each in placed if each is not None)
+            and program.unused_inputs.issuperset(range(len(call.arrays), len(whole.arrays)))
+            and tokens_of(at_entry, call.roles) == tokens_of(at_exit, call.roles)
+        )
         if (backward := program.backward) is not None:
-            replay.heritage = Heritage(list(backward.arrays), [], Reach())
+            replay.heritage = Heritage(backward.own_arrays, list(backward.weights), [], Reach())
             if backward.runs_python:
-                roots = [*backward.arrays, self._function, *call.states, *whole.states]
-                replay.heritage = Heritage(roots, list(walk.ran.values()), walk.reach)
+                replay.heritage.roots += [self._function, *call.states, *whole.states]
+                replay.heritage.ran, replay.heritage.reach = list(walk.ran.values()), walk.reach
         if lead is None:
             self.history.learn_from_writes(changes.own, replay, set(walk.reached))
         return replay

@@ -45,6 +45,7 @@ class Lead:
 class Heritage:
     """Where a backward pass finds its state: its Python can read all that the forward pass could reach."""
 
+    own_arrays: list[Any]
     roots: list[Any]
     ran: list[Ran]
     reach: Reach
@@ -130,7 +131,7 @@ class Replay(Variant):
         self.has_pins = any(value is not None for value in self._pinned)
         self.program = program
         self.finish = _finisher(effects, result)
-        self.returns_one_array = False
+        self.returns_one_array = self.drops_its_slots = False
         self.number = 0
         self.tally = Tally()
         self.probation: Probation | None = None

@@ -14,7 +14,7 @@ from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.frameworks.torch.extents import collapsed
 from graphreplay.frameworks.torch.ops import tensors_in
-from graphreplay.frameworks.torch.outputs import Maker
+from graphreplay.frameworks.torch.outputs import Gather, Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
 from graphreplay.frameworks.torch.tracing import (
@@ -42,6 +42,14 @@ class _Queue:
 
 def _copy(destination: int, source: int, size: int, stream: int) -> None:
     ctypes.memmove(destination, source, size)
+
+
+def _gatherer(pieces: list[tuple[int, int, int]]) -> Gather:
+    def gather(destination: int, stream: int) -> None:
+        for source, offset, size in pieces:
+            ctypes.memmove(destination + offset, source, size)
+
+    return gather
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -120,7 +128,9 @@ class RehearsalRecording(Recording):
     def plan(self) -> Plan:
         if self.device is None:
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
-        return Plan(len(self._tape), _Queue(), int, _copy, self._tape.play, self._tape.to_dot, [], self._tape)
+        return Plan(
+            len(self._tape), _Queue(), int, _copy, self._tape.play, self._tape.to_dot, [], self._tape, _gatherer
+        )
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]

@@ -42,6 +42,7 @@ class Inputs:
         self._descriptions = {index: self._describe(index) for index in copied}
         self.written: set[int] = set()
         self._reached = self._written_outside = Region(())
+        self.unused: set[int] = set()
         self.must_be_leaves: set[int] = set()  # with no hooks either
         self.picky = False
 
@@ -68,6 +69,7 @@ class Inputs:
         for storage, (index, *others) in list(self.members.items()):
             if storage not in storages and not others:
                 del self.members[storage]
+                self.unused.add(index)
                 self.sizes.pop(index, None)
                 self.stand_ins[index] = torch.empty(0, device=self.stand_ins[index].device)
 

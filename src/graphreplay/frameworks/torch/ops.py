@@ -34,6 +34,7 @@ _NEVER_TRAP = re.compile(
 _MAY_TRAP = re.compile(
     r"embedding(_dense)?|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
 )
+_DENSE_MATH = re.compile(r"(add)?mm|_unsafe_view|sum|mean|ones_like|_foreach_.*|_fused_(adamw?|sgd)_")
 _COLLECTIVES = re.compile(r"_?(allreduce|broadcast|allgather|reduce|gather|scatter|alltoall)_.*")
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
 
@@ -125,7 +126,7 @@ def op_of(overload: Any, device_type: str) -> Op:
         is_foreign=overload.namespace not in ("aten", "prim", "prims", "profiler") and not is_collective,
         is_collective=is_collective,
         is_simple=simple,
-        is_dense_math=simple or (overload.namespace == "aten" and name in ("mm", "addmm", "_unsafe_view")),
+        is_dense_math=simple or (overload.namespace == "aten" and bool(_DENSE_MATH.fullmatch(name))),
         is_understood=safe or any(map(_MAY_TRAP.fullmatch, families)),
         can_trap=not safe,
         is_seeded=Tag.nondeterministic_seeded in tags,

@@ -1,19 +1,23 @@
 """Handing out a graph's results: new tensors, or views of what the plain results are views of."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from graphreplay.driver.gather import Piece
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.extents import has_gaps, span_bytes
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
-from graphreplay.graph.binding import Binding
+from graphreplay.graph.binding import ALIGNMENT, Binding
 
 # Fills in its part of the results, given the caller's tensors and the stream.
 Maker = Callable[[list[Any], Sequence[torch.Tensor], int], None]
+
+Gather = Callable[[int, int], None]  # destination, stream
 
 _WIDEST_ELEMENT = 16
 _SMALL = 1 << 20
@@ -55,6 +59,18 @@ def input_view(position: int, output: torch.Tensor, inputs: Inputs, storage: int
     return make
 
 
+def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    quick = private.quick_empty_strided(like.device)
+    allocate: Callable[[], torch.Tensor] = (
+        functools.partial(quick, shape, strides, like.dtype)
+        if quick
+        else functools.partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
+    )
+    if like.is_inference() == torch.is_inference_mode_enabled():
+        return allocate
+    return torch.inference_mode(like.is_inference())(lambda: allocate())
+
+
 class _Block:
     """New memory for results that share a storage, from `start` bytes into it, and those results on it."""
 
@@ -71,14 +87,7 @@ class _Block:
         shape, strides = (
             ((-(-size // first.itemsize),), (1,)) if self.position is None else (tuple(first.shape), first.stride())
         )
-        quick = private.quick_empty_strided(first.device)
-        self.allocate: Callable[[], torch.Tensor] = (
-            functools.partial(quick, shape, strides, first.dtype)
-            if quick
-            else functools.partial(torch.empty_strided, shape, strides, dtype=first.dtype, device=first.device)
-        )
-        if first.is_inference() != torch.is_inference_mode_enabled():
-            self.allocate = torch.inference_mode(first.is_inference())(lambda allocate=self.allocate: allocate())
+        self.allocate = _allocator(shape, strides, first)
 
     def hand_out(self, block: torch.Tensor, results: list[Any]) -> None:
         if self.position is not None:
@@ -119,12 +128,33 @@ def copier(group: dict[int, torch.Tensor], copy: Copy) -> Maker:
 
 
 def batch_copier(group: dict[int, torch.Tensor]) -> Maker:
-    """One launch for many results, such as gradients. Each gets a storage of its own."""
+    """One launch for many results. Each gets a storage of its own."""
     positions, sources = list(group), [each.detach() for each in group.values()]
 
     def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
         for position, result in zip(positions, private.clone_all(sources), strict=True):
             results[position] = result
+
+    return make
+
+
+def block_copier(group: dict[int, torch.Tensor], gatherer: Callable[[list[Piece]], Gather | None]) -> Maker | None:
+    """One allocation and one launch for results of one dtype. Each is as aligned as a tensor of its own."""
+    sources, first = list(group.values()), next(iter(group.values()))
+    *starts, size = itertools.accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in sources), initial=0)
+    gather = gatherer([(each.data_ptr(), start, each.nbytes) for each, start in zip(sources, starts, strict=True)])
+    if gather is None:
+        return None
+    allocate = _allocator((size // first.itemsize,), (1,), first)
+    shapes, strides = [tuple(each.shape) for each in sources], [each.stride() for each in sources]
+    positions, offsets = list(group), [start // first.itemsize for start in starts]
+
+    def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
+        block = allocate()
+        gather(block.data_ptr(), stream)
+        parts = map(private.reinterpret, itertools.repeat(block), shapes, strides, offsets)
+        for position, part in zip(positions, parts, strict=True):
+            results[position] = part
 
     return make
 

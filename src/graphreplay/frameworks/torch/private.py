@@ -242,6 +242,10 @@ def quick_empty_strided(device: torch.device) -> Callable[..., torch.Tensor] | N
     return _C._dynamo.guards._empty_strided_cuda if device.type == "cuda" and device.index == current_device() else None
 
 
+# From a tensor, a shape, strides and an offset: a tensor on its storage that is no view, made without the dispatcher.
+reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
+
+
 def compiled_guards(code: Any) -> tuple[Any, str] | None:
     """For code that torch.compile rewrote: the original code, and the text of the rewritten one's guards."""
     original = sys.modules["torch._dynamo.utils"].orig_code_map.get(code)
@@ -365,6 +369,10 @@ def run_backward(roots: Any, gradients: Any, wanted: Any, create_graph: bool) ->
     """`torch.autograd.grad` that retains the graph, with no Python that an observer would take for the user's."""
     engine: Any = torch.autograd.Variable._execution_engine
     return engine.run_backward(roots, gradients, True, create_graph, wanted, True, False)  # type: ignore[no-any-return]
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
 
 
 def node_number(node: Any) -> int:

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import torch
 
 from graphreplay.backend import Backward
+from graphreplay.driver.gather import Piece
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
-from graphreplay.frameworks.torch.outputs import BoundOutput, Maker
+from graphreplay.frameworks.torch.outputs import BoundOutput, Gather, Maker
 from graphreplay.graph.binding import ALIGNMENT, Binding
 from graphreplay.passes.spans import Region
 from graphreplay.passes.trace import Unit
@@ -39,6 +40,7 @@ class Plan:
     to_dot: Callable[[], str]
     keep_alive: list[object]  # freed only once the last launch has finished
     owner: object
+    gatherer: Callable[[list[Piece]], Gather | None]
     makers: list[Maker] = field(default_factory=list)
     output_count: int = 0
     bound_inputs: dict[int, Binding] = field(default_factory=dict)
@@ -64,6 +66,7 @@ class Program:
         self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
+        self.unused_inputs = inputs.unused
         self.backward: Backward | None = None
         self._inputs = inputs
 

@@ -286,6 +286,11 @@ class Recording(Tracer):
         return result
 
     def _record_or_defer(self, step: Step) -> Any:
+        if step.op.name == "convolution_backward" and self.optimize and all(step.args[-1][:2]):
+            # Apart, the weight's gradient can overlap the rest of the backward pass.
+            masks = [True, False, False], [False, *step.args[-1][1:]]
+            first, second = (self.record(step._replace(args=(*step.args[:-1], mask))) for mask in masks)
+            return first[0], *second[1:]
         if not step.op.is_collective:
             return self.record(step)
         self.call_between(collectives.Collective(step))
@@ -308,7 +313,9 @@ class Recording(Tracer):
         if op.sizes_by_values(step.args, step.kwargs):
             self.refuse("dynamic_shape", f"the shape that {op.name} works with depends on the values in a tensor")
 
-    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Program:
+    def finish(
+        self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
+    ) -> Program:
         self._check_outputs(outputs)
         outputs = [*outputs, *self._autograd.inspect(outputs, self.exclusive)]
         self._check_generators(reached)
@@ -348,7 +355,7 @@ class Recording(Tracer):
             # The caller may write to a borrowed result.
             lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
             self.kept.append(folding.used)
-        copies = plan_outputs(plan, outputs, lasting, self.inputs, self.fresh)
+        copies = plan_outputs(plan, outputs, lasting, gradients, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
             plan.unused_settings = private.LAYER_SETTINGS
         if not self._autograd.runs_backward:

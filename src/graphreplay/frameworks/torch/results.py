@@ -13,15 +13,22 @@ from graphreplay.frameworks.torch.program import Plan
 # From this many results of a dtype, one launch for all costs less than a copy or a binding for each.
 _BATCH = 6
 
+_Group = dict[int, torch.Tensor]  # results by their positions
+
 
 def plan_outputs(
-    plan: Plan, outputs: Sequence[torch.Tensor], lasting: Sequence[bool], inputs: Inputs, fresh: Container[int]
+    plan: Plan,
+    outputs: Sequence[torch.Tensor],
+    lasting: Sequence[bool],
+    gradients: set[int],
+    inputs: Inputs,
+    fresh: Container[int],
 ) -> dict[int, Maker]:
     """Gives the plan its makers. Returns, by storage, those that a binding could replace."""
-    by_storage: dict[int, dict[int, torch.Tensor]] = {}
+    by_storage: dict[int, _Group] = {}
     for position, output in enumerate(outputs):
         by_storage.setdefault(private.storage_id(output), {})[position] = output
-    copied: dict[int, dict[int, torch.Tensor]] = {}
+    copied: dict[int, _Group] = {}
     for storage, group in by_storage.items():
         if storage in inputs.members:
             plan.makers += [makers.input_view(position, each, inputs, storage) for position, each in group.items()]
@@ -31,13 +38,14 @@ def plan_outputs(
             plan.makers += [makers.alias(position, each) for position, each in group.items()]
             plan.lends_results |= storage in fresh
 
-    def add(maker: Maker, group: dict[int, torch.Tensor]) -> Maker:
+    def add(maker: Maker, group: _Group) -> Maker:
         plan.makers.append(maker)
         plan.copied_results[maker] = sum(each.nbytes for each in group.values())
         return maker
 
-    for batch in _batches(copied):
-        add(makers.batch_copier(batch), batch)
+    for is_gradients, batch in _batches(copied, gradients):
+        maker = makers.block_copier(batch, plan.gatherer) if is_gradients else None
+        add(maker or makers.batch_copier(batch), batch)
         for output in batch.values():
             del copied[private.storage_id(output)]
     copies = {storage: add(makers.copier(group, plan.copy), group) for storage, group in copied.items()}
@@ -46,10 +54,10 @@ def plan_outputs(
     return copies
 
 
-def _batches(groups: dict[int, dict[int, torch.Tensor]]) -> list[dict[int, torch.Tensor]]:
-    by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = {}
+def _batches(groups: dict[int, _Group], gradients: set[int]) -> list[tuple[bool, _Group]]:
+    kinds: dict[tuple[bool, torch.dtype], _Group] = {}
     for group in groups.values():
         (position, output), *others = group.items()
         if not others and makers.can_be_batched(output):
-            by_dtype.setdefault(output.dtype, {})[position] = output
-    return [batch for batch in by_dtype.values() if len(batch) >= _BATCH]
+            kinds.setdefault((position in gradients, output.dtype), {})[position] = output
+    return [(kind[0], batch) for kind, batch in kinds.items() if len(batch) >= (2 if kind[0] else _BATCH)]

@@ -91,6 +91,11 @@ class Walk:
         self.push(value, path, False, weak)
         self._drain()
 
+    def add_unwatched(self, arrays: list[Any]) -> None:
+        """Arrays that nobody else can get hold of."""
+        self.reached.update((id(array), array) for array in arrays)
+        self.reached_arrays += arrays
+
     def enter(self, code: CodeType, module: dict[str, Any]) -> None:
         """This code is about to run for the first time."""
         self.ran[id(code), id(module)] = code, module

@@ -89,7 +89,7 @@ class CudaWorkspace:
 class _OtherDeviceRecording(CudaRecording):
     """For tensors on a device that is not the current one. The current device is part of the signature."""
 
-    def finish(self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any]) -> Any:
-        program = super().finish(outputs, lasting, reached)
+    def finish(self, *arguments: Any, **keywords: Any) -> Any:
+        program = super().finish(*arguments, **keywords)
         program.run = devices.on_device(self.target.index)(program.run)
         return program

@@ -17,6 +17,7 @@ from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.cuda import accumulators
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
+from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
 from graphreplay.frameworks.torch.cuda.lending import TorchFramework
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memory, prepare_libraries
@@ -343,9 +344,9 @@ class CudaRecording(Recording):
                 self.refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}")
         current_stream = functools.partial(private.current_raw_stream, device)
         to_dot = functools.partial(graphs.to_dot, executable.graph)
-        return Plan(
-            count, self._lane, current_stream, memory.copier(), launch, to_dot, executable.keep_alive, executable
-        )
+        keep_alive, copy = executable.keep_alive, memory.copier()
+        gatherer = functools.partial(gatherer_for, self.target, keep_alive)
+        return Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]

@@ -50,7 +50,8 @@ class Differentiable:
         self._weights, self._saved_by = [each.tensor for each in weights], [each.node_number for each in weights]
         self._frees, self._anchor = frees, _anchor()
         self.plain = self.fast = retained.backward
-        self.arrays = [*activations.views, *self._weights]
+        self.own_arrays = activations.views
+        self.weights = list({private.storage_id(each): each for each in self._weights}.values())
         self.runs_python = False
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
