@@ -145,6 +145,9 @@ class Workspace(Protocol):
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
         """Arrays at the `pinned` positions are used in place. `hints` is a finished `Backend.tracer()`, or None."""
 
+    def trim(self) -> None:
+        """Give back the memory that the framework caches."""
+
 
 class Arrays(Protocol):
     """A framework's arrays, and its other types."""

@@ -292,6 +292,7 @@ def test_scripted_and_compiled_modules_keep_their_gradients(graphed, device, ran
     falls_back(graphed, loop, "gradients", "whole step")
 
 
+@quiet
 def test_history_that_another_thread_builds_during_the_capture_is_not_lost(graphed, device, rand, monkeypatch):
     def loop(wrap):
         model, x, others = trainable(device), rand(), []
@@ -310,7 +311,8 @@ def test_history_that_another_thread_builds_during_the_capture_is_not_lost(graph
         (others[0] if others else model(x).sum()).backward()
         yield gradients(model)
 
-    replays(graphed, loop)
+    # On a GPU, that history ties the leaves to the default stream, and the backward pass then runs plainly.
+    assert compare(graphed, loop).replays == 4
 
 
 def test_lazy_modules_and_hooks_with_no_warm_up(graphed, device, rand):
@@ -336,7 +338,7 @@ def test_sparse_gradients_keep_their_indices(graphed, device, rand):
             kept.append(table.weight.grad)
         yield [each.to_dense() for each in kept]
 
-    falls_back(graphed, loop, "unsupported_tensor")
+    assert falls_back(graphed, loop, "unsupported_tensor").reasons[0].file == __file__
 
 
 def test_autocast(graphed, device, rand):

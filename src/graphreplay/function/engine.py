@@ -23,7 +23,7 @@ from graphreplay.function.report import GraphSummary, Journal, Report, log
 from graphreplay.function.shortcut import MISS, Entry, shortcut_for
 from graphreplay.function.signature import Call, Roles
 from graphreplay.function.state import watches
-from graphreplay.function.state.observer import this_thread
+from graphreplay.function.state.observer import blame, this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Function, Heritage, Replay, tokens_of
@@ -75,9 +75,9 @@ class Engine:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
-        if self._may_be_in_checkpoint() and not in_checkpoint:
-            return self._call_in_checkpoint(args, kwargs)
         plain, phase = self._plain, phases.current().name
+        if (self.journal.captures or plain.skips <= 0) and self._may_be_in_checkpoint() and not in_checkpoint:
+            return self._call_in_checkpoint(args, kwargs)
         if phase == "off":
             return plain.run(args, kwargs)
         if plain.skips > 0 and phase is None:
@@ -110,6 +110,9 @@ class Engine:
                 return self._time(history, graph, bound, functools.partial(plain.run, args, kwargs))
             else:
                 if graph.shortcut is MISS and self._key is None and not in_checkpoint:
+                    if graph.slots and graph.drops_its_slots:
+                        # The gradients of the warm-up are gone by now, and those of a replay do not fit in their place.
+                        self._workspace.trim()
                     graph.shortcut = shortcut_for(graph, self._roles, values, key[1], backend, self._gate, self.journal)
                 self.shortcut = None if graph.shortcut is MISS else graph.shortcut
                 return self._replay(history, graph, bound)
@@ -186,9 +189,8 @@ class Engine:
         if probation.is_cleared:
             graph.probation = None
         elif probation.verdict is not None:
-            history.drop(graph)
-            history.obstacle = reason_here("slower", probation.verdict)
-            self.journal.note(history.obstacle)
+            self._retire(history, graph, reason := reason_here("slower", probation.verdict))
+            self.journal.note(reason)
         return result
 
     def _decide(
@@ -238,13 +240,26 @@ class Engine:
 
     def _graph_backward(self, history: History, graph: Replay, backward: Backward) -> None:
         assert self._backend is not None
-        graph.backward_journal = self.journal.for_backward()
+        journal = graph.backward_journal = self.journal.for_backward(blame("gradients", "", "", graph.codes))
         # Warm-up was done by the plain calls' backward passes.
         options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
-        engine = Engine(backward.plain, options, graph.backward_journal, graph.heritage)
+        engine = Engine(backward.plain, options, journal, graph.heritage)
         backward.fast = functools.partial(phases.call_outside, engine.call)
         if backward.runs_python:
-            backward.fast = functools.partial(_call_backward, engine, *map(weakref.ref, (self, history, graph)))
+            backward.fast = functools.partial(engine._call_as_backward, *map(weakref.ref, (self, history, graph)))
+
+    def _call_as_backward(self, forward: Any, history: Any, graph: Any, *args: Any) -> Any:
+        """Python that runs plainly in a backward pass may keep an activation, which the next replay would overwrite."""
+        try:
+            return phases.call_outside(self.call, *args)
+        finally:
+            if self._plain.told is not None and None not in (owners := (forward(), history(), graph())):
+                Engine._retire(*owners, self._plain.told)
+
+    def _retire(self, history: History, graph: Replay, reason: Reason) -> None:
+        with self._lock:
+            history.drop(graph)
+            history.obstacle, self.shortcut = reason, None
 
     def _guard_seconds(self, study: Study, graph: Replay) -> float:
         """What it costs to find that this graph fits."""
@@ -259,18 +274,6 @@ class Engine:
     def _facts(self, key: Any) -> dict[str, str]:
         assert self._backend is not None
         return facts_of_call(self.function, key, self._backend)
-
-
-def _call_backward(engine: Engine, forward: Any, history: Any, graph: Any, *args: Any) -> Any:
-    """Python that runs plainly in a backward pass may keep an activation, which the next replay would overwrite."""
-    try:
-        return phases.call_outside(engine.call, *args)
-    finally:
-        forward, history, graph, reason = forward(), history(), graph(), engine._plain.told
-        if reason is not None and None not in (forward, history, graph):
-            with forward._lock:
-                history.drop(graph)
-                history.obstacle, forward.shortcut = reason, None
 
 
 def _summary_of(graph: Replay) -> GraphSummary:

@@ -10,7 +10,7 @@ from graphreplay.function.variants import Function
 from graphreplay.reasons import Reason
 
 # After this many fallbacks in a row, more and more calls run plainly without a look at their arguments.
-_FALLBACKS_BEFORE_SKIPPING, _MOST_SKIPPED = 32, 63
+_FALLBACKS_BEFORE_SKIPPING, _MOST_SKIPPED = 32, 255
 
 
 class PlainCalls:

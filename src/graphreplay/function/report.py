@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphreplay.errors import CaptureError, FallbackWarning
-from graphreplay.reasons import Reason
+from graphreplay.reasons import Origin, Reason, origin_of_file
 
 log = logging.getLogger("graphreplay")
 
@@ -67,15 +67,18 @@ class Journal:
         self.captures = self.replays = self.eager_calls = 0
         self.reasons: dict[tuple[str, str, int], Reason] = {}
         self._announced: set[tuple[str, str, int]] = set()
+        self._home: Reason | None = None
 
-    def for_backward(self) -> "Journal":
-        """It has counts of its own, and puts its reasons among these."""
+    def for_backward(self, home: Reason) -> "Journal":
+        """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
         journal = Journal(f"the backward pass of {self.name}", self._strict)
         journal.reasons, journal._announced = self.reasons, self._announced
+        journal._home = home
         return journal
 
     def note(self, reason: Reason) -> Reason:
         """Put the reason in the report, once for each kind and place."""
+        reason = reason if self._home is None else _at_home(reason, self._home)
         key = reason.kind, reason.file, reason.line
         known = self.reasons.get(key)
         if known is None:
@@ -93,6 +96,7 @@ class Journal:
 
     def announce(self, reason: Reason) -> None:
         """Warn once, or under `strict` raise every time."""
+        reason = reason if self._home is None else _at_home(reason, self._home)
         key = reason.kind, reason.file, reason.line
         if key in self._announced:
             return
@@ -102,3 +106,8 @@ class Journal:
             raise CaptureError(str(dataclasses.replace(reason, message=message)))
         self._announced.add(key)
         warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
+
+
+def _at_home(reason: Reason, home: Reason) -> Reason:
+    is_placed = origin_of_file(reason.file) is Origin.USER
+    return reason if is_placed else dataclasses.replace(reason, file=home.file, line=home.line)

@@ -215,6 +215,9 @@ class Study:
             raise Unsettled
         replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result)
         replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
+        if not effects and type(result) is tuple and list(map(id, result)) == list(map(id, blueprint.outputs)):
+            count = len(result)
+            replay.finish = lambda arguments, outputs: tuple(outputs[:count])
         replay.drops_its_slots = (
             blueprint.used.isdisjoint(id(each) for each in placed if each is not None)
             and program.unused_inputs.issuperset(range(len(call.arrays), len(whole.arrays)))

@@ -31,3 +31,6 @@ class RehearsalWorkspace:
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
         return RehearsalRecording(arrays, pinned, reached, hints, self._optimize)
+
+    def trim(self) -> None:
+        pass

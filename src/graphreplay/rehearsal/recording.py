@@ -126,7 +126,7 @@ class RehearsalRecording(Recording):
         return result
 
     def plan(self) -> Plan:
-        if self.device is None:
+        if self.is_idle():
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
         return Plan(
             len(self._tape), _Queue(), int, _copy, self._tape.play, self._tape.to_dot, [], self._tape, _gatherer

@@ -66,6 +66,10 @@ class CudaWorkspace:
         self._lanes: dict[int, CaptureLane] = {}
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
 
+    def trim(self) -> None:
+        for device in self._lanes:
+            quiet.when_quiet(device, torch.cuda.empty_cache)
+
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
         known = [hints.device] if hints is not None and hints.device is not None else []
         found = known or [array.device for array in (*arrays, *reached) if array.is_cuda]

@@ -333,7 +333,7 @@ class CudaRecording(Recording):
     def plan(self) -> Plan:
         executable, device, count = self._executable, self._lane.device, self._escapes.nodes
         assert executable is not None
-        if self.device is None and not count:
+        if self.is_idle() and not count:
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         executable.keep_alive.append(self._part)
         launch = executable.launch if count else lambda stream: None

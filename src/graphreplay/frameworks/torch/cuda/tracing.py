@@ -15,8 +15,6 @@ from graphreplay.passes.trace import Allocation, Unit
 
 # Memory that is reused at once would chain ops that are otherwise independent, so recent blocks are held back.
 HELD_BLOCKS, HELD_BYTES, LARGEST_HELD = 96, 24 << 20, 6 << 20
-# A weight's gradient has the whole backward pass to finish in, and cuDNN's scratch for it is large.
-BACKWARD_HELD_BYTES, BACKWARD_LARGEST_HELD = 48 << 20, 24 << 20
 _LABEL = "graphreplay unit "
 
 
@@ -30,7 +28,6 @@ class Trace:
         self.fault: str | None = None  # why the trace cannot be relied on
         self.can_trap = False
         self._held: dict[int, Any] = {}  # oldest first
-        self._limits = HELD_BYTES, LARGEST_HELD
         self._held_bytes = 0
         self._results: set[Span] = set()
         self._freed_before = 0
@@ -69,7 +66,6 @@ class Trace:
             self.can_trap |= step.op.can_trap
         given = set(map(private.storage_id, step.tensors))
         if private.is_in_backward():
-            self._limits = BACKWARD_HELD_BYTES, BACKWARD_LARGEST_HELD
             # Saved tensors are freed as soon as they are read.
             for storage in (each.untyped_storage() for each in step.tensors):
                 if storage_span(storage) in self._results:
@@ -78,7 +74,7 @@ class Trace:
             if tensor.is_cuda and tensor.numel() and private.storage_id(tensor) not in given:
                 self._results.add(storage_span(tensor.untyped_storage()))
                 self._hold(tensor.untyped_storage())
-        if 0 < scratch <= self._limits[1]:
+        if 0 < scratch <= LARGEST_HELD:
             # Most likely takes the block that the op has just given back.
             private.label_allocations("")
             self._hold(
@@ -87,12 +83,12 @@ class Trace:
         self.label_next_unit()
 
     def _hold(self, storage: Any) -> None:
-        (most_bytes, largest), held = self._limits, self._held
-        if storage.nbytes() <= largest:
+        held = self._held
+        if storage.nbytes() <= LARGEST_HELD:
             if held.pop(private.raw_storage_id(storage), None) is None:
                 self._held_bytes += storage.nbytes()
             held[private.raw_storage_id(storage)] = storage
-            while len(held) > HELD_BLOCKS or self._held_bytes > most_bytes:
+            while len(held) > HELD_BLOCKS or self._held_bytes > HELD_BYTES:
                 self._held_bytes -= held.pop(next(iter(held))).nbytes()
 
     def _read_history(self) -> None:

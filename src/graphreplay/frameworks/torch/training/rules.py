@@ -46,7 +46,7 @@ class AutogradRules:
         self.saving = Saving()
         self._first_node = private.next_node_number()
         self._spent_nodes: set[Any] = set()
-        self._has_hooks = self._has_saving_hooks = self._is_backward = self.runs_backward = False
+        self._has_hooks = self._has_saving_hooks = self.is_backward = self.runs_backward = False
         self._tracked: list[int] = []
         self._views: dict[int, int] = {}  # the position of each one's base
         self.retained: Retained | None = None
@@ -67,9 +67,9 @@ class AutogradRules:
         """Returns the accumulators that the pass will reach. No request stands for that of a Retained."""
         self.runs_backward = True
         if request is None:
-            self._is_backward = True
+            self.is_backward = True
             return set()
-        if self._is_backward or self.saving.outer_hooks:
+        if self.is_backward or self.saving.outer_hooks:
             _refuse("it runs a backward pass inside another, or inside a checkpoint", _WHOLE_STEP)
         if request.accumulates and not self._hints.accumulates:
             self._hints.accumulates, self._hints.keeps_history = True, False
@@ -166,6 +166,11 @@ class AutogradRules:
     def _with_bases(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Results that are views of one tensor are made from it on each replay, so that a write to one reaches all."""
         extended, sharers = list(outputs), Counter(map(private.storage_id, outputs))
+        results = {edge_of(outputs[position]): outputs[position] for position in self._tracked}
+        # Unless something is made from one of those views, whose gradient would then pass it by.
+        for edge in {edge for node in history_of(results).nodes for edge in node.next_functions} & results.keys():
+            if private.is_view(results[edge]):
+                del sharers[private.storage_id(results[edge])]
         for position in list(self._tracked):
             view, storage = outputs[position], private.storage_id(outputs[position])
             base = private.base_of(view)
