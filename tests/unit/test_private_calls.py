@@ -160,6 +160,7 @@ def test_streams_and_devices():
 
 @pytest.mark.gpu
 def test_the_allocators_history_and_pools():
+    torch.cuda.init()
     pool, freed = torch.cuda.graph_pool_handle(), private.bytes_freed(0)
     with private.allocator_history():
         private.label_allocations("mine")
