@@ -1,4 +1,4 @@
-"""Embed sentences with a pretrained model, graphed, and check the embeddings against eager.
+"""Embed batches of any size and length with a pretrained model, graphed, and check the embeddings against eager.
 
     python examples/embed.py [hub name or folder]
 
@@ -6,6 +6,7 @@ Needs `transformers`. Runs in fp16 on a GPU; without one it rehearses on the CPU
 """
 
 import argparse
+import itertools
 import sys
 
 import torch
@@ -14,8 +15,9 @@ from transformers import AutoModel, AutoTokenizer
 import graphreplay as gr
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE = 3
-PADDED_LENGTH = 32
+BATCH_SIZES = (1, 3, 2, 5, 7)
+LONGEST = 64
+BUCKETS = gr.Buckets({"batch": (2, 8), "seq": (16, LONGEST)}, {"batch": "batch seq"}, "batch ...")
 TOLERANCES = {torch.float16: 5e-3, torch.float32: 1e-5}
 SENTENCES = [
     "The cat fell asleep on the warm windowsill.",
@@ -44,10 +46,10 @@ def load(name, device="cpu", dtype=torch.float32):
 
 
 def tokenize_in_batches(tokenizer, device):
-    # Padding to one length gives every batch the same signature, so one graph serves them all.
-    options = {"padding": "max_length", "max_length": PADDED_LENGTH, "truncation": True, "return_tensors": "pt"}
-    starts = range(0, len(SENTENCES), BATCH_SIZE)
-    return [tokenizer(SENTENCES[start : start + BATCH_SIZE], **options).to(device) for start in starts]
+    """Each batch is as long as its longest sentence. The buckets' zeros are masked out like the tokenizer's."""
+    options = {"padding": True, "max_length": LONGEST, "truncation": True, "return_tensors": "pt"}
+    bounds = itertools.pairwise(itertools.accumulate(BATCH_SIZES, initial=0))
+    return [tokenizer(SENTENCES[start:end], **options).to(device) for start, end in bounds]
 
 
 def print_closest_pairs(embeddings):
@@ -69,10 +71,11 @@ def main(model_name):
         mean = (tokens * mask).sum(dim=1) / mask.sum(dim=1)
         return torch.nn.functional.normalize(mean, dim=-1)
 
-    fast_embed = gr.graphed(embed, backend=backend)
+    fast_embed = gr.graphed(embed, backend=backend, buckets=BUCKETS)
 
     batches = tokenize_in_batches(tokenizer, device)
     with torch.no_grad():
+        gr.precapture(fast_embed, [(batches[0],)])
         embeddings = torch.cat([fast_embed(batch) for batch in batches])
         expected = torch.cat([embed(batch) for batch in batches])
 
@@ -82,9 +85,8 @@ def main(model_name):
     print(f"\n{report}\n\nLargest difference from eager: {difference:.1e}")
     if not difference <= TOLERANCES[dtype]:
         sys.exit("FAILED: the embeddings differ from eager's.")
-    # The first replay runs on the batch that was captured, so only later ones show that new inputs get through.
-    if report.replays < 2:
-        sys.exit("FAILED: the graph did not replay on new batches; the report says why.")
+    if report.replays < len(batches):
+        sys.exit("FAILED: some batches did not replay; the report says why.")
 
 
 if __name__ == "__main__":

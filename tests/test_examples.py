@@ -33,7 +33,7 @@ def test_embed_replays_and_matches_eager(run_embed, capsys):
 
 def test_embed_fails_when_nothing_replays(run_embed, monkeypatch):
     graphed = gr.graphed
-    monkeypatch.setattr(gr, "graphed", lambda function, backend: graphed(function, backend="off"))
+    monkeypatch.setattr(gr, "graphed", lambda function, **options: graphed(function, backend="off"))
     with pytest.raises(SystemExit, match="did not replay"):
         run_embed()
 
@@ -41,10 +41,10 @@ def test_embed_fails_when_nothing_replays(run_embed, monkeypatch):
 def test_embed_fails_when_results_are_wrong(run_embed, monkeypatch):
     graphed = gr.graphed
 
-    def graph_with_shuffled_rows(function, backend):
-        return graphed(lambda batch: function(batch).roll(1, 0), backend=backend)
+    def graph_with_shuffled_columns(function, **options):
+        return graphed(lambda batch: function(batch).roll(1, 1), **options)
 
-    monkeypatch.setattr(gr, "graphed", graph_with_shuffled_rows)
+    monkeypatch.setattr(gr, "graphed", graph_with_shuffled_columns)
     with pytest.raises(SystemExit, match="differ from eager"):
         run_embed()
 

@@ -5,6 +5,8 @@ from graphreplay.function.capturable import capturable
 from graphreplay.function.check import check
 from graphreplay.function.phases import phase
 from graphreplay.function.report import Report
+from graphreplay.function.serving.ahead import precapture
+from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.wrapper import graphed, release, report
 from graphreplay.graph.manual import Graph, capture, is_supported
 from graphreplay.graph.nesting import current_capture
@@ -13,6 +15,7 @@ from graphreplay.graph.static import StaticGraph
 from graphreplay.graph.updating import UpdatingGraph
 
 __all__ = [
+    "Buckets",
     "CaptureError",
     "FallbackWarning",
     "Graph",
@@ -30,6 +33,7 @@ __all__ = [
     "graphed",
     "is_supported",
     "phase",
+    "precapture",
     "release",
     "report",
 ]

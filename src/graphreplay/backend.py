@@ -1,9 +1,10 @@
 """What the decorator asks of a backend. Arrays are opaque to the decorator."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Reason
 
 T = TypeVar("T")
@@ -73,8 +74,8 @@ class Tracer(Protocol):
 class Trial(Tracer, Protocol):
     """Traces a plain call so that its device effects can be listed and undone."""
 
-    def written(self) -> list[Any]:
-        """The arrays, older than the call, that it wrote."""
+    def written(self) -> dict[str, Any]:
+        """The memory, older than the call, that it wrote, by names that hold for other calls too."""
 
     def untouched(self, arrays: Sequence[Any]) -> list[Any]: ...
 
@@ -107,12 +108,19 @@ class Program(Protocol):
     kernel_seconds: float | None
     unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
     unused_inputs: set[int]
+    is_pure: bool  # a run leaves nothing but its results
+    draws: bool
+    rounds_coarsely: bool  # its kernels may keep fewer bits than their dtype has
+    needs_warm_up: bool  # as code does that compiles or tunes itself for each shape
     backward: Backward | None
 
     def to_dot(self) -> str: ...
 
-    def copied_bytes(self, arrays: Sequence[Any]) -> int:
-        """About how much a run on these inputs copies that a plain call would not."""
+    def copy_seconds(self, arrays: Sequence[Any]) -> float:
+        """At most about how long a run on these inputs spends on copies that a plain call would not make."""
+
+    def holdings(self) -> dict[int, int]:
+        """The bytes that it keeps, by keys that other programs share if they share that memory."""
 
     @property
     def accepts(self) -> Callable[[Sequence[Any]], bool]:
@@ -214,6 +222,16 @@ class Arrays(Protocol):
 
     def copy(self, array: Any) -> Any: ...
 
+    def write(self, array: Any, values: Any) -> None: ...
+
+    def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
+        """A copy that is padded or cut at the end of these axes."""
+
+    def cut(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
+
+    def scaled_difference(self, got: Any, want: Any, coarse: bool) -> str | None:
+        """With a tolerance that follows the dtype, and the size of the wanted values."""
+
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
 
 
@@ -243,9 +261,10 @@ class Backend(Protocol):
 
     def tracer(self) -> Tracer: ...
 
-    def trial(self) -> Trial: ...
+    def trial(self, stop: bool) -> Trial:
+        """With `stop`, what could not be undone raises Refusal before it happens."""
 
-    def workspace(self, optimize: bool) -> Workspace: ...
+    def workspace(self, optimize: bool, pool: Pool | None) -> Workspace: ...
 
     def synchronize(self) -> None:
         """Wait for the work queued on the current stream."""

@@ -41,6 +41,8 @@ FIXES = {
     "result": "Return and store tensors, plain values, containers and plain Python objects.",
     "changing_state": "Keep a changing number in a device tensor updated in place; count and log outside the function.",
     "changing_signature": "Pad shapes to a few sizes, pass changing numbers and arrays as tensors, and reuse objects.",
+    "padding": "Mask the padding out inside the function, choose a neutral fill, or do not pad that dimension.",
+    "beyond_buckets": "Add a larger bucket if such calls are common.",
     "too_many_graphs": "Raise max_graphs, or pad shapes to fewer sizes.",
     "limit": "Give the function only the objects that it needs.",
     "profiler": "Let the function capture before the profiler starts.",

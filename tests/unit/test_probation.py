@@ -8,7 +8,9 @@ from graphreplay.function import probation
 
 
 def program(kernel_us, nodes, copied_bytes):
-    return SimpleNamespace(kernel_seconds=kernel_us * 1e-6, nodes=nodes, copied_bytes=lambda arrays: copied_bytes)
+    return SimpleNamespace(
+        kernel_seconds=kernel_us * 1e-6, nodes=nodes, copy_seconds=lambda arrays: copied_bytes / 1e11
+    )
 
 
 def test_only_large_copies_or_slow_guards_raise_suspicion():

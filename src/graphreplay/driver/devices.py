@@ -66,3 +66,15 @@ def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], 
             launch(stream)
 
     return launch_with_context
+
+
+@functools.cache
+def memory_bandwidth(device: int) -> float:
+    """The peak, in bytes per second. 0 if the driver does not say."""
+    attributes = bindings().CUdevice_attribute
+    wanted = attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
+    try:
+        kilohertz, bits = (call("cuDeviceGetAttribute", each, device) for each in wanted)
+    except DriverError:
+        return 0.0
+    return float(2 * 1000 * kilohertz * bits / 8)

@@ -1,7 +1,7 @@
 """Adapters. Each is imported only once the user has imported its framework."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.errors import InputError
@@ -41,3 +41,17 @@ def make_capturable(optimizer: Any) -> None:
     from graphreplay.frameworks.torch.training import optimizers
 
     optimizers.capturable(optimizer)
+
+
+def is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> dict[str, Any]:
+    """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
+    if sys.modules.get("torch") is None:
+        return numbers
+    from graphreplay.frameworks.torch import resizing
+
+    return resizing.as_tensors(numbers, others, backend)

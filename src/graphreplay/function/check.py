@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphreplay.backend import Backend
@@ -10,15 +10,10 @@ from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
 from graphreplay.function.effects import Changes
 from graphreplay.function.options import Options
+from graphreplay.function.outcome import Example, PlainCall, as_call, difference
 from graphreplay.function.report import Report
-from graphreplay.function.shapes import shape_of
-from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Call, Roles
-from graphreplay.function.state.observer import Observer
-from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import Contents, same, spell
+from graphreplay.function.signature import Call, Roles
 from graphreplay.function.wrapper import engine_of, wrap
-
-Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Beyond warm-up: one call for the state to settle, the capture, and a replay.
 _EXTRA_ROUNDS = 3
@@ -37,7 +32,7 @@ def check(
     are compared. Each plain call is undone, so only the graphed calls take effect. A function that is not yet
     graphed is tried on the GPU if it uses one, and otherwise on the rehearsal backend.
     """
-    calls = [_as_call(example) for example in examples]
+    calls = [as_call(example) for example in examples]
     if not calls:
         raise InputError("examples must hold at least one tuple of arguments or dict of keywords.")
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
@@ -54,20 +49,12 @@ def check(
     assert engine is not None
     for _ in range(engine.options.warmup + _EXTRA_ROUNDS):
         for number, call in enumerate(calls):
-            difference = _compare(wrapper, _copied(call, backend), backend, rtol, atol)
-            if difference is not None:
+            found = _compare(wrapper, _copied(call, backend), backend, rtol, atol)
+            if found is not None:
                 raise MismatchError(
-                    f"On example {number}, graphed and plain calls differ in {difference}\n{engine.report()}"
+                    f"On example {number}, graphed and plain calls differ in {found}\n{engine.report()}"
                 )
     return engine.report()
-
-
-def _as_call(example: Any) -> Example:
-    if isinstance(example, tuple):
-        return example, {}
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    raise InputError(f"An example must be a tuple of arguments or a dict of keywords, not a {type(example).__name__}.")
 
 
 def _wrap(function: Callable[..., Any], options: Options, example: Example) -> tuple[Any, Backend]:
@@ -80,8 +67,10 @@ def _wrap(function: Callable[..., Any], options: Options, example: Example) -> t
 
 
 def _uses_device(function: Callable[..., Any], example: Example, backend: Backend) -> bool:
-    plain = _PlainCall(function, example, backend)
-    plain.undo()
+    plain = PlainCall(function, example, backend)
+    plain.run(function)
+    if plain.can_be_undone:
+        plain.undo()
     return plain.trial.idleness(plain.walk.reached_arrays) is None
 
 
@@ -94,73 +83,24 @@ def _copied(example: Example, backend: Backend) -> Example:
     return copy.deepcopy(example, memo)
 
 
-class _PlainCall:
-    def __init__(self, function: Callable[..., Any], example: Example, backend: Backend) -> None:
-        self.walk = Walk(backend.arrays, (), trust_extensions=True)
-        self.walk.add(function, "self")
-        self.walk.add(example[0], "args")
-        self.walk.add(example[1], "kwargs")
-        self.trial = backend.trial()
-        observer = Observer(self.walk, self.trial, backend.arrays, stop=False)
-        self.result = observer.run(function, *example)
-        self.untouched = self.trial.untouched(self.walk.reached_arrays)
-        self.changes = Changes(self.walk, observer.other_threads)
-        self.can_be_undone = not (observer.refusal or self.trial.refusal or self.changes.refusal())
-
-    def undo(self) -> None:
-        if self.can_be_undone:
-            self.changes.undo()
-            self.trial.undo()
-
-
 def _compare(wrapper: Any, example: Example, backend: Backend, rtol: float | None, atol: float | None) -> str | None:
     # A wrapper that is called while it is being observed only calls what it wraps.
     engine = engine_of(wrapper)
     assert engine is not None
     plain_calls = engine.journal.eager_calls
-    plain = _PlainCall(wrapper, example, backend)
+    plain = PlainCall(wrapper, example, backend)
+    plain.run(wrapper)
     engine.journal.eager_calls = plain_calls
-    roles = Roles(backend.arrays)
-
-    def outcome(result: Any, changes: Changes) -> dict[str, Any]:
-        values = {"the result": result, "args": example[0], "kwargs": example[1]}
-        values.update((spell(change.path), change.new) for change in changes.own if isinstance(change.watch, Contents))
-        values.update((f"tensor {n} that it writes in place", each) for n, each in enumerate(plain.trial.written()))
-        seen = plain.walk.glimpsed - arguments.positions.keys()
-        return dict(leaf for path, value in values.items() for leaf in _leaves(value, path, roles, seen))
-
-    arguments = Call(roles)
-    arguments.add([example])
-    want, replays = outcome(plain.result, plain.changes), engine.journal.replays
-    plain.undo()
+    want, replays = plain.outcome(plain.result, plain.changes), engine.journal.replays
+    if plain.can_be_undone:
+        plain.undo()
     untouched = [(array, backend.arrays.write_count(array)) for array in plain.untouched]
     result = wrapper(*example[0], **example[1])
-    got = outcome(result, Changes(plain.walk, other_threads=False))
+    got = plain.outcome(result, Changes(plain.walk, other_threads=False))
     if any(backend.arrays.write_count(array) != count for array, count in untouched):
         got["a tensor written in place"] = None
     if not plain.can_be_undone and engine.journal.replays == replays:
         return None
-    for path in want | got:
-        if path not in want or path not in got:
-            return f"{path}, which only the {'plain' if path in want else 'graphed'} call has."
-        if roles[type(want[path])] is ARRAY and roles[type(got[path])] is ARRAY:
-            if difference := backend.arrays.difference(got[path], want[path], rtol, atol):
-                return f"{path}: {difference}"
-        elif not same(got[path], want[path]):
-            return f"{path}: {got[path]!r} against {want[path]!r}."
-    return None
-
-
-def _leaves(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    role, shape = roles[type(value)], shape_of(type(value))
-    if role is ARRAY:
-        yield path, roles.arrays.copy(value)
-    elif role is CONSTANT or role is NUMBER:
-        yield path, value
-    else:
-        yield path, type(value)
-        if shape is not None and not (shape.mutable and id(value) in seen):
-            seen.add(id(value))
-            layout, children = shape.split(value)
-            for label, child in zip(layout.labels(), children, strict=True):
-                yield from _leaves(child, path + label, roles, seen)
+    return difference(
+        got, want, Roles(backend.arrays), lambda *pair: backend.arrays.difference(pair[0], pair[1], rtol, atol)
+    )

@@ -60,11 +60,11 @@ class Changes:
             return blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
         return None
 
-    def undo(self) -> None:
+    def undo(self, keep_caches: bool = False) -> None:
         for change in reversed(self.own):
             change.watch.undo(change)
         # An array that was cached during a capture holds no values.
-        for memo in self._with_arrays:
+        for memo in () if keep_caches else self._with_arrays:
             memo.clear()
 
 

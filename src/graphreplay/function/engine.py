@@ -14,7 +14,7 @@ from graphreplay.function.checkpoints import Checkpoints
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
-from graphreplay.function.lesson import Lesson
+from graphreplay.function.lesson import Detour, Lesson
 from graphreplay.function.options import Options, hashable_key
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.policy import Assignment, Policy
@@ -38,16 +38,16 @@ class Engine:
         self._may_be_in_checkpoint: Callable[[], object] = bool
         self.function, self.options, self.journal = function, options, journal
         self._key = options.key
-        self._backend_name = options.chosen_backend()
+        self.backend_name = options.chosen_backend()
         self._backend: Backend | None = None
-        self._roles: Roles
+        self.roles: Roles
         self._workspace: Workspace
         self._absence: tuple[tuple[str, str], Reason] | None = None
         self._gate = Gate()
         self._lock = self._gate.lock
-        self._may_be_absent = self._backend_name in ("auto", "off")
+        self._may_be_absent = self.backend_name in ("auto", "off")
         expected = ("raises", "off", "unsupported", "no_gpu_work") if self._may_be_absent else ("raises",)
-        self._plain = PlainCalls(function, journal, expected)
+        self.plain = PlainCalls(function, journal, expected)
         self.release()
 
     def release(self) -> None:
@@ -55,7 +55,7 @@ class Engine:
             self.table = Table(self.options.max_graphs)
             self._policy = Policy(self.options, self.table, self.journal)
             self.shortcut: Entry | None = None
-            self._plain.fallbacks = self._plain.skips = 0
+            self.plain.fallbacks = self.plain.skips = 0
 
     def report(self) -> Report:
         journal = self.journal
@@ -69,13 +69,20 @@ class Engine:
                 journal.eager_calls,
                 list(journal.reasons.values()),
                 list(map(_summary_of, graphs)),
+                sum(self._holdings().values()),
             )
+
+    def _holdings(self) -> dict[int, int]:
+        held: dict[int, int] = {}
+        for _, graph in self.table.graphs():
+            held |= graph.program.holdings() | (graph.backward_engine._holdings() if graph.backward_engine else {})
+        return held
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_checkpoint: bool = False) -> Any:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
-        plain, phase = self._plain, phases.current().name
+        plain, phase = self.plain, phases.current().name
         if (self.journal.captures or plain.skips <= 0) and self._may_be_in_checkpoint() and not in_checkpoint:
             return self._call_in_checkpoint(args, kwargs)
         if phase == "off":
@@ -88,20 +95,16 @@ class Engine:
             return self.call(args, kwargs) if self._connect() else self._run_without_backend(args, kwargs)
         if this_thread.observer or backend.is_capturing():
             return self._join(args, kwargs)
-        call, values = Call(self._roles), (*args, *kwargs.values()) if kwargs else args
+        call, values = Call(self.roles), (*args, *kwargs.values()) if kwargs else args
         try:
             call.add(values)
         except Refusal as refusal:
             if phase == "replay":
                 raise self._no_graph_error(f"{refusal.reason.message}. {refusal.reason.fix}") from None
             return plain.fall_back(args, kwargs, refusal.reason)
-        user_key = self._key and hashable_key(self._key(*args, **kwargs), "return something")
-        key = tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current().key
+        key = self._key_of(call, args, kwargs, backend)
         with self._lock:
-            if self._gate.student:
-                self._gate.wait()
-            history = self.table.histories.get(key)
-            graph, bound = history.fitting_graph(call) if history else (None, None)
+            history, graph, bound = self._find(key, call)
             if graph is None or bound is None or history is None:
                 step = self._decide(phase, key, call, args, kwargs)
             elif phase == "warmup":
@@ -113,7 +116,7 @@ class Engine:
                     if graph.slots and graph.drops_its_slots:
                         # The gradients of the warm-up are gone by now, and those of a replay do not fit in their place.
                         self._workspace.trim()
-                    graph.shortcut = shortcut_for(graph, self._roles, values, key[1], backend, self._gate, self.journal)
+                    graph.shortcut = shortcut_for(graph, self.roles, values, key[1], backend, self._gate, self.journal)
                 self.shortcut = None if graph.shortcut is MISS else graph.shortcut
                 return self._replay(history, graph, bound)
             self.shortcut = None
@@ -122,17 +125,64 @@ class Engine:
         plain.fallbacks = 0
         return plain.run(args, kwargs) if step is None else step.run()
 
+    def _key_of(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> tuple[Any, ...]:
+        user_key = self._key and hashable_key(self._key(*args, **kwargs), "return something")
+        return tuple(call.tokens), tuple(kwargs), backend.ambient(), user_key, phases.current().key
+
+    def _find(self, key: Any, call: Call) -> tuple[History | None, Replay | None, Call | None]:
+        if self._gate.student:
+            self._gate.wait()
+        history = self.table.histories.get(key)
+        graph, bound = history.fitting_graph(call) if history else (None, None)
+        return history, graph, bound
+
+    def free_backend(self) -> Backend | None:
+        """The backend, unless calls must now go as they are: off, or inside a capture or a checkpoint."""
+        backend = self._backend or self._connect()
+        if backend is None or phases.current().name == "off" or this_thread.observer:
+            return None
+        return None if backend.is_capturing() or self._may_be_in_checkpoint() else backend
+
+    def call_instead(self, args: tuple[Any, ...], kwargs: dict[str, Any], detour: Detour) -> Any:
+        """Graph this call without letting it take effect, other than through the detour."""
+        assert self._backend is not None
+        call, phase = Call(self.roles), phases.current().name
+        step: Reason | Lesson | None = None
+        try:
+            call.add((*args, *kwargs.values()))
+        except Refusal as refusal:
+            step = refusal.reason
+        else:
+            key = self._key_of(call, args, kwargs, self._backend)
+            with self._lock:
+                history, graph, bound = self._find(key, call)
+                if graph is None or bound is None or history is None:
+                    step = self._decide(phase, key, call, args, kwargs, detour)
+                elif phase != "warmup":
+                    return self._use(history, graph, bound, detour)
+                self.shortcut = None
+        if isinstance(step, Reason):
+            self.plain.tell(step)
+        return step.run() if isinstance(step, Lesson) else detour.plainly()
+
+    def _use(self, history: History, graph: Replay, call: Call, detour: Detour | None) -> Any:
+        replay = functools.partial(self._replay, history, graph, call)
+        if detour is None:
+            return replay()
+        graph.tally.last_used = self.journal.replays
+        return detour.use(graph, replay, functools.partial(graph.run, call))
+
     def _call_in_checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._backend is not None
         graphed, checkpoint = functools.partial(self.call, args, kwargs, True), self._backend.checkpoint()
         if checkpoint is None:
             return graphed()
         values = (*args, *kwargs.values())
-        tokens = tokens_of(values, self._roles)
+        tokens = tokens_of(values, self.roles)
         if checkpoint.recomputation is None:
             return self._checkpoints.first_call(checkpoint, tokens, graphed)
         if (graph := self._checkpoints.graph_to_repeat(checkpoint, tokens)) is not None:
-            call = Call(self._roles)
+            call = Call(self.roles)
             call.add(values)
             # It recomputes what the first call did, whatever has changed since.
             if (bound := graph.bind_unguarded(call)) is not None:
@@ -140,7 +190,7 @@ class Engine:
                     self.journal.replays += 1
                     graph.tally.replays += 1
                     return graph.run(bound)
-        return self._plain.run(args, kwargs)
+        return self.plain.run(args, kwargs)
 
     def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._key is not None and this_thread.observer:
@@ -151,10 +201,13 @@ class Engine:
     def _connect(self) -> Backend | None:
         with self._lock:
             if self._backend is None:
-                found = find_backend(self._backend_name)
+                found = find_backend(self.backend_name)
                 if not isinstance(found, tuple):
                     watches.constant_types.update(found.arrays.constant_types)
-                    self._roles, self._workspace = Roles(found.arrays), found.workspace(self.options.optimize)
+                    self.roles, self._workspace = (
+                        Roles(found.arrays),
+                        found.workspace(self.options.optimize, self.options.pool),
+                    )
                     found.arrays.keep_uncompiled(Engine.call.__code__)
                     self._may_be_in_checkpoint = found.may_be_in_checkpoint
                     self._backend = found
@@ -166,8 +219,8 @@ class Engine:
         assert self._absence is not None
         reason = self._absence[1]
         if not self._may_be_absent or self.journal.eager_calls:
-            return self._plain.fall_back(args, kwargs, reason)
-        result = self._plain.run(args, kwargs)
+            return self.plain.fall_back(args, kwargs, reason)
+        result = self.plain.run(args, kwargs)
         # This very call may have been the first to use the GPU.
         if self._connect() is None:
             self.journal.note(self._absence[1])
@@ -177,7 +230,7 @@ class Engine:
         journal = self.journal
         graph.tally.last_used = journal.replays = journal.replays + 1
         graph.tally.replays += 1
-        history.latest, self._plain.fallbacks = graph, 0
+        history.latest, self.plain.fallbacks = graph, 0
         self._checkpoints.note(graph)
         return graph.run(call)
 
@@ -194,7 +247,13 @@ class Engine:
         return result
 
     def _decide(
-        self, phase: str | None, key: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        phase: str | None,
+        key: Any,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        detour: Detour | None = None,
     ) -> Reason | Lesson | None:
         backend, busy = self._backend, self._gate.student is not None
         assert backend is not None
@@ -207,19 +266,20 @@ class Engine:
         if not isinstance(decision, Assignment):
             return decision
         study = Study(self.function, args, kwargs, call, decision.history, backend, self.options, self._heritage)
-        adopt = functools.partial(self._adopt, key, study, decision.sighting is not None) if decision.captures else None
+        settled = decision.sighting is not None
+        adopt = functools.partial(self._adopt, key, study, settled, detour) if decision.captures else None
         self._gate.close()
-        return Lesson(study, decision.sighting, self._workspace, self._plain, self.journal, self._gate, adopt)
+        return Lesson(study, decision.sighting, self._workspace, self.plain, self.journal, self._gate, adopt, detour)
 
     def _no_graph_error(self, cause: str) -> CaptureError:
         return CaptureError(f"No graph of {self.journal.name}() fits this call: {cause}")
 
-    def _adopt(self, key: Any, study: Study, settled: bool, graph: Replay, call: Call) -> Any:
+    def _adopt(self, key: Any, study: Study, settled: bool, detour: Detour | None, graph: Replay, call: Call) -> Any:
         journal, history = self.journal, study.history
         graph.facts, graph.shortcut = self._facts(key), MISS
         others = [other.facts for _, other in self.table.graphs()]
         graph.cause = history.cause if history.replays else nearest_difference(graph.facts, others)
-        self.table.make_room(history, self._roles)
+        self.table.make_room(history, self.roles)
         graph.number = journal.captures = journal.captures + 1
         history.graphs = [graph, *history.graphs]
         if settled:
@@ -236,14 +296,14 @@ class Engine:
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
         if self.options.dot_path is not None:
             journal.write(self.options.dot_path, graph.program.to_dot())
-        return self._replay(history, graph, call)
+        return self._use(history, graph, call, detour)
 
     def _graph_backward(self, history: History, graph: Replay, backward: Backward) -> None:
         assert self._backend is not None
-        journal = graph.backward_journal = self.journal.for_backward(blame("gradients", "", "", graph.codes))
+        journal = self.journal.for_backward(blame("gradients", "", "", graph.codes))
         # Warm-up was done by the plain calls' backward passes.
         options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
-        engine = Engine(backward.plain, options, journal, graph.heritage)
+        engine = graph.backward_engine = Engine(backward.plain, options, journal, graph.heritage)
         backward.fast = functools.partial(phases.call_outside, engine.call)
         if backward.runs_python:
             backward.fast = functools.partial(engine._call_as_backward, *map(weakref.ref, (self, history, graph)))
@@ -253,8 +313,8 @@ class Engine:
         try:
             return phases.call_outside(self.call, *args)
         finally:
-            if self._plain.told is not None and None not in (owners := (forward(), history(), graph())):
-                Engine._retire(*owners, self._plain.told)
+            if self.plain.told is not None and None not in (owners := (forward(), history(), graph())):
+                Engine._retire(*owners, self.plain.told)
 
     def _retire(self, history: History, graph: Replay, reason: Reason) -> None:
         with self._lock:
@@ -265,9 +325,11 @@ class Engine:
         """What it costs to find that this graph fits."""
         times = []
         for _ in range(5):
-            start, call = time.perf_counter(), Call(self._roles)
+            start, call = time.perf_counter(), Call(self.roles)
             call.add((*study.args, *study.kwargs.values()))
-            graph.bind(call)
+            # The shortcut does not look at gradients that a step only drops.
+            if graph.guards.hold() and not graph.drops_its_slots:
+                graph.bind_unguarded(call)
             times.append(time.perf_counter() - start)
         return min(times)
 
@@ -277,6 +339,6 @@ class Engine:
 
 
 def _summary_of(graph: Replay) -> GraphSummary:
-    program, backward_replays = graph.program, graph.backward_journal.replays if graph.backward_journal else 0
+    program, backward_replays = graph.program, graph.backward_engine.journal.replays if graph.backward_engine else 0
     facts, replays = summary(graph.facts), graph.tally.replays
     return GraphSummary(graph.number, facts, graph.cause, program.nodes, replays, program.passes, backward_replays)

@@ -1,9 +1,12 @@
 """Saying how one signature differs from another, and noticing when they never repeat."""
 
+import dataclasses
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from graphreplay.backend import Backend
+from graphreplay.function.serving.proposals import proposal
 from graphreplay.function.signature import (
     METHOD,
     NUMBER,
@@ -69,6 +72,7 @@ class Novelty:
         self._run = self._replays = 0
         self._previous: Any = None
         self._latest: Any = None
+        self._recent: deque[Any] = deque(maxlen=_CERTAIN_RUN)
         self._reason: Reason | None = None
         self.is_certain = False
 
@@ -81,6 +85,7 @@ class Novelty:
             self._replays = replays
             self.reset()
         self._run += 1
+        self._recent.append(key)
         self._previous, self._latest = self._latest, key
         if self._run < _SUSPICIOUS_RUN:
             return False
@@ -93,8 +98,12 @@ class Novelty:
     def reason(self, facts: Callable[[Any], Facts]) -> Reason:
         if self._reason is None:
             change = nearest_difference(facts(self._latest), [facts(self._previous)])
-            self._reason = reason_here("changing_signature", f"its signature keeps changing: {change}")
+            self._reason = self._advised("changing_signature", f"its signature keeps changing: {change}", facts)
         return self._reason
+
+    def _advised(self, kind: str, message: str, facts: Callable[[Any], Facts]) -> Reason:
+        reason = reason_here(kind, message)
+        return dataclasses.replace(reason, fix=proposal(list(map(facts, self._recent))) or reason.fix)
 
     def crowding(self, is_full: bool, facts: Callable[[Any], Facts], key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""
@@ -107,5 +116,5 @@ class Novelty:
                 if is_full
                 else ("changing_signature", "its signature keeps changing")
             )
-            self._reason = reason_here(kind, f"{problem}: {change}")
+            self._reason = self._advised(kind, f"{problem}: {change}", facts)
         return self._reason

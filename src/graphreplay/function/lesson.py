@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from graphreplay.backend import Workspace
 from graphreplay.function import phases
@@ -18,6 +18,16 @@ from graphreplay.reasons import Refusal, reason_here
 
 _TRIES_AMONG_THREADS = 3
 _UNSETTLED = "its state changes while it is being captured, or shares memory with an argument that it may write"
+
+
+class Detour(Protocol):
+    """Stands for the user's call while another one is graphed: its padded form, or an example."""
+
+    is_ahead: bool
+
+    def plainly(self) -> Any: ...
+
+    def use(self, graph: Replay, replay: Callable[[], Any], try_out: Callable[[], Any]) -> Any: ...
 
 
 @dataclass
@@ -34,6 +44,7 @@ class Lesson:
     journal: Journal
     gate: Gate
     adopt: Callable[[Replay, Call], Any] | None
+    detour: Detour | None
 
     def run(self) -> Any:
         try:
@@ -42,7 +53,14 @@ class Lesson:
             self.gate.open()
             self.study.close()
 
+    def _plainly(self) -> Any:
+        return self.plain.run(self.study.args, self.study.kwargs) if self.detour is None else self.detour.plainly()
+
     def _watch(self) -> Any:
+        if self.detour is not None:
+            self.study.watch_dry(may_raise=self.detour.is_ahead)
+            self.gate.open()
+            return self._plainly()
         self.journal.eager_calls += 1
         try:
             return self.study.watch()
@@ -78,9 +96,10 @@ class Lesson:
             if not self._may_pass(outcome):
                 if sighting is not None:
                     return self._refuse(sighting, outcome)
-                # There are no guards yet to say when this refusal applies.
-                self.plain.tell(outcome.reason)
-        if phases.current().name == "capture":
+                if self.detour is None:
+                    # There are no guards yet to say when this refusal applies.
+                    self.plain.tell(outcome.reason)
+        if phases.current().name == "capture" and not (self.detour and self.detour.is_ahead):
             self.plain.tell(history.trouble)
         log.debug("%s(): capture put off; %s.", self.journal.name, history.trouble.message)
         history.failures += 1
@@ -93,15 +112,15 @@ class Lesson:
         return failure.reason.kind == "capture_failed" and (self.sighting is None or disturbed)
 
     def _refuse(self, sighting: Sighting, failure: Failure) -> Any:
-        study, history = self.study, self.study.history
+        history = self.study.history
         self.gate.open()
         if failure.certain:
             history.refuse(sighting, failure.reason)
             self.plain.tell(failure.reason)
-            return self.plain.run(study.args, study.kwargs)
+            return self._plainly()
         # Only a plain call that returns shows that the capture was to blame.
         history.trouble = dataclasses.replace(failure.reason, kind="raises")
-        result = self.plain.run(study.args, study.kwargs)
+        result = self._plainly()
         history.refuse(sighting, failure.reason)
         self.plain.tell(failure.reason)
         return result

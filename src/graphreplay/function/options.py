@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphreplay.errors import InputError
+from graphreplay.function.serving.buckets import Buckets
+from graphreplay.graph.pool import Pool
 
 BACKENDS = ("auto", "cuda", "rehearsal", "off")
 
@@ -20,6 +22,9 @@ class Options:
     optimize: bool = True
     backend: str = "auto"
     dot_path: Path | None = None  # each new graph is written there
+    buckets: Buckets | None = None
+    dynamic: tuple[str, ...] = ()
+    pool: Pool | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -29,6 +34,12 @@ class Options:
             "key": (self.key is None or callable(self.key), "a function of the call's arguments, or None"),
             "outputs": (self.outputs in ("fresh", "borrowed"), "'fresh' or 'borrowed'"),
             "optimize": (type(self.optimize) is bool, "True or False"),
+            "buckets": (self.buckets is None or isinstance(self.buckets, Buckets), "a Buckets, or None"),
+            "dynamic": (
+                isinstance(self.dynamic, tuple | list) and all(isinstance(each, str) for each in self.dynamic),
+                "a tuple of the names of arguments",
+            ),
+            "pool": (self.pool is None or isinstance(self.pool, Pool), "a Pool, or None"),
             "backend": (self.backend in BACKENDS, f"one of {BACKENDS}"),
         }
         for name, (valid, expected) in rules.items():

@@ -8,8 +8,8 @@ from graphreplay.backend import Backend, Program
 
 # A graph loses if it is slower by more than both of these.
 _RATIO, _SECONDS = 1.2, 50e-6
-# For the estimate: few plain calls issue their kernels faster, and few devices copy slower.
-_SECONDS_PER_LAUNCH, _COPIED_BYTES_PER_SECOND = 3e-6, 100e9
+# For the estimate: few plain calls issue their kernels faster.
+_SECONDS_PER_LAUNCH = 3e-6
 _CALLS_OF_EACH = 4
 
 
@@ -19,7 +19,7 @@ def _loses(graphed: float, plain: float) -> bool:
 
 def could_lose(program: Program, arrays: Sequence[Any], guard_seconds: float) -> bool:
     """A graph can lose only through its copies and its guards. Most have too little of both, and are not timed."""
-    copy_seconds = program.copied_bytes(arrays) / _COPIED_BYTES_PER_SECOND
+    copy_seconds = program.copy_seconds(arrays)
     kernel_seconds = program.kernel_seconds or 0.0
     best_plain = max(kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
     return _loses(kernel_seconds + copy_seconds + guard_seconds, best_plain)

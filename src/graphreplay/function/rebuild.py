@@ -8,12 +8,12 @@ from graphreplay.function.shapes import Shape, shape_of
 from graphreplay.function.signature import (
     ARRAY,
     CONSTANT,
-    EXTENSION,
     MAX_DEPTH,
     MAX_LEAVES,
     NUMBER,
     Roles,
     hides_extensions,
+    is_hidden,
 )
 from graphreplay.reasons import refuse
 
@@ -42,8 +42,10 @@ def substitute(value: Any, roles: Roles, copies: dict[int, Any], in_mapping: boo
     if id(value) in copies:
         return copies[id(value)]
     shape = roles[type(value)]
+    if in_mapping and is_hidden(value, roles):
+        return Tripwire(value)
     if type(shape) is not Shape:
-        return Tripwire(value) if shape is EXTENSION and in_mapping else value
+        return value
     layout, children = shape.split(value)
     in_mapping = in_mapping or hides_extensions(shape)
     copy = shape.make(layout, [substitute(child, roles, copies, in_mapping) for child in children])

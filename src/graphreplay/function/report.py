@@ -39,6 +39,7 @@ class Report:
     eager_calls: int
     reasons: list[Reason]
     graphs: list[GraphSummary]
+    bytes_held: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -48,6 +49,8 @@ class Report:
             f"{self.name}() on {self.backend}: "
             f"{self.captures} captured, {self.replays} replayed, {self.eager_calls} run plainly"
         ]
+        if self.graphs:
+            lines[0] += f"; {self.bytes_held / 2**20:,.1f} MiB held"
         for graph in self.graphs:
             lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
             if graph.backward_replays:

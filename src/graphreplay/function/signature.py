@@ -103,13 +103,13 @@ class Call:
                 tokens.append((CONSTANT, cls, value))
             elif role is NUMBER:
                 tokens.append((NUMBER, cls, value if value and value == value else repr(value)))
+            elif in_mapping and is_hidden(value, roles):
+                tokens.append((HIDDEN, cls))
             elif type(role) is Shape:
                 self._add_container(value, role, in_mapping)
             elif role is METHOD:
                 self.states.append(value)
                 tokens.append((METHOD, cls, id(value.__self__), getattr(value, "__func__", value.__name__)))
-            elif role is EXTENSION and in_mapping:
-                tokens.append((HIDDEN, cls))
             else:
                 self._add_state(value)
         if len(tokens) > MAX_LEAVES:
@@ -146,6 +146,13 @@ def hides_extensions(shape: Shape) -> bool:
     They stay out of the signature, and a capture that touches one is refused.
     """
     return shape.is_mapping and not issubclass(shape.cls, dict)
+
+
+def is_hidden(value: Any, roles: Roles) -> bool:
+    """For a value inside such a mapping. A list of them is hidden whole, since its length is the batch's."""
+    if type(value) is list and value:
+        return all(roles[type(each)] is EXTENSION for each in value)
+    return roles[type(value)] is EXTENSION
 
 
 def owner_of(state: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Backend, Premature, Recording, Retry, Workspace
+from graphreplay.backend import Backend, Premature, Recording, Retry, Tracer, Workspace
 from graphreplay.function.effects import ArgumentContainers, Changes, Effects
 from graphreplay.function.history import History
 from graphreplay.function.options import Options
@@ -87,8 +87,7 @@ class Study:
     def watch(self) -> Any:
         """Run the call plainly, and leave a sighting of the state that it started in."""
         backend, history, walk = self._backend, self.history, self._walk()
-        at_entry = [(slot, tokens_of(slot.get(), self.call.roles)) for slot in self._slots]
-        tracer, ambient = backend.tracer(), backend.ambient()
+        at_entry, tracer, ambient = self._carried_tokens(), backend.tracer(), backend.ambient()
         observer = Observer(walk, tracer, backend.arrays, stop=False)
         history.budget.spend()
         try:
@@ -96,11 +95,51 @@ class Study:
         except Exception as error:
             history.trouble = self._failure(error, "raises", "it raises {}")
             raise
-        changes = Changes(walk, observer.other_threads)
+        self._sight(walk, tracer, Changes(walk, observer.other_threads), observer.refusal, ambient, at_entry)
+        return result
+
+    def watch_dry(self, may_raise: bool) -> None:
+        """The same, but the call is undone. It stops short of anything that could not be."""
+        backend, roles, walk = self._backend, self.call.roles, self._walk()
+        at_entry, trial, ambient = self._carried_tokens(), backend.trial(stop=True), backend.ambient()
+        observer, values = Observer(walk, trial, backend.arrays, stop=True), [slot.get() for slot in self._slots]
+        self.history.budget.spend()
+        # Containers that are also state are undone with it.
+        copies = {id(value): value for value in self.call.objects if id(value) in walk.reached}
+        args, kwargs, placed = (substitute(each, roles, copies) for each in (self.args, self.kwargs, values))
+        refusal, is_raising = None, False
+        try:
+            _assign(self._slots, placed)
+            observer.run(self._function, args, kwargs)
+        except Refusal as stopped:
+            refusal = stopped.reason
+        except BaseException as error:
+            if may_raise or not isinstance(error, Exception):
+                is_raising = True
+                raise
+            refusal = self._failure(error, "padding", "with padding it raises {}")
+        finally:
+            changes = Changes(walk, observer.other_threads)
+            try:
+                if not is_raising:
+                    self._sight(walk, trial, changes, refusal, ambient, at_entry)
+            finally:
+                changes.undo(keep_caches=True)
+                _assign(self._slots, values)
+                trial.undo()
+                backend.restore_ambient(ambient)
+
+    def _carried_tokens(self) -> list[Any]:
+        return [(slot, tokens_of(slot.get(), self.call.roles)) for slot in self._slots]
+
+    def _sight(
+        self, walk: Walk, tracer: Tracer, changes: Changes, refusal: Reason | None, ambient: Any, at_entry: list[Any]
+    ) -> None:
+        history = self.history
         refusal = (
             self._placed(tracer.idleness([*self.call.arrays, *walk.reached_arrays]), walk)
             or tracer.refusal
-            or observer.refusal
+            or refusal
             or changes.refusal()
             or self._ambient_refusal(ambient, walk)
         )
@@ -114,7 +153,6 @@ class Study:
         # What a call does while it fills a cache, the next one will not do.
         if refusal is None or not changes.filled_a_cache:
             history.add_sighting(sighting)
-        return result
 
     def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
         """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""

@@ -8,7 +8,6 @@ from graphreplay.backend import Program
 from graphreplay.function.effects import Effects
 from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
-from graphreplay.function.report import Journal
 from graphreplay.function.signature import Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.places import Place, reference
@@ -137,7 +136,10 @@ class Replay(Variant):
         self.probation: Probation | None = None
         self.shortcut: Any = None
         self.heritage: Heritage | None = None
-        self.backward_journal: Journal | None = None
+        self.backward_engine: Any = None
+        self.is_pure = program.is_pure and not effects
+        # By the dimensions that were padded: why that changes the call, or how much was seen not to.
+        self.paddings: dict[frozenset[str], Reason | dict[str, int]] = {}
         self.facts: dict[str, str] = {}
         self.cause = ""
 

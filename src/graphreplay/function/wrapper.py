@@ -14,9 +14,12 @@ from graphreplay.errors import InputError
 from graphreplay.function.engine import Engine
 from graphreplay.function.options import Options
 from graphreplay.function.report import Journal, Report
+from graphreplay.function.serving.buckets import Buckets
+from graphreplay.function.serving.frontend import Frontend
 from graphreplay.function.shapes import own_dict
 from graphreplay.function.shortcut import Entry
 from graphreplay.function.state.walk import Transparent
+from graphreplay.graph.pool import Pool
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,21 +29,23 @@ _NOT_GIVEN: Any = object()
 class Graphed(Transparent):
     """Stands in for a callable. Attributes are the original's, so the controls are functions."""
 
-    __slots__ = ("__dict__", "__weakref__", "_engine", "_slotted")
+    __slots__ = ("__dict__", "__weakref__", "_engine", "_entry", "_slotted")
     _engine: Engine
+    _entry: Entry
     _slotted: dict[int, "Graphed"]
 
     def __init__(self, function: Callable[..., Any], options: Options, journal: Journal | None = None) -> None:
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
-        object.__setattr__(self, "_engine", Engine(function, options, journal or Journal(name, options.strict)))
+        engine = Engine(function, options, journal or Journal(name, options.strict))
+        object.__setattr__(self, "_engine", engine)
+        object.__setattr__(self, "_entry", (Frontend(engine) if options.buckets or options.dynamic else engine).call)
         object.__setattr__(self, "_slotted", {})
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
         if frameworks.is_being_compiled():
-            return engine.function(*args, **kwargs)
-        return engine.call(args, kwargs)
+            return self._engine.function(*args, **kwargs)
+        return self._entry(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """A method has graphs per instance. They are stored on the instance, so that they go with it."""
@@ -65,7 +70,7 @@ class Graphed(Transparent):
         return bound
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__wrapped__", "_engine"):
+        if name in ("__wrapped__", "_engine", "_entry"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -120,7 +125,7 @@ class _ForwardWrapper:
     def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> tuple[Graphed, Entry]:
         journal = previous._engine.journal if previous else Journal(self.name, self.options.strict)
         wrapper = Graphed(forward, self.options, journal)
-        return wrapper, wrapper._engine.call
+        return wrapper, wrapper._entry
 
 
 @overload
@@ -135,6 +140,9 @@ def graphed(
     outputs: Literal["fresh", "borrowed"] = ...,
     optimize: bool = ...,
     backend: str = ...,
+    buckets: Buckets | None = ...,
+    dynamic: tuple[str, ...] = ...,
+    pool: Pool | None = ...,
 ) -> F: ...
 
 
@@ -148,6 +156,9 @@ def graphed(
     outputs: Literal["fresh", "borrowed"] = ...,
     optimize: bool = ...,
     backend: str = ...,
+    buckets: Buckets | None = ...,
+    dynamic: tuple[str, ...] = ...,
+    pool: Pool | None = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -162,6 +173,9 @@ def graphed(
     outputs: Literal["fresh", "borrowed"] = "fresh",
     optimize: bool = True,
     backend: str = "auto",
+    buckets: Buckets | None = None,
+    dynamic: tuple[str, ...] = (),
+    pool: Pool | None = None,
 ) -> Any:
     """Replay a function, a method or an `nn.Module` as CUDA graphs, or run it plainly and say why.
 
@@ -173,8 +187,11 @@ def graphed(
         outputs: "borrowed" returns the graph's own buffers, which are valid until the next call.
         optimize: False launches each graph exactly as it was captured.
         backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
+        buckets: Pads varying sizes up to a few, each with one graph.
+        dynamic: Names of number arguments that arrive as 0-d device arrays, so that a new value needs no new graph.
+        pool: Memory to share with other graphed functions.
     """
-    options = Options(warmup, strict, max_graphs, key, outputs, optimize, backend)
+    options = Options(warmup, strict, max_graphs, key, outputs, optimize, backend, None, buckets, dynamic, pool)
     return functools.partial(wrap, options=options) if function is _NOT_GIVEN else wrap(function, options)
 
 
@@ -201,7 +218,7 @@ def engine_of(wrapper: Any) -> Engine | None:
     return None
 
 
-def _required_engine(wrapper: Any) -> Engine:
+def required_engine(wrapper: Any) -> Engine:
     engine = engine_of(wrapper)
     if engine is None:
         raise InputError(f"Expected what graphed() returned, not a {type(wrapper).__name__}.")
@@ -210,9 +227,9 @@ def _required_engine(wrapper: Any) -> Engine:
 
 def report(wrapper: Callable[..., Any]) -> Report:
     """How the calls of a graphed function, bound method or module have run so far."""
-    return _required_engine(wrapper).report()
+    return required_engine(wrapper).report()
 
 
 def release(wrapper: Callable[..., Any]) -> None:
     """Free the wrapper's graphs and their memory. It stays usable, and warms up anew."""
-    _required_engine(wrapper).release()
+    required_engine(wrapper).release()

@@ -6,6 +6,7 @@ from typing import Any
 from graphreplay.backend import Recording
 from graphreplay.frameworks.torch.base import TorchBackend
 from graphreplay.frameworks.torch.capturing import is_recording
+from graphreplay.graph.pool import Pool
 from graphreplay.rehearsal.recording import RehearsalRecording
 
 
@@ -21,7 +22,7 @@ class RehearsalBackend(TorchBackend):
     def synchronize(self) -> None:
         pass
 
-    def workspace(self, optimize: bool) -> "RehearsalWorkspace":
+    def workspace(self, optimize: bool, pool: Pool | None) -> "RehearsalWorkspace":
         return RehearsalWorkspace(optimize)
 
 

@@ -128,8 +128,9 @@ class RehearsalRecording(Recording):
     def plan(self) -> Plan:
         if self.is_idle():
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
+        tape = self._tape
         return Plan(
-            len(self._tape), _Queue(), int, _copy, self._tape.play, self._tape.to_dot, [], self._tape, _gatherer
+            len(tape), _Queue(), int, _copy, tape.play, tape.to_dot, [], tape, _gatherer, holdings=tape.holdings
         )
 
     def improve(

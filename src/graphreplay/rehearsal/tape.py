@@ -60,6 +60,10 @@ class Tape:
         """From now on, play in orders that a rewired graph could take."""
         self._before = dependencies.predecessors(self._units)
 
+    def holdings(self) -> dict[int, int]:
+        buffers = (each for entry in self._entries for each in entry.buffers if each is not None)
+        return {private.storage_id(each): each.untyped_storage().nbytes() for each in buffers}
+
     def to_dot(self) -> str:
         before = self._before or [[index - 1][:index] for index in range(len(self))]
         lines = [f"  {index} [label={json.dumps(unit.name)}];" for index, unit in enumerate(self._units)]

@@ -10,15 +10,21 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Link, Words
-from graphreplay.frameworks.torch import compiled, private, scripted, tensor_words
+from graphreplay.frameworks.torch import compiled, private, resizing, scripted, tensor_words
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
+_TF32_TOLERANCE = 4e-3
+_OUTLIER = 8  # times the median
 _OPAQUE = ("Event", "ScriptObject", "CUDAGraph")
 # This code asks for gradients only to compute them.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], *name) for name in [("autograd",), ("utils", "checkpoint.py")])
+
+
+def _usual_tolerance(tensor: torch.Tensor) -> float:
+    return _TOLERANCES.get(tensor.dtype, 1e-9 if tensor.is_floating_point() or tensor.is_complex() else 0)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -55,6 +61,8 @@ class TorchArrays:
     source_of = staticmethod(compiled.source_of)
     keep_uncompiled = staticmethod(private.never_compile)
     attributes_of = staticmethod(scripted.attributes_of)
+    resized = staticmethod(resizing.resized)
+    cut = staticmethod(resizing.cut)
     constants_of = staticmethod(compiled.constants_of)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
@@ -127,8 +135,21 @@ class TorchArrays:
     def copy(self, array: Any) -> Any:
         return array.detach().clone()
 
+    def write(self, array: Any, values: Any) -> None:
+        array.copy_(values)
+
+    def scaled_difference(self, got: Any, want: Any, coarse: bool) -> str | None:
+        share = _usual_tolerance(want)
+        share = max(share, _TF32_TOLERANCE) if coarse and share else share
+        if not (share and want.numel()):
+            return self.difference(got, want, 0, 0)
+        # The median ignores the huge values with which masks are filled.
+        typical = float(want.abs().double().nan_to_num(0, 0).median())
+        largest = float(want.abs().double().nan_to_num(0, 0).max())
+        return self.difference(got, want, share, share * min(largest, _OUTLIER * typical or largest))
+
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None:
-        usual = _TOLERANCES.get(want.dtype, 1e-9 if want.is_floating_point() or want.is_complex() else 0)
+        usual = _usual_tolerance(want)
         rtol, atol = usual if rtol is None else rtol, usual if atol is None else atol
         try:
             torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)

@@ -1,12 +1,11 @@
-"""Undoing a call's writes to older memory and its use of generators."""
+"""Copies for undoing a call's writes to older memory and its use of generators."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.tracing import Step, Tracer, default_generator
 
 
@@ -54,6 +53,9 @@ class Backups:
             device = torch.device(step.kwargs.get("device") or (step.tensors[0].device if step.tensors else "cpu"))
             self.save_generator(step.op.argument("generator", step.args, step.kwargs) or default_generator(device))
 
+    def drop_copies(self) -> None:
+        self._copies.clear()
+
     def restore(self) -> None:
         # Where views overlap, the earliest copy has the original values.
         for view, copy in reversed(self._copies):
@@ -61,33 +63,3 @@ class Backups:
                 view.copy_(copy)
         for generator, state in self._generators:
             generator.set_state(state)
-
-
-class Trial(Tracer):
-    def __init__(self, device_type: str) -> None:
-        super().__init__(device_type)
-        self._backups = Backups()
-
-    def before_method(self, tensor: torch.Tensor, name: str) -> None:
-        if name == "data_ptr":
-            self.before_compiled([tensor])
-
-    def before_compiled(self, written: Sequence[Any]) -> None:
-        with private.untraced():
-            for tensor in written:
-                if private.storage_id(tensor) not in self.fresh:
-                    self._backups.save(whole_of(tensor))
-
-    def execute(self, step: Step) -> Any:
-        self._backups.save_for(step, self)
-        return step.run()
-
-    def written(self) -> list[Any]:
-        return list({private.storage_id(each): whole_of(each) for each in self._backups.views.values()}.values())
-
-    def untouched(self, arrays: Sequence[Any]) -> list[Any]:
-        written = set(map(private.storage_id, self._backups.views.values()))
-        return [each for each in arrays if is_dense(each) and private.storage_id(each) not in written]
-
-    def undo(self) -> None:
-        self._backups.restore()

@@ -3,8 +3,8 @@
 from graphreplay.backend import Arrays, Checkpoint
 from graphreplay.frameworks.torch import ambient, private
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.frameworks.torch.backups import Trial
 from graphreplay.frameworks.torch.tracing import Tracer
+from graphreplay.frameworks.torch.trial import Trial
 
 
 class TorchBackend:
@@ -25,5 +25,5 @@ class TorchBackend:
     def tracer(self) -> Tracer:
         return Tracer(self._device_type)
 
-    def trial(self) -> Trial:
-        return Trial(self._device_type)
+    def trial(self, stop: bool) -> Trial:
+        return Trial(self._device_type, stop)

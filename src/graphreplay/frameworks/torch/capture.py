@@ -74,6 +74,7 @@ class Capture(Tracer):
         self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
+        self.communicates = False
         self._is_warm = self.hints.device is not None
         self._autograd = AutogradRules(self.hints, arrays, self.inputs, reached)
         self._versions = {id(each): private.version_of(each) for each in (*reached, *self.stand_ins)}
@@ -149,7 +150,7 @@ class Capture(Tracer):
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         super().before_builtin(builtin, frame)
         self._autograd.before_builtin(builtin.__name__)
-        if frame.f_code.co_qualname == "UninitializedTensorMixin.materialize":
+        if private.is_materializing(frame):
             raise Premature
         module = private.parallel_module_of(frame)
         if module is not None and id(module) not in self._parallel:
@@ -267,6 +268,7 @@ class Capture(Tracer):
             return first[0], *second[1:]
         if not step.op.is_collective:
             return self.record(step)
+        self.communicates = True
         self.call_between(collectives.Collective(step))
         return collectives.pretend(step)
 

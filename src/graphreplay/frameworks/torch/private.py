@@ -137,6 +137,10 @@ def _precision(backend: str, op: str) -> Any:
     )
 
 
+def uses_tf32(op: str) -> bool:
+    return bool(_C._get_fp32_precision_getter("cuda", op) == "tf32")
+
+
 def _reduction(name: str) -> tuple[Any, Any]:
     read, write = _pair(f"cublas_allow_{name}_reduced_precision_reduction")
     return read, lambda value: write(*value)
@@ -450,6 +454,10 @@ def wait_for_work(boxed: Any) -> None:
     work = None if boxed is None else _C._distributed_c10d.Work.unbox(boxed)
     if work is not None:
         work.wait()
+
+
+def is_materializing(frame: FrameType) -> bool:
+    return frame.f_code.co_qualname == "UninitializedTensorMixin.materialize"
 
 
 def parallel_module_of(frame: FrameType) -> Any:

@@ -1,5 +1,6 @@
 """One replay: bind or copy the inputs, launch, hand out the results."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,12 @@ class Plan:
     output_count: int = 0
     bound_inputs: dict[int, Binding] = field(default_factory=dict)
     bound_outputs: list[BoundOutput] = field(default_factory=list)
+    is_pure: bool = False
+    draws: bool = False
+    rounds_coarsely: bool = False
+    needs_warm_up: bool = False
+    copied_bytes_per_second: float = math.inf
+    holdings: Callable[[], dict[int, int]] = dict
     can_rebind: bool = True
     lends_results: bool = False
     unbindable: Region | None = None  # the graph overwrites it, so inputs that lie there are copied first
@@ -67,17 +74,23 @@ class Program:
         self.picky, self.accepts = inputs.picky, inputs.accepts
         self.run = _specialized(plan, inputs)
         self.unused_inputs = inputs.unused
+        self.is_pure, self.draws, self.needs_warm_up = plan.is_pure, plan.draws, plan.needs_warm_up
+        self.rounds_coarsely = plan.rounds_coarsely
         self.backward: Backward | None = None
         self._inputs = inputs
 
     def to_dot(self) -> str:
         return self.plan.to_dot()
 
-    def copied_bytes(self, arrays: Sequence[Any]) -> int:
+    def holdings(self) -> dict[int, int]:
+        return self.plan.holdings() | {id(self._inputs): sum(self._inputs.sizes.values())}
+
+    def copy_seconds(self, arrays: Sequence[Any]) -> float:
         plan, inputs = self.plan, self._inputs
         copied = [i for i in inputs.sizes if i not in plan.bound_inputs or arrays[i].data_ptr() % ALIGNMENT]
         results = sum(plan.copied_results.get(maker, 0) for maker in plan.makers)
-        return results + sum(inputs.sizes[index] * (1 + (index in inputs.written)) for index in copied)
+        arguments = sum(inputs.sizes[index] * (1 + (index in inputs.written)) for index in copied)
+        return (results + arguments) / plan.copied_bytes_per_second
 
 
 def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[Any]]:

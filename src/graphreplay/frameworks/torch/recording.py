@@ -94,6 +94,10 @@ class Recording(Capture):
             plan.unused_settings = private.LAYER_SETTINGS
         if not self._autograd.runs_backward:
             plan.unused_settings |= {"anomaly detection"}
+        plan.draws, plan.needs_warm_up = self.draws, unseen or self.uses_foreign_code or self.runs_compiled_code
+        plan.is_pure = not (
+            changed or changed_inputs or unseen or self.draws or self.communicates or self.uses_foreign_code
+        )
         plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
         older = set(map(private.storage_id, state))
         if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):

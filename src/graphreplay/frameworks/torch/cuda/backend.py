@@ -16,6 +16,7 @@ from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.graph import quiet
 from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.pool import Pool
 from graphreplay.reasons import refuse
 
 
@@ -54,17 +55,20 @@ class CudaBackend(TorchBackend):
     def synchronize(self) -> None:
         torch.cuda.current_stream().synchronize()
 
-    def workspace(self, optimize: bool) -> "CudaWorkspace":
-        return CudaWorkspace(optimize)
+    def workspace(self, optimize: bool, pool: Pool | None) -> "CudaWorkspace":
+        return CudaWorkspace(optimize, pool)
 
 
 class CudaWorkspace:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self, optimize: bool) -> None:
-        self._optimize = optimize
-        self._lanes: dict[int, CaptureLane] = {}
-        self._memory: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
+    def __init__(self, optimize: bool, pool: Pool | None) -> None:
+        self._optimize, self._is_shared = optimize, pool is not None
+        self._lanes: dict[int, CaptureLane]
+        self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
+        # Functions that share memory share the lane too, which orders their launches.
+        own: Any = {}, weakref.WeakValueDictionary()
+        self._lanes, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
 
     def trim(self) -> None:
         for device in self._lanes:
@@ -83,7 +87,9 @@ class CudaWorkspace:
                 # Other graphs would overwrite what it saves for its backward pass.
                 part = PrivateMemory(device)
             else:
-                part = self._memory.get(device) or self._memory.setdefault(device, PrivateMemory(device))
+                part = self._memory.get(device) or self._memory.setdefault(
+                    device, PrivateMemory(device, self._is_shared)
+                )
             kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
             return kind(lane, part, arrays, pinned, reached, hints, self._optimize)
         except torch.OutOfMemoryError:

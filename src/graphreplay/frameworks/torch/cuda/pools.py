@@ -18,8 +18,8 @@ from graphreplay.passes.spans import Region, Span
 class PrivateMemory(quiet.Finalized):
     """A private pool of PyTorch's allocator. It stays valid while this object lives, with or without graphs."""
 
-    def __init__(self, device: int) -> None:
-        self._device = device
+    def __init__(self, device: int, is_shared: bool = False) -> None:
+        self._device, self.is_shared, self._bytes = device, is_shared, 0
         self.id = torch.cuda.graph_pool_handle()
         self._anchors: list[Any] = []
         with torch.inference_mode(False):
@@ -47,6 +47,13 @@ class PrivateMemory(quiet.Finalized):
         return Region(
             (each["address"], each["address"] + each["total_size"]) for each in private.pool_segments(self.id)
         )
+
+    def measure(self) -> None:
+        """After a capture, which is the only time that it grows."""
+        self._bytes = sum(end - start for start, end in self.segments())
+
+    def holdings(self) -> dict[int, int]:
+        return {id(self): self._bytes}
 
     def blocks(self) -> list[Span]:
         """The allocations that are in use."""

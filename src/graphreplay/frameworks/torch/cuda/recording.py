@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.driver import graphs, memory, nodes, streams
+from graphreplay.driver import devices, graphs, memory, nodes, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.cuda import accumulators
@@ -45,6 +45,7 @@ _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCac
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
 _UPLOADERS = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 _TURN_SECONDS = 30
+_SLOWEST_COPY = 25e9  # bytes per second
 _CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 
 # Functions share capture streams, and PyTorch 2.11 its generators' capture state.
@@ -73,6 +74,7 @@ class CudaRecording(Recording):
         self._callers_stream = torch.cuda.current_stream(lane.device)
         self._stream_offset: int | None = None
         self._calls: list[Call] = []
+        self._convolves = False
 
     @staticmethod
     def exclusive() -> contextlib.AbstractContextManager[object]:
@@ -256,6 +258,7 @@ class CudaRecording(Recording):
     def record(self, step: Step) -> Any:
         op, on_device = step.op, [tensor for tensor in step.tensors if tensor.is_cuda]
         self._escapes.count_foreign()
+        self._convolves |= "conv" in op.name or "rnn" in op.name
         if op.is_foreign:
             self.expect_foreign_code()
             for tensor in step.written:
@@ -346,7 +349,13 @@ class CudaRecording(Recording):
         to_dot = functools.partial(graphs.to_dot, executable.graph)
         keep_alive, copy = executable.keep_alive, memory.copier()
         gatherer = functools.partial(gatherer_for, self.target, keep_alive)
-        return Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
+        plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
+        # A copy reads and writes, and may reach only a part of the peak.
+        plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
+        plan.rounds_coarsely = private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv"))
+        self._part.measure()
+        plan.holdings = self._part.holdings
+        return plan
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
@@ -360,8 +369,8 @@ class CudaRecording(Recording):
         if trace.fault is not None:
             plan.passes.append(f"launched as captured: {trace.fault}")
             return plan
-        if plan.lends_results:
-            # A borrowed result may come back as an argument, in memory that any launch overwrites.
+        if plan.lends_results or self._part.is_shared:
+            # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
             results = [storage_span(each.untyped_storage()) for each in outputs]
             plan.unbindable = Region([*self._part.segments(), *results])
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):

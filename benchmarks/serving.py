@@ -1,0 +1,130 @@
+"""1,000 BERT requests of changing size through buckets, beside the same buckets by hand. Exits with 1 if one is wrong.
+
+python -m benchmarks.serving
+"""
+
+import argparse
+import bisect
+import itertools
+import random
+import statistics
+import sys
+from time import perf_counter
+
+import torch
+
+import graphreplay as gr
+from benchmarks import table
+from benchmarks.accuracy import TOLERANCES, relative_error
+from benchmarks.devices import DEVICES
+from benchmarks.results import installed_versions
+from benchmarks.workloads import frozen
+
+SIZES = {"batch": (1, 2, 4, 8, 16), "seq": (32, 64, 128, 256)}
+LARGEST = {name: sizes[-1:] for name, sizes in SIZES.items()}
+ROUNDS = 3
+
+
+def make_requests(count, device):
+    """Small ones are the most common."""
+    sizes = random.Random(0)
+    shapes = [(round(2 ** sizes.uniform(0, 4)), round(2 ** sizes.uniform(3, 8))) for _ in range(count)]
+    ids = [torch.randint(0, 30000, shape, device=device) for shape in shapes]
+    return [(each, torch.ones_like(each)) for each in ids]
+
+
+def by_hand(encode, example):
+    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    for shape in sorted(itertools.product(*SIZES.values()), key=lambda shape: -shape[0] * shape[1]):
+        inputs, graph = [each.new_ones(shape) for each in example], torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            encode(*inputs)
+        with torch.cuda.graph(graph, pool, stream):
+            graphs[shape] = graph, inputs, encode(*inputs)
+
+    def call(*request):
+        rows, length = shape = request[0].shape
+        graph, inputs, result = graphs[
+            tuple(s[bisect.bisect_left(s, n)] for s, n in zip(SIZES.values(), shape, strict=True))
+        ]
+        for static, given in zip(inputs, request, strict=True):
+            static.zero_()[:rows, :length] = given
+        graph.replay()
+        return result[:rows, :length].clone()
+
+    return call
+
+
+def bucketed(encode, example, sizes, backend):
+    buckets = gr.Buckets(sizes, {"ids": "batch seq", "mask": "batch seq"}, "batch seq _")
+    fast = gr.graphed(encode, buckets=buckets, backend=backend, strict=True)
+    gr.precapture(fast, [example])
+    return fast
+
+
+def started(device, start, *arguments):
+    """What `start` returns, its seconds, and the MiB that it leaves reserved."""
+    device.empty_cache()
+    reserved, begun = device.reserved_mib(), perf_counter()
+    call = start(*arguments)
+    device.synchronize()
+    seconds = perf_counter() - begun
+    device.empty_cache()
+    return call, seconds, device.reserved_mib() - reserved
+
+
+def microseconds_per_request(call, requests, device):
+    start = perf_counter()
+    for request in requests:
+        call(*request)
+    device.synchronize()
+    return 1e6 * (perf_counter() - start) / len(requests)
+
+
+def main():
+    from transformers import BertConfig, BertModel
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
+    name = parser.parse_args().device
+    device, on_gpu = DEVICES[name], name == "cuda"
+    small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = frozen(BertModel(BertConfig(**({} if on_gpu else small))), name)
+    requests = make_requests(1000 if on_gpu else 50, name)
+
+    def encode(ids, mask):
+        return model(ids, attention_mask=mask).last_hidden_state
+
+    # The first start also pays for the capture stream's cuBLAS workspace, which stays.
+    arguments = encode, requests[0], LARGEST, device.graphreplay_backend
+    gr.release(started(device, bucketed, *arguments)[0])
+    largest, _, largest_mib = started(device, bucketed, *arguments)
+    gr.release(largest)
+    peers = {"eager": (encode, 0.0, 0.0)}
+    peers["graphreplay"] = started(device, bucketed, encode, requests[0], SIZES, device.graphreplay_backend)
+    if on_gpu:
+        peers["by hand"] = started(device, by_hand, encode, requests[0])
+    # The first pass holds graphreplay's checks of the padding.
+    first = {peer: microseconds_per_request(call, requests, device) for peer, (call, _, _) in peers.items()}
+    graphed = [peer for peer in peers if peer != "eager"]
+    rounds = [
+        {peer: microseconds_per_request(peers[peer][0], requests, device) for peer in graphed} for _ in range(ROUNDS)
+    ]
+
+    print(table.line(["peer", "first pass us", "later passes us", "start s", "held MiB", "largest error"]))
+    print(table.line(["---", *["--:"] * 5]))
+    worst = 0.0
+    for peer, (call, seconds, mib) in peers.items():
+        later = f"{statistics.median(each[peer] for each in rounds):,.0f}" if peer in graphed else ""
+        error = max(relative_error(call(*request), encode(*request)) for request in requests[::25])
+        worst = max(worst, error)
+        print(table.line([peer, f"{first[peer]:,.0f}", later, f"{seconds:.1f}", f"{mib:.0f}", f"{error:.0e}"]))
+    report = gr.report(peers["graphreplay"][0])
+    print(f"\n{str(report).splitlines()[0]}\nThe largest bucket alone holds {largest_mib:.0f} MiB.")
+    print(table.environment(device.describe() | {"versions": installed_versions()}))
+    return int(worst > TOLERANCES[model.dtype] or report.eager_calls > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""Following a plain call so that its device effects can be listed and undone."""
+
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.backups import Backups, whole_of
+from graphreplay.frameworks.torch.ops import Op
+from graphreplay.frameworks.torch.tracing import Step, Tracer
+from graphreplay.frameworks.torch.training.history import edge_of, history_of
+from graphreplay.reasons import Refusal, refuse
+
+_REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."
+
+
+class Trial(Tracer):
+    """With `stop`, what could not be undone raises Refusal before it happens."""
+
+    def __init__(self, device_type: str, stop: bool) -> None:
+        super().__init__(device_type)
+        self._backups, self._stop = Backups(), stop
+        self._first_node = private.next_node_number()
+
+    def refuse(self, kind: str, message: str) -> None:
+        super().refuse(kind, message)
+        if self._stop and self.refusal is not None:
+            raise Refusal(self.refusal)
+
+    def _stop_at(self, kind: str, message: str) -> None:
+        if self._stop:
+            raise refuse(kind, f"{message}, which a dry run could not undo", _REAL_CALLS)
+
+    def refuse_tensor(self, op: Op) -> None:
+        if op.written:
+            self._stop_at("unsupported_tensor", f"{op.name} writes to a sparse, nested or quantized tensor")
+
+    def before_builtin(self, builtin: Any, frame: FrameType) -> None:
+        if private.parallel_module_of(frame) is not None:
+            self._stop_at("collective", "it uses DistributedDataParallel")
+        if private.is_materializing(frame):
+            self._stop_at("tensor_metadata", "it sets up a lazy module")
+        super().before_builtin(builtin, frame)
+
+    def before_backward(self, frame: FrameType) -> None:
+        super().before_backward(frame)
+        request = private.backward_request(frame)
+        roots = [edge_of(root) for root in request.roots if getattr(root, "requires_grad", True)] if request else []
+        if any(private.node_number(node) < self._first_node for node in history_of(roots).nodes):
+            self._stop_at("gradients", "its backward pass goes on into history from before the call")
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        super().before_method(tensor, name)
+        if name == "data_ptr":
+            self._save([tensor])
+
+    def before_compiled(self, written: Sequence[Any]) -> None:
+        super().before_compiled(written)
+        self._save(written)
+
+    def _save(self, tensors: Sequence[torch.Tensor]) -> None:
+        with private.untraced():
+            for tensor in tensors:
+                if private.storage_id(tensor) not in self.fresh:
+                    self._backups.save(whole_of(tensor))
+
+    def execute(self, step: Step) -> Any:
+        if step.op.is_collective:
+            self._stop_at("collective", f"it communicates with {step.op.name}")
+        self._backups.save_for(step, self)
+        return step.run()
+
+    def written(self) -> dict[str, Any]:
+        wholes = map(whole_of, self._backups.views.values())
+        return {f"of {len(whole):,} elements at {whole.data_ptr():#x}": whole for whole in wholes}
+
+    def untouched(self, arrays: Sequence[Any]) -> list[Any]:
+        written = set(map(private.storage_id, self._backups.views.values()))
+        return [each for each in arrays if is_dense(each) and private.storage_id(each) not in written]
+
+    def undo(self) -> None:
+        self._backups.restore()
+        self._backups.drop_copies()

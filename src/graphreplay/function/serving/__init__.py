@@ -1,0 +1,1 @@
+"""Changing shapes and numbers, and capturing ahead of time."""

@@ -1,0 +1,99 @@
+"""Capturing before the first real call."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from graphreplay.errors import InputError
+from graphreplay.function.engine import Engine
+from graphreplay.function.outcome import as_call
+from graphreplay.function.phases import phase
+from graphreplay.function.report import Report
+from graphreplay.function.serving.buckets import all_buckets
+from graphreplay.function.serving.frontend import Frontend
+from graphreplay.function.serving.padding import Arguments
+from graphreplay.function.signature import Call
+from graphreplay.function.variants import Replay
+from graphreplay.function.wrapper import required_engine
+from graphreplay.reasons import Refusal, reason_here
+
+_TRIES, _BAR_WIDTH = 4, 30
+
+Job = tuple[int, Callable[[], Arguments]]  # a size, and a way to make the arguments when their turn comes
+
+
+class _Example:
+    """A call that nobody is making."""
+
+    is_ahead = True
+
+    def __init__(self) -> None:
+        self.graph: Replay | None = None
+
+    def plainly(self) -> None:
+        pass
+
+    def use(self, graph: Replay, replay: Callable[[], Any], try_out: Callable[[], Any]) -> None:
+        self.graph = graph
+
+
+def precapture(wrapper: Callable[..., Any], examples: Iterable[Any]) -> Report:
+    """Capture graphs for these calls now, the largest first, and leave weights, caches and generators as they were.
+
+    An example is a tuple of arguments or a dict of keywords. With buckets, one example stands for all sizes. Call it
+    in the modes of the real calls, such as `torch.no_grad()`.
+    """
+    engine = required_engine(wrapper)
+    frontend = Frontend(engine)
+    calls = [frontend.with_numbers_on_device(*as_call(example)) for example in examples]
+    if engine.free_backend() is None:
+        return engine.report()
+    jobs = sorted((job for call in calls for job in _jobs_for(call, frontend)), key=lambda job: -job[0])
+    if len(jobs) > (most := engine.options.max_graphs):
+        raise InputError(f"These examples need up to {len(jobs)} graphs, but max_graphs is {most}.")
+    is_warm = False
+    for _, make_arguments in _with_progress(jobs, engine.journal.name):
+        graph = _capture(engine, make_arguments(), is_warm)
+        is_warm = graph is not None and not graph.program.needs_warm_up
+    return engine.report()
+
+
+def _jobs_for(arguments: Arguments, frontend: Frontend) -> list[Job]:
+    engine = frontend.engine
+    if (buckets := engine.options.buckets) is not None:
+        padding = frontend.padding_for(arguments)
+        sizes = all_buckets(buckets, padding.sizes)
+        return [(math.prod(bucket.values()), functools.partial(padding.resized, bucket)) for bucket in sizes]
+    call = Call(engine.roles)
+    try:
+        call.add(arguments)
+    except Refusal:
+        call.arrays = []
+    return [(sum(math.prod(array.shape) for array in call.arrays), lambda: arguments)]
+
+
+def _capture(engine: Engine, arguments: Arguments, is_warm: bool) -> Replay | None:
+    """Once one capture has set the libraries up, the others need a dry run only if they fail without."""
+    example, engine.plain.told = _Example(), None
+    for name in ["warmup"] * (not is_warm) + ["capture"] * _TRIES:
+        with phase(name):
+            engine.call_instead(*arguments, example)
+        if example.graph is not None or engine.plain.told is not None:
+            return example.graph
+    engine.plain.tell(reason_here("changing_state", "its state does not settle in runs that are undone"))
+    return None
+
+
+def _with_progress(jobs: Sequence[Job], name: str) -> Iterator[Job]:
+    if not (jobs and sys.stderr is not None and sys.stderr.isatty()):
+        yield from jobs
+        return
+    try:
+        for done in range(len(jobs) + 1):
+            bar = "#" * (_BAR_WIDTH * done // len(jobs))
+            print(f"\rCapturing {name}() [{bar:{_BAR_WIDTH}}] {done}/{len(jobs)}", end="", file=sys.stderr, flush=True)
+            yield from jobs[done : done + 1]
+    finally:
+        print(file=sys.stderr)

@@ -1,0 +1,81 @@
+"""One call's arguments padded up to their bucket, and its result cut back."""
+
+from typing import Any
+
+from graphreplay.errors import InputError
+from graphreplay.function.serving.buckets import Buckets
+from graphreplay.function.serving.parameters import Parameters
+from graphreplay.function.serving.specs import Mapper, Spec
+from graphreplay.function.shapes import Shape
+from graphreplay.function.signature import ARRAY, Roles
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Padding:
+    """`sizes` has the true size of each named dimension that the arguments have."""
+
+    def __init__(self, buckets: Buckets, parameters: Parameters, roles: Roles, arguments: Arguments) -> None:
+        self._buckets, self._parameters, self._roles, self.arguments = buckets, parameters, roles, arguments
+        self._given = {name: value for name, value in parameters.given(*arguments).items() if value is not None}
+        self.sizes: dict[str, int] = {}
+        self.paths: dict[str, str] = {}  # where each dimension was first seen
+        self._copies: list[tuple[Any, Any, int]] = []
+        self._bucket: dict[str, int] = {}
+        for name, value in self._given.items():
+            if roles[type(value)] is not ARRAY and type(roles[type(value)]) is not Shape:
+                raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
+        self._map(self._measure)
+        if not self.sizes:
+            raise InputError(f"The buckets pad {list(buckets._inputs)}, but the call has no array by such a name.")
+
+    def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
+        return Padding(self._buckets, self._parameters, self._roles, (args, kwargs))
+
+    def _map(self, change: Any) -> dict[str, Any]:
+        mapper = Mapper(self._roles, change)
+        return {name: mapper(self._buckets._inputs[name], value, name) for name, value in self._given.items()}
+
+    def _measure(self, array: Any, spec: Spec, path: str) -> Any:
+        for axis, name in spec.axes(array.shape, path):
+            size, first = array.shape[axis], self.paths.setdefault(name, path)
+            if self.sizes.setdefault(name, size) != size:
+                raise InputError(f"The dimension '{name}' is {self.sizes[name]} in {first}, but {size} in {path}.")
+        return array
+
+    def resized(self, bucket: dict[str, int]) -> Arguments:
+        """New arrays, so that no padding is left over from an earlier call."""
+        arrays = self._roles.arrays
+        self._bucket, self._copies = bucket, []
+
+        def resize(array: Any, spec: Spec, path: str) -> Any:
+            sizes = {axis: bucket[name] for axis, name in spec.axes(array.shape, path)}
+            if all(array.shape[axis] == size for axis, size in sizes.items()):
+                return array
+            copy = arrays.resized(array, sizes, spec.fill)
+            self._copies.append((array, copy, arrays.write_count(copy)))
+            return copy
+
+        return self._parameters.replaced(*self.arguments, self._map(resize))
+
+    def finish(self, result: Any) -> Any:
+        """After a call on the resized arguments: hands its writes to the true ones, and cuts its result."""
+        arrays = self._roles.arrays
+        for array, copy, count in self._copies:
+            if arrays.write_count(copy) != count:
+                arrays.write(array, arrays.cut(copy, dict(enumerate(array.shape))))
+        return Mapper(self._roles, self._cut)(self._buckets._outputs, result, "the result")
+
+    def _cut(self, array: Any, spec: Spec, path: str) -> Any:
+        for original, copy, _ in self._copies:
+            if array is copy:
+                return original
+        sizes = {}
+        for axis, name in spec.axes(array.shape, path):
+            if array.shape[axis] != self._bucket.get(name):
+                raise InputError(
+                    f"The buckets call dimension {axis} of {path} '{name}', but its size is {array.shape[axis]} where "
+                    f"the arguments' is {self._bucket.get(name)}. Give outputs one spec for each array."
+                )
+            sizes[axis] = self.sizes[name]
+        return self._roles.arrays.cut(array, sizes)

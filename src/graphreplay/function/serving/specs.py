@@ -1,0 +1,106 @@
+"""Specs such as "batch seq ...", and finding the arrays that they describe."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.errors import InputError
+from graphreplay.function.shapes import Shape
+from graphreplay.function.signature import ARRAY, MAX_DEPTH, Roles
+
+_ONE, _ANY = "_", "..."
+
+
+@dataclass(frozen=True)
+class Spec:
+    words: tuple[str, ...]
+    fill: Any = 0
+
+    def axes(self, shape: tuple[int, ...], path: str) -> list[tuple[int, str]]:
+        """The named dimensions of an array of this shape."""
+        words, rank = self.words, len(shape)
+        if _ANY in words and rank >= len(words) - 1:
+            at = words.index(_ANY)
+            words = (*words[:at], *[_ONE] * (rank - len(words) + 1), *words[at + 1 :])
+        if len(words) != rank:
+            named = [word for word in words if word != _ANY]
+            problem = f"no dimension for '{named[rank]}'" if len(named) > rank else f"a dimension {len(named)} as well"
+            raise InputError(
+                f"The buckets describe {path} as '{' '.join(self.words)}', but its shape {tuple(shape)} has {problem}. "
+                f"Write {_ONE} for a dimension that is never padded, and {_ANY} for any number of them."
+            )
+        return [(axis, word) for axis, word in enumerate(words) if word != _ONE]
+
+
+def parse(spec: Any, fill: Any, names: Container[str], path: str) -> Any:
+    """A Spec, None, or a tuple or dict of those."""
+    if spec is None:
+        return None
+    if isinstance(spec, Mapping):
+        fills = fill if isinstance(fill, Mapping) else dict.fromkeys(spec, fill)
+        if unknown := [key for key in fills if key not in spec]:
+            raise InputError(f"fill names {unknown[0]!r}, which is not among {path}.")
+        return {key: parse(each, fills.get(key, 0), names, f"{path}[{key!r}]") for key, each in spec.items()}
+    if isinstance(spec, tuple | list):
+        return tuple(parse(each, fill, names, f"{path}[{index}]") for index, each in enumerate(spec))
+    if not isinstance(spec, str):
+        raise InputError(f'{path} must be a string such as "batch ...", or a tuple or dict of them, not {spec!r}.')
+    if not isinstance(fill, bool | int | float):
+        raise InputError(f"The fill for {path} must be a number, not {fill!r}.")
+    words = tuple(spec.split())
+    if unknown := [word for word in words if word not in (_ONE, _ANY) and word not in names]:
+        raise InputError(f"{path} names the dimension '{unknown[0]}', which has no sizes. Write {_ONE} if it is fixed.")
+    if words.count(_ANY) > 1:
+        raise InputError(f"{path} has {_ANY} more than once.")
+    return Spec(words, fill)
+
+
+class Mapper:
+    """Replaces each array that a spec describes. A string stands for all the arrays inside a container."""
+
+    def __init__(self, roles: Roles, change: Callable[[Any, Spec, str], Any]) -> None:
+        self._roles, self._change = roles, change
+        self._done: dict[tuple[int, int], Any] = {}
+
+    def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
+        role = self._roles[type(value)]
+        if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is Shape):
+            return value
+        key = id(value), hash(spec) if type(spec) is Spec else id(spec)
+        if key not in self._done:
+            if type(role) is Shape:
+                self._done[key] = self._container(spec, value, role, path, depth + 1)
+            elif type(spec) is Spec:
+                self._done[key] = self._change(value, spec, path)
+            else:
+                raise InputError(f"The buckets describe {path} as a {type(spec).__name__}, but it is one array.")
+        return self._done[key]
+
+    def _container(self, spec: Any, value: Any, shape: Shape, path: str, depth: int) -> Any:
+        layout, children = shape.split(value)
+        fields: Any = getattr(value, "_fields", range(layout.length))
+        keys = [*(layout.keys or fields), *layout.attributes]
+        specs: list[Any]
+        if type(spec) is Spec:
+            specs = [spec] * len(children)
+        elif type(spec) is dict:
+            # A mapping class may keep its items in an attribute.
+            inner = shape.is_mapping and layout.keys is None
+            specs = [
+                spec if inner and isinstance(each, Mapping) else spec.get(key)
+                for key, each in zip(keys, children, strict=False)
+            ]
+        elif len(spec) == layout.length:
+            by_identity = dict(zip(map(id, children), spec, strict=False))
+            specs = [*spec, *(by_identity.get(id(each)) for each in children[layout.length :])]
+        else:
+            raise InputError(f"The buckets have {len(spec)} specs for {path}, which has {layout.length} items.")
+        changed = [
+            self(*each, depth)
+            for each in zip(specs, children, (path + label for label in layout.labels()), strict=True)
+        ]
+        return (
+            value
+            if all(new is old for new, old in zip(changed, children, strict=True))
+            else shape.make(layout, changed)
+        )

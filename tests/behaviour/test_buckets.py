@@ -1,0 +1,231 @@
+"""Varying sizes share a few graphs, where padding is seen to change nothing."""
+
+import collections
+import copy
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import CALLS, assert_same, counts, falls_back, kinds, network
+from torch import nn
+
+import graphreplay as gr
+
+ROWS = gr.Buckets({"batch": (4, 8)}, {"x": "batch ..."}, "batch ...")
+GRID = {"batch": (2, 4), "seq": (4, 16)}
+Pair = collections.namedtuple("Pair", "rows total")
+
+
+def test_many_sizes_share_a_few_graphs(pair, rand):
+    def softmax(x, *, mask):
+        return x.masked_fill(mask == 7, -torch.inf).softmax(1)
+
+    buckets = gr.Buckets(GRID, {"x": "batch seq _", "mask": "batch seq _"}, "batch seq _", {"mask": 7})
+    both, sizes = pair(softmax, buckets=buckets), random.Random(0)
+    for _ in range(60):
+        shape = sizes.randint(1, 4), sizes.randint(1, 16), 3
+        both.call(lambda shape=shape: {"x": rand(*shape), "mask": rand(*shape).gt(9).long()})
+    assert counts(both.fast) == (4, 52, 8)
+
+
+def test_padding_is_refilled_on_every_call(pair, rand):
+    both = pair(lambda x: x.sum(0), buckets=gr.Buckets({"n": (8,)}, {"x": "n _"}, None))
+    for rows in (8, 7, 8, 2, 8, 1, 5) * 2:
+        both.call(lambda rows=rows: (rand(rows, 4),))
+    assert counts(both.fast) == (1, 12, 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "outputs"),
+    [
+        (lambda x: (x * 2, x.sum(0), 3), ("batch _", None, None)),
+        (lambda x: {"rows": [x + 1, x.t().cos().t()], "total": x.sum()}, {"rows": "batch ..."}),
+        (lambda x: Pair(x.t() + 1, x.sum()), {"rows": "... batch"}),
+        (lambda x: [x, x * 2, None, "text"], "batch _"),
+    ],
+)
+def test_specs_are_shaped_like_the_result(graphed, rand, function, outputs):
+    fast = graphed(function, buckets=gr.Buckets({"batch": (8,)}, {"x": "batch _"}, outputs))
+    for rows in range(1, 9):
+        x = rand(rows, 4)
+        got, want = fast(x), function(x)
+        torch.testing.assert_close(got[:2] if type(got) is list else got, want[:2] if type(got) is list else want)
+    assert counts(fast) == (1, 6, 2)
+
+
+@pytest.mark.parametrize("container", [dict, collections.UserDict])
+def test_arrays_inside_an_argument(pair, rand, container):
+    buckets = gr.Buckets({"n": (8,)}, {"batch": {"x": "n _", "gain": "n"}}, "_", {"batch": {"x": 1.0, "gain": 1.0}})
+    both = pair(lambda batch: (batch["x"] * batch["gain"][:, None]).prod(0) + batch["bias"], buckets=buckets)
+    for rows in range(1, 9):
+        both.call(lambda rows=rows: (container(x=rand(rows, 4), gain=rand(rows), bias=rand(4)),))
+    assert counts(both.fast) == (1, 6, 2)
+
+
+def test_a_hugging_face_model(graphed, device, rand):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, vocab_size=9)).to(device).eval()
+    inputs = dict.fromkeys(("input_ids", "attention_mask"), "batch seq")
+    outputs = {"last_hidden_state": "batch seq _", "pooler_output": "batch _"}
+    fast = graphed(model, buckets=gr.Buckets({"batch": (4,), "seq": (16,)}, inputs, outputs))
+    with torch.inference_mode():
+        for length in range(5, 17):
+            ids = rand(1 + length % 4, length, 9).argmax(-1)
+            got, want = (each(ids, attention_mask=torch.ones_like(ids)) for each in (fast, model))
+            assert_same(got, want, tolerance=1e-4)
+            assert got.last_hidden_state is got["last_hidden_state"]
+    assert counts(fast) == (1, 10, 2)
+
+
+def test_above_the_largest_bucket_it_runs_plainly(pair, rand):
+    both = pair(lambda x: x * 2, buckets=ROWS)
+    reason = both.falls_back("beyond_buckets", lambda: (rand(9, 4),), blamed=False)
+    assert "'batch' is 9 in x" in reason.message
+    both.call(lambda: (rand(0, 4),))
+    both.replays(lambda: (rand(7, 4),))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-6])
+def test_a_mean_over_the_batch_is_refused(pair, rand, scale):
+    both = pair(lambda x: (x - x.mean(0)) * scale, buckets=ROWS, tolerance=0)
+    assert "'batch' from 3 to 4 changes the result" in both.falls_back("padding", blamed=False).message
+    both.replays(lambda: (rand(4, 4),))
+
+
+def test_each_dimension_is_checked_when_it_is_first_padded(pair, rand):
+    both = pair(lambda x: x.softmax(1), buckets=gr.Buckets(GRID, {"x": "batch seq"}, "batch seq"))
+    both.replays(lambda: (rand(3, 4),))
+    assert "'seq'" in both.falls_back("padding", lambda: (rand(3, 3),), blamed=False).message
+
+
+def test_much_more_padding_is_checked_again(pair, rand):
+    buckets = gr.Buckets({"n": (1 << 16,)}, {"x": "n"}, None)
+    both = pair(lambda x: x.abs().mean(), buckets=buckets, tolerance=1e-4)
+    both.replays(lambda: (rand((1 << 16) - 1),))
+    both.falls_back("padding", lambda: (rand(1 << 15),), blamed=False)
+
+
+def test_a_new_state_is_checked_anew(twins, device):
+    buckets = gr.Buckets({"batch": (8,)}, {"input": "batch _"}, "batch _")
+    both = twins(lambda: (model := network(device, nn.BatchNorm1d(4)).eval(), model), buckets=buckets)
+    both.replays()
+    both.change(nn.Module.train)
+    both.falls_back("padding", blamed=False)
+
+
+def test_writes_happen_once_and_reach_the_true_arguments(twins, device, rand):
+    def build():
+        state = SimpleNamespace(total=torch.zeros(4, device=device), last=None)
+
+        def step(x):
+            state.total.add_(x.mul_(2).sum(0))
+            state.last = state.total * 1
+            return x
+
+        return step, state
+
+    both = twins(build, buckets=ROWS)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            for rows in (1, 2, 3, 4) * 3:
+                result, (x,) = both.call(lambda rows=rows: (rand(rows, 4),))
+                assert result is x
+    assert both.report.replays > 12 and not kinds(both.fast)
+
+
+def test_padding_that_reaches_the_state_is_refused(twins, device):
+    def build():
+        count = torch.zeros((), device=device)
+        return (lambda x: (count.add_(len(x)), x * 2)[1]), count
+
+    assert "writes in place" in twins(build, buckets=ROWS).falls_back("padding", blamed=False).message
+
+
+def test_random_numbers_that_depend_on_the_shape_are_refused(pair):
+    both = pair(lambda x: x + torch.rand(4, len(x), device=x.device).t(), buckets=ROWS)
+    assert "random numbers" in both.falls_back("padding", blamed=False).message
+
+
+def test_an_effect_that_cannot_be_undone_happens_once(graphed, rand, capsys):
+    fast = graphed(lambda x: print("call") or x + 1, buckets=ROWS)
+    with falls_back(fast, "io", blamed=False):
+        for _ in range(CALLS):
+            fast(rand())
+    assert capsys.readouterr().out == "call\n" * CALLS
+
+
+def test_a_body_that_rejects_the_padding_runs_plainly(pair):
+    assert (
+        "with padding it raises"
+        in pair(lambda x: x.view(3, 4) + 1, buckets=ROWS).falls_back("padding", blamed=False).message
+    )
+
+
+def test_gradients_pass_through_the_padding(graphed, device, rand):
+    model = network(device).requires_grad_()
+    fast = graphed(lambda x: model(x), buckets=ROWS)
+    for rows in (1, 2, 3) * 3:
+        x = rand(rows, 4).requires_grad_()
+        got, want = (torch.autograd.grad(each(x).square().sum(), [x, *model.parameters()]) for each in (fast, model))
+        torch.testing.assert_close(got, want)
+    assert gr.report(fast).graphs[0].backward_replays == 7
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "message"),
+    [
+        ({"x": "batch _ seq"}, None, r"describe x as 'batch _ seq'.*no dimension for 'seq'"),
+        ({"x": "batch"}, None, r"describe x as 'batch'.*a dimension 1 as well"),
+        ({"x": "batch _", "y": "_ batch"}, None, "'batch' is 3 in x, but 4 in y"),
+        ({"n": "batch"}, None, "argument n, but it is a int"),
+        ({"x": ("batch _",)}, None, "describe x as a tuple"),
+        ({"x": "batch _"}, "_ seq", "dimension 1 of the result 'seq'"),
+    ],
+)
+def test_a_spec_that_does_not_fit_is_named(graphed, rand, inputs, outputs, message):
+    fast = graphed(lambda x, y, n: x + 1, buckets=gr.Buckets(GRID, inputs, outputs))
+    with pytest.raises(gr.InputError, match=message):
+        for _ in range(3):
+            fast(rand(), rand(), 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (({}, {"x": "n"}, None), "sizes must be a dict"),
+        (({"n": (0, 4)}, {"x": "n"}, None), "sizes of 'n'"),
+        (({"n": (4,)}, {"x": "n width"}, None), r"inputs\['x'\] names the dimension 'width'"),
+        (({"n": (4,)}, {"x": "n"}, "... n ..."), "outputs has ... more than once"),
+        (({"n": (4,)}, {"x": "n"}, None, {"y": 1}), "fill names 'y'"),
+        (({"n": (4,)}, {"x": "n"}, None, {"x": "pad"}), "must be a number"),
+        (({"n": (4,)}, {"ids": "n"}, None), "buckets names the argument 'ids'"),
+    ],
+)
+def test_bad_buckets_raise_at_once(arguments, message):
+    with pytest.raises(gr.InputError, match=message):
+        gr.graphed(lambda x: x, buckets=gr.Buckets(*arguments))
+
+
+def test_a_copy_of_the_wrapper_keeps_its_buckets(graphed, device, rand):
+    fast = copy.deepcopy(
+        graphed(network(device), buckets=gr.Buckets({"n": (8,)}, {"input": "n _"}, "n _"), pool=gr.Pool())
+    )
+    assert gr.check(fast, [(rand(rows, 4),) for rows in (3, 5)]).captures == 1
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+def test_the_proposed_buckets_work(graphed, rand):
+    def function(ids, batch):
+        return ids.cos() * batch["mask"]
+
+    def calls(fast):
+        for number in range(40):
+            shape = 1 + number % 5, 20 + number, 3
+            assert fast(rand(*shape), {"mask": rand(*shape)}).shape == shape
+        return gr.report(fast)
+
+    (reason,) = calls(graphed(function)).reasons
+    proposed = eval(reason.fix.partition("buckets=")[2].rpartition(", with")[0], {"graphreplay": gr})
+    assert calls(graphed(function, buckets=proposed)).replays > 20
