@@ -48,19 +48,23 @@ def bert(device):
     return Workload(lambda ids: model(ids).last_hidden_state, random_tokens(128, device))
 
 
-def llama(device):
+def llama_model(layers=30, use_cache=False):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
         intermediate_size=1536,
-        num_hidden_layers=30,
+        num_hidden_layers=layers,
         num_attention_heads=9,
         num_key_value_heads=3,
-        use_cache=False,
+        use_cache=use_cache,
     )
-    model = frozen(LlamaForCausalLM(config), device)
+    return LlamaForCausalLM(config)
+
+
+def llama(device):
+    model = frozen(llama_model(), device)
     return Workload(lambda ids: model(ids).logits, random_tokens(8, device))
 
 

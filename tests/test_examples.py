@@ -69,3 +69,33 @@ def test_training_examples_notice_a_step_that_is_taken_twice(training_example, m
     monkeypatch.setattr(gr, "graphed", doubling)
     with pytest.raises(SystemExit, match="curves differ"):
         training_example()
+
+
+def test_solve_uses_one_graph(capsys):
+    runpy.run_path(str(EXAMPLES / "solve.py"))["main"]()
+    assert "1 captured, 4 replayed" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def run_generate():
+    """Real weights in rehearsal, and random ones on a GPU."""
+    pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "generate.py"))
+    model = example["RANDOM_LLAMA" if gr.is_supported() else "DEFAULT_MODEL"]
+    try:
+        example["load"](model)
+    except OSError as error:
+        pytest.skip(f"cannot fetch {model} ({error})")
+    return lambda: example["main"](model)
+
+
+def test_generate_replays_its_decode_steps_both_ways(run_generate, capsys):
+    run_generate()
+    assert capsys.readouterr().out.count("1 captured, 67 replayed") == 2
+
+
+def test_generate_fails_when_nothing_replays(run_generate, monkeypatch):
+    graphed = gr.graphed
+    monkeypatch.setattr(gr, "graphed", lambda model, **options: graphed(model, backend="off"))
+    with pytest.raises(SystemExit, match="did not replay"):
+        run_generate()

@@ -3,6 +3,8 @@
 from graphreplay.errors import CaptureError, FallbackWarning, GraphError, InputError, UnsupportedError
 from graphreplay.function.capturable import capturable
 from graphreplay.function.check import check
+from graphreplay.function.flow.control import cond, switch, while_loop
+from graphreplay.function.flow.eager import eager
 from graphreplay.function.phases import phase
 from graphreplay.function.report import Report
 from graphreplay.function.serving.ahead import precapture
@@ -29,11 +31,15 @@ __all__ = [
     "capturable",
     "capture",
     "check",
+    "cond",
     "current_capture",
+    "eager",
     "graphed",
     "is_supported",
     "phase",
     "precapture",
     "release",
     "report",
+    "switch",
+    "while_loop",
 ]

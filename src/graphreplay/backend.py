@@ -1,6 +1,7 @@
 """What the decorator asks of a backend. Arrays are opaque to the decorator."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -24,6 +25,16 @@ class Premature(BaseException):
     """The call cannot be captured yet, but can be after more plain calls."""
 
 
+class Diverged(BaseException):
+    """A cut graph stopped at this cut, because the rest of it was captured for another outcome.
+
+    All that came before has taken effect on the device. `progress` holds the values that the rest can need.
+    """
+
+    def __init__(self, cut: int, outcome: Hashable, progress: Any) -> None:
+        self.cut, self.outcome, self.progress = cut, outcome, progress
+
+
 class Link(NamedTuple):
     """An attribute of an array that changes outside its `__dict__`. It is watched once code names a trigger."""
 
@@ -45,6 +56,11 @@ def watched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return function(*args, **kwargs)
 
 
+def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Run code that the observer must not take for the call's own."""
+    return function(*args, **kwargs)
+
+
 class Tracer(Protocol):
     """Sees the device work of one call, between `__enter__` and `__exit__`."""
 
@@ -53,6 +69,9 @@ class Tracer(Protocol):
     def __enter__(self) -> object: ...
 
     def __exit__(self, *error: Any) -> None: ...
+
+    def suspended(self) -> AbstractContextManager[object]:
+        """For a block whose device work is no part of the call."""
 
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         """The body is about to call a C function. May raise Refusal."""
@@ -80,6 +99,45 @@ class Trial(Tracer, Protocol):
     def untouched(self, arrays: Sequence[Any]) -> list[Any]: ...
 
     def undo(self) -> None: ...
+
+
+class Brancher(Protocol):
+    """Records control flow that the device decides. Each function is called once."""
+
+    def is_on_device(self, value: Any) -> bool: ...
+
+    def switch(self, choice: Any, is_test: bool, branches: Sequence[Callable[[], list[Any]]]) -> list[Any]:
+        """A test chooses the second branch if it is true. An index is clamped."""
+
+    def loop(
+        self, flag: Any, carry: list[Any], body: Callable[..., list[Any]], test: Callable[..., Any], limit: int | None
+    ) -> list[Any]: ...
+
+
+class Resumption(Tracer, Brancher, Protocol):
+    """Traces a plain call that takes over from a diverged graph. Up to that cut, no device work is done again."""
+
+    is_behind: bool
+
+    def pass_call(self) -> list[Any] | None:
+        """At an eager call that was made already: the arrays that it returned, or None if the graph diverged here."""
+
+
+# Makes the eager call at a cut, given its arrays. Returns those of its result, or None if it went another way.
+Visit = Callable[[int, list[Any]], list[Any] | None]
+
+
+class Cuts(Protocol):
+    """Where a program stops for the host: to read a value, or to make an eager call."""
+
+    outcomes: list[Hashable]  # of the reads, and None for the calls
+    reasons: list[Reason]  # to give if the outcomes never repeat
+    # For the next run.
+    visit: Visit | None
+    start: tuple[Diverged, list[Any] | None] | None
+
+    def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
+        """Whether a run can start where another program stopped, given that the outcomes were the same."""
 
 
 class Backward(Protocol):
@@ -110,9 +168,10 @@ class Program(Protocol):
     unused_inputs: set[int]
     is_pure: bool  # a run leaves nothing but its results
     draws: bool
-    rounds_coarsely: bool  # its kernels may keep fewer bits than their dtype has
+    tolerance: float  # that suits the coarsest arithmetic in it
     needs_warm_up: bool  # as code does that compiles or tunes itself for each shape
     backward: Backward | None
+    cuts: Cuts | None
 
     def to_dot(self) -> str: ...
 
@@ -122,6 +181,9 @@ class Program(Protocol):
     def holdings(self) -> dict[int, int]:
         """The bytes that it keeps, by keys that other programs share if they share that memory."""
 
+    def accepts_unpadded(self, arrays: Sequence[Any]) -> bool:
+        """Whether padded copies of these inputs would behave as they do."""
+
     @property
     def accepts(self) -> Callable[[Sequence[Any]], bool]:
         """Whether these inputs overlap each other, and outside memory, as the captured ones did."""
@@ -130,10 +192,19 @@ class Program(Protocol):
     def run(self) -> Callable[[Sequence[Any]], list[Any]]: ...
 
 
-class Recording(Tracer, Protocol):
+class Recording(Tracer, Brancher, Protocol):
     """A capture. Its device work takes no effect until the program runs."""
 
     stand_ins: list[Any]
+
+    @property
+    def cut_count(self) -> int: ...
+
+    def prepare_cut(self) -> None:
+        """Raises unless the graph can be cut here."""
+
+    def cut_for_call(self, arguments: Sequence[Any], state: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
+        """Each replay makes an eager call here, which can use these arrays. Returns stand-ins for its results."""
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
@@ -222,6 +293,9 @@ class Arrays(Protocol):
 
     def copy(self, array: Any) -> Any: ...
 
+    def alias(self, array: Any) -> Any:
+        """The same memory and description, whatever later happens to the array."""
+
     def write(self, array: Any, values: Any) -> None: ...
 
     def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
@@ -229,7 +303,7 @@ class Arrays(Protocol):
 
     def cut(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
 
-    def scaled_difference(self, got: Any, want: Any, coarse: bool) -> str | None:
+    def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
         """With a tolerance that follows the dtype, and the size of the wanted values."""
 
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
@@ -263,6 +337,8 @@ class Backend(Protocol):
 
     def trial(self, stop: bool) -> Trial:
         """With `stop`, what could not be undone raises Refusal before it happens."""
+
+    def resumption(self, progress: Any) -> Resumption: ...
 
     def workspace(self, optimize: bool, pool: Pool | None) -> Workspace: ...
 

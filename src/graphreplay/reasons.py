@@ -16,9 +16,12 @@ FIXES = {
     "gradients": "Detach that value, or work on it outside the graphed function.",
     "collective": "Communicate outside the graphed function.",
     "host_read": (
-        "Keep the value on the device (torch.where replaces a branch, and a 1-element tensor a 0-d index), "
-        "or read it after the call."
+        "Keep the value on the device (with torch.where, graphreplay.cond or while_loop, or a 1-element tensor for a "
+        "0-d index), or read it in a graphreplay.eager function or after the call."
     ),
+    "eager_call": "Pass it tensors and plain values, and have it return None or tensors of fixed shapes.",
+    "conditional": "Have the bodies only compute and return tensors, from their operands and older values.",
+    "mismatch": "Give the results the same structure, shapes and dtypes on every path.",
     "dynamic_shape": "Keep the shape fixed and mask the values, for instance with torch.where.",
     "cpu_tensor": "Move that tensor to the GPU before the call, and move results back after it.",
     "several_devices": "Graph the work of each device in a function of its own.",
@@ -32,7 +35,7 @@ FIXES = {
     "generator_state": "Seed and create generators outside the graphed function.",
     "host_random": "Draw the number with torch on the device, or draw it outside and pass it in a tensor.",
     "clock": "Read the clock outside the graphed function.",
-    "io": "Move the input or output out of the graphed function.",
+    "io": "Move the input or output out of the graphed function, or into a graphreplay.eager one.",
     "lock": "Hold the lock outside the graphed function.",
     "iterator": "Advance the iterator outside the graphed function and pass its value in.",
     "host_array": "Turn the array into a device tensor outside the graphed function.",
@@ -134,6 +137,10 @@ def origin_of_module(name: object) -> Origin:
     return origin_of_module(package) if package != name else Origin.USER
 
 
+def is_plumbing(file: str) -> bool:
+    return any(part in file for part in _PLUMBING)
+
+
 def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
     cures = [fix for name, fix in _STATE_CURES if kind == "changing_state" and re.search(name, message)]
     return Reason(kind, message, file, line, cures[0] if cures else FIXES[kind])
@@ -142,7 +149,7 @@ def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
 def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reason:
     """Blame the first of these places, innermost first, that is in the user's own code."""
     outside = [place for place in places if origin_of_file(place[0]) in (Origin.USER, Origin.LIBRARY)]
-    outside = [place for place in outside if not any(part in place[0] for part in _PLUMBING)] or outside
+    outside = [place for place in outside if not is_plumbing(place[0])] or outside
     users = [place for place in outside if origin_of_file(place[0]) is Origin.USER]
     blamed = next((place for place in users if place[0] != GENERATED), users[0] if users else None)
     if blamed is None:
@@ -163,10 +170,10 @@ def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:
     return places
 
 
-def reason_here(kind: str, message: str) -> Reason:
-    return reason_among(kind, message, stack_places(sys._getframe(1)))
+def reason_here(kind: str, message: str, fix: str | None = None) -> Reason:
+    reason = reason_among(kind, message, stack_places(sys._getframe(1)))
+    return dataclasses.replace(reason, fix=fix) if fix else reason
 
 
 def refuse(kind: str, message: str, fix: str | None = None) -> Refusal:
-    reason = reason_here(kind, message)
-    return Refusal(dataclasses.replace(reason, fix=fix) if fix else reason)
+    return Refusal(reason_here(kind, message, fix))

@@ -229,3 +229,92 @@ def test_the_proposed_buckets_work(graphed, rand):
     (reason,) = calls(graphed(function)).reasons
     proposed = eval(reason.fix.partition("buckets=")[2].rpartition(", with")[0], {"graphreplay": gr})
     assert calls(graphed(function, buckets=proposed)).replays > 20
+
+
+def test_mask_values_do_not_widen_the_tolerance(pair):
+    def scores(x):
+        return torch.cat([x - x.mean(0), x.new_full((len(x), 12), -1e9)], 1)
+
+    pair(scores, buckets=ROWS).falls_back("padding", blamed=False)
+
+
+def test_a_size_of_one_has_its_own_check(pair, rand):
+    both = pair(lambda x: x.squeeze().sum(0), buckets=gr.Buckets({"n": (4,)}, {"x": "n _"}, None))
+    both.replays(lambda: (rand(2, 4),))
+    both.falls_back("padding", lambda: (rand(1, 4),), blamed=False)
+
+
+def test_an_effect_that_only_the_unpadded_call_has(twins, rand):
+    def build():
+        small = []
+        return (lambda x: (len(x) < 4 and small.append(1)) or x * 2), small
+
+    both = twins(build, buckets=ROWS)
+    both.replays(lambda: (rand(4, 4),))
+    both.falls_back("padding", calls=2, blamed=False)
+
+
+def test_a_borrowed_result_can_be_fed_back(graphed, rand):
+    buckets = gr.Buckets({"n": (8,)}, {"x": "n _"}, None)
+    fast, total = graphed(lambda x, h: h + x.sum(0), buckets=buckets, outputs="borrowed"), rand(4)
+    want = total.clone()
+    for rows in (7, 7, 7, 7, 2, 1, 7):
+        x = rand(rows, 4)
+        total, want = fast(x, total), want + x.sum(0)
+        assert_same(total, want)
+    assert counts(fast) == (1, 5, 2)
+
+
+def test_a_padded_argument_on_memory_that_the_call_writes(graphed, device, rand):
+    table = torch.zeros(8, 4, device=device)
+
+    def step(x):
+        table.add_(1)
+        return x * 2
+
+    fast = graphed(step, buckets=ROWS)
+    for _ in range(4):
+        fast(rand())
+    with falls_back(fast, "padding", blamed=False):
+        assert fast(table[:3]).unique().tolist() == [10]
+    assert counts(fast) == (1, 2, 3)
+
+
+def test_a_checked_call_that_raises_has_its_effects_once(graphed, device):
+    total = torch.zeros((), device=device)
+
+    def step(x):
+        total.add_(1)
+        return x + x[2]
+
+    fast = graphed(step, buckets=ROWS)
+    for _ in range(3):
+        fast(torch.ones(4, 4, device=device))
+    with pytest.raises(IndexError):
+        fast(torch.ones(2, 4, device=device))
+    assert fast(torch.ones(3, 4, device=device)).shape == (3, 4)
+    assert (total.item(), counts(fast)) == (5, (1, 2, 3))
+
+
+def test_channels_last_is_kept(pair, rand):
+    both = pair(lambda x: x.relu(), buckets=ROWS)
+    both.replays(lambda: (rand(3, 2, 2, 2).contiguous(memory_format=torch.channels_last),))
+
+
+def test_a_fill_that_the_dtype_cannot_hold(graphed, device):
+    fast = graphed(lambda x: x + 1, buckets=gr.Buckets({"n": (4,)}, {"x": "n"}, "n", {"x": 1000}))
+    with pytest.raises(gr.InputError, match="cannot pad x with 1000"):
+        fast(torch.ones(3, dtype=torch.int8, device=device))
+
+
+def test_many_buckets_are_no_changing_signature(graphed, rand):
+    fast = graphed(torch.sin, buckets=gr.Buckets({"n": range(2, 62, 2)}, {"input": "n"}, "n"))
+    for size in range(1, 60, 2):
+        fast(input=rand(size))
+    assert not kinds(fast)
+
+
+def test_the_replay_phase_refuses_a_size_beyond_the_buckets(graphed, rand):
+    fast = graphed(lambda x: x * 2, buckets=ROWS)
+    with gr.phase("replay"), pytest.raises(gr.CaptureError, match="above its largest bucket"):
+        fast(rand(9, 4))

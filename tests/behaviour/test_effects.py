@@ -391,3 +391,12 @@ def test_a_host_array_as_an_argument(pair, rand):
     both, array = pair(lambda x, array: x * float(array[0])), np.ones(2)
     for array[0] in (2, 3):
         both.stays_right(lambda: (rand(), array))
+
+
+@pytest.mark.parametrize("holder", ["cell", "attribute"])
+def test_a_host_generator_in_a_module_that_is_held_as_a_value(pair, holder):
+    import numpy
+
+    box = type("Box", (), {"xp": numpy})()
+    draws = {"cell": lambda x: x * numpy.random.rand(), "attribute": lambda x: x * box.xp.random.rand()}
+    pair(draws[holder]).falls_back("host_random", blamed=False)

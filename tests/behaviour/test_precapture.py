@@ -98,3 +98,19 @@ def test_progress_shows_only_on_a_terminal(graphed, rand, monkeypatch, is_termin
     monkeypatch.setattr(sys, "stderr", stream)
     gr.precapture(graphed(lambda x: x + 1), [(rand(),), (rand(2),)])
     assert stream.getvalue().endswith("#] 2/2\n") if is_terminal else not stream.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+def test_versions_gradients_and_shapes_stay_as_they_were(graphed, device, rand):
+    scale, x, y = rand(4), rand().requires_grad_(), rand()
+    pending = (x * scale).sum()
+
+    def step(x):
+        (x * 2).sum().backward()
+        scale.mul_(2)
+
+    gr.precapture(graphed(step), [(x,)])
+    gr.precapture(graphed(lambda y: y.unsqueeze_(0) + 1), [(y,)])
+    assert (x.grad, y.shape) == (None, (3, 4))
+    pending.backward()
+    assert torch.equal(x.grad, scale.expand(3, 4))

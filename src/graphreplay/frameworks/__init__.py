@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
 from graphreplay.graph import framework
 
@@ -48,6 +49,12 @@ def is_array(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_whole_number(value: Any) -> bool:
+    if is_array(value):
+        return not (value.is_floating_point() or value.is_complex())
+    return hasattr(type(value), "__index__")
+
+
 def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> dict[str, Any]:
     """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
     if sys.modules.get("torch") is None:
@@ -55,3 +62,17 @@ def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> d
     from graphreplay.frameworks.torch import resizing
 
     return resizing.as_tensors(numbers, others, backend)
+
+
+def is_capturing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def manual_brancher(choice: Any) -> Brancher | None:
+    """If this array is on a GPU whose stream is being captured."""
+    if not (is_array(choice) and choice.is_cuda and is_capturing()):
+        return None
+    from graphreplay.frameworks.torch.cuda.conditionals import ManualBrancher
+
+    return ManualBrancher(choice.device)

@@ -12,10 +12,12 @@ from graphreplay.function import phases
 from graphreplay.function.backends import find_backend
 from graphreplay.function.checkpoints import Checkpoints
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
+from graphreplay.function.flow.router import Router
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
 from graphreplay.function.lesson import Detour, Lesson
 from graphreplay.function.options import Options, hashable_key
+from graphreplay.function.outcome import Example
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.policy import Assignment, Policy
 from graphreplay.function.probation import Probation, could_lose
@@ -107,18 +109,26 @@ class Engine:
             history, graph, bound = self._find(key, call)
             if graph is None or bound is None or history is None:
                 step = self._decide(phase, key, call, args, kwargs)
+            elif graph.next_path is not None and phase in (None, "capture"):
+                history.add_sighting(graph.next_path)
+                graph.next_path = None
+                step = self._decide(phase, key, call, args, kwargs)
             elif phase == "warmup":
                 step = None
             elif graph.probation is not None and phase is None:
-                return self._time(history, graph, bound, functools.partial(plain.run, args, kwargs))
+                return self._time(history, graph, bound, (args, kwargs))
             else:
                 if graph.shortcut is MISS and self._key is None and not in_checkpoint:
                     if graph.slots and graph.drops_its_slots:
                         # The gradients of the warm-up are gone by now, and those of a replay do not fit in their place.
                         self._workspace.trim()
-                    graph.shortcut = shortcut_for(graph, self.roles, values, key[1], backend, self._gate, self.journal)
+                    weakly = functools.partial(self._router.from_shortcut, weakref.ref(history), weakref.ref(graph))
+                    travel = weakly if graph.path else None
+                    graph.shortcut = shortcut_for(
+                        graph, self.roles, values, key[1], backend, self._gate, self.journal, travel
+                    )
                 self.shortcut = None if graph.shortcut is MISS else graph.shortcut
-                return self._replay(history, graph, bound)
+                return self._replay(history, graph, bound, (args, kwargs))
             self.shortcut = None
         if isinstance(step, Reason):
             return plain.fall_back(args, kwargs, step)
@@ -159,18 +169,29 @@ class Engine:
                 if graph is None or bound is None or history is None:
                     step = self._decide(phase, key, call, args, kwargs, detour)
                 elif phase != "warmup":
-                    return self._use(history, graph, bound, detour)
+                    return self._use(history, graph, bound, (args, kwargs), detour)
                 self.shortcut = None
         if isinstance(step, Reason):
             self.plain.tell(step)
         return step.run() if isinstance(step, Lesson) else detour.plainly()
 
-    def _use(self, history: History, graph: Replay, call: Call, detour: Detour | None) -> Any:
-        replay = functools.partial(self._replay, history, graph, call)
+    def call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason | None) -> Any:
+        """For a call that no graph is meant to fit."""
+        if reason is not None:
+            if phases.current().name == "replay":
+                raise self._no_graph_error(f"{reason.message}. {reason.fix}")
+            self.plain.tell(reason)
+        with self._lock:
+            if self._gate.student:
+                self._gate.wait()
+        return self.plain.run(args, kwargs)
+
+    def _use(self, history: History, graph: Replay, call: Call, given: Example, detour: Detour | None) -> Any:
+        replay = functools.partial(self._replay, history, graph, call, given)
         if detour is None:
             return replay()
         graph.tally.last_used = self.journal.replays
-        return detour.use(graph, replay, functools.partial(graph.run, call))
+        return detour.use(graph, call, replay)
 
     def _call_in_checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._backend is not None
@@ -210,6 +231,7 @@ class Engine:
                     )
                     found.arrays.keep_uncompiled(Engine.call.__code__)
                     self._may_be_in_checkpoint = found.may_be_in_checkpoint
+                    self._router = Router(self.function, self.options, self.journal, found, self.roles)
                     self._backend = found
                 elif self._absence is None or self._absence[0] != found:
                     self._absence = found, reason_here(*found)
@@ -226,19 +248,23 @@ class Engine:
             self.journal.note(self._absence[1])
         return result
 
-    def _replay(self, history: History, graph: Replay, call: Call) -> Any:
+    def _replay(self, history: History, graph: Replay, call: Call, given: Example) -> Any:
         journal = self.journal
+        history.latest, self.plain.fallbacks = graph, 0
+        if graph.path:
+            graph.is_likeliest = True
+            return self._router.travel(history, graph, given, call.arguments(), call.arrays)
         graph.tally.last_used = journal.replays = journal.replays + 1
         graph.tally.replays += 1
-        history.latest, self.plain.fallbacks = graph, 0
         self._checkpoints.note(graph)
         return graph.run(call)
 
-    def _time(self, history: History, graph: Replay, call: Call, plain_call: Callable[[], Any]) -> Any:
+    def _time(self, history: History, graph: Replay, call: Call, given: Example) -> Any:
         probation = graph.probation
         assert probation is not None and self._backend is not None
         self.shortcut = None
-        result = probation.time(functools.partial(self._replay, history, graph, call), plain_call, self._backend)
+        replay = functools.partial(self._replay, history, graph, call, given)
+        result = probation.time(replay, functools.partial(self.plain.run, *given), self._backend)
         if probation.is_cleared:
             graph.probation = None
         elif probation.verdict is not None:
@@ -296,7 +322,7 @@ class Engine:
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
         if self.options.dot_path is not None:
             journal.write(self.options.dot_path, graph.program.to_dot())
-        return self._use(history, graph, call, detour)
+        return self._use(history, graph, call, (study.args, study.kwargs), detour)
 
     def _graph_backward(self, history: History, graph: Replay, backward: Backward) -> None:
         assert self._backend is not None

@@ -65,11 +65,12 @@ def _unseen_difference(facts: Facts) -> str:
 
 
 class Novelty:
-    """Follows a run of calls that each bring a signature never seen before."""
+    """Follows a run of calls that each bring a signature never seen before. `expected` many are no news."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected: int) -> None:
         self.studied: Any = None
-        self._run = self._replays = 0
+        self._first = self._run = -expected
+        self._replays = 0
         self._previous: Any = None
         self._latest: Any = None
         self._recent: deque[Any] = deque(maxlen=_CERTAIN_RUN)
@@ -77,7 +78,7 @@ class Novelty:
         self.is_certain = False
 
     def reset(self) -> None:
-        self._run, self.is_certain = 0, False
+        self._run, self.is_certain = self._first, False
 
     def note(self, key: Any, replays: int) -> bool:
         """Count a new signature. True once the run is long enough to report."""

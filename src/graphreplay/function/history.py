@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from graphreplay.function.budget import Budget
+from graphreplay.function.flow.forks import Forks
 from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
@@ -26,6 +27,7 @@ class History:
         self.latest: Variant | None = None
         self._replays_of_dropped = 0
         self.failures = 0
+        self.forks = Forks()
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
         self.ignored: set[Any] = set()
@@ -72,6 +74,15 @@ class History:
         self._replays_of_dropped += graph.tally.replays
         if self.latest is graph:
             self.latest, self.cause = None, "its earlier graph had been dropped to make room"
+
+    def give_up(self, reason: Reason, plain_calls: int) -> None:
+        """On the graphs that are cut, until the budget's next pause ends."""
+        for graph in [graph for graph in self.graphs if graph.path]:
+            graph.is_likeliest = False
+            self.drop(graph)
+        self.sightings, self.trouble = [], reason
+        self.budget.allows(self.replays, plain_calls)
+        self.budget.exhaust()
 
     def settled(self) -> None:
         self._unsettled_calls = 0

@@ -27,7 +27,7 @@ class Detour(Protocol):
 
     def plainly(self) -> Any: ...
 
-    def use(self, graph: Replay, replay: Callable[[], Any], try_out: Callable[[], Any]) -> Any: ...
+    def use(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> Any: ...
 
 
 @dataclass
@@ -58,7 +58,9 @@ class Lesson:
 
     def _watch(self) -> Any:
         if self.detour is not None:
-            self.study.watch_dry(may_raise=self.detour.is_ahead)
+            # Undoing the dry run would undo their writes as well.
+            if self.plain.others_finish():
+                self.study.watch_dry(may_raise=self.detour.is_ahead)
             self.gate.open()
             return self._plainly()
         self.journal.eager_calls += 1

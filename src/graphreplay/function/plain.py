@@ -1,12 +1,14 @@
 """Running the function as it is, and saying why."""
 
+import dataclasses
 import threading
 import time
 from typing import Any
 
+from graphreplay.errors import InputError
 from graphreplay.function.gate import PATIENCE_SECONDS
 from graphreplay.function.report import Journal
-from graphreplay.function.variants import Function
+from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason
 
 # After this many fallbacks in a row, more and more calls run plainly without a look at their arguments.
@@ -31,9 +33,17 @@ class PlainCalls:
         finally:
             self._threads.remove(thread)
 
+    def count_as_replay(self, graph: Replay) -> None:
+        """The latest plain call only served to check one."""
+        self._journal.eager_calls -= 1
+        self._journal.replays += 1
+        graph.tally.replays += 1
+
     def tell(self, reason: Reason) -> None:
-        """Under `strict` this raises, unless the reason is expected."""
+        """Under `strict` this raises, unless the reason is expected. Results that disagree are always an error."""
         self.told = reason
+        if reason.kind == "mismatch":
+            raise InputError(str(dataclasses.replace(reason, message=f"In {self._journal.name}(), {reason.message}")))
         if reason.kind in self._expected:
             self._journal.note(reason)
         else:

@@ -10,6 +10,7 @@ from graphreplay.function.history import History
 from graphreplay.function.newcomers import Newcomers
 from graphreplay.function.options import Options
 from graphreplay.function.report import Journal
+from graphreplay.function.serving.buckets import count_of
 from graphreplay.function.signature import Call
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.table import Table
@@ -32,7 +33,8 @@ class Policy:
     def __init__(self, options: Options, table: Table, journal: Journal) -> None:
         self._warmup, self._table, self._journal = options.warmup, table, journal
         self._budget = Budget(2 * options.max_graphs + 16)
-        self._novelty, self._newcomers = Novelty(), Newcomers()
+        self._novelty = Novelty(count_of(options.buckets) if options.buckets else 0)
+        self._newcomers = Newcomers()
 
     def decide(self, key: Any, call: Call, backend: Backend, facts: Callable[[Any], Facts], busy: bool) -> Decision:
         """`busy` says that another thread is studying a call."""

@@ -30,6 +30,7 @@ def shortcut_for(
     backend: Backend,
     gate: Gate,
     journal: Journal,
+    travel: Callable[..., Any] | None,
 ) -> Entry | None:
     """Covers calls whose arguments and carried state are distinct arrays and plain values, in the present settings."""
     getters, given = [slot.place.getter(slot.key) for slot in graph.slots], len(values)
@@ -90,6 +91,8 @@ def shortcut_for(
                     wasted += 1
                     return MISS
             elif ambient_matches() and hold():
+                if travel:
+                    return travel((args, kwargs), arrays)
                 outputs = program.run(arrays)
             else:
                 return MISS

@@ -84,6 +84,10 @@ class Call:
         call.add(values)
         return call
 
+    def arguments(self) -> list[Any]:
+        """All that a result or an effect can refer to."""
+        return self.objects + self.states if self.states else self.objects
+
     def add(self, values: Iterable[Any], in_mapping: bool = False) -> None:
         roles, tokens, positions = self.roles, self.tokens, self.positions
         for value in values:

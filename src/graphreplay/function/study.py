@@ -1,6 +1,7 @@
 """The two slow kinds of call: a plain one that is watched, and one that is captured."""
 
 import dataclasses
+import functools
 import threading
 import traceback
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 from graphreplay.backend import Backend, Premature, Recording, Retry, Tracer, Workspace
 from graphreplay.function.effects import ArgumentContainers, Changes, Effects
+from graphreplay.function.flow.guides import DryGuide, Returned, WatchingGuide
+from graphreplay.function.flow.stops import Assignment, CapturingGuide
 from graphreplay.function.history import History
 from graphreplay.function.options import Options
 from graphreplay.function.rebuild import Blueprint, substitute
@@ -23,7 +26,7 @@ from graphreplay.function.state.watches import Contents
 from graphreplay.function.variants import Function, Heritage, Lead, Replay, Sighting, Slot, tokens_of
 from graphreplay.reasons import Reason, Refusal, reason_among, refuse
 
-_RETRIES = 6
+_RETRIES = 16
 
 
 class Unsettled(Exception):
@@ -84,18 +87,22 @@ class Study:
         self._walks.append(walk)
         return walk
 
-    def watch(self) -> Any:
+    def watch(self, tracer: Tracer | None = None, guide: WatchingGuide | None = None) -> Any:
         """Run the call plainly, and leave a sighting of the state that it started in."""
         backend, history, walk = self._backend, self.history, self._walk()
-        at_entry, tracer, ambient = self._carried_tokens(), backend.tracer(), backend.ambient()
+        at_entry, tracer, ambient = self._carried_tokens(), tracer or backend.tracer(), backend.ambient()
+        guide = guide or WatchingGuide(tracer, backend.arrays)
         observer = Observer(walk, tracer, backend.arrays, stop=False)
         history.budget.spend()
         try:
-            result = observer.run(self._function, self.args, self.kwargs)
+            with guide:
+                result = observer.run(self._function, self.args, self.kwargs)
         except Exception as error:
             history.trouble = self._failure(error, "raises", "it raises {}")
             raise
-        self._sight(walk, tracer, Changes(walk, observer.other_threads), observer.refusal, ambient, at_entry)
+        # As with another thread, changes that the watched code cannot have made are an eager function's.
+        changes = Changes(walk, observer.other_threads or bool(guide.returns))
+        self._sight(walk, tracer, changes, observer.refusal or guide.refusal, ambient, at_entry, guide.returns)
         return result
 
     def watch_dry(self, may_raise: bool) -> None:
@@ -110,7 +117,8 @@ class Study:
         refusal, is_raising = None, False
         try:
             _assign(self._slots, placed)
-            observer.run(self._function, args, kwargs)
+            with DryGuide(trial, backend.arrays):
+                observer.run(self._function, args, kwargs)
         except Refusal as stopped:
             refusal = stopped.reason
         except BaseException as error:
@@ -122,7 +130,7 @@ class Study:
             changes = Changes(walk, observer.other_threads)
             try:
                 if not is_raising:
-                    self._sight(walk, trial, changes, refusal, ambient, at_entry)
+                    self._sight(walk, trial, changes, refusal, ambient, at_entry, [])
             finally:
                 changes.undo(keep_caches=True)
                 _assign(self._slots, values)
@@ -133,7 +141,14 @@ class Study:
         return [(slot, tokens_of(slot.get(), self.call.roles)) for slot in self._slots]
 
     def _sight(
-        self, walk: Walk, tracer: Tracer, changes: Changes, refusal: Reason | None, ambient: Any, at_entry: list[Any]
+        self,
+        walk: Walk,
+        tracer: Tracer,
+        changes: Changes,
+        refusal: Reason | None,
+        ambient: Any,
+        at_entry: list[Any],
+        returns: list[Returned | None],
     ) -> None:
         history = self.history
         refusal = (
@@ -144,7 +159,7 @@ class Study:
             or self._ambient_refusal(ambient, walk)
         )
         written = frozenset(change.slot for change in changes.own)
-        lead = Lead(list(walk.ran.values()), walk.reach, written, tracer, threading.get_ident())
+        lead = Lead(list(walk.ran.values()), walk.reach, written, tracer, threading.get_ident(), returns)
         sighting = Sighting(walk, self.call, history.ignored, lead, refusal)
         sighting.carried += at_entry
         history.learn_from_writes(changes.own, sighting, set(walk.reached))
@@ -201,13 +216,17 @@ class Study:
         )
 
         observer, ambient = Observer(walk, recording, backend.arrays, stop=True), backend.ambient()
+        carried, arguments = functools.partial(_assignments, slots, placed), [*arguments, *call.states]
+        returns = lead.returns if lead else None
+        guide = CapturingGuide(recording, observer, walk, call.roles, arguments, containers, carried, returns)
         try:
             try:
                 _assign(slots, placed)
-                result = observer.run(self._function, args, dict(zip(self.kwargs, values, strict=True)))
+                with guide:
+                    result = observer.run(self._function, args, dict(zip(self.kwargs, values, strict=True)))
             finally:
                 changes = Changes(walk, observer.other_threads, self._expected_writes)
-                at_exit = [slot.get() for slot in slots]
+                at_exit, assignments = [slot.get() for slot in slots], carried()
                 refusal = observer.refusal or recording.refusal or changes.refusal()
                 refusal = refusal or self._ambient_refusal(ambient, walk)
                 changes.undo()
@@ -228,14 +247,11 @@ class Study:
                 self._expected_writes = frozenset(change.slot for change in changes.own)
                 raise Retry(hints)
             raise Unsettled
-        assignments = [
-            (slot.place, slot.key, new) for slot, old, new in zip(slots, placed, at_exit, strict=True) if new is not old
-        ]
         assignments += [
             (change.watch.place, change.key, change.new) for change in writes if isinstance(change.watch, Contents)
         ]
         try:
-            blueprint = Blueprint(call.roles, [*arguments, *call.states], walk.glimpsed | walk.reached.keys())
+            blueprint = Blueprint(call.roles, arguments, walk.glimpsed | walk.reached.keys())
             effects = Effects(blueprint, assignments, containers.changed())
             if effects and self._heritage is not None:
                 raise refuse("gradients", "its Python stores a value", "Register that hook outside the function.")
@@ -251,13 +267,14 @@ class Study:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None
         if not program.accepts(whole.arrays):
             raise Unsettled
-        replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result)
+        replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result, guide.stops)
         replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
         if not effects and type(result) is tuple and list(map(id, result)) == list(map(id, blueprint.outputs)):
             count = len(result)
             replay.finish = lambda arguments, outputs: tuple(outputs[:count])
         replay.drops_its_slots = (
-            blueprint.used.isdisjoint(id(each) for each in placed if each is not None)
+            program.cuts is None
+            and blueprint.used.isdisjoint(id(each) for each in placed if each is not None)
             and program.unused_inputs.issuperset(range(len(call.arrays), len(whole.arrays)))
             and tokens_of(at_entry, call.roles) == tokens_of(at_exit, call.roles)
         )
@@ -312,3 +329,8 @@ class Study:
 def _assign(slots: Sequence[Slot], values: Sequence[Any]) -> None:
     for slot, value in zip(slots, values, strict=True):
         slot.place.put(slot.key, value)
+
+
+def _assignments(slots: Sequence[Slot], at_entry: Sequence[Any]) -> list[Assignment]:
+    pairs = zip(slots, at_entry, strict=True)
+    return [(slot.place, slot.key, new) for slot, old in pairs if (new := slot.get()) is not old]

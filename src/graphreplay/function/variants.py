@@ -6,9 +6,11 @@ from typing import Any
 
 from graphreplay.backend import Program
 from graphreplay.function.effects import Effects
+from graphreplay.function.flow.guides import Returned
+from graphreplay.function.flow.stops import Stop
 from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
-from graphreplay.function.signature import Call, Roles, owner_of
+from graphreplay.function.signature import ARRAY, Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.places import Place, reference
 from graphreplay.function.state.reach import Reach
@@ -38,6 +40,7 @@ class Lead:
     written: frozenset[Any]
     hints: Any
     thread: int
+    returns: list[Returned | None]
 
 
 @dataclass
@@ -119,6 +122,7 @@ class Replay(Variant):
         program: Program,
         effects: Effects,
         result: Builder,
+        stops: dict[int, Stop],
     ) -> None:
         super().__init__(walk, call, ignored, quick=True)
         self.slots = slots
@@ -137,9 +141,15 @@ class Replay(Variant):
         self.shortcut: Any = None
         self.heritage: Heritage | None = None
         self.backward_engine: Any = None
-        self.is_pure = program.is_pure and not effects
+        self.is_pure = program.is_pure and not effects and not stops
+        # For a graph that is cut: the outcomes that it was captured for, and a watched call that had others.
+        outcomes = enumerate(program.cuts.outcomes if program.cuts else ())
+        self.path = tuple(stops[cut].outcome if cut in stops else outcome for cut, outcome in outcomes)
+        self.next_path: Sighting | None = None
+        self.stops, self.is_likeliest = stops, False
+        self.containers = [index for index, each in enumerate(whole.objects) if call.roles[type(each)] is not ARRAY]
         # By the dimensions that were padded: why that changes the call, or how much was seen not to.
-        self.paddings: dict[frozenset[str], Reason | dict[str, int]] = {}
+        self.paddings: dict[frozenset[tuple[str, bool]], Reason | dict[str, int]] = {}
         self.facts: dict[str, str] = {}
         self.cause = ""
 
@@ -170,8 +180,7 @@ class Replay(Variant):
         return call
 
     def run(self, call: Call) -> Any:
-        arguments = call.objects + call.states if call.states else call.objects
-        return self.finish(arguments, self.program.run(call.arrays))
+        return self.finish(call.arguments(), self.program.run(call.arrays))
 
 
 def _finisher(effects: Effects, result: Builder) -> Callable[[Sequence[Any], Sequence[Any]], Any]:

@@ -65,6 +65,11 @@ class CaptureLane(Lane):
         """While this one is captured, CUDA rejects work on the default stream, from every thread."""
         return self._new_stream(blocking=True)
 
+    @functools.cache  # noqa: B019 - lanes live for good
+    def body_stream(self, depth: int) -> int:
+        """For the bodies of conditional nodes that are inside this many others."""
+        return self._new_stream()
+
     @functools.cached_property
     def side_stream(self) -> int:
         """For real work during a capture."""

@@ -32,6 +32,7 @@ class Graph:
         self._executable: Executable | None = None
         self._launch: Callable[[int], None] | None = None
         self._current_stream: Callable[[], int] = int
+        self._stream = 0
         self._closed = False
 
     @property
@@ -62,6 +63,7 @@ class Graph:
             session = Session(framework, framework.recorder(device, pool), device, handle, mode, stream)
             self._scope = nesting.Scope(self, functools.partial(self._close_capture, session, lease.pop_all()))
         self._pool, self._current_stream = pool, functools.partial(framework.current_stream, device)
+        self._stream = handle
         return handle
 
     def end(self) -> None:

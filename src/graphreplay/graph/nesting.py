@@ -50,6 +50,10 @@ def current_capture() -> Any:
     return next((scope.owner for scope in _thread.scopes if scope.owner is not None), None)
 
 
+def innermost_capture() -> Any:
+    return _thread.scopes[-1].owner if _thread.scopes else None
+
+
 def schedule_synchronize(device: int) -> None:
     _thread.devices_to_synchronize.add(device)
     _synchronize_if_asked()

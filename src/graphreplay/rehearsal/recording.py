@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from graphreplay.backend import Premature
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.frameworks.torch.extents import collapsed
+from graphreplay.frameworks.torch.flow.brancher import Node
+from graphreplay.frameworks.torch.flow.cuts import Launch, Read
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.outputs import Gather, Maker
 from graphreplay.frameworks.torch.program import Plan
@@ -23,7 +26,7 @@ from graphreplay.frameworks.torch.tracing import (
     called_by_trusted_code,
     is_extension_function,
 )
-from graphreplay.rehearsal.tape import Tape
+from graphreplay.rehearsal.tapes import Tapes
 
 private.report_capturing_when(is_recording)
 
@@ -71,14 +74,37 @@ class RehearsalRecording(Recording):
         optimize: bool,
     ) -> None:
         super().__init__(torch.device("cpu"), arrays, pinned, reached, hints, optimize)
-        for stand_in, array in zip(self.stand_ins, arrays, strict=True):
-            if stand_in is not array:
-                collapsed(stand_in).copy_(collapsed(array))
+        self.fill_stand_ins(self.stand_ins, arrays)
+        self.copy = _copy
         self._backups = Backups()
-        self._tape = Tape()
+        self._tapes = Tapes()
+        self._guessed_wrong = self._rewrote_ops = False
+
+    def fill_stand_ins(self, stand_ins: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        for stand_in, value in zip(stand_ins, values, strict=True):
+            if stand_in is not value:
+                collapsed(stand_in).copy_(collapsed(value))
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         exits.callback(self._backups.restore)
+
+    def next_piece(self) -> Launch:
+        return self._tapes.cut()
+
+    def add_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        return self._tapes.add_node(choice, branches, limit)
+
+    def runs_code_without_ops(self) -> bool:
+        return self._rewrote_ops or super().runs_code_without_ops()
+
+    def note_guess(self, read: Read, value: Any) -> None:
+        self._guessed_wrong |= read.outcome_of(read.run()) != read.outcome_of(value)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._guessed_wrong and isinstance(error[1], Exception):
+            # The branch may be there to keep just these values away from that op.
+            raise Premature
 
     def expect_foreign_code(self) -> None:
         self.refuse("foreign_code", "it can call native code, which rehearsal cannot record")
@@ -88,6 +114,7 @@ class RehearsalRecording(Recording):
         if is_extension_function(builtin):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
+            self._rewrote_ops = True
             self.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_compiled(self, written: Sequence[Any]) -> None:
@@ -106,36 +133,34 @@ class RehearsalRecording(Recording):
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self.refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
         if step.op.name.startswith("resize"):
-            self._tape.add_barrier(tuple)
+            self._tapes.current.add_barrier(tuple)
         return step.op.name == "lift_fresh" or not (step.op.is_view or step.op.changes_metadata)
 
     def call_between(self, call: Callable[[], None]) -> None:
-        self._tape.add_barrier(call)
+        self._tapes.current.add_barrier(call)
 
     def run_now(self, step: Step) -> Any:
         return step.run()
 
     def record(self, step: Step) -> Any:
         if step.op.name == "lift_fresh":
-            self._tape.add_literal(step.args[0])
+            self._tapes.current.add_literal(step.args[0])
             return step.run()
         self._backups.save_for(step, self)
         result = self.run(step)
         if step.tensors or tensors_in([result]):
-            self._tape.add(step, result)
+            self._tapes.current.add(step, result)
         return result
 
     def plan(self) -> Plan:
         if self.is_idle():
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
-        tape = self._tape
-        return Plan(
-            len(tape), _Queue(), int, _copy, tape.play, tape.to_dot, [], tape, _gatherer, holdings=tape.holdings
-        )
+        tapes, play = self._tapes, self._tapes.current.play
+        return Plan(len(tapes), _Queue(), int, _copy, play, tapes.to_dot, [], tapes, _gatherer, holdings=tapes.holdings)
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
-        self._tape.shuffle()
+        self._tapes.shuffle()
         plan.passes.append("rewired: each replay takes one of the allowed orders at random")
         return plan

@@ -1,14 +1,15 @@
 """The settings, global or per thread, that decide what a PyTorch call does."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.reasons import Reason, reason_here
+from graphreplay.reasons import Reason, reason_here, refuse
 
 
 def _per_device(device_type: str, *functions: Any) -> Any:
@@ -65,6 +66,34 @@ class Ambient:
         for write, old, new in zip(self._writers, settings, self.read(), strict=True):
             if old != new and write is not None:
                 write(old)
+
+    def switcher(self, start: tuple[Hashable, ...]) -> Callable[[], contextlib.AbstractContextManager[None]] | None:
+        """A context that goes from those settings to the present ones, or None if they are the same."""
+        now = self.read()
+        changes: dict[str, Any] = {
+            name: each for name, *each in zip(self.names, self._writers, start, now, strict=True)
+        }
+        # Hooks of ours may be in place, and no history is built through an eager call anyway.
+        changes = {name: each for name, each in changes.items() if each[1] != each[2] and name != "saved-tensor hooks"}
+        inference = changes.pop("inference mode", None)
+        for name, (write, _, _) in changes.items():
+            if write is None or name in ("default device", "current device"):
+                raise refuse("ambient", f"it calls an eager function while the setting '{name}' is changed")
+
+        @contextlib.contextmanager
+        def switched() -> Iterator[None]:
+            with torch.inference_mode(inference[2]) if inference else contextlib.nullcontext():
+                try:
+                    for write, _, new in changes.values():
+                        write(new)
+                    yield
+                finally:
+                    for write, old, _ in changes.values():
+                        write(old)
+                    if "autocast" in changes:
+                        torch.clear_autocast_cache()
+
+        return switched if changes or inference else None
 
 
 def _write_default_device(modes: tuple[str, ...]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -16,11 +16,16 @@ from graphreplay.frameworks.torch.training.groups import ParameterGroup
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 # Results are compared with plain calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
-_TF32_TOLERANCE = 4e-3
+TF32_TOLERANCE = 4e-3
 _OUTLIER = 8  # times the median
+_MASKED = 9e3  # masks are filled with -1e4 or beyond
 _OPAQUE = ("Event", "ScriptObject", "CUDAGraph")
 # This code asks for gradients only to compute them.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], *name) for name in [("autograd",), ("utils", "checkpoint.py")])
+
+
+def tolerance_of(dtypes: Iterable[torch.dtype]) -> float:
+    return max((_TOLERANCES.get(each, 0.0) for each in dtypes), default=0.0)
 
 
 def _usual_tolerance(tensor: torch.Tensor) -> float:
@@ -135,17 +140,21 @@ class TorchArrays:
     def copy(self, array: Any) -> Any:
         return array.detach().clone()
 
+    def alias(self, array: Any) -> Any:
+        return array.detach().requires_grad_(array.requires_grad)
+
     def write(self, array: Any, values: Any) -> None:
         array.copy_(values)
 
-    def scaled_difference(self, got: Any, want: Any, coarse: bool) -> str | None:
+    def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
         share = _usual_tolerance(want)
-        share = max(share, _TF32_TOLERANCE) if coarse and share else share
+        share = share and max(share, tolerance)
         if not (share and want.numel()):
             return self.difference(got, want, 0, 0)
-        # The median ignores the huge values with which masks are filled.
-        typical = float(want.abs().double().nan_to_num(0, 0).median())
-        largest = float(want.abs().double().nan_to_num(0, 0).max())
+        sizes = want.abs().double().nan_to_num(_MASKED, _MASKED)
+        unmasked = sizes[sizes < _MASKED]
+        sizes = unmasked if unmasked.numel() else sizes
+        typical, largest = float(sizes.median()), float(sizes.max())
         return self.difference(got, want, share, share * min(largest, _OUTLIER * typical or largest))
 
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None:

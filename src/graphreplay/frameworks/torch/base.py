@@ -3,6 +3,8 @@
 from graphreplay.backend import Arrays, Checkpoint
 from graphreplay.frameworks.torch import ambient, private
 from graphreplay.frameworks.torch.arrays import TorchArrays
+from graphreplay.frameworks.torch.flow.resumption import Resumption
+from graphreplay.frameworks.torch.flow.script import Progress
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.frameworks.torch.trial import Trial
 
@@ -27,3 +29,6 @@ class TorchBackend:
 
     def trial(self, stop: bool) -> Trial:
         return Trial(self._device_type, stop)
+
+    def resumption(self, progress: Progress) -> Resumption:
+        return Resumption(progress)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from graphreplay import passes
 from graphreplay.backend import Premature
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.backups import Views
 from graphreplay.frameworks.torch.capturing import this_thread
 from graphreplay.frameworks.torch.extents import has_gaps
@@ -59,7 +59,7 @@ class Capture(Tracer):
         self.hints = hints or Tracer(device.type)
         self.hints.uses_libraries |= hints is None
         folds = optimize and "folding" in passes.ENABLED and self.hints.can_fold and not self.hints.uses_foreign_code
-        self.folding = Folding(device) if folds else None
+        self.folding = Folding(device) if folds and not (self.hints.is_cut or self.hints.depth) else None
         self.kept: list[object] = []
         self._written_views = Views()
         # An input that shares memory with written state cannot be copied.
@@ -75,6 +75,7 @@ class Capture(Tracer):
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
         self.communicates = False
+        self.dtypes: set[torch.dtype] = set()
         self._is_warm = self.hints.device is not None
         self._autograd = AutogradRules(self.hints, arrays, self.inputs, reached)
         self._versions = {id(each): private.version_of(each) for each in (*reached, *self.stand_ins)}
@@ -197,27 +198,41 @@ class Capture(Tracer):
 
     def note_made(self, tensors: list[torch.Tensor]) -> None:
         super().note_made(tensors)
+        self.dtypes.update(each.dtype for each in tensors)
         if self.hints.keeps_history:
             self._autograd.saving.note(tensors)
 
     def before_host_read(self, tensor: torch.Tensor, how: str) -> None:
         self.refuse("host_read", f"it reads a device value on the host with {how}, which a replay would freeze")
 
-    def execute(self, step: Step) -> Any:
-        op, members = step.op, self.inputs.members
-        if op.name == "lift_fresh":
-            if not step.args[0].untyped_storage().resizable():
-                self._host_memory.add(private.storage_id(step.args[0]))
-            return self._fold_or_record(step)
-        for tensor in step.tensors:
+    def note_used(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors:
             storage = private.storage_id(tensor)
-            if storage in members:
+            if storage in self.inputs.members:
                 self._used_inputs.add(storage)
             elif storage not in self.fresh and storage not in self.outside:
                 places = [] if storage in self._reached else stack_places(sys._getframe())
                 self.outside[storage] = tensor, places
                 if places and self._parallel and parallel.is_reducer_at_work():
                     self._buckets.append(tensor)
+
+    def check_handed_out(self, tensors: Sequence[torch.Tensor], verb: str) -> None:
+        """For tensors that each replay must make anew."""
+        for tensor in tensors:
+            if type(tensor) is not torch.Tensor or not is_dense(tensor) or tensor.is_neg() or has_attributes(tensor):
+                self.refuse("unsupported_tensor", f"it {verb} a tensor subclass, or a tensor with attributes")
+            if tensor.device != self.target:
+                self.refuse("cpu_tensor", f"it {verb} a new tensor on {tensor.device}")
+            if private.storage_id(tensor) in self._host_memory:
+                self.refuse("host_array", f"it {verb} a view of a host array")
+
+    def execute(self, step: Step) -> Any:
+        op, members = step.op, self.inputs.members
+        if op.name == "lift_fresh":
+            if not step.args[0].untyped_storage().resizable():
+                self._host_memory.add(private.storage_id(step.args[0]))
+            return self.perform(step)
+        self.note_used(step.tensors)
         for tensor in step.written:
             storage = private.storage_id(tensor)
             if storage not in self.fresh:
@@ -242,9 +257,10 @@ class Capture(Tracer):
             has_gaps(step.args[0]) or op.argument("storage_offset", step.args, step.kwargs) is not None
         ):
             self.refuse("tensor_metadata", "as_strided may reach beyond an argument's own elements")
-        return self._fold_or_record(step)
+        return self.perform(step)
 
-    def _fold_or_record(self, step: Step) -> Any:
+    def perform(self, step: Step) -> Any:
+        """Fold the op, or record it."""
         folding = self.folding
         if not self.admit(step):
             return step.run()

@@ -7,7 +7,7 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import TorchArrays, on_storage
-from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes
+from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes, span_of
 from graphreplay.passes.spans import Region, Span, overlap_groups, overlaps
 
 Copy = Callable[[int, int, int, int], Any]  # destination, source, bytes, stream
@@ -41,7 +41,7 @@ class Inputs:
                 self._allocate({index: 0}, 0, device)
         self._descriptions = {index: self._describe(index) for index in copied}
         self.written: set[int] = set()
-        self._reached = self._written_outside = Region(())
+        self._reached = self.written_outside = Region(())
         self.unused: set[int] = set()
         self.must_be_leaves: set[int] = set()  # with no hooks either
         self.picky = False
@@ -75,7 +75,7 @@ class Inputs:
 
     def plan(self, written_storages: set[int], reached: Region, written_outside: Region) -> None:
         self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
-        self._reached, self._written_outside = reached, written_outside
+        self._reached, self.written_outside = reached, written_outside
         self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
         self.picky |= bool(self.must_be_leaves)
 
@@ -87,11 +87,16 @@ class Inputs:
         for index in self.must_be_leaves:
             if arrays[index].grad_fn is not None or private.gradient_hooks(arrays[index]):
                 return False
-        spans = self._spans(arrays)
+        return self._keeps_writes_apart(self._spans(arrays))
+
+    def accepts_unpadded(self, arrays: Sequence[torch.Tensor]) -> bool:
+        return not self.picky or self._keeps_writes_apart({index: span_of(arrays[index]) for index in self.sizes})
+
+    def _keeps_writes_apart(self, spans: dict[int, Span]) -> bool:
         if len(spans) > 1 and (self.written or self._overlaps) and overlaps(spans) != self._overlaps:
             return False
         for index, span in spans.items():
-            if (self._reached if index in self.written else self._written_outside).touches(*span):
+            if (self._reached if index in self.written else self.written_outside).touches(*span):
                 return False
         return True
 

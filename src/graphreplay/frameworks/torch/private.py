@@ -92,6 +92,27 @@ class DispatchMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
+@contextlib.contextmanager
+def without_mode(mode: DispatchMode) -> Iterator[None]:
+    """Any modes above it stay."""
+    stack = [_C._get_dispatch_stack_at(index) for index in range(dispatch_mode_count())]
+    above = stack[stack.index(mode) + 1 :] if mode in stack else None
+    if above is not None:
+        _replace_top_modes(len(above) + 1, above)
+    try:
+        yield
+    finally:
+        if above is not None:
+            _replace_top_modes(len(above), [mode, *above])
+
+
+def _replace_top_modes(count: int, modes: list[Any]) -> None:
+    for _ in range(count):
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
 _skip = _C._dynamo.eval_frame
 
 
@@ -209,6 +230,7 @@ def forget_pinned_pools() -> None:
     _C._host_emptyCache()
 
 
+@functools.cache
 def report_capturing_when(condition: Callable[[], bool]) -> None:
     """Make `torch.cuda.is_current_stream_capturing()` also true under this condition."""
     graphs: Any = torch.cuda.graphs
@@ -324,6 +346,11 @@ def code_inside(code: CodeType) -> list[CodeType]:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_versions(pairs: Iterable[tuple[torch.Tensor, int]]) -> None:
+    for tensor, version in pairs:
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 VERSION_NAME = "_version"

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from graphreplay.backend import Backward
+from graphreplay.backend import Backward, Cuts
 from graphreplay.driver.gather import Piece
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
@@ -48,7 +48,7 @@ class Plan:
     bound_outputs: list[BoundOutput] = field(default_factory=list)
     is_pure: bool = False
     draws: bool = False
-    rounds_coarsely: bool = False
+    tolerance: float = 0.0
     needs_warm_up: bool = False
     copied_bytes_per_second: float = math.inf
     holdings: Callable[[], dict[int, int]] = dict
@@ -75,8 +75,9 @@ class Program:
         self.run = _specialized(plan, inputs)
         self.unused_inputs = inputs.unused
         self.is_pure, self.draws, self.needs_warm_up = plan.is_pure, plan.draws, plan.needs_warm_up
-        self.rounds_coarsely = plan.rounds_coarsely
+        self.tolerance, self.accepts_unpadded = plan.tolerance, inputs.accepts_unpadded
         self.backward: Backward | None = None
+        self.cuts: Cuts | None = None
         self._inputs = inputs
 
     def to_dot(self) -> str:

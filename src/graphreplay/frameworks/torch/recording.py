@@ -9,9 +9,9 @@ import torch
 
 from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import has_attributes, is_dense
-from graphreplay.frameworks.torch.capture import Capture
+from graphreplay.frameworks.torch.arrays import is_dense, tolerance_of
 from graphreplay.frameworks.torch.extents import storage_span
+from graphreplay.frameworks.torch.flow.cutting import Cutting
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan, Program
 from graphreplay.frameworks.torch.results import plan_outputs
@@ -20,7 +20,7 @@ from graphreplay.passes.spans import Region
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 
-class Recording(Capture):
+class Recording(Cutting):
     def plan(self) -> Plan:
         raise NotImplementedError
 
@@ -38,9 +38,9 @@ class Recording(Capture):
         """Whether kernels were launched that no op accounts for. They may write anything."""
         return False
 
-    def made_unseen(self, storages: list[Any]) -> set[int]:
-        """Which of these storages the call allocated without an op."""
-        return set()
+    def is_pooled(self, storage: Any) -> bool:
+        """Whether its memory stays the graph's after it is freed."""
+        return False
 
     @staticmethod
     def exclusive() -> contextlib.AbstractContextManager[object]:
@@ -50,7 +50,8 @@ class Recording(Capture):
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Program:
-        self._check_outputs(outputs)
+        self.check_handed_out(outputs, "returns or stores")
+        self.check_aliases(outputs)
         outputs = [*outputs, *self._autograd.inspect(outputs, self.exclusive)]
         self._check_generators(reached)
         if self.inputs.were_altered():
@@ -98,12 +99,18 @@ class Recording(Capture):
         plan.is_pure = not (
             changed or changed_inputs or unseen or self.draws or self.communicates or self.uses_foreign_code
         )
-        plan.keep_alive += [self.inputs, storages, _storages_of(outputs), self.kept]
+        plan.tolerance = max(plan.tolerance, tolerance_of(self.dtypes))
+        plan.keep_alive += [self.inputs, storages, self.kept]
+        # Results that are copied out leave their place in the pool to later captures.
+        plan.keep_alive += [each for each in _storages_of(outputs) if not self.is_pooled(each)]
         older = set(map(private.storage_id, state))
         if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):
             written = [each for each in self._written_views.values() if private.storage_id(each) in older]
             plan = self.improve(plan, outputs, copies, storages, written)
+        cuts = self.cut_plan(plan, outputs)
         program = Program(plan, self.inputs)
+        if cuts is not None:
+            program.run, program.cuts = cuts.around(program.run), cuts
         self._autograd.attach(program, outputs, older)
         return program
 
@@ -119,15 +126,6 @@ class Recording(Capture):
     def _is_stand_in(self, tensor: torch.Tensor) -> bool:
         return private.storage_id(tensor) in self.inputs.members
 
-    def _check_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
-        for output in outputs:
-            if type(output) is not torch.Tensor or not is_dense(output) or output.is_neg() or has_attributes(output):
-                self.refuse("unsupported_tensor", "it returns or stores a tensor subclass, or a tensor with attributes")
-            if output.device != self.target:
-                self.refuse("cpu_tensor", f"it returns or stores a new tensor on {output.device}")
-            if private.storage_id(output) in self._host_memory:
-                self.refuse("host_array", "it returns or stores a view of a host array")
-
     def _check_outside(self, outputs: Sequence[torch.Tensor], guarded: set[int]) -> None:
         used = {private.storage_id(each): (each, stack_places(sys._getframe())) for each in outputs} | self.outside
         unknown = {
@@ -136,10 +134,11 @@ class Recording(Capture):
             if storage not in guarded and storage not in self.fresh and storage not in self.inputs.members
             if use[0].numel()
         }
-        if unknown:
-            self.fresh |= self.made_unseen([tensor.untyped_storage() for tensor, _ in unknown.values()])
         for storage, (tensor, places) in unknown.items():
-            if storage not in self.fresh:
+            # The call allocated it without an op.
+            if self.is_pooled(tensor.untyped_storage()):
+                self.fresh.add(storage)
+            else:
                 message = f"it uses a tensor of shape {tuple(tensor.shape)} that is kept where no guard can see it"
                 raise Refusal(reason_among("unreachable_tensor", message, places))
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from graphreplay.errors import InputError
+
 
 def resized(array: torch.Tensor, sizes: Mapping[int, int], fill: Any) -> torch.Tensor:
-    """A contiguous copy, longer or shorter along these axes. Its version counts writes even in inference mode."""
+    """A dense copy, longer or shorter along these axes. Its version counts writes even in inference mode."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             return resized(array, sizes, fill)
@@ -16,16 +18,28 @@ def resized(array: torch.Tensor, sizes: Mapping[int, int], fill: Any) -> torch.T
         for axis in reversed(range(array.dim()))
         for each in (0, sizes.get(axis, array.shape[axis]) - array.shape[axis])
     ]
-    return torch.constant_pad_nd(array, widths, fill).contiguous()
+    padded = torch.constant_pad_nd(array, widths, fill).contiguous(memory_format=_format_of(array))
+    if 1 not in padded.shape:
+        return padded
+    # The strides of such dimensions are arbitrary, but part of a signature.
+    return padded.view(-1).view(padded.shape) if padded.is_contiguous() else padded
+
+
+def _format_of(array: torch.Tensor) -> torch.memory_format:
+    for layout, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
+        if array.dim() == rank and array.is_contiguous(memory_format=layout) and not array.is_contiguous():
+            return layout
+    return torch.contiguous_format
 
 
 def cut(array: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
-    """Contiguous if the tensor is, as the result of the unpadded call would be."""
+    """Dense if the tensor is, as the result of the unpadded call would be."""
     part = array
     for axis, size in sizes.items():
         if size != part.shape[axis]:
             part = part.narrow(axis, 0, size)
-    return part.contiguous() if array.is_contiguous() else part
+    layout = _format_of(array)
+    return part.contiguous(memory_format=layout) if array.is_contiguous(memory_format=layout) else part
 
 
 def as_tensors(numbers: dict[str, Any], others: Iterable[Any], backend: str) -> dict[str, Any]:
@@ -39,7 +53,10 @@ def as_tensors(numbers: dict[str, Any], others: Iterable[Any], backend: str) -> 
     for name, number in numbers.items():
         value = number.item() if hasattr(number, "item") else number
         dtype = {float: torch.float64, complex: torch.complex128}.get(type(value)) if is_double else None
-        made[name] = torch.full((), value, dtype=dtype, device=device)
+        try:
+            made[name] = torch.full((), value, dtype=dtype, device=device)
+        except (RuntimeError, TypeError, OverflowError, ValueError) as error:
+            raise InputError(f"dynamic names {name}, but a tensor cannot hold {number!r}.") from error
     return made
 
 

@@ -1,12 +1,13 @@
 """Choosing how each of a graph's results is handed out."""
 
 from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from graphreplay.frameworks.torch import outputs as makers
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.inputs import Inputs
+from graphreplay.frameworks.torch.inputs import Copy, Inputs
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 
@@ -16,8 +17,22 @@ _BATCH = 6
 _Group = dict[int, torch.Tensor]  # results by their positions
 
 
+@dataclass
+class Handout:
+    """Takes the place of a plan for tensors that leave a graph before its end."""
+
+    copy: Copy
+    makers: list[Maker] = field(default_factory=list)
+    copied_results: dict[Maker, int] = field(default_factory=dict)
+    lends_results: bool = False
+    output_count: int = 0
+
+    def gatherer(self, pieces: object) -> None:
+        """Its table could not be uploaded during a capture."""
+
+
 def plan_outputs(
-    plan: Plan,
+    plan: Plan | Handout,
     outputs: Sequence[torch.Tensor],
     lasting: Sequence[bool],
     gradients: set[int],

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from graphreplay.backend import watched
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.flow import reads
 from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
 from graphreplay.reasons import Reason, reason_here
 
@@ -68,6 +69,10 @@ class Tracer:
         self.can_fold = True
         self.collects = False
         self.only_dense_math = True
+        self.reads: dict[reads.Site, list[Any]] = {}  # the values that were read on the host, in order
+        # What only a capture finds, since libraries skip their reads in one.
+        self.is_cut = self.calls_eagerly = False
+        self.depth = 0  # of conditional nodes
 
     def __enter__(self) -> object:
         with contextlib.ExitStack() as exits:
@@ -82,6 +87,11 @@ class Tracer:
     def __exit__(self, *error: Any) -> None:
         self._modes.close()
         self.keeps_history = self.builds_history and not self.accumulates
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        with private.without_mode(self._mode):
+            yield
 
     def refuse(self, kind: str, message: str) -> None:
         if self.refusal is None:
@@ -164,6 +174,8 @@ class Tracer:
 
         self._note(step)
         result = self.execute(step)
+        if op.reads_on_host and reads.gives_a_value(op, tensors, self.device_type):
+            self.reads.setdefault(reads.site_here(), []).append(result)
         if op.name.startswith("_foreach"):
             # These count their writes in their kernels, which beneath a mode they fail to do.
             private.increment_versions(step.written)

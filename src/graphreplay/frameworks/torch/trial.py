@@ -24,6 +24,8 @@ class Trial(Tracer):
         super().__init__(device_type)
         self._backups, self._stop = Backups(), stop
         self._first_node = private.next_node_number()
+        self._versions: dict[int, tuple[torch.Tensor, int]] = {}
+        self._without_gradients: list[torch.Tensor] = []
 
     def refuse(self, kind: str, message: str) -> None:
         super().refuse(kind, message)
@@ -49,8 +51,10 @@ class Trial(Tracer):
         super().before_backward(frame)
         request = private.backward_request(frame)
         roots = [edge_of(root) for root in request.roots if getattr(root, "requires_grad", True)] if request else []
-        if any(private.node_number(node) < self._first_node for node in history_of(roots).nodes):
+        history = history_of(roots)
+        if any(private.node_number(node) < self._first_node for node in history.nodes):
             self._stop_at("gradients", "its backward pass goes on into history from before the call")
+        self._without_gradients += [node.variable for node in history.accumulators if node.variable.grad is None]
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)
@@ -70,6 +74,12 @@ class Trial(Tracer):
     def execute(self, step: Step) -> Any:
         if step.op.is_collective:
             self._stop_at("collective", f"it communicates with {step.op.name}")
+        for tensor in step.written:
+            if private.storage_id(tensor) not in self.fresh:
+                if step.op.changes_metadata and not private.is_view(tensor):
+                    self._stop_at("tensor_metadata", f"{step.op.name} reshapes a tensor that outlives the call")
+                if not tensor.is_inference():
+                    self._versions.setdefault(id(tensor), (tensor, private.version_of(tensor)))
         self._backups.save_for(step, self)
         return step.run()
 
@@ -84,3 +94,11 @@ class Trial(Tracer):
     def undo(self) -> None:
         self._backups.restore()
         self._backups.drop_copies()
+        # Those that are state have got their old gradients back by now, but arguments have not.
+        for leaf in self._without_gradients:
+            if leaf.grad is not None and is_dense(leaf.grad) and private.storage_id(leaf.grad) in self.fresh:
+                leaf.grad = None
+        # A backward pass that is still to come would take a higher count for an overwritten value.
+        private.set_versions(list(self._versions.values())[::-1])
+        self._without_gradients.clear()
+        self._versions.clear()

@@ -35,7 +35,7 @@ class _Example:
     def plainly(self) -> None:
         pass
 
-    def use(self, graph: Replay, replay: Callable[[], Any], try_out: Callable[[], Any]) -> None:
+    def use(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> None:
         self.graph = graph
 
 

@@ -54,6 +54,10 @@ def bucket_for(buckets: Buckets, name: str, size: int) -> int | None:
     return sizes[bisect.bisect_left(sizes, size)] if size <= sizes[-1] else None
 
 
+def count_of(buckets: Buckets) -> int:
+    return math.prod(map(len, buckets._sizes.values()))
+
+
 def all_buckets(buckets: Buckets, names: Iterable[str]) -> list[dict[str, int]]:
     """Each combination of these dimensions' sizes, the largest first."""
     names = list(names)

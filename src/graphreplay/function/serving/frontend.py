@@ -49,12 +49,11 @@ class Frontend:
         for name, size in padding.sizes.items():
             if (fitting := bucket_for(self._buckets, name, size)) is None:
                 message = f"'{name}' is {size} in {padding.paths[name]}, which is above its largest bucket"
-                engine.plain.tell(reason_here("beyond_buckets", message))
-                return engine.plain.run(*arguments)
+                return engine.call_plainly(*arguments, reason_here("beyond_buckets", message))
             bucket[name] = fitting
         if bucket == padding.sizes:
             return engine.call(*arguments)
         if 0 in padding.sizes.values():
-            return engine.plain.run(*arguments)
+            return engine.call_plainly(*arguments, None)
         detour = PaddedCall(engine.function, padding, bucket, engine.plain, backend)
         return engine.call_instead(*padding.resized(bucket), detour)

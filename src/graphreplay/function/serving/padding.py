@@ -1,5 +1,6 @@
 """One call's arguments padded up to their bucket, and its result cut back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphreplay.errors import InputError
@@ -52,11 +53,21 @@ class Padding:
             sizes = {axis: bucket[name] for axis, name in spec.axes(array.shape, path)}
             if all(array.shape[axis] == size for axis, size in sizes.items()):
                 return array
-            copy = arrays.resized(array, sizes, spec.fill)
+            try:
+                copy = arrays.resized(array, sizes, spec.fill)
+            except (RuntimeError, NotImplementedError, OverflowError) as error:
+                if "memory" in str(error):
+                    raise
+                cause = str(error).partition("\n")[0]
+                raise InputError(f"The buckets cannot pad {path} with {spec.fill!r}: {cause}") from error
             self._copies.append((array, copy, arrays.write_count(copy)))
             return copy
 
         return self._parameters.replaced(*self.arguments, self._map(resize))
+
+    def unpadded(self, arrays: Sequence[Any]) -> list[Any]:
+        originals = {id(copy): array for array, copy, _ in self._copies}
+        return [originals.get(id(each), each) for each in arrays]
 
     def finish(self, result: Any) -> Any:
         """After a call on the resized arguments: hands its writes to the true ones, and cuts its result."""

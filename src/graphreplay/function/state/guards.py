@@ -80,6 +80,11 @@ class Guards:
             return self._arm()
         return not self._direct or self._all_hold(self._direct)
 
+    def hold_anew(self) -> bool:
+        """After a watch was loosened."""
+        self._still_fails = None
+        return self._arm()
+
     @property
     def failed_last_time(self) -> bool:
         return self._still_fails is not None

@@ -50,15 +50,23 @@ def objects_in(buffer: Any) -> tuple[Any, ...]:
     return tuple(buffer.ravel().tolist()) if isinstance(buffer, np.ndarray) and buffer.dtype.hasobject else ()
 
 
+class _ArrayState:
+    def __init__(self, array: Any) -> None:
+        self._key = array.shape, array.dtype, array.tobytes()
+        # Bytes alone would not keep the objects alive.
+        self._objects = array.copy() if array.dtype.hasobject else None
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self._key == other._key)
+
+    def write_to(self, array: Any) -> None:
+        shape, dtype, contents = self._key
+        np.copyto(array, np.ndarray(shape, dtype, contents) if self._objects is None else self._objects)
+
+
 def buffer_watch(value: Any, path: Path) -> Snapshot:
     if isinstance(value, np.ndarray):
-        original = value.copy()
-        return Snapshot(
-            path,
-            "host_array",
-            lambda: (value.shape, value.dtype, value.tobytes()),
-            lambda _: np.copyto(value, original),
-        )
+        return Snapshot(path, "host_array", lambda: _ArrayState(value), lambda old: old.write_to(value))
 
     def restore(contents: bytes) -> None:
         with memoryview(value) as view:

@@ -1,15 +1,16 @@
 """Runs a call under a profile hook, which tells the walk what code runs and catches host effects."""
 
+import contextlib
 import inspect
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
-from graphreplay.backend import Arrays, Tracer, watched
+from graphreplay.backend import Arrays, Tracer, unwatched, watched
 from graphreplay.function.shapes import MISSING
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.impure import impurity, impurity_in_user_code
@@ -34,11 +35,24 @@ _LOG_LEVEL = logging.Logger.isEnabledFor.__code__
 _Environment: Any = type(os.environ)
 _ENVIRONMENT = _Environment.__getitem__.__code__
 _ENVIRONMENT_AS_A_WHOLE = [getattr(_Environment, name).__code__ for name in ("__iter__", "__setitem__", "__delitem__")]
-_WATCHED = watched.__code__
+_WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
+
+
+class Bystander:
+    """While a thread has one, its graphed calls only call what they wrap."""
+
+    def join_keyed(self, name: str) -> None:
+        """A graphed function with a key joins this call. Its key says that it has state that no guard sees."""
+
+    def follow(self, function: Callable[..., Any]) -> None:
+        """The call is about to run a function that it could not be seen to reach."""
+
+
+BYSTANDER = Bystander()
 
 
 class _Thread(threading.local):
-    observer: "Observer | None" = None
+    observer: Bystander | None = None
 
 
 this_thread = _Thread()
@@ -50,7 +64,7 @@ def can_observe() -> bool:
     return profiler is None or callable(profiler) or hasattr(profiler, "enable")
 
 
-class Observer:
+class Observer(Bystander):
     """With `stop`, the first thing that a replay could not repeat raises Refusal before it happens."""
 
     def __init__(self, walk: Walk, tracer: Tracer, arrays: Arrays, stop: bool) -> None:
@@ -65,6 +79,7 @@ class Observer:
         self._compiled: FrameType | None = None
         self._muted = False
         self._previous: Any = None
+        self._inner_walks: list[Walk] = []
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._take_problems(None)
@@ -90,9 +105,21 @@ class Observer:
                 previous.enable()  # type: ignore[union-attr]
 
     def join_keyed(self, name: str) -> None:
-        """A graphed function with a key joins this call. Its key says that it has state that no guard sees."""
         if not self._walk.trust_extensions:
             self._refuse("opaque_state", f"it calls {name}(), whose key= a replay would not evaluate", sys._getframe())
+
+    def follow(self, function: Callable[..., Any]) -> None:
+        unwatched(self._walk.add, function, "an eager function")
+
+    @contextlib.contextmanager
+    def also_feeding(self, walk: Walk) -> Iterator[None]:
+        """A second walk finds the state of just the code that runs in the block."""
+        self._inert.clear()
+        self._inner_walks.append(walk)
+        try:
+            yield
+        finally:
+            self._inner_walks.pop()
 
     def _chained_hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if arg is not sys.setprofile:
@@ -129,7 +156,12 @@ class Observer:
         key = id(code), id(frame.f_globals)
         origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
         tracing = origin is Origin.OURS and code.co_name.startswith("__torch_")
-        if tracing or module in _ONE_TIME_MODULES or self._arrays.is_compiler(code, frame.f_globals):
+        if (
+            tracing
+            or code is _UNWATCHED
+            or module in _ONE_TIME_MODULES
+            or self._arrays.is_compiler(code, frame.f_globals)
+        ):
             self._flip(frame)
             return
         if (written := self._arrays.written_by_compiled(frame)) is not None:
@@ -144,8 +176,9 @@ class Observer:
             self._inert.add(key)
             self._held.append(code)
             return
-        if key not in walk.ran:
-            walk.enter(code, frame.f_globals)
+        for each in (walk, *self._inner_walks):
+            if key not in each.ran:
+                each.enter(code, frame.f_globals)
         if code is _LOG:
             self._refuse("io", "it writes a log message", frame)
         elif code is _ENVIRONMENT:
@@ -155,13 +188,14 @@ class Observer:
         elif code is _LOG_LEVEL:
             walk.add(frame.f_locals["self"], "logger")
         elif facts_of(code).reflects and code not in self._arrays.attribute_code:
-            self._open_subjects(frame, origin)
+            for each in (walk, *self._inner_walks):
+                self._open_subjects(frame, origin, each)
         else:
             self._inert.add(key)
         self._take_problems(frame)
 
-    def _open_subjects(self, frame: FrameType, origin: Origin) -> None:
-        facts, variables, walk = facts_of(frame.f_code), frame.f_locals, self._walk
+    def _open_subjects(self, frame: FrameType, origin: Origin, walk: Walk) -> None:
+        facts, variables = facts_of(frame.f_code), frame.f_locals
         subjects = [_resolve(chain, variables, frame.f_globals) for chain in facts.subjects]
         if facts.unknown_subjects or any(subject is MISSING for subject in subjects):
             if origin is Origin.USER:

@@ -23,6 +23,7 @@ class Globals:
         self._watches: dict[int, Variables] = {}
         # Modules that code can get hold of as values, so that any name may be asked of them.
         self._modules: list[tuple[ModuleType, bool]] = []
+        self._users_names: set[str] = set()
 
     def add_code(self, facts: CodeFacts, variables: dict[str, Any], inside: bool) -> None:
         everything = not inside and not facts.globals.isdisjoint({"globals", "eval", "exec"})
@@ -35,7 +36,13 @@ class Globals:
             modules.extend(_imported(name, variables))
         if not inside and "modules" in facts.names:
             modules.extend(sys.modules[name] for name in facts.names if is_module(sys.modules.get(name)))
-        # A library is followed only by the names in the code that mentions it: of all names, too many would match.
+        self._follow(modules, facts.names, inside)
+        if not (inside or facts.names <= self._users_names):
+            self._users_names |= facts.names
+            self._follow([each for each, is_inside in self._modules if not is_inside], self._users_names, False)
+
+    def _follow(self, modules: list[ModuleType], names: set[str], inside: bool) -> None:
+        """Into a library's submodules only by the names in code that can mention it: of all, too many would match."""
         done: set[int] = set()
         while modules:
             module = modules.pop()
@@ -43,11 +50,13 @@ class Globals:
                 done.add(id(module))
                 if origin_of_module(module.__name__) is Origin.USER:
                     self._walk.push(module, "", False)
-                modules.extend(self._add_attributes(module, facts.names, inside))
+                modules.extend(self._add_attributes(module, names, inside))
 
     def add_module(self, module: ModuleType, inside: bool) -> None:
         self._modules.append((module, inside))
         self._add_attributes(module, self._walk.reach.names, inside)
+        if not inside:
+            self._follow([module], self._users_names, False)
         if origin_of_module(module.__name__) is Origin.USER:
             # The empty name is covered only by reflection on the module.
             self._walk.reach.when_covered(

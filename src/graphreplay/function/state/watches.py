@@ -1,5 +1,6 @@
 """A watch remembers one piece of state as a call found it."""
 
+import functools
 import gc
 import operator
 import reprlib
@@ -112,6 +113,10 @@ class Watch:
     def undo(self, change: Change) -> None:
         raise NotImplementedError
 
+    def redoer(self, change: Change) -> Callable[[], object]:
+        """Before `undo`: a function that makes the change again."""
+        raise NotImplementedError
+
     def words(self) -> Words | None:
         return None
 
@@ -168,6 +173,9 @@ class Contents(Watch):
         else:
             self.place.put(change.key, change.old)
 
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return functools.partial(self.undo, Change(self, change.key, change.new, change.old))
+
     def words(self) -> Words | None:
         return self.place.words()
 
@@ -210,6 +218,9 @@ class Placement(Watch):
     def undo(self, change: Change) -> None:
         self._arrays.put_back(self._array, self._expected)
 
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return functools.partial(self._arrays.put_back, self._array, self._arrays.placement(self._array))
+
     def words(self) -> Words | None:
         return self._arrays.words(self._array)
 
@@ -230,6 +241,9 @@ class Snapshot(Watch):
     def undo(self, change: Change) -> None:
         self._restore(self._expected)
 
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return functools.partial(self._restore, self._read())
+
 
 class Memo(Watch):
     """A cache that may grow, but must keep what the call found in it."""
@@ -244,6 +258,12 @@ class Memo(Watch):
 
     def holds(self) -> bool:
         return all(self._cache.get(key, MISSING) is value for key, value in self._expected.items())
+
+    def undo(self, change: Change) -> None:
+        """What a cache has lost is computed again."""
+
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return tuple
 
     def grew(self) -> bool:
         return len(self._cache) != len(self._expected) or not self.holds()

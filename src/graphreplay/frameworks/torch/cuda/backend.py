@@ -66,6 +66,7 @@ class CudaWorkspace:
         self._optimize, self._is_shared = optimize, pool is not None
         self._lanes: dict[int, CaptureLane]
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
+        self._unshared: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
         # Functions that share memory share the lane too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
         self._lanes, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
@@ -86,6 +87,9 @@ class CudaWorkspace:
             if hints is not None and hints.keeps_history:
                 # Other graphs would overwrite what it saves for its backward pass.
                 part = PrivateMemory(device)
+            elif hints is not None and hints.calls_eagerly and self._is_shared:
+                # Other functions' graphs may run during an eager call.
+                part = self._unshared.get(device) or self._unshared.setdefault(device, PrivateMemory(device))
             else:
                 part = self._memory.get(device) or self._memory.setdefault(
                     device, PrivateMemory(device, self._is_shared)

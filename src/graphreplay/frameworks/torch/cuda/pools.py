@@ -22,6 +22,7 @@ class PrivateMemory(quiet.Finalized):
         self._device, self.is_shared, self._bytes = device, is_shared, 0
         self.id = torch.cuda.graph_pool_handle()
         self._anchors: list[Any] = []
+        self._annex: PrivateMemory | None = None
         with torch.inference_mode(False):
             self._scratch = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
         private.begin_allocating_from(device, self.id)
@@ -43,14 +44,20 @@ class PrivateMemory(quiet.Finalized):
             private.end_allocating_from(self._device, self.id)
             private.release_pool(self._device, self.id)
 
-    def segments(self) -> Region:
-        return Region(
-            (each["address"], each["address"] + each["total_size"]) for each in private.pool_segments(self.id)
-        )
+    def annex(self) -> "PrivateMemory":
+        """A second pool with the same life. The allocator cannot route two ways into one."""
+        if self._annex is None:
+            self._annex = PrivateMemory(self._device)
+        return self._annex
 
-    def measure(self) -> None:
-        """After a capture, which is the only time that it grows."""
-        self._bytes = sum(end - start for start, end in self.segments())
+    def segments(self) -> Region:
+        found = [each for part in (self, self._annex) if part for each in private.pool_segments(part.id)]
+        return Region((each["address"], each["address"] + each["total_size"]) for each in found)
+
+    def measure(self) -> Region:
+        segments = self.segments()
+        self._bytes = sum(end - start for start, end in segments)
+        return segments
 
     def holdings(self) -> dict[int, int]:
         return {id(self): self._bytes}

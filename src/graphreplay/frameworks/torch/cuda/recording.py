@@ -12,9 +12,12 @@ import torch
 
 from graphreplay.backend import Retry
 from graphreplay.driver import devices, graphs, memory, nodes, streams
+from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.cuda import accumulators
+from graphreplay.frameworks.torch.cuda.conditionals import CudaNode
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
@@ -24,6 +27,8 @@ from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memor
 from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder, random_lane
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.extents import storage_span
+from graphreplay.frameworks.torch.flow.brancher import Node
+from graphreplay.frameworks.torch.flow.cuts import Launch
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.recording import Recording
@@ -40,6 +45,7 @@ from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.pieces import Call, in_pieces
 from graphreplay.graph.session import Executable, Session
 from graphreplay.passes.spans import Region
+from graphreplay.reasons import refuse
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
@@ -67,6 +73,11 @@ class CudaRecording(Recording):
         self._lane, self._part = lane, part
         self._backups = Backups()
         self._executable: Executable | None = None
+        self._pieces: list[Executable] = []  # the earlier ones
+        self._other_nodes = 0  # in those, and in bodies
+        self._session: Session | None = None
+        self._body_stream: int | None = None
+        self.copy = memory.copier()
         self._escapes: Escapes
         self._trace: Trace
         self._recorder: Recorder
@@ -95,27 +106,85 @@ class CudaRecording(Recording):
             self._stream_offset = accumulators.stream_offset(lane)
         if hints.uses_libraries or hints.uses_foreign_code:
             prepare_libraries(device, stream)
+        for depth in range(hints.depth):
+            self._part.annex()
+            prepare_libraries(device, lane.body_stream(depth))
         if hints.uses_foreign_code:
             # Backups must see the work that is already queued.
             streams.order(private.current_raw_stream(device), lane.side_stream)
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
             # Keeps other threads' random replays away until this capture has ended.
             exits.enter_context(random_lane(device).lock)
-            self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
-        else:
-            self._recorder = PooledDriverRecorder(self._part)
         self._trace = Trace(device, stream)
-        if self.optimize and not hints.uses_foreign_code:
+        if hints.is_cut or hints.depth:
+            self._trace.fault = "it has control flow"
+        elif self.optimize and not hints.uses_foreign_code:
             self._trace.start(exits)
         else:
             self._trace.fault = _CANNOT_UNDO
+        exits.push(self._end)
+        self._begin_piece()
+
+    def _begin_piece(self) -> None:
+        hints, device, stream = self.hints, self._lane.device, self._stream
+        if hints.draws or not private.DRIVER_CAN_CAPTURE:
+            self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
+        else:
+            self._recorder = PooledDriverRecorder(self._part)
         # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
         mode = "thread_local" if hints.device is not None else "relaxed"
-        session = Session(TorchFramework(), self._recorder, device, stream, mode)
-        exits.push(functools.partial(self._end, session))
+        self._session = Session(TorchFramework(), self._recorder, device, stream, mode)
         # Not sooner: what a capture allocates as it begins belongs to no op.
         self._trace.label_next_unit()
         self._escapes = Escapes(stream, self._trace.add_foreign)
+
+    def next_piece(self) -> Launch:
+        if private.current_raw_stream(self._lane.device) != self._stream:
+            self.refuse("other_stream", "it stops for the host while a stream of its own is current")
+        try:
+            self._end(None, None, None)
+            count = self._escapes.nodes
+            self._begin_piece()
+        except RuntimeError as error:
+            self.refuse("capture_failed", f"its graph cannot be cut here: {error}")
+        assert self._executable is not None
+        self._executable.keep_alive.append(self._part)
+        self._pieces.append(self._executable)
+        self._other_nodes += count
+        return self._executable.launch if count else lambda stream: None
+
+    def runs_code_without_ops(self) -> bool:
+        self._escapes.count_foreign()
+        return self._escapes.foreign_nodes > 0 or super().runs_code_without_ops()
+
+    def add_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        self._escapes.count_foreign()
+        try:
+            node = CudaNode(self._lane, self._part, choice, branches, limit, self._in_body)
+        except UnsupportedError as error:
+            raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
+        self._escapes.count_own()
+        return node
+
+    def close_loop(self, node: Node, flag: torch.Tensor) -> None:
+        self._escapes.count_foreign()
+        super().close_loop(node, flag)
+        self._escapes.count_own()
+
+    @contextlib.contextmanager
+    def _in_body(self, stream: int) -> Iterator[None]:
+        outer, outer_stream = self._escapes, self._body_stream
+        inner = self._escapes = Escapes(stream, self._trace.add_foreign)
+        self._body_stream = stream
+        try:
+            yield
+            inner.count_foreign()
+            inner.check()
+        finally:
+            self._escapes, self._body_stream = outer, outer_stream
+        self._other_nodes += inner.nodes
+        outer.foreign_nodes += inner.foreign_nodes
+        outer.unknown_nodes += inner.unknown_nodes
 
     def _own_generators(self) -> list[torch.Generator]:
         default = default_generator(self.target)
@@ -125,7 +194,10 @@ class CudaRecording(Recording):
             if each.device.type == "cuda" and not private.same_generator(each, default)
         ]
 
-    def _end(self, session: Session, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
         try:
             if error is None and streams.capture_status(session.stream) == "active":
                 self._escapes.count_foreign()
@@ -249,6 +321,8 @@ class CudaRecording(Recording):
             self._prepare_generators()
         if not op.is_view and not private.is_capturing():
             self.refuse("other_stream", f"{op.name} runs on a stream that does not wait for the current one")
+        if self._body_stream not in (None, private.current_raw_stream(self._lane.device)) and not op.is_view:
+            self.refuse("other_stream", f"{op.name} runs on another stream than the conditional node that it is in")
         return not op.is_view
 
     def run_now(self, step: Step) -> Any:
@@ -329,14 +403,18 @@ class CudaRecording(Recording):
     def has_unseen_writes(self) -> bool:
         return self._escapes.unknown_nodes > 0 or (self.uses_foreign_code and self._escapes.foreign_nodes > 0)
 
-    def made_unseen(self, storages: list[Any]) -> set[int]:
-        pool = self._part.segments()
-        return {private.raw_storage_id(each) for each in storages if pool.touches(each.data_ptr(), each.data_ptr() + 1)}
+    @functools.cached_property
+    def _segments(self) -> Region:
+        """For after the capture, which is the only time that a pool grows."""
+        return self._part.measure()
+
+    def is_pooled(self, storage: Any) -> bool:
+        return self._segments.touches(storage.data_ptr(), storage.data_ptr() + 1)
 
     def plan(self) -> Plan:
         executable, device, count = self._executable, self._lane.device, self._escapes.nodes
         assert executable is not None
-        if self.is_idle() and not count:
+        if self.is_idle() and not (count or self._other_nodes):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         executable.keep_alive.append(self._part)
         launch = executable.launch if count else lambda stream: None
@@ -346,15 +424,16 @@ class CudaRecording(Recording):
             except RuntimeError as error:
                 self.refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}")
         current_stream = functools.partial(private.current_raw_stream, device)
-        to_dot = functools.partial(graphs.to_dot, executable.graph)
-        keep_alive, copy = executable.keep_alive, memory.copier()
+        to_dot = functools.partial(_to_dot, [each.graph for each in (*self._pieces, executable)])
+        keep_alive, copy, count = executable.keep_alive, self.copy, count + self._other_nodes
+        keep_alive += self._pieces
         gatherer = functools.partial(gatherer_for, self.target, keep_alive)
         plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
         # A copy reads and writes, and may reach only a part of the peak.
         plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
-        plan.rounds_coarsely = private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv"))
-        self._part.measure()
-        plan.holdings = self._part.holdings
+        if private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv")):
+            plan.tolerance = TF32_TOLERANCE
+        plan.holdings = self._part.holdings if self._segments else dict
         return plan
 
     def improve(
@@ -372,7 +451,7 @@ class CudaRecording(Recording):
         if plan.lends_results or self._part.is_shared:
             # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
             results = [storage_span(each.untyped_storage()) for each in outputs]
-            plan.unbindable = Region([*self._part.segments(), *results])
+            plan.unbindable = Region([*self._segments, *results])
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, random_lane(device)] if self.hints.draws else [self._lane]
@@ -392,6 +471,10 @@ class CudaRecording(Recording):
         for node in nodes.nodes_of(self._executable.graph):
             nodes.destroy_node(node)
         return self._recorder.seeding(launch)
+
+
+def _to_dot(pieces: list[int]) -> str:
+    return "".join(map(graphs.to_dot, pieces))
 
 
 def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:

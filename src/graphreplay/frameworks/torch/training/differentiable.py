@@ -13,6 +13,8 @@ from graphreplay.frameworks.torch.training.saving import Saved, without_version_
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
+_THROUGH_EAGER = "No gradient can pass through a tensor that a graphed call handed to an eager function. Detach it."
+
 
 def _anchor() -> torch.Tensor:
     """An input that makes a function's results need gradients."""
@@ -184,26 +186,37 @@ class GraphedDerivative(torch.autograd.Function):
 
 
 class GraphedStep(torch.autograd.Function):
-    """The history of a loss whose backward pass the call has already run."""
+    """A history that cannot be followed, such as that of a loss whose backward pass the call has already run."""
 
     @staticmethod
-    def forward(ctx: Any, results: Any, anchor: torch.Tensor) -> Any:
+    def forward(ctx: Any, results: Any, message: str, anchor: torch.Tensor) -> Any:
+        ctx.message = message
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        raise RuntimeError(SECOND_BACKWARD)
+        raise RuntimeError(ctx.message)
+
+
+def without_history(positions: Sequence[int], message: str = _THROUGH_EAGER) -> Callable[..., None]:
+    """Makes those of a list's tensors need gradients that cannot be had."""
+    anchor, apply = _anchor(), private.quick_apply(GraphedStep)
+
+    def replace(outputs: list[Any], *_: object) -> None:
+        with torch.enable_grad():
+            results = apply(tuple(outputs[position].detach() for position in positions), message, anchor)
+        for position, result in zip(positions, results, strict=True):
+            outputs[position] = result
+
+    return replace
 
 
 def with_spent_history(forward: Run, positions: Sequence[int]) -> Run:
-    anchor, apply = _anchor(), private.quick_apply(GraphedStep)
+    replace = without_history(positions, SECOND_BACKWARD)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         outputs = forward(arrays)
-        with torch.enable_grad():
-            results = apply(tuple(outputs[position].detach() for position in positions), anchor)
-        for position, result in zip(positions, results, strict=True):
-            outputs[position] = result
+        replace(outputs)
         return outputs
 
     return run

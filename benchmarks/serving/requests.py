@@ -1,14 +1,9 @@
-"""1,000 BERT requests of changing size through buckets, beside the same buckets by hand. Exits with 1 if one is wrong.
+"""1,000 BERT requests of changing size through buckets, beside the same buckets by hand."""
 
-python -m benchmarks.serving
-"""
-
-import argparse
 import bisect
 import itertools
 import random
 import statistics
-import sys
 from time import perf_counter
 
 import torch
@@ -16,8 +11,6 @@ import torch
 import graphreplay as gr
 from benchmarks import table
 from benchmarks.accuracy import TOLERANCES, relative_error
-from benchmarks.devices import DEVICES
-from benchmarks.results import installed_versions
 from benchmarks.workloads import frozen
 
 SIZES = {"batch": (1, 2, 4, 8, 16), "seq": (32, 64, 128, 256)}
@@ -58,7 +51,7 @@ def by_hand(encode, example):
 
 def bucketed(encode, example, sizes, backend):
     buckets = gr.Buckets(sizes, {"ids": "batch seq", "mask": "batch seq"}, "batch seq _")
-    fast = gr.graphed(encode, buckets=buckets, backend=backend, strict=True)
+    fast = gr.graphed(encode, buckets=buckets, backend=backend)
     gr.precapture(fast, [example])
     return fast
 
@@ -82,13 +75,10 @@ def microseconds_per_request(call, requests, device):
     return 1e6 * (perf_counter() - start) / len(requests)
 
 
-def main():
+def run(name, device):
     from transformers import BertConfig, BertModel
 
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
-    parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
-    name = parser.parse_args().device
-    device, on_gpu = DEVICES[name], name == "cuda"
+    on_gpu = name == "cuda"
     small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     model = frozen(BertModel(BertConfig(**({} if on_gpu else small))), name)
     requests = make_requests(1000 if on_gpu else 50, name)
@@ -105,9 +95,10 @@ def main():
     peers["graphreplay"] = started(device, bucketed, encode, requests[0], SIZES, device.graphreplay_backend)
     if on_gpu:
         peers["by hand"] = started(device, by_hand, encode, requests[0])
-    # The first pass holds graphreplay's checks of the padding.
-    first = {peer: microseconds_per_request(call, requests, device) for peer, (call, _, _) in peers.items()}
     graphed = [peer for peer in peers if peer != "eager"]
+    # The first pass holds graphreplay's checks of the padding. Eager is slow enough for every fourth request to do.
+    first = {"eager": microseconds_per_request(encode, requests[::4], device)}
+    first |= {peer: microseconds_per_request(peers[peer][0], requests, device) for peer in graphed}
     rounds = [
         {peer: microseconds_per_request(peers[peer][0], requests, device) for peer in graphed} for _ in range(ROUNDS)
     ]
@@ -122,9 +113,6 @@ def main():
         print(table.line([peer, f"{first[peer]:,.0f}", later, f"{seconds:.1f}", f"{mib:.0f}", f"{error:.0e}"]))
     report = gr.report(peers["graphreplay"][0])
     print(f"\n{str(report).splitlines()[0]}\nThe largest bucket alone holds {largest_mib:.0f} MiB.")
-    print(table.environment(device.describe() | {"versions": installed_versions()}))
-    return int(worst > TOLERANCES[model.dtype] or report.eager_calls > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    for reason in report.reasons:
+        print(reason)
+    return worst <= TOLERANCES[model.dtype] and not report.eager_calls

@@ -1,0 +1,1 @@
+"""Changing shapes, decoding, loops and eager calls, each beside its peers."""

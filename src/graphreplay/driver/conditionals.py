@@ -1,0 +1,97 @@
+"""Conditional nodes, added to a stream that is being captured, and the kernel that steers them."""
+
+import ctypes
+import functools
+from typing import Any
+
+from graphreplay.driver import devices, streams
+from graphreplay.driver.api import DriverError, bindings, call
+
+_FIRST_VERSIONS = {"WHILE": 12040, "IF": 12080, "SWITCH": 12080}  # an IF always has an ELSE here
+# Reads a byte or a word. With a counter, it also takes one off that, and chooses 0 once none is left.
+_SOURCE = """
+.version 7.0
+.target sm_75
+.address_size 64
+.extern .func cudaGraphSetConditional(.param .b64 handle, .param .b32 value);
+.visible .entry steer(.param .u64 handle_argument, .param .u64 choice_argument, .param .u64 width_argument,
+                      .param .u64 counter_argument) {
+    .reg .pred test;
+    .reg .b32 value;
+    .reg .b64 handle, choice, width, counter, left;
+    ld.param.u64 handle, [handle_argument];
+    ld.param.u64 choice, [choice_argument];
+    ld.param.u64 width, [width_argument];
+    ld.param.u64 counter, [counter_argument];
+    setp.eq.u64 test, width, 1;
+    @test ld.global.u8 value, [choice];
+    @!test ld.global.u32 value, [choice];
+    setp.eq.u64 test, counter, 0;
+    @test bra set;
+    ld.global.s64 left, [counter];
+    setp.le.s64 test, left, 0;
+    @test mov.u32 value, 0;
+    sub.s64 left, left, 1;
+    st.global.s64 [counter], left;
+set:
+    {
+        .param .b64 first;
+        .param .b32 second;
+        st.param.b64 [first], handle;
+        st.param.b32 [second], value;
+        call.uni cudaGraphSetConditional, (first, second);
+    }
+    ret;
+}
+"""
+
+
+def driver_version() -> int:
+    return int(call("cuDriverGetVersion"))
+
+
+@functools.cache
+def _kernel(device: int) -> Any:
+    with devices.on_device(device), streams.relaxed():
+        return call("cuModuleGetFunction", call("cuModuleLoadData", _SOURCE.encode() + b"\0"), b"steer")
+
+
+def unsupported_cause(kind: str, device: int) -> str | None:
+    first, version = _FIRST_VERSIONS[kind], driver_version()
+    if version < first:
+        needed, found = (f"{each // 1000}.{each % 1000 // 10}" for each in (first, version))
+        return f"its conditional node needs a driver for CUDA {needed}, and this one is for {found}"
+    try:
+        _kernel(device)
+    except DriverError as error:
+        return f"the driver cannot load the kernel that steers conditional nodes ({error.name})"
+    return None
+
+
+def create_handle(stream: int) -> Any:
+    return call("cuGraphConditionalHandleCreate", streams.graph_under_capture(stream), call("cuCtxGetCurrent"), 0, 0)
+
+
+def steer(device: int, stream: int, handle: Any, choice: int, width: int, counter: int) -> None:
+    """`choice` and `counter` are addresses, and `counter` may be 0."""
+    values = (ctypes.c_uint64 * 4)(int(handle), choice, width, counter)
+    places = (ctypes.c_uint64 * 4)(*(ctypes.addressof(values) + 8 * index for index in range(4)))
+    call("cuLaunchKernel", _kernel(device), 1, 1, 1, 1, 1, 1, 0, stream, ctypes.addressof(places), 0)
+
+
+def add_node(stream: int, handle: Any, kind: str, size: int) -> list[int]:
+    """Returns the bodies, which the node owns."""
+    driver = bindings()
+    parameters = driver.CUgraphNodeParams()
+    parameters.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+    parameters.conditional.handle = handle
+    parameters.conditional.type = getattr(driver.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
+    parameters.conditional.size = size
+    parameters.conditional.ctx = call("cuCtxGetCurrent")
+    # cuda-bindings 13 has edge data beside each list of nodes, and 12 does not. The edge from `steer` has none.
+    _, _, graph, before, *edge_data, count = call("cuStreamGetCaptureInfo", stream)
+    no_data = [None] * len(edge_data)
+    node = call("cuGraphAddNode", graph, before, *no_data, count, parameters)
+    replace = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    call("cuStreamUpdateCaptureDependencies", stream, [node], *no_data, 1, int(replace))
+    return [int(each) for each in parameters.conditional.phGraph_out[:size]]

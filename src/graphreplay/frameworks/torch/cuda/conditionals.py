@@ -1,0 +1,81 @@
+"""PyTorch's ops in the bodies of conditional nodes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from graphreplay.driver import streams
+from graphreplay.errors import CaptureError
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.flow.brancher import Brancher, Node, Tensors
+from graphreplay.frameworks.torch.ops import op_of
+from graphreplay.graph.conditional import Conditional
+from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.manual import Graph
+from graphreplay.graph.nesting import innermost_capture
+
+Scope = Callable[[int], contextlib.AbstractContextManager[object]]  # entered in each body, given its stream
+
+
+class CudaNode:
+    """Goes onto the current stream. A body has a stream of its own, whose memory PyTorch's capture does not route."""
+
+    def __init__(
+        self,
+        lane: CaptureLane,
+        part: PrivateMemory,
+        choice: torch.Tensor,
+        branches: int | None,
+        limit: int | None,
+        scope: Scope,
+    ) -> None:
+        self._device, self._annex, self._scope = lane.device, part.annex(), scope
+        outer, self._depth = private.current_raw_stream(lane.device), 0
+        while streams.capture_status(lane.body_stream(self._depth)) != "none":
+            self._depth += 1
+        self.stream = lane.body_stream(self._depth)
+        self._left = None if limit is None else torch.full((), limit, dtype=torch.int64, device=choice.device)
+        counter = 0 if self._left is None else self._left.data_ptr()
+        self._node = Conditional(lane.device, outer, branches, choice.data_ptr(), choice.itemsize, counter)
+
+    @contextlib.contextmanager
+    def body(self, index: int) -> Iterator[None]:
+        routing = contextlib.nullcontext() if self._depth else self._annex.allocating()
+        stream = self.stream
+        with routing, using_stream(self._device, stream), self._node.body(index, stream), self._scope(stream):
+            yield
+
+    def again(self, flag: torch.Tensor) -> None:
+        self._node.again(self.stream, flag.data_ptr())
+
+
+class ManualBrancher(Brancher):
+    """Under a manual capture, where what Python does is the user's affair."""
+
+    def __init__(self, device: torch.device) -> None:
+        graph = innermost_capture()
+        if not isinstance(graph, Graph):
+            raise CaptureError("cond, switch and while_loop can be captured only by graphed, Graph and StaticGraph.")
+        self.target, self._part = device, PrivateMemory.of(graph.pool, device.index)
+        # Bodies that share a stream share its cuBLAS workspace, so each captured stream gets its own.
+        self._lane = lane_for(device.index, graph._stream)
+
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        node = CudaNode(self._lane, self._part, choice, branches, limit, lambda _: private.DispatchMode(_no_draws))
+        with streams.relaxed():
+            prepare_libraries(self._lane.device, node.stream)
+        return node
+
+    def note_results(self, buffers: Tensors, values: Tensors, are_returned: bool = True) -> None:
+        if torch.is_grad_enabled() and any(each.requires_grad for each in values):
+            raise CaptureError("No gradient can pass through a captured cond, switch or while_loop.")
+
+
+def _no_draws(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(overload, private.OpOverload) and op_of(overload, "cuda").draws(args, kwargs):
+        raise CaptureError(f"{overload} draws random numbers, which the body of a conditional node cannot do.")
+    return overload(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Graphs that are cut where the host must step in, and conditional nodes."""

@@ -1,0 +1,84 @@
+"""The copies around a conditional node, which leave its results in one place whichever way it goes."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from graphreplay.frameworks.torch import private
+
+Tensors = list[torch.Tensor]
+
+
+class Node(Protocol):
+    def body(self, index: int) -> contextlib.AbstractContextManager[object]:
+        """The block's ops go into that body."""
+
+    def again(self, flag: torch.Tensor) -> None:
+        """At the end of a loop's body."""
+
+
+class Brancher:
+    target: torch.device
+
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        """The choice is a bool or an int32. With no `branches`, the node is a loop."""
+        raise NotImplementedError
+
+    def note_results(self, buffers: Tensors, values: Tensors, are_returned: bool = True) -> None:
+        """In the plain call each buffer would be that value itself."""
+
+    def own_writes(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def is_on_device(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.device == self.target
+
+    def switch(self, choice: Any, is_test: bool, branches: Sequence[Callable[[], Tensors]]) -> Tensors:
+        choice = choice.bool() if is_test else choice.long().clamp(0, len(branches) - 1).int()
+        node = self.open_node(choice, len(branches), None)
+        buffers: Tensors = []
+        for index, branch in enumerate(branches):
+            with _inside(node, index):
+                values = branch()
+                with self.own_writes():
+                    if index:
+                        _write(buffers, values)
+                    else:
+                        buffers = [each.detach().clone() for each in values]
+                self.note_results(buffers, values)
+        return buffers
+
+    def loop(
+        self, flag: Any, carry: Tensors, body: Callable[..., Tensors], test: Callable[..., Any], limit: int | None
+    ) -> Tensors:
+        buffers = [each.detach().clone() for each in carry]
+        self.note_results(buffers, carry, are_returned=False)
+        node = self.open_node(flag.bool(), None, limit)
+        with _inside(node, 0):
+            values = body(buffers)
+            own = set(map(private.storage_id, buffers))
+            moved = [(buffer, value) for buffer, value in zip(buffers, values, strict=True) if value is not buffer]
+            # One copy could overwrite what a later one reads.
+            sources = [value.clone() if private.storage_id(value) in own else value for _, value in moved]
+            with self.own_writes():
+                _write([buffer for buffer, _ in moved], sources)
+            self.note_results(buffers, values)
+            node.again(test(buffers).bool())
+        return buffers
+
+
+@contextlib.contextmanager
+def _inside(node: Node, index: int) -> Iterator[None]:
+    with node.body(index):
+        try:
+            yield
+        finally:
+            # A cast that was cached in this body holds nothing when the body is skipped.
+            torch.clear_autocast_cache()
+
+
+def _write(buffers: Tensors, values: Tensors) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.copy_(value)

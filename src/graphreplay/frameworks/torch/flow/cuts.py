@@ -1,0 +1,171 @@
+"""Replaying a graph in pieces, with a read or an eager call after each but the last."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Diverged, Visit
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.flow.script import Line, Progress
+from graphreplay.frameworks.torch.inputs import Inputs, Transfer
+from graphreplay.frameworks.torch.outputs import Maker
+from graphreplay.frameworks.torch.program import Plan
+from graphreplay.reasons import Reason
+
+Launch = Callable[[int], None]
+Return = tuple[int, int, int]  # the position of a copy that an eager call got, and the address and size of its source
+
+
+@dataclass
+class Read:
+    run: Callable[[], Any]
+    only_truth: bool
+
+    def outcome_of(self, value: Any) -> Hashable:
+        return bool(value) if self.only_truth else value
+
+
+@dataclass
+class Call:
+    """It gets copies of the graph's own tensors, because it may keep them. They go back, because it may write them."""
+
+    makers: list[Maker]
+    size: int
+    switched: Callable[[], contextlib.AbstractContextManager[None]] | None
+    arguments: dict[Return, int]  # with the ids of their storages
+    state: list[Return]
+    results: Inputs
+    used_later: set[int] = field(default_factory=set)
+    # Known once the capture has ended.
+    needed: list[Return] = field(default_factory=list)
+    reload: Transfer | None = None
+    load_results: Transfer | None = None
+
+
+@dataclass
+class Cut:
+    piece: Launch  # all since the previous cut
+    what: Read | Call
+    outcome: Hashable
+    reason: Reason
+    lines: int
+    fingerprint: int
+    alive: dict[int, tuple[int, int]]  # addresses and sizes, by the storages' numbers
+
+
+class Cuts:
+    """Takes over the plan's launch. The caller serializes runs."""
+
+    def __init__(self, cuts: list[Cut], lines: list[Line], plan: Plan, inputs: Inputs, device: torch.device) -> None:
+        self._cuts, self._lines, self._device = cuts, lines, device
+        self._last, self._copy, self._queue = plan.launch, plan.copy, plan.queue
+        self._store, self._written = inputs.storer(list(inputs.sizes), plan.copy), sorted(inputs.written)
+        self.outcomes, self.reasons = [cut.outcome for cut in cuts], [cut.reason for cut in cuts]
+        self.visit: Visit | None = None
+        self.start: tuple[Diverged, list[Any] | None] | None = None
+        self._arrays: Sequence[Any] = ()
+        for call in (cut.what for cut in cuts if isinstance(cut.what, Call)):
+            used = {index for storage in call.used_later for index in inputs.members.get(storage, ())}
+            call.reload = inputs.loader(sorted((used | inputs.written) & inputs.sizes.keys()), plan.copy)
+            call.needed = [each for each, storage in call.arguments.items() if storage in call.used_later]
+            call.results.plan(set(), inputs.written_outside, inputs.written_outside)
+            call.load_results = call.results.loader(list(call.results.sizes), plan.copy)
+
+    def around(self, run: Callable[[Sequence[Any]], list[Any]]) -> Callable[[Sequence[Any]], list[Any]]:
+        def run_in_pieces(arrays: Sequence[Any]) -> list[Any]:
+            self._arrays = arrays
+            try:
+                return run(arrays)
+            finally:
+                self._arrays, self.visit, self.start = (), None, None
+
+        return run_in_pieces
+
+    def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
+        cut, progress = self._cuts[stop.cut], stop.progress
+        if cut.fingerprint != progress.fingerprint or not cut.alive.keys() <= progress.values.keys():
+            return False
+        return isinstance(cut.what, Read) or (results is not None and self._accepts(cut.what, results, arrays))
+
+    def _accepts(self, call: Call, results: list[Any], arrays: Sequence[Any]) -> bool:
+        """A copy of a result would miss the graph's writes to the memory that it shares."""
+        if call.results.picky and not call.results.accepts(results):
+            return False
+        written = self._written and {private.storage_id(arrays[index]) for index in self._written}
+        return not written or set(map(private.storage_id, results)).isdisjoint(written)
+
+    def launch(self, stream: int) -> None:
+        cuts = self._cuts
+        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(cuts)):
+            cut = cuts[index]
+            cut.piece(stream)
+            if isinstance(what := cut.what, Call):
+                self._call(index, what, stream)
+            elif (outcome := what.outcome_of(value := what.run())) != cut.outcome:
+                if self._store:
+                    self._store(self._arrays, stream)
+                raise Diverged(index, outcome, self._progress(cut, value, stream))
+        self._last(stream)
+
+    def _take_over(self, stop: Diverged, results: list[Any] | None, stream: int) -> int:
+        cut = self._cuts[stop.cut]
+        for number, (address, size) in cut.alive.items():
+            if size:
+                self._copy(address, stop.progress.values[number].data_ptr(), size, stream)
+        if isinstance(cut.what, Call) and cut.what.load_results and results:
+            cut.what.load_results(results, stream)
+        return stop.cut + 1
+
+    def _call(self, index: int, call: Call, stream: int) -> None:
+        arrays, copy = self._arrays, self._copy
+        if self._store:
+            self._store(arrays, stream)
+        given: list[Any] = [None] * call.size
+        if call.switched is None:
+            results, changed = self._visit(index, call, given, stream)
+        else:
+            with call.switched():
+                results, changed = self._visit(index, call, given, stream)
+        goes_on = results is not None and self._accepts(call, results, arrays)
+        for position, address, size in (*(call.needed if goes_on else call.arguments), *changed):
+            copy(address, given[position].data_ptr(), size, stream)
+        if not goes_on:
+            raise Diverged(index, None, self._progress(self._cuts[index], None, stream))
+        if call.reload:
+            call.reload(arrays, stream)
+        if call.load_results and results:
+            call.load_results(results, stream)
+
+    def _visit(self, index: int, call: Call, given: list[Any], stream: int) -> tuple[list[Any] | None, list[Return]]:
+        assert self.visit is not None
+        queue, state = self._queue, call.state
+        for make in call.makers:
+            make(given, self._arrays, stream)
+        versions = [private.version_of(given[each[0]]) for each in state] if state else ()
+        # The function may wait for a thread that launches other functions' graphs.
+        queue.leave(stream)
+        queue.lock.release()
+        try:
+            results = self.visit(index, given)
+        finally:
+            queue.lock.acquire()
+        queue.enter(stream)
+        return results, state and [
+            each
+            for each, version in zip(state, versions, strict=True)
+            if given[each[0]].is_inference() or private.version_of(given[each[0]]) != version
+        ]
+
+    def _progress(self, cut: Cut, value: Any, stream: int) -> Progress:
+        """Other graphs of the function share this memory."""
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=self._device)
+        values = {number: allocate(size) for number, (_, size) in cut.alive.items()}
+        for number, (address, size) in cut.alive.items():
+            if size:
+                self._copy(values[number].data_ptr(), address, size, stream)
+        lines = [*self._lines[: cut.lines], self._lines[cut.lines]._replace(result=value)]
+        return Progress(self._device, lines, cut.fingerprint, values)

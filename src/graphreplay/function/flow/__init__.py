@@ -1,0 +1,1 @@
+"""Control flow: eager calls, branches on device values, and conditional nodes."""

@@ -1,0 +1,104 @@
+"""What `eager` and the conditionals do inside a call that is studied. Inside any other they are plain Python."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphreplay.backend import Arrays, Brancher, Tracer, watched
+from graphreplay.function.flow import trees
+from graphreplay.function.state import observer
+from graphreplay.reasons import Reason, reason_here, refuse
+
+
+class EagerCall(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_local: bool  # the function was marked during this call, and so may have been made in it
+
+
+class Returned(NamedTuple):
+    """What an eager call returned."""
+
+    structure: Any
+    arrays: list[Any]
+
+    @classmethod
+    def of(cls, value: Any, arrays: Arrays) -> "Returned":
+        found: list[Any] = []
+        # An array that a copy would not stand for is state, as it is among arguments.
+        structure = trees.split(value, lambda v: isinstance(v, arrays.array_types) and arrays.describe(v), found)
+        return cls(structure, found)
+
+    def outcome(self, arrays: Arrays) -> tuple[Any, ...]:
+        return self.structure, *map(arrays.describe, self.arrays)
+
+
+class Guide:
+    brancher: Brancher | None = None
+
+    def __init__(self) -> None:
+        self.token = object()
+
+    def call_eagerly(self, call: EagerCall) -> Any:
+        raise NotImplementedError
+
+    def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return watched(function, *args)
+
+    def __enter__(self) -> None:
+        self._outer, this_thread.guide = this_thread.guide, self
+
+    def __exit__(self, *error: object) -> None:
+        this_thread.guide = self._outer
+
+
+class _Thread(threading.local):
+    guide: Guide | None = None
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def unguided() -> Iterator[None]:
+    """Graphed functions in the block run plainly, as they do wherever the call around them is studied."""
+    outer = this_thread.guide, observer.this_thread.observer
+    this_thread.guide, observer.this_thread.observer = None, observer.BYSTANDER
+    try:
+        yield
+    finally:
+        this_thread.guide, observer.this_thread.observer = outer
+
+
+class WatchingGuide(Guide):
+    """Keeps what eager calls return, because a capture cannot make them."""
+
+    def __init__(self, tracer: Tracer, arrays: Arrays) -> None:
+        super().__init__()
+        self._tracer, self._arrays = tracer, arrays
+        self.returns: list[Returned | None] = []  # None if it raised
+        self.refusal: Reason | None = None
+
+    def call_eagerly(self, call: EagerCall) -> Any:
+        arrays = self._arrays
+        self.returns.append(None)
+        with self._tracer.suspended(), unguided():
+            given = Returned.of((call.args, call.kwargs), arrays).arrays
+            before = list(map(arrays.describe, given))
+            result = self.result_of(call)
+            if list(map(arrays.describe, given)) != before:
+                self.refusal = reason_here("tensor_metadata", "an eager function reshapes a tensor that it is given")
+            structure, found = Returned.of(result, arrays)
+            self.returns[-1] = Returned(structure, list(map(arrays.alias, found)))
+        return result
+
+    def result_of(self, call: EagerCall) -> Any:
+        return call.function(*call.args, **call.kwargs)
+
+
+class DryGuide(WatchingGuide):
+    def call_eagerly(self, call: EagerCall) -> Any:
+        message = "it calls an eager function, which a dry run could not undo"
+        raise refuse("eager_call", message, "Let it warm up on real calls of sizes that need no padding.")

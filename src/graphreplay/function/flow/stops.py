@@ -1,0 +1,144 @@
+"""An eager call as a capture finds it: what to call on each replay, and the state that it must see."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
+from typing import Any
+
+from graphreplay.backend import Premature, Recording, watched
+from graphreplay.function.effects import ArgumentContainers, Changes
+from graphreplay.function.flow import trees
+from graphreplay.function.flow.guides import EagerCall, Guide, Returned
+from graphreplay.function.rebuild import Blueprint, Builder
+from graphreplay.function.signature import Roles
+from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.observer import Observer
+from graphreplay.function.state.places import Place
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import WHOLE, Contents
+from graphreplay.reasons import Refusal, refuse
+
+Assignment = tuple[Place, Any, Any]
+
+
+@dataclass
+class Stop:
+    function: Builder
+    args: list[Builder]
+    kwargs: dict[str, Builder]
+    # What the call has assigned so far. A replay's own assignments come only at its end.
+    assigned: list[tuple[Place, Any, Builder]]
+    outcome: tuple[Any, ...]  # the result's structure, and then its arrays' descriptions
+
+    def __post_init__(self) -> None:
+        self.returns_none = self.outcome == (trees.Leaf(None),)
+
+
+class _CallBlueprint(Blueprint):
+    """Also remakes a function that was defined during the call, as its variables are the capture's."""
+
+    def _composite(self, value: Any, depth: int) -> Builder:
+        if type(value) is BuiltinFunctionType:
+            owner, name = self.builder(value.__self__, depth + 1), value.__name__
+            return (lambda *sources: getattr(owner(*sources), name)) if value.__self__ else lambda *sources: value
+        if type(value) is not FunctionType:
+            return super()._composite(value, depth)
+        code, variables, identity = value.__code__, value.__globals__, id(value)
+        cells = [self._cell(*each, code, depth) for each in zip(code.co_freevars, value.__closure__ or (), strict=True)]
+        defaults, keywords = (self.builder(each, depth + 1) for each in (value.__defaults__, value.__kwdefaults__))
+
+        def build(*sources: Any) -> Any:
+            function = FunctionType(code, variables, None, defaults(*sources), tuple(cell(*sources) for cell in cells))
+            function.__kwdefaults__ = keywords(*sources)
+            return sources[2].setdefault(identity, function)
+
+        return build
+
+    def _cell(self, name: str, cell: CellType, code: CodeType, depth: int) -> Callable[..., CellType]:
+        if id(cell) in self._older:
+            return lambda *sources: cell
+        if _assigns(code, name):
+            message = f"an eager function assigns {name}, a variable of the function around it"
+            raise refuse("eager_call", message, "Return the value instead.")
+        contents = self.builder(cell.cell_contents, depth + 1)
+        return lambda *sources: CellType(contents(*sources))
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    inner = [each for each in code.co_consts if type(each) is CodeType and name in each.co_freevars]
+    return name in facts_of(code).stores or any(_assigns(each, name) for each in inner)
+
+
+class CapturingGuide(Guide):
+    """`carried` gives the assignments so far to carried state. `returns` are those of the watched call."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        observer: Observer,
+        walk: Walk,
+        roles: Roles,
+        arguments: Sequence[Any],
+        containers: ArgumentContainers,
+        carried: Callable[[], list[Assignment]],
+        returns: Sequence[Returned | None] | None,
+    ) -> None:
+        super().__init__()
+        self.brancher = self._recording = recording
+        self._observer, self._walk, self._roles, self._arguments = observer, walk, roles, arguments
+        self._containers, self._carried, self._returns = containers, carried, returns
+        self.stops: dict[int, Stop] = {}  # by their cuts
+
+    def call_eagerly(self, call: EagerCall) -> Any:
+        recording, walk = self._recording, self._walk
+        recording.prepare_cut()
+        if self._returns is None:
+            raise Premature
+        returned = next(iter(self._returns[len(self.stops) :]), None)
+        if returned is None:
+            raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
+        if self._containers.changed():
+            message = "it edits a container among its arguments before it calls an eager function"
+            raise refuse("eager_call", message, "Edit the container after that call.")
+
+        blueprint = _CallBlueprint(self._roles, self._arguments, walk.glimpsed | walk.reached.keys())
+        with recording.suspended():
+            try:
+                marked = call.function
+                function = blueprint.builder(marked) if call.is_local else lambda *sources: marked
+                args = [blueprint.builder(each) for each in call.args]
+                kwargs = {name: blueprint.builder(each) for name, each in call.kwargs.items()}
+                count = len(blueprint.outputs)
+                assigned = [(place, key, blueprint.builder(value)) for place, key, value in self._assignments()]
+            except Refusal as refusal:
+                message = refusal.reason.message.replace("returns or stores", "hands an eager function")
+                raise refuse("eager_call", message) from None
+            outcome = returned.outcome(self._roles.arrays)
+        self.stops[recording.cut_count] = Stop(function, args, kwargs, assigned, outcome)
+        stand_ins = recording.cut_for_call(blueprint.outputs[:count], blueprint.outputs[count:], returned.arrays)
+        for path, part in trees.parts(returned.structure, "what an eager function returns"):
+            if type(part) is trees.Leaf:
+                walk.add(part.value, path)
+        return trees.join(returned.structure, iter(stand_ins))
+
+    def _assignments(self) -> list[Assignment]:
+        changes = Changes(self._walk, self._observer.other_threads).own
+        return self._carried() + [
+            (each.watch.place, each.key, dict(each.new) if each.key is WHOLE else each.new)
+            for each in changes
+            if isinstance(each.watch, Contents) and each.slot not in self._walk.carried
+        ]
+
+    def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Its Python runs once, however often the device runs it. So it may not even change a local variable."""
+        walk = Walk(self._roles.arrays, (), trust_extensions=True)
+        try:
+            walk.add(function, "the body")
+            walk.add(tuple(args), "operands")
+            with self._observer.also_feeding(walk):
+                result = watched(function, *args)
+            for change in Changes(walk, self._observer.other_threads).own:
+                raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
+            return result
+        finally:
+            walk.close()

@@ -1,0 +1,61 @@
+"""Values that cross a cut or a conditional node, as their arrays and a structure that can be compared."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from graphreplay.function.shapes import Layout, Shape, shape_of
+from graphreplay.function.signature import MAX_DEPTH
+from graphreplay.function.state.watches import constant_types, same
+
+_ARRAY = "an array"
+
+
+class Leaf:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Leaf and same(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+
+class Branch(NamedTuple):
+    shape: Shape
+    layout: Layout
+    children: tuple[Any, ...]
+
+
+def split(value: Any, is_array: Callable[[Any], object], arrays: list[Any], outer: tuple[int, ...] = ()) -> Any:
+    """Appends to `arrays`, once for each place that holds one."""
+    if is_array(value):
+        arrays.append(value)
+        return _ARRAY
+    shape = None if value is None or type(value) in constant_types else shape_of(type(value))
+    if shape is None or not shape.is_container or id(value) in outer or len(outer) > MAX_DEPTH:
+        return Leaf(value)
+    layout, children = shape.split(value)
+    return Branch(shape, layout, tuple(split(each, is_array, arrays, (*outer, id(value))) for each in children))
+
+
+def join(structure: Any, arrays: Iterator[Any]) -> Any:
+    if type(structure) is Branch:
+        return structure.shape.make(structure.layout, [join(each, arrays) for each in structure.children])
+    return structure.value if type(structure) is Leaf else next(arrays)
+
+
+def parts(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, structure
+    if type(structure) is Branch:
+        for label, child in zip(structure.layout.labels(), structure.children, strict=True):
+            yield from parts(child, path + label)
+
+
+def brief(structure: Any) -> str:
+    if type(structure) is Branch:
+        keys = structure.layout.keys
+        return f"a {structure.shape.cls.__name__} of {len(structure.children) if keys is None else list(keys)}"
+    return f"a {type(structure.value).__name__}" if type(structure) is Leaf else _ARRAY
