@@ -340,7 +340,8 @@ class Backend(Protocol):
 
     def resumption(self, progress: Any) -> Resumption: ...
 
-    def workspace(self, optimize: bool, pool: Pool | None) -> Workspace: ...
+    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> Workspace:
+        """`in_haste` shortens the timing of passes, for a function that will have many graphs."""
 
     def synchronize(self) -> None:
         """Wait for the work queued on the current stream."""

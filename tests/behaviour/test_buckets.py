@@ -71,6 +71,7 @@ def test_a_hugging_face_model(graphed, device, rand):
     outputs = {"last_hidden_state": "batch seq _", "pooler_output": "batch _"}
     fast = graphed(model, buckets=gr.Buckets({"batch": (4,), "seq": (16,)}, inputs, outputs))
     with torch.inference_mode():
+        model(rand(1, 2, 9).argmax(-1))  # a process's first attention op may change a setting
         for length in range(5, 17):
             ids = rand(1 + length % 4, length, 9).argmax(-1)
             got, want = (each(ids, attention_mask=torch.ones_like(ids)) for each in (fast, model))

@@ -63,10 +63,10 @@ def test_a_bad_option_names_itself(option):
 def test_other_threads_are_free_during_its_capture(device, rand, monkeypatch):
     if device != "cuda":
         pytest.skip("capture modes are CUDA's")
-    from graphreplay.frameworks.torch.cuda import recording
+    from graphreplay.frameworks.torch.cuda import sessions
 
-    modes, session = [], recording.Session
-    monkeypatch.setattr(recording, "Session", lambda *args: modes.append(args[4]) or session(*args))
+    modes, session = [], sessions.Session
+    monkeypatch.setattr(sessions, "Session", lambda *args: modes.append(args[4]) or session(*args))
     fast = cudagraph_wrap(wave)
     fast(rand())
     fast(rand())

@@ -94,13 +94,13 @@ def test_a_body_that_invalidates_the_capture():
     script = """
 import gc, warnings, torch, graphreplay as gr
 warnings.simplefilter("ignore")
-def step(x):
-    return gr.cond(x.sum() > 0, lambda y: torch.linalg.pinv(y).t() * torch.histc(y, 4), torch.sin, x)
+def waits(x):
+    return gr.cond(x.sum() > 0, lambda y: y * torch.histc(y, 4), torch.sin, x)
 def healthy(x):
     return gr.cond(x.sum() > 0, torch.cos, torch.sin, x)
-def waits(x):
-    return gr.cond(x.sum() > 0, lambda y: y * torch.histc(y, 4), torch.sin, x + torch.rand_like(x) * 0)
-for plain in (step, waits, healthy):
+def draws_and_waits(x):
+    return waits(x + torch.rand_like(x) * 0)
+for plain in (waits, draws_and_waits, healthy):
     fast = gr.graphed(plain)
     for _ in range(8):
         x = torch.randn(3, 4, device="cuda")
@@ -109,8 +109,12 @@ for plain in (step, waits, healthy):
     del fast
     gc.collect()
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
-    assert (done.returncode, done.stdout.splitlines()[1:]) == (0, ["0 capture_failed", "6"]), done.stderr
+    done = subprocess.run(
+        [sys.executable, "-uXfaulthandler", "-c", script], capture_output=True, text=True, timeout=100
+    )
+    assert (done.returncode, done.stdout.splitlines()) == (0, ["0 capture_failed"] * 2 + ["6"]), (
+        done.stdout + done.stderr
+    )
 
 
 def test_an_eager_function_may_launch_on_any_stream_and_wait():

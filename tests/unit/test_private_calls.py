@@ -102,11 +102,13 @@ def other_value(value):
 def test_each_setting_is_read_and_restored(device, name):
     ambient, (read, write) = Ambient(device), private.KERNEL_SETTINGS[name]
     before, matches = ambient.read(), ambient.matcher()
-    write(other_value(read()))
+    write(other_value(first := read()))
     try:
         assert ambient.read() != before and not matches()
     finally:
         ambient.restore(before)
+        if name == "attention priority":  # left alone, since PyTorch changes it too
+            write(first)
     assert ambient.read() == before and matches()
 
 

@@ -227,7 +227,7 @@ class Engine:
                     watches.constant_types.update(found.arrays.constant_types)
                     self.roles, self._workspace = (
                         Roles(found.arrays),
-                        found.workspace(self.options.optimize, self.options.pool),
+                        found.workspace(self.options.optimize, self.options.pool, self.options.buckets is not None),
                     )
                     found.arrays.keep_uncompiled(Engine.call.__code__)
                     self._may_be_in_checkpoint = found.may_be_in_checkpoint

@@ -22,7 +22,7 @@ class RehearsalBackend(TorchBackend):
     def synchronize(self) -> None:
         pass
 
-    def workspace(self, optimize: bool, pool: Pool | None) -> "RehearsalWorkspace":
+    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "RehearsalWorkspace":
         return RehearsalWorkspace(optimize)
 
 

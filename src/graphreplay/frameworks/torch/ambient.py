@@ -34,6 +34,8 @@ class Ambient:
             "saved-tensor hooks": (private.saved_tensor_hooks_kind, None),
             **private.KERNEL_SETTINGS,
         }
+        # PyTorch changes this itself, once, in a process's first attention op. Undoing that would last for good.
+        settings["attention priority"] = settings["attention priority"][0], None
         if device_type == "cuda":
             settings |= {"current device": (private.current_device, torch.cuda.set_device)}
         settings |= private.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private.CPU_KERNEL_SETTINGS

@@ -49,7 +49,7 @@ class Router:
             except Diverged as diverged:
                 stop = diverged.with_traceback(None)
             first.is_likeliest = False
-            surprise = trip.surprise if stop.cut in graph.stops else None
+            surprise = trip.surprise() if stop.cut in graph.stops else None
             returned = surprise and surprise.returned
             if surprise is not None:
                 stop.outcome = returned and returned.outcome(self._roles.arrays)

@@ -32,6 +32,7 @@ class Stop:
 
     def __post_init__(self) -> None:
         self.returns_none = self.outcome == (trees.Leaf(None),)
+        self.returns_one_array = self.outcome[0] is trees.AN_ARRAY
 
 
 class _CallBlueprint(Blueprint):

@@ -7,7 +7,7 @@ from graphreplay.function.shapes import Layout, Shape, shape_of
 from graphreplay.function.signature import MAX_DEPTH
 from graphreplay.function.state.watches import constant_types, same
 
-_ARRAY = "an array"
+AN_ARRAY = "an array"
 
 
 class Leaf:
@@ -33,7 +33,7 @@ def split(value: Any, is_array: Callable[[Any], object], arrays: list[Any], oute
     """Appends to `arrays`, once for each place that holds one."""
     if is_array(value):
         arrays.append(value)
-        return _ARRAY
+        return AN_ARRAY
     shape = None if value is None or type(value) in constant_types else shape_of(type(value))
     if shape is None or not shape.is_container or id(value) in outer or len(outer) > MAX_DEPTH:
         return Leaf(value)
@@ -58,4 +58,4 @@ def brief(structure: Any) -> str:
     if type(structure) is Branch:
         keys = structure.layout.keys
         return f"a {structure.shape.cls.__name__} of {len(structure.children) if keys is None else list(keys)}"
-    return f"a {type(structure.value).__name__}" if type(structure) is Leaf else _ARRAY
+    return f"a {type(structure.value).__name__}" if type(structure) is Leaf else AN_ARRAY

@@ -60,11 +60,11 @@ class Surprise:
 
 
 class Trip:
-    __slots__ = ("_arguments", "_graph", "_roles", "surprise")
+    __slots__ = ("_arguments", "_graph", "_latest", "_roles")
 
     def __init__(self, graph: Replay, arguments: Sequence[Any], roles: Roles) -> None:
         self._graph, self._arguments, self._roles = graph, arguments, roles
-        self.surprise: Surprise | None = None
+        self._latest: Any = None
 
     def visit(self, index: int, given: list[Any]) -> list[Any] | None:
         graph, arguments, made = self._graph, self._arguments, {}  # type: ignore[var-annotated]
@@ -92,18 +92,28 @@ class Trip:
         is_quiet &= not (error or redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values())))
         if is_quiet and result is None and stop.returns_none:
             return []
-        arrays = self._roles.arrays
-        returned = Returned.of(result, arrays)
-        # Kept even if it matches, since the program may yet refuse these arrays.
+        # Kept even if all is as expected, since the program may yet refuse the arrays.
+        self._latest = stop, (function, *args), kwargs, slots, before, result, error, redo, is_quiet
+        if not is_quiet:
+            return None
+        roles = self._roles
+        if stop.returns_one_array and roles[type(result)] is ARRAY:
+            return [result] if roles.describe(result) == stop.outcome[1] else None
+        returned = Returned.of(result, roles.arrays)
+        return returned.arrays if returned.outcome(roles.arrays) == stop.outcome else None
+
+    def surprise(self) -> Surprise:
+        """Once the graph has diverged at an eager call."""
+        (stop, given, kwargs, slots, before, result, error, redo, is_quiet), self._latest = self._latest, None
         shown = {(place, key): new for place, key, _, new in slots}
-        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
-        surprise = self.surprise = Surprise(self._roles, stop, given, before)
+        given = [*given, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
+        surprise = Surprise(self._roles, stop, given, before)
         surprise.result, surprise.error, surprise.redo = result, error, redo
         if is_quiet:
-            surprise.returned = returned
-            return returned.arrays if returned.outcome(arrays) == stop.outcome else None
-        self._rewind(surprise, before)
-        return None
+            surprise.returned = Returned.of(result, self._roles.arrays)
+        else:
+            self._rewind(surprise, before)
+        return surprise
 
     def _assign(self, stop: Stop, slots: Any, given: list[Any], made: dict[int, Any]) -> list[Any]:
         found = {each[:2]: each for each in slots}

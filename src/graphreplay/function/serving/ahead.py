@@ -1,6 +1,8 @@
 """Capturing before the first real call."""
 
+import contextlib
 import functools
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -54,9 +56,10 @@ def precapture(wrapper: Callable[..., Any], examples: Iterable[Any]) -> Report:
     if len(jobs) > (most := engine.options.max_graphs):
         raise InputError(f"These examples need up to {len(jobs)} graphs, but max_graphs is {most}.")
     is_warm = False
-    for _, make_arguments in _with_progress(jobs, engine.journal.name):
-        graph = _capture(engine, make_arguments(), is_warm)
-        is_warm = graph is not None and not graph.program.needs_warm_up
+    with _without_full_collections():
+        for _, make_arguments in _with_progress(jobs, engine.journal.name):
+            graph = _capture(engine, make_arguments(), is_warm)
+            is_warm = graph is not None and not graph.program.needs_warm_up
     return engine.report()
 
 
@@ -84,6 +87,17 @@ def _capture(engine: Engine, arguments: Arguments, is_warm: bool) -> Replay | No
             return example.graph
     engine.plain.tell(reason_here("changing_state", "its state does not settle in runs that are undone"))
     return None
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Captures make enough lasting objects to set off several, and each takes as long as a capture."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _with_progress(jobs: Sequence[Job], name: str) -> Iterator[Job]:

@@ -55,15 +55,15 @@ class CudaBackend(TorchBackend):
     def synchronize(self) -> None:
         torch.cuda.current_stream().synchronize()
 
-    def workspace(self, optimize: bool, pool: Pool | None) -> "CudaWorkspace":
-        return CudaWorkspace(optimize, pool)
+    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "CudaWorkspace":
+        return CudaWorkspace(optimize, pool, in_haste)
 
 
 class CudaWorkspace:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self, optimize: bool, pool: Pool | None) -> None:
-        self._optimize, self._is_shared = optimize, pool is not None
+    def __init__(self, optimize: bool, pool: Pool | None, in_haste: bool) -> None:
+        self._optimize, self._is_shared, self._in_haste = optimize, pool is not None, in_haste
         self._lanes: dict[int, CaptureLane]
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
         self._unshared: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
@@ -95,7 +95,7 @@ class CudaWorkspace:
                     device, PrivateMemory(device, self._is_shared)
                 )
             kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
-            return kind(lane, part, arrays, pinned, reached, hints, self._optimize)
+            return kind(lane, part, arrays, pinned, reached, hints, self._optimize, self._in_haste)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 

@@ -13,7 +13,7 @@ from graphreplay.frameworks.torch.extents import collapsed, storage_span
 from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.passes.spans import Region, Span
 
-_SECONDS_PER_CANDIDATE = 0.04
+_SECONDS_PER_CANDIDATE, _SECONDS_IN_HASTE = 0.04, 0.006
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 25
 # As floats of any width, these bytes are small and finite.
 _FLOAT_POISON = 0x3C
@@ -30,7 +30,9 @@ class Bench:
         written: Sequence[torch.Tensor],
         scratch: Region,
         stream: int,
+        in_haste: bool,
     ) -> None:
+        self._seconds_each = _SECONDS_IN_HASTE if in_haste else _SECONDS_PER_CANDIDATE
         self.arrays, self.inputs, self.outputs, self.stream = arrays, inputs, outputs, stream
         self._scratch, self._copy = scratch, memory.copier()
         self._load = inputs.loader(list(inputs.sizes), self._copy)
@@ -103,7 +105,7 @@ class Bench:
     def seconds(self, candidates: Sequence[Callable[[], object]]) -> list[float]:
         """The median time from each call to the end of its work, taken in turns."""
         times: list[list[float]] = [[] for _ in candidates]
-        deadline = time.perf_counter() + _SECONDS_PER_CANDIDATE * len(candidates)
+        deadline = time.perf_counter() + self._seconds_each * len(candidates)
         # The first launch of an executable also uploads it.
         for finished in range(_MOST_ROUNDS + 1):
             if finished > _FEWEST_ROUNDS and time.perf_counter() > deadline:

@@ -130,7 +130,7 @@ class Cuts:
         else:
             with call.switched():
                 results, changed = self._visit(index, call, given, stream)
-        goes_on = results is not None and self._accepts(call, results, arrays)
+        goes_on = results is not None and (not results or self._accepts(call, results, arrays))
         for position, address, size in (*(call.needed if goes_on else call.arguments), *changed):
             copy(address, given[position].data_ptr(), size, stream)
         if not goes_on:
@@ -147,13 +147,15 @@ class Cuts:
             make(given, self._arrays, stream)
         versions = [private.version_of(given[each[0]]) for each in state] if state else ()
         # The function may wait for a thread that launches other functions' graphs.
-        queue.leave(stream)
+        if stream:
+            queue.leave(stream)
         queue.lock.release()
         try:
             results = self.visit(index, given)
         finally:
             queue.lock.acquire()
-        queue.enter(stream)
+        if stream or queue.last_stream != 0:
+            queue.enter(stream)
         return results, state and [
             each
             for each, version in zip(state, versions, strict=True)

@@ -1,0 +1,216 @@
+"""The CUDA captures that one call is recorded into: its pieces, and the bodies of its conditional nodes."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.backend import Retry
+from graphreplay.driver import memory, streams
+from graphreplay.errors import UnsupportedError
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.backups import Backups
+from graphreplay.frameworks.torch.cuda import accumulators
+from graphreplay.frameworks.torch.cuda.conditionals import CudaNode
+from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.escapes import Escapes
+from graphreplay.frameworks.torch.cuda.lending import TorchFramework
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder, random_lane
+from graphreplay.frameworks.torch.cuda.tracing import Trace
+from graphreplay.frameworks.torch.flow.brancher import Node
+from graphreplay.frameworks.torch.flow.cuts import Launch
+from graphreplay.frameworks.torch.recording import Recording
+from graphreplay.frameworks.torch.tracing import Tracer, default_generator
+from graphreplay.graph.framework import Recorder
+from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.pieces import Call
+from graphreplay.graph.session import Executable, Session
+from graphreplay.reasons import refuse
+
+_TURN_SECONDS = 30
+CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
+
+# Functions share capture streams, and PyTorch 2.11 its generators' capture state.
+_turn = threading.RLock()
+
+
+class CudaSessions(Recording):
+    def __init__(
+        self,
+        lane: CaptureLane,
+        part: PrivateMemory,
+        arrays: Sequence[torch.Tensor],
+        pinned: set[int],
+        reached: Sequence[torch.Tensor],
+        hints: Tracer | None,
+        optimize: bool,
+        in_haste: bool,
+    ) -> None:
+        super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints, optimize)
+        self._lane, self._part, self._in_haste = lane, part, in_haste
+        self._backups = Backups()
+        self._executable: Executable | None = None
+        self._pieces: list[Executable] = []  # the earlier ones
+        self._other_nodes = 0  # in those, and in bodies
+        self._session: Session | None = None
+        self._body_stream: int | None = None
+        self.copy = memory.copier()
+        self._escapes: Escapes
+        self._trace: Trace
+        self._recorder: Recorder
+        self._rejects_default_stream = False
+        self._callers_stream = torch.cuda.current_stream(lane.device)
+        self._stream_offset: int | None = None
+        self._calls: list[Call] = []
+        self._convolves = False
+
+    @staticmethod
+    def exclusive() -> contextlib.AbstractContextManager[object]:
+        return _turn
+
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        lane, hints, device = self._lane, self.hints, self._lane.device
+        if hints.collects:
+            # Freeing someone else's graph would break the capture, so leave the body's collection none to find.
+            gc.collect()
+        if not _turn.acquire(timeout=_TURN_SECONDS):
+            self.refuse("capture_failed", "another thread's capture did not end")
+        exits.callback(_turn.release)
+        # A blocking stream turns a stray launch into an error, but would do the same to innocent threads.
+        self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
+        stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
+        if hints.accumulates:
+            self._stream_offset = accumulators.stream_offset(lane)
+        if hints.uses_libraries or hints.uses_foreign_code:
+            prepare_libraries(device, stream)
+        for depth in range(hints.depth):
+            self._part.annex()
+            prepare_libraries(device, lane.body_stream(depth))
+        if hints.uses_foreign_code:
+            # Backups must see the work that is already queued.
+            streams.order(private.current_raw_stream(device), lane.side_stream)
+        if hints.draws or not private.DRIVER_CAN_CAPTURE:
+            # Keeps other threads' random replays away until this capture has ended.
+            exits.enter_context(random_lane(device).lock)
+        self._trace = Trace(device, stream)
+        if hints.is_cut or hints.depth:
+            self._trace.fault = "it has control flow"
+        elif self.optimize and not hints.uses_foreign_code:
+            self._trace.start(exits)
+        else:
+            self._trace.fault = CANNOT_UNDO
+        exits.push(self._end)
+        self._begin_piece()
+
+    def _begin_piece(self) -> None:
+        hints, device, stream = self.hints, self._lane.device, self._stream
+        if hints.draws or not private.DRIVER_CAN_CAPTURE:
+            self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
+        else:
+            self._recorder = PooledDriverRecorder(self._part)
+        # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
+        mode = "thread_local" if hints.device is not None else "relaxed"
+        self._session = Session(TorchFramework(), self._recorder, device, stream, mode)
+        # Not sooner: what a capture allocates as it begins belongs to no op.
+        self._trace.label_next_unit()
+        self._escapes = Escapes(stream, self._trace.add_foreign)
+
+    def next_piece(self) -> Launch:
+        if private.current_raw_stream(self._lane.device) != self._stream:
+            self.refuse("other_stream", "it stops for the host while a stream of its own is current")
+        try:
+            self._end(None, None, None)
+            count = self._escapes.nodes
+            self._begin_piece()
+        except RuntimeError as error:
+            self.refuse("capture_failed", f"its graph cannot be cut here: {error}")
+        assert self._executable is not None
+        self._executable.keep_alive.append(self._part)
+        self._pieces.append(self._executable)
+        self._other_nodes += count
+        return self._executable.launch if count else lambda stream: None
+
+    def runs_code_without_ops(self) -> bool:
+        self._escapes.count_foreign()
+        return self._escapes.foreign_nodes > 0 or super().runs_code_without_ops()
+
+    def add_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        self._escapes.count_foreign()
+        try:
+            node = CudaNode(self._lane, self._part, choice, branches, limit, self._in_body)
+        except UnsupportedError as error:
+            raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
+        self._escapes.count_own()
+        return node
+
+    def close_loop(self, node: Node, flag: torch.Tensor) -> None:
+        self._escapes.count_foreign()
+        super().close_loop(node, flag)
+        self._escapes.count_own()
+
+    @contextlib.contextmanager
+    def _in_body(self, stream: int) -> Iterator[None]:
+        outer, outer_stream = self._escapes, self._body_stream
+        inner = self._escapes = Escapes(stream, self._trace.add_foreign)
+        self._body_stream = stream
+        try:
+            yield
+            inner.count_foreign()
+            inner.check()
+        finally:
+            self._escapes, self._body_stream = outer, outer_stream
+        self._other_nodes += inner.nodes
+        outer.foreign_nodes += inner.foreign_nodes
+        outer.unknown_nodes += inner.unknown_nodes
+
+    def _own_generators(self) -> list[torch.Generator]:
+        default = default_generator(self.target)
+        return [
+            each
+            for each in self.hints.generators
+            if each.device.type == "cuda" and not private.same_generator(each, default)
+        ]
+
+    def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        try:
+            if error is None and streams.capture_status(session.stream) == "active":
+                self._escapes.count_foreign()
+                self._escapes.check()
+        except BaseException:
+            self._abort(session)
+            raise
+        if error is None:
+            self._executable = session.finish()
+            self._executable.wait = self._lane.wait
+        else:
+            self._abort(session)
+            if "not in capture mode" in str(error) and not self.hints.draws:
+                self.hints.draws = True
+                raise Retry(self.hints)
+
+    def _abort(self, session: Session) -> None:
+        session.abort()
+        if self._backups.views:
+            # A kernel that escaped has run for real, on a stream that we do not know.
+            torch.cuda.synchronize(self.target)
+            self._backups.restore()
+
+    @contextlib.contextmanager
+    def _for_real(self) -> Iterator[None]:
+        """Run the block's ops now, outside the graph."""
+        side = self._lane.side_stream
+        with streams.relaxed(), using_stream(self._lane.device, side), private.untraced():
+            yield
+            streams.synchronize(side)
+
+    def call_between(self, call: Callable[[], None]) -> None:
+        self._escapes.count_foreign()
+        self._calls.append((self._escapes.nodes, call))
+        self._trace.fault = self._trace.fault or "a trial launch could not run its collectives"
