@@ -1,5 +1,7 @@
 """What each cut adds to a call of small kernels. The eager functions do nothing."""
 
+import functools
+
 import torch
 
 import graphreplay as gr
@@ -7,12 +9,24 @@ from benchmarks import table
 from benchmarks.timing import FULL, SMOKE, Timer
 
 CUTS = 8
-nothing, passing = gr.eager(lambda *given: None), gr.eager(lambda y: y)
+nothing = gr.eager(lambda *given: None)
+
+
+@gr.eager
+def ready_made(y):
+    return _zeros(y.shape, y.device)
+
+
+@functools.cache
+def _zeros(shape, device):
+    return torch.zeros(shape, device=device)
+
+
 KINDS = {
     "no cut": lambda y: y,
     "an eager call with no tensor": lambda y: nothing() or y,
     "an eager call that gets a tensor": lambda y: nothing(y) or y,
-    "an eager call that gets and returns one": passing,
+    "an eager call that gets and returns one": lambda y: ready_made(y) + y,
     "if tensor:": lambda y: y if y[0, 0] < 2 else -y,
 }
 

@@ -118,6 +118,7 @@ class Resumption(Tracer, Brancher, Protocol):
     """Traces a plain call that takes over from a diverged graph. Up to that cut, no device work is done again."""
 
     is_behind: bool
+    has_strayed: bool
 
     def pass_call(self) -> list[Any] | None:
         """At an eager call that was made already: the arrays that it returned, or None if the graph diverged here."""
@@ -168,6 +169,7 @@ class Program(Protocol):
     unused_inputs: set[int]
     is_pure: bool  # a run leaves nothing but its results
     draws: bool
+    has_flow: bool  # cuts or conditional nodes
     tolerance: float  # that suits the coarsest arithmetic in it
     needs_warm_up: bool  # as code does that compiles or tunes itself for each shape
     backward: Backward | None
@@ -203,7 +205,7 @@ class Recording(Tracer, Brancher, Protocol):
     def prepare_cut(self) -> None:
         """Raises unless the graph can be cut here."""
 
-    def cut_for_call(self, arguments: Sequence[Any], state: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
+    def cut_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         """Each replay makes an eager call here, which can use these arrays. Returns stand-ins for its results."""
 
     def finish(
@@ -295,6 +297,11 @@ class Arrays(Protocol):
 
     def alias(self, array: Any) -> Any:
         """The same memory and description, whatever later happens to the array."""
+
+    def shares_memory(self, array: Any, others: Sequence[Any]) -> bool: ...
+
+    def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
+        """The result tells which of them code has kept since, and whether it has used their gradients."""
 
     def write(self, array: Any, values: Any) -> None: ...
 

@@ -153,6 +153,16 @@ def test_values_that_never_repeat_fall_back(pair, device):
     assert both.report.captures <= 2
 
 
+def test_the_report_explains_misses_only_while_they_prevail(graphed, device):
+    fast = graphed(lambda x: x * int(x[0]))
+    for value in range(6):
+        fast(torch.full((2,), value, device=device))
+    assert kinds(fast) == ["host_read"]
+    for _ in range(12):
+        assert fast(torch.full((2,), 3, device=device)).tolist() == [9, 9]
+    assert kinds(fast) == []
+
+
 def test_a_new_path_that_raises(twins, device, signed):
     def build():
         total = torch.zeros(3, 4, device=device)
@@ -332,3 +342,52 @@ def test_random_programs(twins, device, rand, seed):
             both.call()
     assert both.report.replays > 10, both.report
     assert set(kinds(both.fast)) <= {"host_read", "eager_call"}
+
+
+def test_sixteen_paths_settle(graphed, rand):
+    def step(x):
+        for column in range(4):
+            x = x + 0 if x[0, column] > 0 else x * 1
+        return x * 2
+
+    fast = graphed(step)
+    for _ in range(400):
+        x = rand()
+        assert_same(fast(x), x * 2)
+    assert counts(fast)[0] == 16
+    assert counts(fast)[1] > 320
+
+
+def test_an_argument_with_history_under_autocast(graphed, device, rand, signed):
+    first, second = (nn.Linear(4, 4).to(device) for _ in range(2))
+
+    def forward(hidden, x):
+        with torch.autocast(device, torch.bfloat16):
+            y = first(hidden) * second(hidden)
+        return y * 2 if x.sum() > 0 else y
+
+    fast, leaf, make = graphed(forward), rand().requires_grad_(), signed(1, 1, -1)
+    for _ in range(18):
+        (x,) = make()
+        assert_same(*(torch.autograd.grad(f(leaf * x, x).sum(), leaf) for f in (fast, forward)))
+    assert counts(fast)[0] == 2
+    assert torch.is_autocast_cache_enabled()
+
+
+def test_ops_that_change_with_unseen_state_raise_once(graphed, rand):
+    def step(x):
+        y = x.sin() if sys.getswitchinterval() < 1 else x.cos()
+        return y * 2 if x.sum() > 0 else y
+
+    fast, interval = graphed(step), sys.getswitchinterval()
+    for _ in range(4):
+        fast(rand().abs())
+    x = -rand().abs()
+    sys.setswitchinterval(2)
+    try:
+        with pytest.raises(gr.GraphError, match=r"came to aten\.cos"):
+            fast(x)
+        with falls_back(fast, "opaque_state", blamed=False):
+            assert_same(fast(x), x.cos())
+    finally:
+        sys.setswitchinterval(interval)

@@ -127,6 +127,47 @@ def test_python_choices_are_plain_python(pair):
     one_graph(pair(step))
 
 
+def writes_through_a_result(x):
+    y = gr.cond(x.sum() > 0, lambda: x, lambda: x * 2)
+    return y.add_(1)
+
+
+def reads_the_other_name(x):
+    y = x * 2
+    z = gr.cond(x.sum() > 0, lambda: y, lambda: y * 2)
+    y.add_(1)
+    return z + 1
+
+
+def writes_the_first_carry(x):
+    return gr.while_loop(lambda y: y.sum() < 30, lambda y: y.add_(1), (x,))
+
+
+def branches_on_a_result(x):
+    y = gr.cond(x.sum() > 0, lambda: x, lambda: x.t().contiguous().t())
+    if x[0, 0] > 0:
+        y.contiguous().add_(1)
+    return y + x
+
+
+@pytest.mark.parametrize(
+    "function", [writes_through_a_result, reads_the_other_name, writes_the_first_carry, branches_on_a_result]
+)
+def test_results_are_new_tensors_in_and_out_of_a_graph(pair, function):
+    pair(function).replays(calls=24)
+
+
+def test_padded_calls_do_not_use_a_node(pair, rand):
+    def grow(x):
+        return gr.while_loop(lambda y: y.abs().min() < 1, lambda y: y * 2, (x,))[0]
+
+    both = pair(grow, buckets=gr.Buckets({"n": (4,)}, {"x": "n _"}, "n _"))
+    both.falls_back("host_read", blamed=False)
+    both.replays(lambda: (rand(4, 4),))
+    with pytest.warns(gr.FallbackWarning, match="could change the path"):
+        both.call()
+
+
 def draws(x):
     return gr.cond(x.sum() > 0, lambda: x + torch.rand_like(x), lambda: x * 2)  # blamed
 
@@ -152,29 +193,13 @@ def appends(x):
     return sum(parts)
 
 
-def writes_through_a_result(x):
-    y = gr.cond(x.sum() > 0, lambda: x, lambda: x * 2)
-    return y.add_(1)  # blamed
-
-
-def reads_the_other_name(x):
-    y = x * 2
-    z = gr.cond(x.sum() > 0, lambda: y, lambda: y * 2)
-    y.add_(1)
-    return z + 1  # blamed
-
-
-def writes_the_first_carry(x):
-    return gr.while_loop(lambda y: y.sum() < 30, lambda y: y.add_(1), (x,))  # blamed
-
-
 def writes_a_carry_that_has_two_names(x):
     def body(a, b):
         a.add_(1)
-        both = a + b  # blamed
+        both = a + b
         return both, both
 
-    return gr.while_loop(lambda a, b: a.sum() < 90, body, (x.abs(), x.abs()))
+    return gr.while_loop(lambda a, b: a.sum() < 90, body, (x.abs(), x.abs()))  # blamed
 
 
 def reads_in_a_body(x):
@@ -194,16 +219,13 @@ def needs_gradients(x):
         (counts_in_python, "conditional"),
         (assigns_a_variable, "conditional"),
         (appends, "conditional"),
-        (writes_through_a_result, "conditional"),
-        (reads_the_other_name, "conditional"),
-        (writes_the_first_carry, "conditional"),
         (writes_a_carry_that_has_two_names, "conditional"),
         (reads_in_a_body, "host_read"),
         (needs_gradients, "gradients"),
     ],
 )
 def test_what_a_node_cannot_hold(pair, function, kind):
-    pair(function).falls_back(kind, blamed=function is not writes_a_carry_that_has_two_names)
+    pair(function).falls_back(kind)
     one_graph(pair(lambda x: gr.cond(x.sum() > 0, torch.sin, torch.cos, x + torch.rand_like(x))))
 
 

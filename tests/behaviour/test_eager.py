@@ -244,6 +244,17 @@ def returns_a_gradient(x):
     return gr.eager(lambda z: z.clone().requires_grad_())(x) * 2  # blamed
 
 
+def returns_a_view(x):
+    return gr.eager(lambda z: z[0])(x * 2) + 1  # blamed
+
+
+def hooks_its_argument(x):
+    leaf = torch.ones_like(x, requires_grad=True)
+    y = leaf * x
+    gr.eager(lambda z: bool(z.register_hook(torch.neg)))(y)  # blamed
+    return torch.autograd.grad(y.sum(), leaf)
+
+
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
@@ -251,6 +262,8 @@ def returns_a_gradient(x):
         (writes_afterwards, "eager_call"),
         (reshapes, "tensor_metadata"),
         (returns_a_gradient, "gradients"),
+        (returns_a_view, "eager_call"),
+        (hooks_its_argument, "gradients"),
     ],
 )
 def test_what_a_cut_cannot_hold(pair, function, kind):
@@ -261,13 +274,12 @@ def test_what_a_cut_cannot_hold(pair, function, kind):
 def test_a_result_on_memory_that_the_graph_writes(twins, device):
     def build():
         total = torch.zeros(3, 4, device=device)
-        first_row = gr.eager(lambda y: y[0])
+        first_row = gr.eager(lambda: total[0])
 
         def step(x):
-            rows = first_row(total), first_row(x)
+            row = first_row()
             total.add_(x)
-            x.add_(1)
-            return rows[0] + rows[1]
+            return row + 1
 
         return step, total
 
@@ -377,3 +389,105 @@ def test_outside_a_graph_it_is_the_function():
     assert inspect.signature(marked) == inspect.signature(scale)
     with pytest.raises(gr.InputError, match="takes a function"):
         gr.eager(3)
+
+
+def test_a_write_after_a_call_that_only_looks(twins):
+    def build():
+        log = []
+        look = gr.eager(lambda y: log.append(y.min().item()))
+        return (lambda x: (look(y := x * 2), y.relu_())), log
+
+    twins(build).replays()
+
+
+def test_a_write_to_a_tensor_that_it_keeps_falls_back(twins):
+    def build():
+        log = []
+        keep = gr.eager(lambda y: log.append(y[0]))
+        return (lambda x: (keep(y := x * 2), y.relu_())), log  # blamed
+
+    twins(build).falls_back("eager_call")
+
+
+def test_an_argument_that_it_returns_is_that_argument(pair):
+    checked, bump = gr.eager(lambda y: y), gr.eager(lambda y: y.add_(1))
+
+    def step(x):
+        same = checked(x)
+        bump(same)
+        if x[0, 0] > 1:
+            same.neg_()
+        return x * 2
+
+    pair(step).replays(calls=24)
+
+
+def test_its_unversioned_writes_to_gradients_count(twins, device):
+    def build():
+        model = network(device).requires_grad_()
+        optimizer = gr.capturable(torch.optim.SGD(model.parameters(), 0.1))
+
+        @gr.eager
+        def clip():
+            for each in model.parameters():
+                each.grad.data.clamp_(-0.01, 0.01)
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            clip()
+            optimizer.step()
+
+        return step, model
+
+    twins(build).replays(calls=12)
+
+
+def test_gradients_stay_on_for_it(graphed, device, rand):
+    model, modes = network(device).requires_grad_(), []
+    note = gr.eager(lambda: modes.append(torch.is_grad_enabled()))
+    fast = graphed(lambda x: note() or model(x))
+    for _ in range(CALLS):
+        fast(rand()).sum().backward()
+    assert (modes, counts(fast)) == ([True] * CALLS, (1, CALLS - 2, 2))
+
+
+def test_real_calls_replay_after_precapture_has_given_up(pair, rand):
+    sine = gr.eager(torch.sin)
+    both = pair(lambda x: sine(x) + 1)
+    with pytest.warns(gr.FallbackWarning, match="dry run"):
+        gr.precapture(both.fast, [(rand(),)])
+    both.replays()
+
+
+def test_a_borrowed_result_can_be_fed_back(graphed, rand):
+    nothing = gr.eager(lambda: None)
+
+    def step(x):
+        y = x * 2
+        nothing()
+        return y, x + 1
+
+    fast, x = graphed(step, outputs="borrowed"), rand()
+    for _ in range(CALLS):
+        want, got = step(x.clone()), fast(x)
+        assert_same(got, want)
+        x = got[0]
+    assert counts(fast) == (1, CALLS - 2, 2)
+
+
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
+def test_a_lock_around_it(pair, make_lock):
+    lock, sine = make_lock(), gr.eager(torch.sin)
+
+    def step(x):
+        with lock:
+            x = x + 1
+        return sine(x)
+
+    def locking_step(x):
+        with lock:
+            return sine(x + 1)  # blamed
+
+    pair(step).replays()
+    pair(locking_step).falls_back("lock")

@@ -49,6 +49,12 @@ def is_array(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def dense_copy(array: Any) -> Any:
+    from graphreplay.frameworks.torch import resizing
+
+    return resizing.dense_copy(array)
+
+
 def is_whole_number(value: Any) -> bool:
     if is_array(value):
         return not (value.is_floating_point() or value.is_complex())

@@ -33,5 +33,8 @@ class Budget:
     def spend(self) -> None:
         self._credit = max(self._credit - 1, 0)
 
+    def refund(self, credits: int) -> None:
+        self._credit += credits
+
     def exhaust(self) -> None:
         self._credit = 0

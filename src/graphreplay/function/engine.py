@@ -69,7 +69,7 @@ class Engine:
                 journal.captures,
                 journal.replays,
                 journal.eager_calls,
-                list(journal.reasons.values()),
+                journal.reasons_with(filter(None, (each.forks.reason for each in list(self.table.histories.values())))),
                 list(map(_summary_of, graphs)),
                 sum(self._holdings().values()),
             )
@@ -283,6 +283,8 @@ class Engine:
     ) -> Reason | Lesson | None:
         backend, busy = self._backend, self._gate.student is not None
         assert backend is not None
+        if detour is None and (history := self.table.histories.get(key)) is not None:
+            history.forget_dry_refusals()
         if phase is None:
             decision = self._policy.decide(key, call, backend, self._facts, busy)
         elif phase == "replay":
@@ -304,7 +306,7 @@ class Engine:
         journal, history = self.journal, study.history
         graph.facts, graph.shortcut = self._facts(key), MISS
         others = [other.facts for _, other in self.table.graphs()]
-        graph.cause = history.cause if history.replays else nearest_difference(graph.facts, others)
+        graph.cause = history.cause if history.replays or history.graphs else nearest_difference(graph.facts, others)
         self.table.make_room(history, self.roles)
         graph.number = journal.captures = journal.captures + 1
         history.graphs = [graph, *history.graphs]

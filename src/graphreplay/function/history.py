@@ -62,6 +62,10 @@ class History:
                 return sighting
         return None
 
+    def forget_dry_refusals(self) -> None:
+        """A real call can do what a dry run could not."""
+        self.sightings = [each for each in self.sightings if not (each.is_dry and each.refusal)]
+
     def refuse(self, sighting: Sighting, reason: Reason) -> None:
         sighting.refusal = self.trouble = reason
         self.add_sighting(sighting)

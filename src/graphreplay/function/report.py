@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,10 +86,18 @@ class Journal:
         key = reason.kind, reason.file, reason.line
         known = self.reasons.get(key)
         if known is None:
-            known = dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
+            known = self._worded(reason)
             if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
                 log.info("%s", known)
         return known
+
+    def reasons_with(self, passing: Iterable[Reason]) -> list[Reason]:
+        """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
+        shown = {(each.kind, each.file, each.line): self._worded(each) for each in passing}
+        return list((self.reasons if self.replays > self.eager_calls else shown | self.reasons).values())
+
+    def _worded(self, reason: Reason) -> Reason:
+        return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
 
     def write(self, path: Path, text: str) -> None:
         """A file that cannot be written is no reason to lose the call."""

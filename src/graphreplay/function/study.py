@@ -130,7 +130,7 @@ class Study:
             changes = Changes(walk, observer.other_threads)
             try:
                 if not is_raising:
-                    self._sight(walk, trial, changes, refusal, ambient, at_entry, [])
+                    self._sight(walk, trial, changes, refusal, ambient, at_entry, []).is_dry = refusal is not None
             finally:
                 changes.undo(keep_caches=True)
                 _assign(self._slots, values)
@@ -149,7 +149,7 @@ class Study:
         ambient: Any,
         at_entry: list[Any],
         returns: list[Returned | None],
-    ) -> None:
+    ) -> Sighting:
         history = self.history
         refusal = (
             self._placed(tracer.idleness([*self.call.arrays, *walk.reached_arrays]), walk)
@@ -168,6 +168,7 @@ class Study:
         # What a call does while it fills a cache, the next one will not do.
         if refusal is None or not changes.filled_a_cache:
             history.add_sighting(sighting)
+        return sighting
 
     def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
         """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""

@@ -98,6 +98,7 @@ class Sighting(Variant):
         super().__init__(walk, call, ignored, quick=False)
         self._roles = call.roles
         self.lead, self.refusal = lead, refusal
+        self.is_dry = False
         self.carried: list[tuple[Slot, list[Any] | None]] = []
 
     def carry(self, slot: Slot, value: Any) -> None:

@@ -102,7 +102,7 @@ class RehearsalRecording(Recording):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if self._guessed_wrong and isinstance(error[1], Exception):
+        if (self._guessed_wrong or self._tapes.open_untaken) and isinstance(error[1], IndexError | RuntimeError):
             # The branch may be there to keep just these values away from that op.
             raise Premature
 

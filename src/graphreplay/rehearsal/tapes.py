@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from graphreplay.frameworks.torch import private
 from graphreplay.rehearsal.tape import Tape
 
 
@@ -12,6 +13,7 @@ class Tapes:
     def __init__(self) -> None:
         self._all: list[Tape] = []
         self.current = self.new()
+        self.open_untaken = 0  # bodies that are being recorded though this call would skip them
 
     def __len__(self) -> int:
         return sum(map(len, self._all))
@@ -37,7 +39,7 @@ class Tapes:
                 rounds += 1
 
         self.current.add_barrier(switch if branches else loop)
-        return _Node(self, bodies, flags)
+        return _Node(self, bodies, flags, not branches)
 
     def shuffle(self) -> None:
         for tape in self._all:
@@ -51,14 +53,19 @@ class Tapes:
 
 
 class _Node:
-    def __init__(self, tapes: Tapes, bodies: list[Tape], flags: list[torch.Tensor]) -> None:
-        self._tapes, self._bodies, self._flags = tapes, bodies, flags
+    def __init__(self, tapes: Tapes, bodies: list[Tape], flags: list[torch.Tensor], is_loop: bool) -> None:
+        self._tapes, self._bodies, self._flags, self._is_loop = tapes, bodies, flags, is_loop
 
     @contextlib.contextmanager
     def body(self, index: int) -> Iterator[None]:
-        outer, self._tapes.current = self._tapes.current, self._bodies[index]
+        tapes, choice = self._tapes, self._flags[0]
+        with private.untraced():
+            is_skipped = not choice if self._is_loop else int(choice) != index
+        outer, tapes.current = tapes.current, self._bodies[index]
+        tapes.open_untaken += is_skipped
         yield
-        self._tapes.current = outer
+        tapes.open_untaken -= is_skipped
+        tapes.current = outer
 
     def again(self, flag: torch.Tensor) -> None:
         self._flags.append(flag.detach())

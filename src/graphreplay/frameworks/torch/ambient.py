@@ -98,6 +98,16 @@ class Ambient:
         return switched if changes or inference else None
 
 
+@contextlib.contextmanager
+def without_cached_casts() -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
 def _write_default_device(modes: tuple[str, ...]) -> None:
     torch.set_default_device(modes[0] if modes else None)
 

@@ -1,7 +1,9 @@
 """Tensors, as the decorator needs to know them."""
 
 import functools
+import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -142,6 +144,27 @@ class TorchArrays:
 
     def alias(self, array: Any) -> Any:
         return array.detach().requires_grad_(array.requires_grad)
+
+    def shares_memory(self, array: Any, others: Sequence[Any]) -> bool:
+        return bool(array.numel()) and private.storage_id(array) in map(private.storage_id, others)
+
+    def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
+        tracked, reached = [each for each in arrays if each.requires_grad], []  # type: ignore[var-annotated]
+        handles = [each.register_hook(reached.append) for each in tracked]
+
+        def state() -> tuple[list[int], list[tuple[int, bool]]]:
+            hooks = [(len(private.gradient_hooks(each)), each.retains_grad) for each in tracked]
+            return [sys.getrefcount(each) + private.storage_holders(each) for each in arrays], hooks
+
+        before = state()
+
+        def finish() -> tuple[list[bool], bool]:
+            holders, hooks = state()
+            for handle in handles:
+                handle.remove()
+            return list(map(operator.gt, holders, before[0])), bool(reached) or hooks != before[1]
+
+        return finish
 
     def write(self, array: Any, values: Any) -> None:
         array.copy_(values)

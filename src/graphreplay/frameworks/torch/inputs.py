@@ -41,7 +41,7 @@ class Inputs:
                 self._allocate({index: 0}, 0, device)
         self._descriptions = {index: self._describe(index) for index in copied}
         self.written: set[int] = set()
-        self._reached = self.written_outside = Region(())
+        self.reached = self._written_outside = Region(())
         self.unused: set[int] = set()
         self.must_be_leaves: set[int] = set()  # with no hooks either
         self.picky = False
@@ -75,7 +75,7 @@ class Inputs:
 
     def plan(self, written_storages: set[int], reached: Region, written_outside: Region) -> None:
         self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
-        self._reached, self.written_outside = reached, written_outside
+        self.reached, self._written_outside = reached, written_outside
         self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
         self.picky |= bool(self.must_be_leaves)
 
@@ -96,7 +96,7 @@ class Inputs:
         if len(spans) > 1 and (self.written or self._overlaps) and overlaps(spans) != self._overlaps:
             return False
         for index, span in spans.items():
-            if (self._reached if index in self.written else self.written_outside).touches(*span):
+            if (self.reached if index in self.written else self._written_outside).touches(*span):
                 return False
         return True
 

@@ -39,6 +39,11 @@ def raw_storage_id(storage: Any) -> int:
     return int(storage._cdata)
 
 
+def storage_holders(tensor: torch.Tensor) -> int:
+    """Grows with each tensor on its storage, and with each reference that C++ has to the tensor itself."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata) + _C.TensorBase._use_count(tensor))
+
+
 def tensor_address(tensor: torch.Tensor) -> int:
     """Where the C++ tensor is."""
     return int(tensor._cdata)

@@ -49,6 +49,7 @@ class Plan:
     is_pure: bool = False
     draws: bool = False
     tolerance: float = 0.0
+    has_flow: bool = False
     needs_warm_up: bool = False
     copied_bytes_per_second: float = math.inf
     holdings: Callable[[], dict[int, int]] = dict
@@ -76,6 +77,7 @@ class Program:
         self.unused_inputs = inputs.unused
         self.is_pure, self.draws, self.needs_warm_up = plan.is_pure, plan.draws, plan.needs_warm_up
         self.tolerance, self.accepts_unpadded = plan.tolerance, inputs.accepts_unpadded
+        self.has_flow = plan.has_flow
         self.backward: Backward | None = None
         self.cuts: Cuts | None = None
         self._inputs = inputs

@@ -51,7 +51,7 @@ class Recording(Cutting):
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Program:
         self.check_handed_out(outputs, "returns or stores")
-        self.check_aliases(outputs)
+        self.check_not_left_behind(outputs)
         outputs = [*outputs, *self._autograd.inspect(outputs, self.exclusive)]
         self._check_generators(reached)
         if self.inputs.were_altered():
@@ -90,6 +90,9 @@ class Recording(Cutting):
             # The caller may write to a borrowed result.
             lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
             self.kept.append(folding.used)
+        if self.cut_count:
+            # A piece could overwrite a borrowed result that came back as an argument, and is read again after the cut.
+            lasting = [True] * len(outputs)
         copies = plan_outputs(plan, outputs, lasting, gradients, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
             plan.unused_settings = private.LAYER_SETTINGS
@@ -100,6 +103,7 @@ class Recording(Cutting):
             changed or changed_inputs or unseen or self.draws or self.communicates or self.uses_foreign_code
         )
         plan.tolerance = max(plan.tolerance, tolerance_of(self.dtypes))
+        plan.has_flow = bool(self.cut_count or self.hints.depth)
         plan.keep_alive += [self.inputs, storages, self.kept]
         # Results that are copied out leave their place in the pool to later captures.
         plan.keep_alive += [each for each in _storages_of(outputs) if not self.is_pooled(each)]

@@ -1,4 +1,4 @@
-"""Padding and cutting tensors, and putting numbers on the device."""
+"""Padding, cutting and copying tensors, and putting numbers on the device."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -40,6 +40,10 @@ def cut(array: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
             part = part.narrow(axis, 0, size)
     layout = _format_of(array)
     return part.contiguous(memory_format=layout) if array.is_contiguous(memory_format=layout) else part
+
+
+def dense_copy(array: torch.Tensor) -> torch.Tensor:
+    return array.clone(memory_format=torch.contiguous_format) if array.layout is torch.strided else array.clone()
 
 
 def as_tensors(numbers: dict[str, Any], others: Iterable[Any], backend: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from graphreplay.frameworks.torch.training.history import edge_of, history_of
 from graphreplay.reasons import Refusal, refuse
 
 _REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."
+# A loop that ends on the true values may never end on padding.
+_MOST_READS = 4096
 
 
 class Trial(Tracer):
@@ -24,6 +26,7 @@ class Trial(Tracer):
         super().__init__(device_type)
         self._backups, self._stop = Backups(), stop
         self._first_node = private.next_node_number()
+        self._reads = 0
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
         self._without_gradients: list[torch.Tensor] = []
 
@@ -72,6 +75,9 @@ class Trial(Tracer):
                     self._backups.save(whole_of(tensor))
 
     def execute(self, step: Step) -> Any:
+        self._reads += step.op.reads_on_host
+        if self._stop and self._reads > _MOST_READS:
+            raise refuse("host_read", "a loop goes on and on in a dry run", _REAL_CALLS)
         if step.op.is_collective:
             self._stop_at("collective", f"it communicates with {step.op.name}")
         for tensor in step.written:

@@ -1,4 +1,4 @@
-"""Branches and loops that the device decides. Outside a capture they are plain Python."""
+"""Branches and loops that the device decides. Outside a capture they are Python's `if` and `while`."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def cond(pred: Any, true_fn: Callable[..., T], false_fn: Callable[..., T], *oper
     """`true_fn(*operands)` if the one element of `pred` is true, and otherwise `false_fn(*operands)`."""
     _require_functions(true_fn=true_fn, false_fn=false_fn)
     if (nodes := _Nodes.for_choice(pred, "pred")) is None:
-        return (true_fn if pred else false_fn)(*operands)
+        return _copied((true_fn if pred else false_fn)(*operands), pred)
     result: T = unwatched(nodes.switch, pred, True, {"false_fn": false_fn, "true_fn": true_fn}, operands)
     return result
 
@@ -36,7 +36,7 @@ def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> 
     if not frameworks.is_whole_number(index):
         raise InputError(f"index must be a whole number or a tensor with one, not {getattr(index, 'dtype', index)!r}.")
     if (nodes := _Nodes.for_choice(index, "index")) is None:
-        return branches[min(max(operator.index(index), 0), len(branches) - 1)](*operands)
+        return _copied(branches[min(max(operator.index(index), 0), len(branches) - 1)](*operands), index)
     result: T = unwatched(nodes.switch, index, False, named, operands)
     return result
 
@@ -50,14 +50,26 @@ def while_loop(
         raise InputError(f"carry must be a tuple, such as (x,), not a {type(carry).__name__}.")
     if max_iterations is not None and (type(max_iterations) is not int or not 0 <= max_iterations < 1 << 63):
         raise InputError(f"max_iterations must be a whole number, 0 or more, or None, not {max_iterations!r}.")
-    carry, left = tuple(carry), max_iterations
+    carry, left, is_copy = tuple(carry), max_iterations, False
     while True:
         flag = cond_fn(*carry)
         if (nodes := _Nodes.for_choice(flag, "what cond_fn returns")) is not None:
             return unwatched(nodes.loop, flag, cond_fn, body_fn, carry, left)
         if not flag or left == 0:
-            return carry
+            last: tuple[Any, ...] = _copied(carry, flag)
+            return last
+        if frameworks.is_array(flag) and not is_copy:
+            carry, is_copy = _copied(carry, flag), True
         carry, left = _next_carry(body_fn(*carry), len(carry)), left and left - 1
+
+
+def _copied(value: T, choice: Any) -> T:
+    """A node's results share no memory with anything. Neither do these, so that no write can tell the two apart."""
+    if not frameworks.is_array(choice):
+        return value
+    structure, arrays = _split(value)
+    copy: T = trees.join(structure, map(frameworks.dense_copy, arrays))
+    return copy
 
 
 def _next_carry(result: Any, length: int) -> tuple[Any, ...]:

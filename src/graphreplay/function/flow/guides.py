@@ -10,6 +10,8 @@ from graphreplay.function.flow import trees
 from graphreplay.function.state import observer
 from graphreplay.reasons import Reason, reason_here, refuse
 
+_NO_VIEW = "Return a clone(), or take the view outside that function."
+
 
 class EagerCall(NamedTuple):
     function: Callable[..., Any]
@@ -22,17 +24,22 @@ class Returned(NamedTuple):
     """What an eager call returned."""
 
     structure: Any
-    arrays: list[Any]
+    arrays: list[Any]  # but for those that it was given
+    kept: Sequence[bool] = ()  # which of those it held on to
 
     @classmethod
-    def of(cls, value: Any, arrays: Arrays) -> "Returned":
+    def of(cls, value: Any, arrays: Arrays, given: Sequence[Any] = ()) -> "Returned":
         found: list[Any] = []
         # An array that a copy would not stand for is state, as it is among arguments.
-        structure = trees.split(value, lambda v: isinstance(v, arrays.array_types) and arrays.describe(v), found)
+        structure = trees.split(value, lambda v: isinstance(v, arrays.array_types) and arrays.describe(v), found, given)
         return cls(structure, found)
 
     def outcome(self, arrays: Arrays) -> tuple[Any, ...]:
         return self.structure, *map(arrays.describe, self.arrays)
+
+
+def arrays_given(args: Sequence[Any], kwargs: dict[str, Any], arrays: Arrays) -> list[Any]:
+    return Returned.of((*args, *kwargs.values()), arrays).arrays
 
 
 class Guide:
@@ -85,13 +92,20 @@ class WatchingGuide(Guide):
         arrays = self._arrays
         self.returns.append(None)
         with self._tracer.suspended(), unguided():
-            given = Returned.of((call.args, call.kwargs), arrays).arrays
-            before = list(map(arrays.describe, given))
-            result = self.result_of(call)
+            given = arrays_given(call.args, call.kwargs, arrays)
+            before, probe = list(map(arrays.describe, given)), arrays.probe(given)
+            try:
+                result = self.result_of(call)
+            finally:
+                kept, uses_gradients = probe()
+            structure, found, _ = Returned.of(result, arrays, given)
+            if uses_gradients:
+                self.refusal = reason_here("gradients", "an eager function hooks or differentiates its argument")
+            if any(arrays.shares_memory(each, given) for each in found):
+                self.refusal = reason_here("eager_call", "an eager function returns a view of its argument", _NO_VIEW)
             if list(map(arrays.describe, given)) != before:
                 self.refusal = reason_here("tensor_metadata", "an eager function reshapes a tensor that it is given")
-            structure, found = Returned.of(result, arrays)
-            self.returns[-1] = Returned(structure, list(map(arrays.alias, found)))
+            self.returns[-1] = Returned(structure, list(map(arrays.alias, found)), kept)
         return result
 
     def result_of(self, call: EagerCall) -> Any:

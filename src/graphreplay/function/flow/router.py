@@ -1,10 +1,11 @@
 """Seeing a call through a graph that is cut: to its end, into another path's graph, or into plain Python."""
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from graphreplay.backend import Backend, Diverged
+from graphreplay.backend import Backend, Diverged, Resumption
 from graphreplay.function.flow.forks import MOST_PATHS
 from graphreplay.function.flow.guides import unguided
 from graphreplay.function.flow.trip import ResumingGuide, Surprise, Trip
@@ -16,7 +17,10 @@ from graphreplay.function.shortcut import MISS
 from graphreplay.function.signature import Call, Roles
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.study import Study
-from graphreplay.function.variants import Function, Replay
+from graphreplay.function.variants import Function, Replay, Sighting
+from graphreplay.reasons import FIXES
+
+_STRAYED = "its ops before a branch changed with state that no guard sees"
 
 
 class Router:
@@ -52,7 +56,9 @@ class Router:
             surprise = trip.surprise() if stop.cut in graph.stops else None
             returned = surprise and surprise.returned
             if surprise is not None:
-                stop.outcome = returned and returned.outcome(self._roles.arrays)
+                outcome = returned and returned.outcome(self._roles.arrays)
+                # If the program refused arrays that are as expected, so would any other.
+                stop.outcome = None if outcome == graph.path[stop.cut] else outcome
             path, call = (*graph.path[: stop.cut], stop.outcome), Call(self._roles)
             start = stop, returned.arrays if returned else None
             if stop.outcome is not None:
@@ -93,32 +99,49 @@ class Router:
         assert graph.program.cuts is not None
         forks, reason, journal = history.forks, graph.program.cuts.reasons[stop.cut], self._journal
         journal.eager_calls += 1
-        count = forks.miss(path)
-        if forks.looks_endless(stop.outcome) or stop.outcome is None:
-            journal.note(reason)
+        count = forks.miss(path, reason)
         gave_up = forks.gives_up()
         if gave_up:
-            history.give_up(forks.refusal or reason, journal.eager_calls)
+            history.give_up(forks.reason or reason, journal.eager_calls)
         for undo in reversed(surprise.undo if surprise else ()):
             undo()
         resumption = self._backend.resumption(stop.progress)
         guide = ResumingGuide(resumption, self._roles, graph.stops, surprise)
-        if gave_up or stop.outcome is None or not self._is_worth_watching(count, history):
-            with unguided(), guide, resumption:
-                return self._function(*given[0], **given[1])
+        try:
+            if gave_up or stop.outcome is None or not self._is_worth_watching(count, history):
+                with unguided(), guide, resumption:
+                    return self._function(*given[0], **given[1])
+            result, sighting = self._watch(history, given, resumption, guide)
+        finally:
+            if resumption.has_strayed:
+                history.obstacle = dataclasses.replace(
+                    reason, kind="opaque_state", message=_STRAYED, fix=FIXES["opaque_state"]
+                )
+                history.give_up(history.obstacle, journal.eager_calls)
+        if sighting is not None:
+            first.next_path = sighting
+            history.cause, forks.refusal = (
+                f"it took another path at {reason.file}:{reason.line}",
+                sighting.refusal or forks.refusal,
+            )
+            if sighting.refusal is None:
+                # For the watch and the capture. The number of paths has a limit of its own.
+                history.budget.refund(2)
+                forks.learn(path)
+        return result
 
+    def _watch(
+        self, history: History, given: Example, tracer: Resumption, guide: ResumingGuide
+    ) -> tuple[Any, Sighting | None]:
         call, known = Call(self._roles), history.sightings
         call.add((*given[0], *given[1].values()))
         study = Study(self._function, *given, call, history, self._backend, self._options, None)
         try:
-            result = study.watch(resumption, guide)
+            result = study.watch(tracer, guide)
         finally:
             study.close()
-        if history.sightings is not known:
-            first.next_path, history.sightings = history.sightings[0], known
-            forks.refusal = first.next_path.refusal or forks.refusal
-            history.cause = f"it took another path at {reason.file}:{reason.line}"
-        return result
+        found, history.sightings = history.sightings, known
+        return result, None if found is known else found[0]
 
     def _is_worth_watching(self, count: int, history: History) -> bool:
         """After the warm-up, and if nothing comes of that, less and less often."""

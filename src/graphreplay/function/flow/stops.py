@@ -1,5 +1,7 @@
 """An eager call as a capture finds it: what to call on each replay, and the state that it must see."""
 
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
@@ -8,7 +10,7 @@ from typing import Any
 from graphreplay.backend import Premature, Recording, watched
 from graphreplay.function.effects import ArgumentContainers, Changes
 from graphreplay.function.flow import trees
-from graphreplay.function.flow.guides import EagerCall, Guide, Returned
+from graphreplay.function.flow.guides import EagerCall, Guide, Returned, arrays_given
 from graphreplay.function.rebuild import Blueprint, Builder
 from graphreplay.function.signature import Roles
 from graphreplay.function.state.code import facts_of
@@ -19,6 +21,8 @@ from graphreplay.function.state.watches import WHOLE, Contents
 from graphreplay.reasons import Refusal, refuse
 
 Assignment = tuple[Place, Any, Any]
+
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 @dataclass
@@ -70,6 +74,15 @@ def _assigns(code: CodeType, name: str) -> bool:
     return name in facts_of(code).stores or any(_assigns(each, name) for each in inner)
 
 
+def _held_locks(walk: Walk) -> set[int]:
+    """A replay takes none."""
+    return {
+        identity
+        for identity, each in walk.reached.items()
+        if (type(each) is _LOCK and each.locked()) or (type(each) is _RLOCK and "owner=0 " not in repr(each))
+    }
+
+
 class CapturingGuide(Guide):
     """`carried` gives the assignments so far to carried state. `returns` are those of the watched call."""
 
@@ -88,6 +101,7 @@ class CapturingGuide(Guide):
         self.brancher = self._recording = recording
         self._observer, self._walk, self._roles, self._arguments = observer, walk, roles, arguments
         self._containers, self._carried, self._returns = containers, carried, returns
+        self._callers_locks = _held_locks(walk)
         self.stops: dict[int, Stop] = {}  # by their cuts
 
     def call_eagerly(self, call: EagerCall) -> Any:
@@ -98,6 +112,8 @@ class CapturingGuide(Guide):
         returned = next(iter(self._returns[len(self.stops) :]), None)
         if returned is None:
             raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
+        if _held_locks(walk) - self._callers_locks:
+            raise refuse("lock", "it calls an eager function while it holds a lock", "Take the lock in that function.")
         if self._containers.changed():
             message = "it edits a container among its arguments before it calls an eager function"
             raise refuse("eager_call", message, "Edit the container after that call.")
@@ -109,18 +125,21 @@ class CapturingGuide(Guide):
                 function = blueprint.builder(marked) if call.is_local else lambda *sources: marked
                 args = [blueprint.builder(each) for each in call.args]
                 kwargs = {name: blueprint.builder(each) for name, each in call.kwargs.items()}
-                count = len(blueprint.outputs)
                 assigned = [(place, key, blueprint.builder(value)) for place, key, value in self._assignments()]
             except Refusal as refusal:
                 message = refusal.reason.message.replace("returns or stores", "hands an eager function")
                 raise refuse("eager_call", message) from None
             outcome = returned.outcome(self._roles.arrays)
+            given = arrays_given(call.args, call.kwargs, self._roles.arrays)
+        if len(given) != len(returned.kept):
+            raise refuse("eager_call", "it gives an eager function other arguments than in the warm-up")
+        kept = list(itertools.compress(given, returned.kept))
         self.stops[recording.cut_count] = Stop(function, args, kwargs, assigned, outcome)
-        stand_ins = recording.cut_for_call(blueprint.outputs[:count], blueprint.outputs[count:], returned.arrays)
+        stand_ins = recording.cut_for_call(blueprint.outputs, returned.arrays, kept)
         for path, part in trees.parts(returned.structure, "what an eager function returns"):
             if type(part) is trees.Leaf:
                 walk.add(part.value, path)
-        return trees.join(returned.structure, iter(stand_ins))
+        return trees.join(returned.structure, iter(stand_ins), given)
 
     def _assignments(self) -> list[Assignment]:
         changes = Changes(self._walk, self._observer.other_threads).own

@@ -1,6 +1,6 @@
 """Values that cross a cut or a conditional node, as their arrays and a structure that can be compared."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphreplay.function.shapes import Layout, Shape, shape_of
@@ -29,21 +29,32 @@ class Branch(NamedTuple):
     children: tuple[Any, ...]
 
 
-def split(value: Any, is_array: Callable[[Any], object], arrays: list[Any], outer: tuple[int, ...] = ()) -> Any:
-    """Appends to `arrays`, once for each place that holds one."""
+def split(
+    value: Any,
+    is_array: Callable[[Any], object],
+    arrays: list[Any],
+    known: Sequence[Any] = (),
+    outer: Sequence[int] = (),
+) -> Any:
+    """Appends to `arrays`, once for each place that holds one. One that is `known` is only numbered."""
     if is_array(value):
+        for position, each in enumerate(known):
+            if each is value:
+                return position
         arrays.append(value)
         return AN_ARRAY
     shape = None if value is None or type(value) in constant_types else shape_of(type(value))
     if shape is None or not shape.is_container or id(value) in outer or len(outer) > MAX_DEPTH:
         return Leaf(value)
     layout, children = shape.split(value)
-    return Branch(shape, layout, tuple(split(each, is_array, arrays, (*outer, id(value))) for each in children))
+    return Branch(shape, layout, tuple(split(each, is_array, arrays, known, (*outer, id(value))) for each in children))
 
 
-def join(structure: Any, arrays: Iterator[Any]) -> Any:
+def join(structure: Any, arrays: Iterator[Any], known: Sequence[Any] = ()) -> Any:
+    if type(structure) is int:
+        return known[structure]
     if type(structure) is Branch:
-        return structure.shape.make(structure.layout, [join(each, arrays) for each in structure.children])
+        return structure.shape.make(structure.layout, [join(each, arrays, known) for each in structure.children])
     return structure.value if type(structure) is Leaf else next(arrays)
 
 

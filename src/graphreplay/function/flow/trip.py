@@ -8,7 +8,7 @@ from typing import Any
 
 from graphreplay.backend import Resumption
 from graphreplay.function.flow import trees
-from graphreplay.function.flow.guides import EagerCall, Returned, WatchingGuide
+from graphreplay.function.flow.guides import EagerCall, Returned, WatchingGuide, arrays_given
 from graphreplay.function.flow.stops import Stop
 from graphreplay.function.rebuild import substitute
 from graphreplay.function.shapes import shape_of
@@ -89,28 +89,30 @@ class Trip:
 
         redo = self._take_back(slots) if slots else []
         is_quiet = graph.guards.hold() or self._forgive()
-        is_quiet &= not (error or redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values())))
+        is_quiet &= error is None and not (
+            redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
+        )
         if is_quiet and result is None and stop.returns_none:
             return []
         # Kept even if all is as expected, since the program may yet refuse the arrays.
-        self._latest = stop, (function, *args), kwargs, slots, before, result, error, redo, is_quiet
+        self._latest = stop, function, args, kwargs, slots, before, result, error, redo, is_quiet
         if not is_quiet:
             return None
         roles = self._roles
         if stop.returns_one_array and roles[type(result)] is ARRAY:
             return [result] if roles.describe(result) == stop.outcome[1] else None
-        returned = Returned.of(result, roles.arrays)
+        returned = Returned.of(result, roles.arrays, arrays_given(args, kwargs, roles.arrays))
         return returned.arrays if returned.outcome(roles.arrays) == stop.outcome else None
 
     def surprise(self) -> Surprise:
         """Once the graph has diverged at an eager call."""
-        (stop, given, kwargs, slots, before, result, error, redo, is_quiet), self._latest = self._latest, None
+        (stop, function, args, kwargs, slots, before, result, error, redo, is_quiet), self._latest = self._latest, None
         shown = {(place, key): new for place, key, _, new in slots}
-        given = [*given, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
+        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
         surprise = Surprise(self._roles, stop, given, before)
         surprise.result, surprise.error, surprise.redo = result, error, redo
         if is_quiet:
-            surprise.returned = Returned.of(result, self._roles.arrays)
+            surprise.returned = Returned.of(result, arrays := self._roles.arrays, arrays_given(args, kwargs, arrays))
         else:
             self._rewind(surprise, before)
         return surprise
@@ -169,7 +171,8 @@ class ResumingGuide(WatchingGuide):
         if not self._resumption.is_behind:
             return super().result_of(call)
         if (arrays := self._resumption.pass_call()) is not None:
-            return trees.join(next(self._stops).outcome[0], iter(arrays))
+            given = arrays_given(call.args, call.kwargs, self._arrays)
+            return trees.join(next(self._stops).outcome[0], iter(arrays), given)
         assert self._surprise is not None
         return self._surprise.land(call)
 

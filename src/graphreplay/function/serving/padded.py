@@ -18,7 +18,7 @@ from graphreplay.reasons import Reason, Refusal, reason_here
 _RECHECK_FACTOR = 4
 _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
-_UNCUT = "Branch with graphreplay.cond, and call eager functions outside the graphed one."
+_UNCUT = "Pad the arguments yourself, or graph only the parts without control flow."
 
 
 class PaddedCall:
@@ -40,7 +40,7 @@ class PaddedCall:
         # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
         padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
         known = graph.paddings.get(padded, dict.fromkeys(self._added, 0))
-        if graph.path:
+        if graph.program.has_flow:
             known = reason_here("padding", "padding could change the path that it takes", _UNCUT)
         elif not graph.program.accepts_unpadded(self._padding.unpadded(call.arrays)):
             known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)

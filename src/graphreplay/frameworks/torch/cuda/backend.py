@@ -87,8 +87,8 @@ class CudaWorkspace:
             if hints is not None and hints.keeps_history:
                 # Other graphs would overwrite what it saves for its backward pass.
                 part = PrivateMemory(device)
-            elif hints is not None and hints.calls_eagerly and self._is_shared:
-                # Other functions' graphs may run during an eager call.
+            elif hints is not None and hints.is_cut:
+                # Other functions may run during an eager call, and an argument may be another graph's borrowed result.
                 part = self._unshared.get(device) or self._unshared.setdefault(device, PrivateMemory(device))
             else:
                 part = self._memory.get(device) or self._memory.setdefault(

@@ -70,7 +70,7 @@ class ManualBrancher(Brancher):
             prepare_libraries(self._lane.device, node.stream)
         return node
 
-    def note_results(self, buffers: Tensors, values: Tensors, are_returned: bool = True) -> None:
+    def check_values(self, values: Tensors) -> None:
         if torch.is_grad_enabled() and any(each.requires_grad for each in values):
             raise CaptureError("No gradient can pass through a captured cond, switch or while_loop.")
 

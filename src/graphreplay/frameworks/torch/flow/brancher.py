@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.resizing import dense_copy
 
 Tensors = list[torch.Tensor]
 
@@ -26,11 +27,14 @@ class Brancher:
         """The choice is a bool or an int32. With no `branches`, the node is a loop."""
         raise NotImplementedError
 
-    def note_results(self, buffers: Tensors, values: Tensors, are_returned: bool = True) -> None:
-        """In the plain call each buffer would be that value itself."""
+    def check_values(self, values: Tensors) -> None:
+        """These go into a node, or come out of a body."""
 
-    def own_writes(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+    def check_round(self, buffers: Tensors, values: Tensors) -> None:
+        """A loop's body has turned the buffers into these values."""
+
+    def keep_results(self, buffers: Tensors) -> None:
+        """This body made them, but every body fills them."""
 
     def is_on_device(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.device == self.target
@@ -41,30 +45,27 @@ class Brancher:
         buffers: Tensors = []
         for index, branch in enumerate(branches):
             with _inside(node, index):
-                values = branch()
-                with self.own_writes():
-                    if index:
-                        _write(buffers, values)
-                    else:
-                        buffers = [each.detach().clone() for each in values]
-                self.note_results(buffers, values)
+                self.check_values(values := branch())
+                if index:
+                    _write(buffers, values)
+                else:
+                    self.keep_results(buffers := list(map(dense_copy, values)))
         return buffers
 
     def loop(
         self, flag: Any, carry: Tensors, body: Callable[..., Tensors], test: Callable[..., Any], limit: int | None
     ) -> Tensors:
-        buffers = [each.detach().clone() for each in carry]
-        self.note_results(buffers, carry, are_returned=False)
+        self.check_values(carry)
+        buffers = list(map(dense_copy, carry))
         node = self.open_node(flag.bool(), None, limit)
         with _inside(node, 0):
-            values = body(buffers)
+            self.check_values(values := body(buffers))
+            self.check_round(buffers, values)
             own = set(map(private.storage_id, buffers))
             moved = [(buffer, value) for buffer, value in zip(buffers, values, strict=True) if value is not buffer]
             # One copy could overwrite what a later one reads.
             sources = [value.clone() if private.storage_id(value) in own else value for _, value in moved]
-            with self.own_writes():
-                _write([buffer for buffer, _ in moved], sources)
-            self.note_results(buffers, values)
+            _write([buffer for buffer, _ in moved], sources)
             node.again(test(buffers).bool())
         return buffers
 

@@ -36,8 +36,7 @@ class Call:
     makers: list[Maker]
     size: int
     switched: Callable[[], contextlib.AbstractContextManager[None]] | None
-    arguments: dict[Return, int]  # with the ids of their storages
-    state: list[Return]
+    copies: dict[Return, int]  # with the ids of their storages
     results: Inputs
     used_later: set[int] = field(default_factory=set)
     # Known once the capture has ended.
@@ -60,10 +59,12 @@ class Cut:
 class Cuts:
     """Takes over the plan's launch. The caller serializes runs."""
 
-    def __init__(self, cuts: list[Cut], lines: list[Line], plan: Plan, inputs: Inputs, device: torch.device) -> None:
+    def __init__(
+        self, cuts: list[Cut], lines: list[Line], plan: Plan, inputs: Inputs, device: torch.device, caches_casts: bool
+    ) -> None:
         self._cuts, self._lines, self._device = cuts, lines, device
         self._last, self._copy, self._queue = plan.launch, plan.copy, plan.queue
-        self._store, self._written = inputs.storer(list(inputs.sizes), plan.copy), sorted(inputs.written)
+        self._store, self._caches_casts = inputs.storer(list(inputs.sizes), plan.copy), caches_casts
         self.outcomes, self.reasons = [cut.outcome for cut in cuts], [cut.reason for cut in cuts]
         self.visit: Visit | None = None
         self.start: tuple[Diverged, list[Any] | None] | None = None
@@ -71,8 +72,8 @@ class Cuts:
         for call in (cut.what for cut in cuts if isinstance(cut.what, Call)):
             used = {index for storage in call.used_later for index in inputs.members.get(storage, ())}
             call.reload = inputs.loader(sorted((used | inputs.written) & inputs.sizes.keys()), plan.copy)
-            call.needed = [each for each, storage in call.arguments.items() if storage in call.used_later]
-            call.results.plan(set(), inputs.written_outside, inputs.written_outside)
+            call.needed = [each for each, storage in call.copies.items() if storage in call.used_later]
+            call.results.plan(set(), inputs.reached, inputs.reached)
             call.load_results = call.results.loader(list(call.results.sizes), plan.copy)
 
     def around(self, run: Callable[[Sequence[Any]], list[Any]]) -> Callable[[Sequence[Any]], list[Any]]:
@@ -89,14 +90,7 @@ class Cuts:
         cut, progress = self._cuts[stop.cut], stop.progress
         if cut.fingerprint != progress.fingerprint or not cut.alive.keys() <= progress.values.keys():
             return False
-        return isinstance(cut.what, Read) or (results is not None and self._accepts(cut.what, results, arrays))
-
-    def _accepts(self, call: Call, results: list[Any], arrays: Sequence[Any]) -> bool:
-        """A copy of a result would miss the graph's writes to the memory that it shares."""
-        if call.results.picky and not call.results.accepts(results):
-            return False
-        written = self._written and {private.storage_id(arrays[index]) for index in self._written}
-        return not written or set(map(private.storage_id, results)).isdisjoint(written)
+        return isinstance(cut.what, Read) or (results is not None and _accepts(cut.what, results, arrays))
 
     def launch(self, stream: int) -> None:
         cuts = self._cuts
@@ -126,12 +120,12 @@ class Cuts:
             self._store(arrays, stream)
         given: list[Any] = [None] * call.size
         if call.switched is None:
-            results, changed = self._visit(index, call, given, stream)
+            results = self._visit(index, call, given, stream)
         else:
             with call.switched():
-                results, changed = self._visit(index, call, given, stream)
-        goes_on = results is not None and (not results or self._accepts(call, results, arrays))
-        for position, address, size in (*(call.needed if goes_on else call.arguments), *changed):
+                results = self._visit(index, call, given, stream)
+        goes_on = results is not None and (not results or _accepts(call, results, (*arrays, *given)))
+        for position, address, size in call.needed if goes_on else call.copies:
             copy(address, given[position].data_ptr(), size, stream)
         if not goes_on:
             raise Diverged(index, None, self._progress(self._cuts[index], None, stream))
@@ -140,27 +134,21 @@ class Cuts:
         if call.load_results and results:
             call.load_results(results, stream)
 
-    def _visit(self, index: int, call: Call, given: list[Any], stream: int) -> tuple[list[Any] | None, list[Return]]:
+    def _visit(self, index: int, call: Call, given: list[Any], stream: int) -> list[Any] | None:
         assert self.visit is not None
-        queue, state = self._queue, call.state
+        queue = self._queue
         for make in call.makers:
             make(given, self._arrays, stream)
-        versions = [private.version_of(given[each[0]]) for each in state] if state else ()
         # The function may wait for a thread that launches other functions' graphs.
         if stream:
             queue.leave(stream)
         queue.lock.release()
         try:
-            results = self.visit(index, given)
+            return self.visit(index, given)
         finally:
             queue.lock.acquire()
-        if stream or queue.last_stream != 0:
-            queue.enter(stream)
-        return results, state and [
-            each
-            for each, version in zip(state, versions, strict=True)
-            if given[each[0]].is_inference() or private.version_of(given[each[0]]) != version
-        ]
+            if stream or queue.last_stream != 0:
+                queue.enter(stream)
 
     def _progress(self, cut: Cut, value: Any, stream: int) -> Progress:
         """Other graphs of the function share this memory."""
@@ -170,4 +158,11 @@ class Cuts:
             if size:
                 self._copy(values[number].data_ptr(), address, size, stream)
         lines = [*self._lines[: cut.lines], self._lines[cut.lines]._replace(result=value)]
-        return Progress(self._device, lines, cut.fingerprint, values)
+        return Progress(self._device, lines, cut.fingerprint, self._caches_casts, values)
+
+
+def _accepts(call: Call, results: list[Any], others: Sequence[Any]) -> bool:
+    """A copy of a result would lose its tie to memory that the call has another name for."""
+    if call.results.picky and not call.results.accepts(results):
+        return False
+    return set(map(private.storage_id, results)).isdisjoint(map(private.storage_id, others))

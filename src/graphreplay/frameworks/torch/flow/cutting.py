@@ -9,7 +9,7 @@ import torch
 
 from graphreplay.backend import Premature, Retry
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.ambient import Ambient
+from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.extents import span_bytes
 from graphreplay.frameworks.torch.flow import reads
 from graphreplay.frameworks.torch.flow.branching import IN_BODY, Branching
@@ -24,7 +24,7 @@ from graphreplay.reasons import FIXES, Reason, reason_here, refuse
 
 _MOST_CUTS = 256
 _NEVER_REPEATS = "the values that it reads on the host keep changing"
-_STRAYS = "an eager function keeps returning something new, or changing state that the rest of the call uses"
+_STRAYS = "an eager function keeps returning new values or the call's own memory, or changing state that the call uses"
 
 
 class Cutting(Branching):
@@ -38,9 +38,19 @@ class Cutting(Branching):
         self._script = Script(self.target)
         self._read_counts: Counter[reads.Site] = Counter()
         self._ambient = Ambient(self.device_type) if self.hints.calls_eagerly else None
-        self._first_settings = self._ambient.read() if self._ambient else ()
-        self._copied: set[int] = set()  # storages that an eager call sees, or knows, only as copies
+        # The program of a call whose results need gradients is run with them off.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.hints.keeps_history):
+            self._first_settings = self._ambient.read() if self._ambient else ()
+        # Autocast caches the casts of leaves only, and a stand-in is a leaf where the tensor itself may not be.
+        self._caches_casts = not (self.hints.is_cut and self._autograd.stands_in_for_history)
+        self._copied: set[int] = set()  # storages of which an eager function holds a copy
         self._used_later: set[int] = set()
+
+    def __enter__(self) -> object:
+        super().__enter__()
+        if not self._caches_casts:
+            self._exits.enter_context(without_cached_casts())
+        return self
 
     @property
     def cut_count(self) -> int:
@@ -73,7 +83,7 @@ class Cutting(Branching):
         if not self.hints.is_cut:
             return super().perform(step)
         if self._copied and not self._copied.isdisjoint(map(private.storage_id, step.written)):
-            message = f"{step.op.name} writes in place to a tensor that an eager function was given or has returned"
+            message = f"{step.op.name} writes in place to a tensor that an eager function keeps or has returned"
             raise refuse("eager_call", message, "Use an op that is not in place, or clone() that tensor first.")
         result = super().perform(step)
         if is_scripted(step):
@@ -107,7 +117,6 @@ class Cutting(Branching):
             self.hints.is_cut = True
             raise Retry(self.hints)
         self._read_counts[site] += 1
-        self.check_aliases(step.tensors)
         read = Read(functools.partial(step.overload, *frozen(step.args), **step.kwargs), reads.tests_truth(site))
         self.note_guess(read, seen[0])
         self._cut(read, read.outcome_of(seen[0]), reason)
@@ -131,16 +140,14 @@ class Cutting(Branching):
             self.hints.is_cut = self.hints.calls_eagerly = True
             raise Retry(self.hints)
 
-    def cut_for_call(self, arguments: Sequence[Any], state: Sequence[Any], examples: Sequence[Any]) -> list[Any]:
+    def cut_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         assert self._ambient is not None
-        given = [*arguments, *state]
         with self.suspended():
             self.check_handed_out(given, "hands an eager function")
             self.check_handed_out(examples, "gets from an eager function")
             if any(each.requires_grad for each in examples):
                 self.refuse("gradients", "an eager function returns a tensor that needs a gradient")
             self.note_used(given)
-            self.check_aliases(given)
             handout = Handout(self.copy)
             plan_outputs(handout, given, [True] * len(given), set(), self.inputs, self.fresh)
             if tracked := [position for position, each in enumerate(given) if each.requires_grad]:
@@ -150,16 +157,15 @@ class Cutting(Branching):
                 for position, each in enumerate(given)
                 if private.storage_id(each) in self.fresh and (size := span_bytes(each))
             }
-            own = {each: storage for each, storage in returns.items() if each[0] < len(arguments)}
             results, switched = Inputs(examples, set(), self.target), self._ambient.switcher(self._first_settings)
-            call = Call(handout.makers, len(given), switched, own, [*returns.keys() - own.keys()], results)
+            call = Call(handout.makers, len(given), switched, returns, results)
             self._cut(call, None, reason_here("eager_call", _STRAYS))
             self._used_later = call.used_later
             self.fill_stand_ins(results.stand_ins, examples)
             stand_ins = [each.detach() for each in results.stand_ins]
             self._script.add_cut(CALL, stand_ins)
             self.note_made(stand_ins)
-            self._copied.update(own.values(), results.members)
+            self._copied.update(set(map(private.storage_id, kept)) & self.fresh, results.members)
         return stand_ins
 
     def fill_stand_ins(self, stand_ins: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
@@ -172,7 +178,7 @@ class Cutting(Branching):
         self._used_later.update(map(private.storage_id, outputs))
         if self._autograd.retained is not None:
             self._used_later.update(self.fresh, self.inputs.members)
-        cuts = Cuts(self._cuts, self._script.lines, plan, self.inputs, self.target)
+        cuts = Cuts(self._cuts, self._script.lines, plan, self.inputs, self.target, self._caches_casts)
         plan.launch, plan.kernel_seconds = cuts.launch, None
         plan.passes.append(f"cut into {len(self._cuts) + 1} pieces")
         return cuts

@@ -10,6 +10,7 @@ import torch
 
 from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.ambient import without_cached_casts
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.capturing import is_recording, this_thread
 from graphreplay.frameworks.torch.flow.brancher import Brancher, Node
@@ -22,7 +23,8 @@ class Resumption(Tracer, Brancher):
         super().__init__(progress.device.type)
         self.target, self._values = progress.device, progress.values
         self._lines = progress.lines[::-1]
-        self.is_behind = True
+        self._caches_casts = progress.caches_casts
+        self.is_behind, self.has_strayed = True, False
 
     def __enter__(self) -> object:
         # The code must take the same turns as it did in the capture.
@@ -30,6 +32,8 @@ class Resumption(Tracer, Brancher):
         torch.clear_autocast_cache()
         super().__enter__()
         self._modes.enter_context(private.visible_literals())
+        if not self._caches_casts:
+            self._modes.enter_context(without_cached_casts())
         self._modes.callback(self._catch_up)
         this_thread.recording = True
         return self
@@ -38,7 +42,7 @@ class Resumption(Tracer, Brancher):
         was_behind = self.is_behind
         super().__exit__(*error)
         if was_behind and error[0] is None:
-            raise _strayed("the end of the call", self._lines[-1].op)
+            raise self._strayed("the end of the call")
 
     def _catch_up(self) -> None:
         self.is_behind = this_thread.recording = False
@@ -46,11 +50,19 @@ class Resumption(Tracer, Brancher):
 
     def _next(self, op: Any) -> Line:
         if self._lines[-1].op != op:
-            raise _strayed(op, self._lines[-1].op)
+            raise self._strayed(op)
         line = self._lines.pop()
         if not self._lines:
             self._catch_up()
         return line
+
+    def _strayed(self, found: object) -> GraphError:
+        self.has_strayed = True
+        return GraphError(
+            f"A graphed call took a new branch, but its Python then came to {found} where its capture had "
+            f"{self._lines[-1].op}. Only its work before the branch has taken effect, and later calls run plainly. "
+            "Give key= the state that no guard sees."
+        )
 
     def execute(self, step: Step) -> Any:
         if not (self.is_behind and is_scripted(step)):
@@ -89,10 +101,3 @@ class _PassedNode:
 
     def again(self, flag: torch.Tensor) -> None:
         pass
-
-
-def _strayed(found: object, expected: object) -> GraphError:
-    return GraphError(
-        f"A graphed call took a new branch, but its Python then came to {found} where its capture had {expected}. "
-        "Only its work before the branch has taken effect. Give key= the state that no guard sees."
-    )

@@ -44,6 +44,7 @@ class Progress:
     device: torch.device
     lines: list[Line]
     fingerprint: int
+    caches_casts: bool
     values: dict[int, torch.Tensor]
 
 
@@ -65,6 +66,8 @@ class Script:
         given = [] if step.op.name == "lift_fresh" else step.tensors
         older, results = set(map(private.storage_id, given)), tensors_in([result])
         only_aliases = bool(results) and not step.written and older.issuperset(map(private.storage_id, results))
+        # A tensor on NumPy's memory must stay there.
+        only_aliases |= step.op.name == "lift_fresh" and not result.untyped_storage().resizable()
         if only_aliases or all(each.device != self._device for each in (*given, *results)):
             self._append(Line(step.overload, None, is_skipped=False))
         else:

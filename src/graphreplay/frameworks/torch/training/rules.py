@@ -59,6 +59,10 @@ class AutogradRules:
         if self._hints.keeps_history or self.saving.outer_hooks:
             exits.enter_context(self.saving.hooks())
 
+    @property
+    def stands_in_for_history(self) -> bool:
+        return bool(self._arguments or self._leaves.with_history)
+
     def before_builtin(self, name: str) -> None:
         self._has_hooks |= name in _HOOK_SETTERS
         self._has_saving_hooks |= name == private.PUSH_SAVED_TENSOR_HOOKS
