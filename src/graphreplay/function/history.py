@@ -84,7 +84,7 @@ class History:
         for graph in [graph for graph in self.graphs if graph.path]:
             graph.is_likeliest = False
             self.drop(graph)
-        self.sightings, self.trouble = [], reason
+        self.sightings, self.trouble, self.forks.reason = [], reason, None
         self.budget.allows(self.replays, plain_calls)
         self.budget.exhaust()
 
