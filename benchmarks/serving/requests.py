@@ -91,26 +91,30 @@ def run(name, device):
     gr.release(started(device, bucketed, *arguments)[0])
     largest, _, largest_mib = started(device, bucketed, *arguments)
     gr.release(largest)
-    peers = {"eager": (encode, 0.0, 0.0)}
-    peers["graphreplay"] = started(device, bucketed, encode, requests[0], SIZES, device.graphreplay_backend)
+    peers = {"graphreplay": started(device, bucketed, encode, requests[0], SIZES, device.graphreplay_backend)}
     if on_gpu:
+        # Its start is the shorter for the plans that graphreplay's has left in the libraries.
         peers["by hand"] = started(device, by_hand, encode, requests[0])
-    graphed = [peer for peer in peers if peer != "eager"]
-    # The first pass holds graphreplay's checks of the padding. Eager is slow enough for every fourth request to do.
-    first = {"eager": microseconds_per_request(encode, requests[::4], device)}
-    first |= {peer: microseconds_per_request(peers[peer][0], requests, device) for peer in graphed}
-    rounds = [
-        {peer: microseconds_per_request(peers[peer][0], requests, device) for peer in graphed} for _ in range(ROUNDS)
-    ]
+    # Libraries can take long to plan for each shape that they meet, so eager gets a sample, and two passes over it.
+    sample, worst = requests[::25], 0.0
+    expected = [encode(*request) for request in sample]
 
     print(table.line(["peer", "first pass us", "later passes us", "start s", "held MiB", "largest error"]))
     print(table.line(["---", *["--:"] * 5]))
-    worst = 0.0
+    print(table.line(["eager", "", f"{microseconds_per_request(encode, sample, device):,.0f}", "", "", ""]), flush=True)
+    # The first pass holds graphreplay's checks of the padding, each with a plain call.
+    first = {peer: microseconds_per_request(call, requests, device) for peer, (call, _, _) in peers.items()}
+    rounds = [
+        {peer: microseconds_per_request(call, requests, device) for peer, (call, _, _) in peers.items()}
+        for _ in range(ROUNDS)
+    ]
     for peer, (call, seconds, mib) in peers.items():
-        later = f"{statistics.median(each[peer] for each in rounds):,.0f}" if peer in graphed else ""
-        error = max(relative_error(call(*request), encode(*request)) for request in requests[::25])
+        later = statistics.median(each[peer] for each in rounds)
+        error = max(relative_error(call(*request), want) for request, want in zip(sample, expected, strict=True))
         worst = max(worst, error)
-        print(table.line([peer, f"{first[peer]:,.0f}", later, f"{seconds:.1f}", f"{mib:.0f}", f"{error:.0e}"]))
+        print(
+            table.line([peer, f"{first[peer]:,.0f}", f"{later:,.0f}", f"{seconds:.1f}", f"{mib:.0f}", f"{error:.0e}"])
+        )
     report = gr.report(peers["graphreplay"][0])
     print(f"\n{str(report).splitlines()[0]}\nThe largest bucket alone holds {largest_mib:.0f} MiB.")
     for reason in report.reasons:
