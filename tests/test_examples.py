@@ -11,6 +11,13 @@ import graphreplay as gr
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+def skip_unless_fetched(example, model, hint=""):
+    try:
+        example["load"](model)
+    except OSError as error:
+        pytest.skip(f"cannot fetch {model}{hint} ({error})")
+
+
 @pytest.fixture(scope="module")
 def run_embed():
     pytest.importorskip("torch")
@@ -19,10 +26,7 @@ def run_embed():
     model = os.environ.get("GRAPHREPLAY_EMBED_MODEL")
     if not model:
         model = example["DEFAULT_MODEL"]
-        try:
-            example["load"](model)
-        except OSError as error:
-            pytest.skip(f"cannot fetch {model}; set GRAPHREPLAY_EMBED_MODEL to a folder that holds it ({error})")
+        skip_unless_fetched(example, model, "; set GRAPHREPLAY_EMBED_MODEL to a folder that holds it")
     return lambda: example["main"](model)
 
 
@@ -82,10 +86,7 @@ def run_generate():
     pytest.importorskip("transformers")
     example = runpy.run_path(str(EXAMPLES / "generate.py"))
     model = example["RANDOM_LLAMA" if gr.is_supported() else "DEFAULT_MODEL"]
-    try:
-        example["load"](model)
-    except OSError as error:
-        pytest.skip(f"cannot fetch {model} ({error})")
+    skip_unless_fetched(example, model)
     return lambda: example["main"](model)
 
 

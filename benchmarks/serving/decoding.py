@@ -7,22 +7,10 @@ import torch
 
 import graphreplay as gr
 from benchmarks import table
+from benchmarks.peers import start_by_hand
 from benchmarks.workloads import frozen, llama_model
 
 ROUNDS, WARM_UP = 3, 4
-
-
-def by_hand(step):
-    ids, graph = torch.zeros(1, 1, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = step(ids)
-
-    def call(given):
-        ids.copy_(given)
-        graph.replay()
-        return result.clone()
-
-    return call
 
 
 def run(name, device):
@@ -50,7 +38,7 @@ def run(name, device):
     peers = {"graphreplay": gr.graphed(step, backend=device.graphreplay_backend)}
     decode(peers["graphreplay"], prompts[-1], WARM_UP)
     if on_gpu:
-        peers["by hand"] = by_hand(step)
+        peers["by hand"] = start_by_hand(step, prompts[-1].split(1, dim=1), device).call
     rounds = [{peer: decode(call, prompt, steps) for peer, call in peers.items()} for prompt in prompts[:ROUNDS]]
     plain_tokens, plain_rate = decode(step, prompts[0], min(steps, 20))
 

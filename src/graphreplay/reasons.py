@@ -55,6 +55,7 @@ FIXES = {
     "capture_failed": "Move that operation out of the graphed function.",
 }
 
+REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."  # for what a dry run cannot do
 _CAPTURABLE = "Call graphreplay.capturable(optimizer) once, before the first step."
 _STEP_FAULTS = {"host_read", "cpu_tensor", "capture_failed"}
 # For reasons of these kinds that arise inside these library files.

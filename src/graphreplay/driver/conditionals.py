@@ -4,8 +4,9 @@ import ctypes
 import functools
 from typing import Any
 
-from graphreplay.driver import devices, streams
+from graphreplay.driver import streams
 from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.modules import load_kernel
 
 _FIRST_VERSIONS = {"WHILE": 12040, "IF": 12080, "SWITCH": 12080}  # an IF always has an ELSE here
 # Reads a byte or a word. With a counter, it also takes one off that, and chooses 0 once none is left.
@@ -52,8 +53,7 @@ def driver_version() -> int:
 
 @functools.cache
 def _kernel(device: int) -> Any:
-    with devices.on_device(device), streams.relaxed():
-        return call("cuModuleGetFunction", call("cuModuleLoadData", _SOURCE.encode() + b"\0"), b"steer")
+    return load_kernel(device, _SOURCE, b"steer")
 
 
 def unsupported_cause(kind: str, device: int) -> str | None:

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.driver import devices, streams
-from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.api import DriverError, bindings
+from graphreplay.driver.modules import load_kernel
 
 GRAIN = 16  # addresses, offsets and sizes are multiples of it
 Piece = tuple[int, int, int]  # the source's address, the offset in the destination, and the size
@@ -48,8 +48,7 @@ next:
 def kernel(device: int) -> Any:
     """None where the driver cannot compile it."""
     try:
-        with devices.on_device(device), streams.relaxed():
-            return call("cuModuleGetFunction", call("cuModuleLoadData", _SOURCE.encode() + b"\0"), b"gather")
+        return load_kernel(device, _SOURCE, b"gather")
     except DriverError:
         return None
 

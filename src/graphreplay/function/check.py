@@ -10,9 +10,9 @@ from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
 from graphreplay.function.effects import Changes
 from graphreplay.function.options import Options
-from graphreplay.function.outcome import Example, PlainCall, as_call, difference
+from graphreplay.function.outcome import PlainCall, as_call, difference
 from graphreplay.function.report import Report
-from graphreplay.function.signature import Call, Roles
+from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.wrapper import engine_of, wrap
 
 # Beyond warm-up: one call for the state to settle, the capture, and a replay.
@@ -57,7 +57,7 @@ def check(
     return engine.report()
 
 
-def _wrap(function: Callable[..., Any], options: Options, example: Example) -> tuple[Any, Backend]:
+def _wrap(function: Callable[..., Any], options: Options, example: Arguments) -> tuple[Any, Backend]:
     backend = find_backend("auto")
     if isinstance(backend, tuple) or not _uses_device(function, _copied(example, backend), backend):
         backend = find_backend("rehearsal")
@@ -66,7 +66,7 @@ def _wrap(function: Callable[..., Any], options: Options, example: Example) -> t
     return wrap(function, dataclasses.replace(options, backend=backend.name)), backend
 
 
-def _uses_device(function: Callable[..., Any], example: Example, backend: Backend) -> bool:
+def _uses_device(function: Callable[..., Any], example: Arguments, backend: Backend) -> bool:
     plain = PlainCall(function, example, backend)
     plain.run(function)
     if plain.can_be_undone:
@@ -74,7 +74,7 @@ def _uses_device(function: Callable[..., Any], example: Example, backend: Backen
     return plain.trial.idleness(plain.walk.reached_arrays) is None
 
 
-def _copied(example: Example, backend: Backend) -> Example:
+def _copied(example: Arguments, backend: Backend) -> Arguments:
     """The function may write to its arguments. Objects that are state must stay themselves."""
     call = Call(Roles(backend.arrays))
     call.add([example])
@@ -83,7 +83,7 @@ def _copied(example: Example, backend: Backend) -> Example:
     return copy.deepcopy(example, memo)
 
 
-def _compare(wrapper: Any, example: Example, backend: Backend, rtol: float | None, atol: float | None) -> str | None:
+def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | None, atol: float | None) -> str | None:
     # A wrapper that is called while it is being observed only calls what it wraps.
     engine = engine_of(wrapper)
     assert engine is not None

@@ -17,13 +17,12 @@ from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
 from graphreplay.function.lesson import Detour, Lesson
 from graphreplay.function.options import Options, hashable_key
-from graphreplay.function.outcome import Example
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.policy import Assignment, Policy
 from graphreplay.function.probation import Probation, could_lose
 from graphreplay.function.report import GraphSummary, Journal, Report, log
 from graphreplay.function.shortcut import MISS, Entry, shortcut_for
-from graphreplay.function.signature import Call, Roles
+from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.state import watches
 from graphreplay.function.state.observer import blame, this_thread
 from graphreplay.function.study import Study
@@ -182,11 +181,10 @@ class Engine:
                 raise self._no_graph_error(f"{reason.message}. {reason.fix}")
             self.plain.tell(reason)
         with self._lock:
-            if self._gate.student:
-                self._gate.wait()
+            self._gate.wait()
         return self.plain.run(args, kwargs)
 
-    def _use(self, history: History, graph: Replay, call: Call, given: Example, detour: Detour | None) -> Any:
+    def _use(self, history: History, graph: Replay, call: Call, given: Arguments, detour: Detour | None) -> Any:
         replay = functools.partial(self._replay, history, graph, call, given)
         if detour is None:
             return replay()
@@ -225,10 +223,8 @@ class Engine:
                 found = find_backend(self.backend_name)
                 if not isinstance(found, tuple):
                     watches.constant_types.update(found.arrays.constant_types)
-                    self.roles, self._workspace = (
-                        Roles(found.arrays),
-                        found.workspace(self.options.optimize, self.options.pool, self.options.buckets is not None),
-                    )
+                    options, self.roles = self.options, Roles(found.arrays)
+                    self._workspace = found.workspace(options.optimize, options.pool, options.buckets is not None)
                     found.arrays.keep_uncompiled(Engine.call.__code__)
                     self._may_be_in_checkpoint = found.may_be_in_checkpoint
                     self._router = Router(self.function, self.options, self.journal, found, self.roles)
@@ -248,7 +244,7 @@ class Engine:
             self.journal.note(self._absence[1])
         return result
 
-    def _replay(self, history: History, graph: Replay, call: Call, given: Example) -> Any:
+    def _replay(self, history: History, graph: Replay, call: Call, given: Arguments) -> Any:
         journal = self.journal
         history.latest, self.plain.fallbacks = graph, 0
         if graph.path:
@@ -259,7 +255,7 @@ class Engine:
         self._checkpoints.note(graph)
         return graph.run(call)
 
-    def _time(self, history: History, graph: Replay, call: Call, given: Example) -> Any:
+    def _time(self, history: History, graph: Replay, call: Call, given: Arguments) -> Any:
         probation = graph.probation
         assert probation is not None and self._backend is not None
         self.shortcut = None

@@ -1,6 +1,5 @@
 """Saying how one signature differs from another, and noticing when they never repeat."""
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -71,8 +70,6 @@ class Novelty:
         self.studied: Any = None
         self._first = self._run = -expected
         self._replays = 0
-        self._previous: Any = None
-        self._latest: Any = None
         self._recent: deque[Any] = deque(maxlen=_CERTAIN_RUN)
         self._reason: Reason | None = None
         self.is_certain = False
@@ -87,24 +84,22 @@ class Novelty:
             self.reset()
         self._run += 1
         self._recent.append(key)
-        self._previous, self._latest = self._latest, key
         if self._run < _SUSPICIOUS_RUN:
             return False
         if not self.is_certain:
-            changed = [new for old, new in zip(self._previous[0], key[0], strict=False) if old != new]
+            changed = [new for old, new in zip(self._recent[-2][0], key[0], strict=False) if old != new]
             one_off = any(token[0] is NUMBER or token[0] is STATE or token[0] is METHOD for token in changed)
             self.is_certain = one_off or self._run >= _CERTAIN_RUN
         return True
 
     def reason(self, facts: Callable[[Any], Facts]) -> Reason:
         if self._reason is None:
-            change = nearest_difference(facts(self._latest), [facts(self._previous)])
+            change = nearest_difference(facts(self._recent[-1]), [facts(self._recent[-2])])
             self._reason = self._advised("changing_signature", f"its signature keeps changing: {change}", facts)
         return self._reason
 
     def _advised(self, kind: str, message: str, facts: Callable[[Any], Facts]) -> Reason:
-        reason = reason_here(kind, message)
-        return dataclasses.replace(reason, fix=proposal(list(map(facts, self._recent))) or reason.fix)
+        return reason_here(kind, message, proposal(list(map(facts, self._recent))))
 
     def crowding(self, is_full: bool, facts: Callable[[Any], Facts], key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""

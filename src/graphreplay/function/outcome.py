@@ -8,16 +8,15 @@ from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.effects import Changes
 from graphreplay.function.shapes import shape_of
-from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Call, Roles
+from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Arguments, Call, Roles
 from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents, same, spell
 
-Example = tuple[tuple[Any, ...], dict[str, Any]]
 Outcome = dict[str, Any]  # values by their paths
 
 
-def as_call(example: Any) -> Example:
+def as_call(example: Any) -> Arguments:
     if isinstance(example, tuple):
         return example, {}
     if isinstance(example, Mapping):
@@ -28,7 +27,7 @@ def as_call(example: Any) -> Example:
 class PlainCall:
     """With `stop`, whatever could not be undone raises Refusal before it happens."""
 
-    def __init__(self, function: Callable[..., Any], example: Example, backend: Backend, stop: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], example: Arguments, backend: Backend, stop: bool = False) -> None:
         self._example, self._roles = example, Roles(backend.arrays)
         self.walk = Walk(backend.arrays, (), trust_extensions=True)
         self.walk.add(function, "self")
@@ -56,7 +55,7 @@ class PlainCall:
     @classmethod
     @contextlib.contextmanager
     def dry(
-        cls, function: Callable[..., Any], example: Example, backend: Backend, run: Callable[..., Any]
+        cls, function: Callable[..., Any], example: Arguments, backend: Backend, run: Callable[..., Any]
     ) -> Iterator["PlainCall"]:
         """The call's effects last only for the block. `run` calls the function."""
         call = cls(function, example, backend, stop=True)

@@ -10,6 +10,8 @@ from graphreplay.backend import Arrays
 from graphreplay.function.shapes import EXACT_TYPES, INEXACT_TYPES, Shape, is_constant_type, shape_of
 from graphreplay.reasons import refuse
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # as a call was given them
+
 MAX_DEPTH = 100
 MAX_LEAVES = 100_000
 

@@ -117,7 +117,7 @@ class Study:
         refusal, is_raising = None, False
         try:
             _assign(self._slots, placed)
-            with DryGuide(trial, backend.arrays):
+            with DryGuide():
                 observer.run(self._function, args, kwargs)
         except Refusal as stopped:
             refusal = stopped.reason

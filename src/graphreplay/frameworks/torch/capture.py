@@ -59,18 +59,17 @@ class Capture(Tracer):
         self.hints = hints or Tracer(device.type)
         self.hints.uses_libraries |= hints is None
         folds = optimize and "folding" in passes.ENABLED and self.hints.can_fold and not self.hints.uses_foreign_code
-        self.folding = Folding(device) if folds and not (self.hints.is_cut or self.hints.depth) else None
+        self.folding = Folding(device) if folds and not self.hints.has_flow else None
         self.kept: list[object] = []
         self._written_views = Views()
+        self._reached = {private.storage_id(each) for each in reached if is_dense(each)}
         # An input that shares memory with written state cannot be copied.
-        shared = {private.storage_id(each) for each in reached if is_dense(each)}
-        shared &= self.hints.written_storages
+        shared = self._reached & self.hints.written_storages
         pinned = pinned | {index for index, array in enumerate(arrays) if private.storage_id(array) in shared}
         self.inputs = Inputs(arrays, pinned, device)
         self.stand_ins = self.inputs.stand_ins
         # Older memory that ops used: a tensor on it, and where in the code that was.
         self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
-        self._reached = {private.storage_id(each) for each in reached if is_dense(each)}
         self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()

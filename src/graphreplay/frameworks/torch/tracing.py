@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -88,10 +88,12 @@ class Tracer:
         self._modes.close()
         self.keeps_history = self.builds_history and not self.accumulates
 
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        with private.without_mode(self._mode):
-            yield
+    @property
+    def has_flow(self) -> bool:
+        return self.is_cut or self.depth > 0
+
+    def suspended(self) -> contextlib.AbstractContextManager[object]:
+        return private.without_mode(self._mode)
 
     def refuse(self, kind: str, message: str) -> None:
         if self.refusal is None:

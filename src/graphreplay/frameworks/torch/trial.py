@@ -11,10 +11,9 @@ from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.ops import Op
 from graphreplay.frameworks.torch.tracing import Step, Tracer
-from graphreplay.frameworks.torch.training.history import edge_of, history_of
-from graphreplay.reasons import Refusal, refuse
+from graphreplay.frameworks.torch.training.history import history_of_pass
+from graphreplay.reasons import REAL_CALLS, Refusal, refuse
 
-_REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."
 # A loop that ends on the true values may never end on padding.
 _MOST_READS = 4096
 
@@ -37,7 +36,7 @@ class Trial(Tracer):
 
     def _stop_at(self, kind: str, message: str) -> None:
         if self._stop:
-            raise refuse(kind, f"{message}, which a dry run could not undo", _REAL_CALLS)
+            raise refuse(kind, f"{message}, which a dry run could not undo", REAL_CALLS)
 
     def refuse_tensor(self, op: Op) -> None:
         if op.written:
@@ -53,8 +52,7 @@ class Trial(Tracer):
     def before_backward(self, frame: FrameType) -> None:
         super().before_backward(frame)
         request = private.backward_request(frame)
-        roots = [edge_of(root) for root in request.roots if getattr(root, "requires_grad", True)] if request else []
-        history = history_of(roots)
+        history = history_of_pass(request.roots if request else ())
         if any(private.node_number(node) < self._first_node for node in history.nodes):
             self._stop_at("gradients", "its backward pass goes on into history from before the call")
         self._without_gradients += [node.variable for node in history.accumulators if node.variable.grad is None]
@@ -77,7 +75,7 @@ class Trial(Tracer):
     def execute(self, step: Step) -> Any:
         self._reads += step.op.reads_on_host
         if self._stop and self._reads > _MOST_READS:
-            raise refuse("host_read", "a loop goes on and on in a dry run", _REAL_CALLS)
+            raise refuse("host_read", "a loop goes on and on in a dry run", REAL_CALLS)
         if step.op.is_collective:
             self._stop_at("collective", f"it communicates with {step.op.name}")
         for tensor in step.written:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphreplay.backend import Arrays, Brancher, Tracer, watched
 from graphreplay.function.flow import trees
 from graphreplay.function.state import observer
-from graphreplay.reasons import Reason, reason_here, refuse
+from graphreplay.reasons import REAL_CALLS, Reason, reason_here, refuse
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
 
@@ -112,7 +112,7 @@ class WatchingGuide(Guide):
         return call.function(*call.args, **call.kwargs)
 
 
-class DryGuide(WatchingGuide):
+class DryGuide(Guide):
     def call_eagerly(self, call: EagerCall) -> Any:
         message = "it calls an eager function, which a dry run could not undo"
-        raise refuse("eager_call", message, "Let it warm up on real calls of sizes that need no padding.")
+        raise refuse("eager_call", message, REAL_CALLS)

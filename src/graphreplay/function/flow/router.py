@@ -11,10 +11,9 @@ from graphreplay.function.flow.guides import unguided
 from graphreplay.function.flow.trip import ResumingGuide, Surprise, Trip
 from graphreplay.function.history import History
 from graphreplay.function.options import Options
-from graphreplay.function.outcome import Example
 from graphreplay.function.report import Journal
 from graphreplay.function.shortcut import MISS
-from graphreplay.function.signature import Call, Roles
+from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.study import Study
 from graphreplay.function.variants import Function, Replay, Sighting
@@ -31,7 +30,7 @@ class Router:
         self._backend, self._roles = backend, roles
 
     def from_shortcut(
-        self, history: weakref.ref[History], graph: weakref.ref[Replay], given: Example, arrays: Sequence[Any]
+        self, history: weakref.ref[History], graph: weakref.ref[Replay], given: Arguments, arrays: Sequence[Any]
     ) -> Any:
         """The references are weak because the graph holds its shortcut."""
         owner, likeliest = history(), graph()
@@ -40,7 +39,7 @@ class Router:
         return self.travel(owner, likeliest, given, arrays, arrays)
 
     def travel(
-        self, history: History, graph: Replay, given: Example, arguments: Sequence[Any], arrays: Sequence[Any]
+        self, history: History, graph: Replay, given: Arguments, arguments: Sequence[Any], arrays: Sequence[Any]
     ) -> Any:
         first, start, journal = graph, None, self._journal
         while True:
@@ -66,7 +65,7 @@ class Router:
                 if found := self._graph_for(path, history, call, *start):
                     graph, arguments, arrays = found[0], found[1].arguments(), found[1].arrays
                     continue
-            return self._go_on_plainly(history, first, graph, given, path, stop, surprise)
+            return self._go_on_plainly(history, first, graph, given, call, path, stop, surprise)
 
         graph.tally.last_used = journal.replays = journal.replays + 1
         graph.tally.replays += 1
@@ -91,7 +90,8 @@ class Router:
         history: History,
         first: Replay,
         graph: Replay,
-        given: Example,
+        given: Arguments,
+        call: Call,
         path: tuple[Any, ...],
         stop: Diverged,
         surprise: Surprise | None,
@@ -111,7 +111,7 @@ class Router:
             if gave_up or stop.outcome is None or not self._is_worth_watching(count, history):
                 with unguided(), guide, resumption:
                     return self._function(*given[0], **given[1])
-            result, sighting = self._watch(history, given, resumption, guide)
+            result, sighting = self._watch(history, given, call, resumption, guide)
         finally:
             if resumption.has_strayed:
                 history.obstacle = dataclasses.replace(
@@ -120,10 +120,8 @@ class Router:
                 history.give_up(history.obstacle, journal.eager_calls)
         if sighting is not None:
             first.next_path = sighting
-            history.cause, forks.refusal = (
-                f"it took another path at {reason.file}:{reason.line}",
-                sighting.refusal or forks.refusal,
-            )
+            history.cause = f"it took another path at {reason.file}:{reason.line}"
+            forks.refusal = sighting.refusal or forks.refusal
             if sighting.refusal is None:
                 # For the watch and the capture. The number of paths has a limit of its own.
                 history.budget.refund(2)
@@ -131,10 +129,9 @@ class Router:
         return result
 
     def _watch(
-        self, history: History, given: Example, tracer: Resumption, guide: ResumingGuide
+        self, history: History, given: Arguments, call: Call, tracer: Resumption, guide: ResumingGuide
     ) -> tuple[Any, Sighting | None]:
-        call, known = Call(self._roles), history.sightings
-        call.add((*given[0], *given[1].values()))
+        known = history.sightings
         study = Study(self._function, *given, call, history, self._backend, self._options, None)
         try:
             result = study.watch(tracer, guide)

@@ -15,8 +15,7 @@ from graphreplay.function.phases import phase
 from graphreplay.function.report import Report
 from graphreplay.function.serving.buckets import all_buckets
 from graphreplay.function.serving.frontend import Frontend
-from graphreplay.function.serving.padding import Arguments
-from graphreplay.function.signature import Call
+from graphreplay.function.signature import Arguments, Call
 from graphreplay.function.variants import Replay
 from graphreplay.function.wrapper import required_engine
 from graphreplay.reasons import Refusal, reason_here

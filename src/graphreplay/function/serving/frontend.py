@@ -10,8 +10,9 @@ from graphreplay.errors import InputError
 from graphreplay.function.engine import Engine
 from graphreplay.function.serving.buckets import bucket_for
 from graphreplay.function.serving.padded import PaddedCall
-from graphreplay.function.serving.padding import Arguments, Padding
+from graphreplay.function.serving.padding import Padding
 from graphreplay.function.serving.parameters import Parameters
+from graphreplay.function.signature import Arguments
 from graphreplay.reasons import reason_here
 
 _NUMBERS = (numbers.Number, np.bool_)

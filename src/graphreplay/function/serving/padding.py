@@ -8,9 +8,7 @@ from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.serving.parameters import Parameters
 from graphreplay.function.serving.specs import Mapper, Spec
 from graphreplay.function.shapes import Shape
-from graphreplay.function.signature import ARRAY, Roles
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from graphreplay.function.signature import ARRAY, Arguments, Roles
 
 
 class Padding:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -11,8 +10,8 @@ from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.recorders import refusing_random_ops
 from graphreplay.frameworks.torch.flow.brancher import Brancher, Node, Tensors
-from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.graph.conditional import Conditional
 from graphreplay.graph.lane import CaptureLane, lane_for
 from graphreplay.graph.manual import Graph
@@ -65,7 +64,8 @@ class ManualBrancher(Brancher):
         self._lane = lane_for(device.index, graph._stream)
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
-        node = CudaNode(self._lane, self._part, choice, branches, limit, lambda _: private.DispatchMode(_no_draws))
+        why = "the body of a conditional node cannot do"
+        node = CudaNode(self._lane, self._part, choice, branches, limit, lambda _: refusing_random_ops(why))
         with streams.relaxed():
             prepare_libraries(self._lane.device, node.stream)
         return node
@@ -73,9 +73,3 @@ class ManualBrancher(Brancher):
     def check_values(self, values: Tensors) -> None:
         if torch.is_grad_enabled() and any(each.requires_grad for each in values):
             raise CaptureError("No gradient can pass through a captured cond, switch or while_loop.")
-
-
-def _no_draws(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(overload, private.OpOverload) and op_of(overload, "cuda").draws(args, kwargs):
-        raise CaptureError(f"{overload} draws random numbers, which the body of a conditional node cannot do.")
-    return overload(*args, **kwargs)

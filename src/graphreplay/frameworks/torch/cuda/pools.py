@@ -50,12 +50,10 @@ class PrivateMemory(quiet.Finalized):
             self._annex = PrivateMemory(self._device)
         return self._annex
 
-    def segments(self) -> Region:
-        found = [each for part in (self, self._annex) if part for each in private.pool_segments(part.id)]
-        return Region((each["address"], each["address"] + each["total_size"]) for each in found)
-
     def measure(self) -> Region:
-        segments = self.segments()
+        """Its segments, whose size `holdings` gives from now on."""
+        found = [each for part in (self, self._annex) if part for each in private.pool_segments(part.id)]
+        segments = Region((each["address"], each["address"] + each["total_size"]) for each in found)
         self._bytes = sum(end - start for start, end in segments)
         return segments
 

@@ -56,13 +56,16 @@ class _RecorderWithoutRandomOps(PooledDriverRecorder):
 
     def begin(self, stream: int, mode: str) -> None:
         super().begin(stream, mode)
-        self._allocating.enter_context(private.DispatchMode(_refuse_random_ops))
+        self._allocating.enter_context(refusing_random_ops("only the first of two open captures can do"))
 
 
-def _refuse_random_ops(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(overload, private.OpOverload) and op_of(overload, "cuda").draws(args, kwargs):
-        raise CaptureError(f"{overload} draws random numbers, which only the first of two open captures can do.")
-    return overload(*args, **kwargs)
+def refusing_random_ops(why: str) -> private.DispatchMode:
+    def handle(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(overload, private.OpOverload) and op_of(overload, "cuda").draws(args, kwargs):
+            raise CaptureError(f"{overload} draws random numbers, which {why}.")
+        return overload(*args, **kwargs)
+
+    return private.DispatchMode(handle)
 
 
 class TorchRecorder:

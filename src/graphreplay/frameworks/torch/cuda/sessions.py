@@ -97,7 +97,7 @@ class CudaSessions(Recording):
             # Keeps other threads' random replays away until this capture has ended.
             exits.enter_context(random_lane(device).lock)
         self._trace = Trace(device, stream)
-        if hints.is_cut or hints.depth:
+        if hints.has_flow:
             self._trace.fault = "it has control flow"
         elif self.optimize and not hints.uses_foreign_code:
             self._trace.start(exits)

@@ -34,7 +34,6 @@ class Line(NamedTuple):
     op: Any
     result: Any
     is_skipped: bool = True  # the others do no device work, and simply run
-    is_cut: bool = False
 
 
 @dataclass
@@ -74,7 +73,7 @@ class Script:
             self._append(Line(step.overload, self._template(result, given, older)))
 
     def add_cut(self, op: Any, result: Any) -> None:
-        self._append(Line(op, self._template(result, [], set()), is_cut=True))
+        self._append(Line(op, self._template(result, [], set())))
 
     def _append(self, line: Line) -> None:
         self.lines.append(line)

@@ -31,3 +31,8 @@ def history_of(starts: Iterable[Edge]) -> History:
             found.nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return found
+
+
+def history_of_pass(roots: Iterable[torch.Tensor | GradientEdge]) -> History:
+    """For roots as the engine is given them, of which some may need no gradient."""
+    return history_of(edge_of(root) for root in roots if getattr(root, "requires_grad", True))

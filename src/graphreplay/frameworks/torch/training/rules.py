@@ -14,7 +14,7 @@ from graphreplay.frameworks.torch.program import Program
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.frameworks.torch.training.activations import Activations
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
-from graphreplay.frameworks.torch.training.history import edge_of, history_of
+from graphreplay.frameworks.torch.training.history import edge_of, history_of, history_of_pass
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 from graphreplay.frameworks.torch.training.retained import Exclusive, Retained
 from graphreplay.frameworks.torch.training.saving import Saving
@@ -78,7 +78,7 @@ class AutogradRules:
         if request.accumulates and not self._hints.accumulates:
             self._hints.accumulates, self._hints.keeps_history = True, False
             raise Retry(self._hints)
-        history = history_of(edge_of(root) for root in request.roots if getattr(root, "requires_grad", True))
+        history = history_of_pass(request.roots)
         leaves = {id(node.variable): node.variable for node in history.accumulators}
         if request.accumulates:
             self._check_older(history.nodes)
