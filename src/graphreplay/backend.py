@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.graph.pool import Pool
+from graphreplay.picture import Picture
 from graphreplay.reasons import Reason
 
 T = TypeVar("T")
@@ -176,6 +177,8 @@ class Program(Protocol):
     cuts: Cuts | None
 
     def to_dot(self) -> str: ...
+
+    def picture(self) -> Picture: ...
 
     def copy_seconds(self, arrays: Sequence[Any]) -> float:
         """At most about how long a run on these inputs spends on copies that a plain call would not make."""

@@ -1,5 +1,6 @@
 """A graph's nodes and edges."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -32,6 +33,15 @@ def kind_of(node: Any) -> str:
     return str(call("cuGraphNodeGetType", node).name).removeprefix("CU_GRAPH_NODE_TYPE_").lower()
 
 
+def name_of(node: Any) -> str:
+    """A kernel's name, where the driver tells it, and otherwise the node's kind."""
+    if (kind := kind_of(node)) == "kernel":
+        with contextlib.suppress(RuntimeError):
+            name: bytes = call("cuFuncGetName", call("cuGraphKernelNodeGetParams", node).func)
+            return name.decode(errors="replace")
+    return kind
+
+
 def clone(graph: int) -> int:
     return int(call("cuGraphClone", graph))
 
@@ -42,6 +52,16 @@ def find_in_clone(node: Any, graph: int) -> Any:
 
 def destroy_node(node: Any) -> None:
     call("cuGraphDestroyNode", node)
+
+
+def edge_positions(graph: int, handles: Sequence[Any]) -> list[tuple[int, int]]:
+    """Each edge's source and target, as positions among the handles. Right with every release of cuda-bindings."""
+    position = {int(node): index for index, node in enumerate(handles)}
+    # Before 13, only this entry point copes with edges that have data.
+    name = "cuGraphGetEdges_v2" if hasattr(bindings(), "cuGraphGetEdges_v2") else "cuGraphGetEdges"
+    count = call(name, graph, 0)[-1]
+    pairs = zip(*call(name, graph, count)[:2], strict=True) if count else ()
+    return [(position[int(source)], position[int(target)]) for source, target in pairs]
 
 
 def edges_of(graph: int) -> list[tuple[Any, Any, Any]]:

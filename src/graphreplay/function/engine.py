@@ -15,12 +15,13 @@ from graphreplay.function.explain import facts_of_call, nearest_difference, summ
 from graphreplay.function.flow.router import Router
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
+from graphreplay.function.journal import Journal, log
 from graphreplay.function.lesson import Detour, Lesson
 from graphreplay.function.options import Options, hashable_key
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.policy import Assignment, Policy
 from graphreplay.function.probation import Probation, could_lose
-from graphreplay.function.report import GraphSummary, Journal, Report, log
+from graphreplay.function.report import GraphSummary, Report
 from graphreplay.function.shortcut import MISS, Entry, shortcut_for
 from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.state import watches
@@ -28,6 +29,7 @@ from graphreplay.function.state.observer import blame, this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Function, Heritage, Replay, tokens_of
+from graphreplay.picture import joined
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 
@@ -363,6 +365,16 @@ class Engine:
 
 
 def _summary_of(graph: Replay) -> GraphSummary:
-    program, backward_replays = graph.program, graph.backward_engine.journal.replays if graph.backward_engine else 0
-    facts, replays = summary(graph.facts), graph.tally.replays
-    return GraphSummary(graph.number, facts, graph.cause, program.nodes, replays, program.passes, backward_replays)
+    program, backward = graph.program, graph.backward_engine
+    backward_graphs = [each for _, each in backward.table.graphs()] if backward else []
+    return GraphSummary(
+        graph.number,
+        summary(graph.facts),
+        graph.cause,
+        program.nodes,
+        graph.tally.replays,
+        program.passes,
+        backward.journal.replays if backward else 0,
+        program.picture(),
+        joined(each.program.picture() for each in backward_graphs),
+    )

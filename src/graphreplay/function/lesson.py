@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from graphreplay.backend import Workspace
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
+from graphreplay.function.journal import Journal, log
 from graphreplay.function.plain import PlainCalls
-from graphreplay.function.report import Journal, log
 from graphreplay.function.signature import Call
 from graphreplay.function.study import Failure, Study, Unsettled
 from graphreplay.function.variants import Replay, Sighting

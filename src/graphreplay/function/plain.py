@@ -7,7 +7,7 @@ from typing import Any
 
 from graphreplay.errors import InputError
 from graphreplay.function.gate import PATIENCE_SECONDS
-from graphreplay.function.report import Journal
+from graphreplay.function.journal import Journal
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason
 

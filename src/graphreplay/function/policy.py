@@ -7,9 +7,9 @@ from graphreplay.backend import Backend
 from graphreplay.function.budget import Budget
 from graphreplay.function.explain import Facts, Novelty, nearest_difference
 from graphreplay.function.history import History
+from graphreplay.function.journal import Journal
 from graphreplay.function.newcomers import Newcomers
 from graphreplay.function.options import Options
-from graphreplay.function.report import Journal
 from graphreplay.function.serving.buckets import count_of
 from graphreplay.function.signature import Call
 from graphreplay.function.state.observer import can_observe

@@ -1,19 +1,12 @@
 """What happened to a graphed function's calls."""
 
+import copy
 import dataclasses
-import logging
-import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from graphreplay.errors import CaptureError, FallbackWarning
-from graphreplay.reasons import Origin, Reason, origin_of_file
-
-log = logging.getLogger("graphreplay")
-
-_MAX_REASONS = 100
+from graphreplay.picture import Picture
+from graphreplay.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -27,6 +20,8 @@ class GraphSummary:
     replays: int
     passes: list[str]
     backward_replays: int = 0
+    _picture: Picture = dataclasses.field(default=(), repr=False, compare=False)
+    _backward_picture: Picture = dataclasses.field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,9 @@ class Report:
     bytes_held: int = 0
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        plain = dataclasses.replace(self, graphs=[])
+        graphs = [{name: value for name, value in vars(each).items() if name[0] != "_"} for each in self.graphs]
+        return dataclasses.asdict(plain) | {"graphs": copy.deepcopy(graphs)}
 
     def __str__(self) -> str:
         lines = [
@@ -61,65 +58,3 @@ class Report:
             lines.extend(f"    {note}" for note in graph.passes)
         lines.extend(f"  {reason}" for reason in self.reasons)
         return "\n".join(lines)
-
-
-class Journal:
-    """The counts and reasons behind a Report."""
-
-    def __init__(self, name: str, strict: bool) -> None:
-        self.name, self._strict = name, strict
-        self.captures = self.replays = self.eager_calls = 0
-        self.reasons: dict[tuple[str, str, int], Reason] = {}
-        self._announced: set[tuple[str, str, int]] = set()
-        self._home: Reason | None = None
-
-    def for_backward(self, home: Reason) -> "Journal":
-        """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
-        journal = Journal(f"the backward pass of {self.name}", self._strict)
-        journal.reasons, journal._announced = self.reasons, self._announced
-        journal._home = home
-        return journal
-
-    def note(self, reason: Reason) -> Reason:
-        """Put the reason in the report, once for each kind and place."""
-        reason = reason if self._home is None else _at_home(reason, self._home)
-        key = reason.kind, reason.file, reason.line
-        known = self.reasons.get(key)
-        if known is None:
-            known = self._worded(reason)
-            if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
-                log.info("%s", known)
-        return known
-
-    def reasons_with(self, passing: Iterable[Reason]) -> list[Reason]:
-        """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
-        shown = {(each.kind, each.file, each.line): self._worded(each) for each in passing}
-        return list((self.reasons if self.replays > self.eager_calls else shown | self.reasons).values())
-
-    def _worded(self, reason: Reason) -> Reason:
-        return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
-
-    def write(self, path: Path, text: str) -> None:
-        """A file that cannot be written is no reason to lose the call."""
-        try:
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            log.warning("%s(): could not write %s: %s", self.name, path, error)
-
-    def announce(self, reason: Reason) -> None:
-        """Warn once, or under `strict` raise every time."""
-        reason = reason if self._home is None else _at_home(reason, self._home)
-        key = reason.kind, reason.file, reason.line
-        if key in self._announced:
-            return
-        noted = self.note(reason)
-        if self._strict:
-            message = f"{self.name}() cannot be graphed because {reason.message}"
-            raise CaptureError(str(dataclasses.replace(reason, message=message)))
-        self._announced.add(key)
-        warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
-
-
-def _at_home(reason: Reason, home: Reason) -> Reason:
-    is_placed = origin_of_file(reason.file) is Origin.USER
-    return reason if is_placed else dataclasses.replace(reason, file=home.file, line=home.line)

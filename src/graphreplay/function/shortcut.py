@@ -8,7 +8,7 @@ from graphreplay.backend import Backend
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.idle import idle_gradients
-from graphreplay.function.report import Journal
+from graphreplay.function.journal import Journal
 from graphreplay.function.signature import CONSTANT, NUMBER, Call, Roles
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.state.watches import same

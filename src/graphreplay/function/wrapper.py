@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeVar, overload
 from graphreplay import frameworks
 from graphreplay.errors import InputError
 from graphreplay.function.engine import Engine
+from graphreplay.function.journal import Journal
 from graphreplay.function.options import Options
-from graphreplay.function.report import Journal, Report
+from graphreplay.function.report import Report
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.serving.frontend import Frontend
 from graphreplay.function.shapes import own_dict

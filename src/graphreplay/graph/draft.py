@@ -13,16 +13,16 @@ class Draft:
     """Its owner closes it. Closing twice is harmless."""
 
     def __init__(self, original: int) -> None:
-        self._graph = nodes.clone(original)
+        self.graph = nodes.clone(original)
         self._executable = 0
-        self.nodes = [nodes.find_in_clone(node, self._graph) for node in nodes.nodes_of(original)]
+        self.nodes = [nodes.find_in_clone(node, self.graph) for node in nodes.nodes_of(original)]
         self._parameters: dict[int, Parameters | None] = {}
         self._prioritized = False
         self.launch: Callable[[int], None]
 
     def _edges(self) -> dict[Edge, tuple[Any, Any, Any]]:
         position = {int(node): index for index, node in enumerate(self.nodes)}
-        return {(position[int(edge[0])], position[int(edge[1])]): edge for edge in nodes.edges_of(self._graph)}
+        return {(position[int(edge[0])], position[int(edge[1])]): edge for edge in nodes.edges_of(self.graph)}
 
     def edges(self) -> set[Edge]:
         return set(self._edges())
@@ -30,9 +30,9 @@ class Draft:
     def set_edges(self, wanted: set[Edge]) -> None:
         """Edges that stay keep their data, such as cuBLAS's leave to start a kernel early."""
         present = self._edges()
-        nodes.remove_edges(self._graph, [edge for key, edge in present.items() if key not in wanted])
+        nodes.remove_edges(self.graph, [edge for key, edge in present.items() if key not in wanted])
         added = sorted(wanted - present.keys(), key=lambda edge: (edge[1], -edge[0]))
-        nodes.add_edges(self._graph, [(self.nodes[source], self.nodes[target]) for source, target in added])
+        nodes.add_edges(self.graph, [(self.nodes[source], self.nodes[target]) for source, target in added])
 
     def parameters(self, node: int) -> Parameters | None:
         if node not in self._parameters:
@@ -51,7 +51,7 @@ class Draft:
         self._prioritized = True
 
     def instantiate(self) -> None:
-        self._executable = graphs.instantiate(self._graph, self._prioritized)
+        self._executable = graphs.instantiate(self.graph, self._prioritized)
         self.launch = graphs.launcher(self._executable)
 
     def editor(self, node: int) -> tuple[memoryview, Callable[[], None]]:
@@ -61,8 +61,8 @@ class Draft:
         return parameters.words, parameters.setter(self._executable)
 
     def to_dot(self) -> str:
-        return graphs.to_dot(self._graph)
+        return graphs.to_dot(self.graph)
 
     def close(self) -> None:
-        executable, graph, self._executable, self._graph = self._executable, self._graph, 0, 0
+        executable, graph, self._executable, self.graph = self._executable, self.graph, 0, 0
         graphs.destroy(graph, executable)

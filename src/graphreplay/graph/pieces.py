@@ -11,8 +11,7 @@ Call = tuple[int, Callable[[], object]]  # how many nodes had been captured befo
 
 def in_pieces(graph: int, calls: Sequence[Call], closers: list[Callable[[], None]]) -> Callable[[int], None]:
     """Nodes are listed in the order they were made, so consecutive runs of them can be launched one after another."""
-    position = {int(node): index for index, node in enumerate(nodes.nodes_of(graph))}
-    if any(position[int(source)] > position[int(target)] for source, target, _ in nodes.edges_of(graph)):
+    if any(source > target for source, target in nodes.edge_positions(graph, nodes.nodes_of(graph))):
         raise CaptureError("the driver does not list a graph's nodes in the order they were made")
     steps: list[tuple[Callable[[int], None] | None, Callable[[], object] | None]] = []
     start = 0

@@ -137,7 +137,7 @@ class RehearsalRecording(Recording):
         return step.op.name == "lift_fresh" or not (step.op.is_view or step.op.changes_metadata)
 
     def call_between(self, call: Callable[[], None]) -> None:
-        self._tapes.current.add_barrier(call)
+        self._tapes.current.add_barrier(call, "collective")
 
     def run_now(self, step: Step) -> Any:
         return step.run()
@@ -156,7 +156,9 @@ class RehearsalRecording(Recording):
         if self.is_idle():
             self.refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
         tapes, play = self._tapes, self._tapes.current.play
-        return Plan(len(tapes), _Queue(), int, _copy, play, tapes.to_dot, [], tapes, _gatherer, holdings=tapes.holdings)
+        plan = Plan(len(tapes), _Queue(), int, _copy, play, tapes.to_dot, [], tapes, _gatherer)
+        plan.holdings, plan.picture = tapes.holdings, tapes.picture
+        return plan
 
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]

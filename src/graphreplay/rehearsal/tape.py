@@ -15,6 +15,7 @@ from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.tracing import Step, frozen
 from graphreplay.passes import dependencies
 from graphreplay.passes.trace import Unit
+from graphreplay.picture import Node, Picture, Source, source_here
 
 
 class _Entry(NamedTuple):
@@ -29,6 +30,7 @@ class Tape:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._units: list[Unit] = []
+        self._sources: list[Source] = []
         self._before: dependencies.Predecessors | None = None
         self._random = random.Random(0)
 
@@ -42,19 +44,23 @@ class Tape:
             for each in tensors_in([result])
         ]
         kwargs = {name: frozen(value) for name, value in step.kwargs.items()}
-        self._entries.append(_Entry(step.overload, frozen(step.args), kwargs, buffers, torch.is_grad_enabled()))
-        self._units.append(unit_of(step, result, range(0), "cpu"))
+        entry = _Entry(step.overload, frozen(step.args), kwargs, buffers, torch.is_grad_enabled())
+        self._append(entry, unit_of(step, result, range(0), "cpu"))
+
+    def _append(self, entry: _Entry, unit: Unit) -> None:
+        self._entries.append(entry)
+        self._units.append(unit)
+        self._sources.append(source_here())
 
     def add_literal(self, tensor: torch.Tensor) -> None:
         """The body may go on to change it in place, so each play starts from its first value."""
         if tensor.untyped_storage().resizable():
-            self._entries.append(_Entry(torch.clone, [tensor.detach().clone()], {}, [tensor.detach()]))
-            self._units.append(Unit("literal", range(0), [], [span_of(tensor)], understood=True))
+            entry = _Entry(torch.clone, [tensor.detach().clone()], {}, [tensor.detach()])
+            self._append(entry, Unit("literal", range(0), [], [span_of(tensor)], understood=True))
 
-    def add_barrier(self, call: Callable[[], object]) -> None:
+    def add_barrier(self, call: Callable[[], object], name: str = "barrier") -> None:
         """For a collective, and for when memory moves, so that later addresses say nothing about earlier ones."""
-        self._entries.append(_Entry(call, [], {}, []))
-        self._units.append(Unit("barrier", range(0)))
+        self._append(_Entry(call, [], {}, []), Unit(name, range(0)))
 
     def shuffle(self) -> None:
         """From now on, play in orders that a rewired graph could take."""
@@ -64,10 +70,15 @@ class Tape:
         buffers = (each for entry in self._entries for each in entry.buffers if each is not None)
         return {private.storage_id(each): each.untyped_storage().nbytes() for each in buffers}
 
-    def to_dot(self) -> str:
+    def picture(self) -> Picture:
         before = self._before or [[index - 1][:index] for index in range(len(self))]
-        lines = [f"  {index} [label={json.dumps(unit.name)}];" for index, unit in enumerate(self._units)]
-        lines += [f"  {each} -> {index};" for index, earlier in enumerate(before) for each in earlier]
+        parts = zip(self._units, self._sources, before, strict=True)
+        return tuple(Node(unit.name, "", source, tuple(sorted(earlier))) for unit, source, earlier in parts)
+
+    def to_dot(self) -> str:
+        nodes = list(enumerate(self.picture()))
+        lines = [f"  {index} [label={json.dumps(node.op)}];" for index, node in nodes]
+        lines += [f"  {each} -> {index};" for index, node in nodes for each in node.after]
         return "\n".join(["digraph rehearsal {", *lines, "}", ""])
 
     def play(self, stream: int) -> None:

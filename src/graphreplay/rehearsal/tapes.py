@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.picture import Picture, joined
 from graphreplay.rehearsal.tape import Tape
 
 
@@ -13,6 +14,7 @@ class Tapes:
     def __init__(self) -> None:
         self._all: list[Tape] = []
         self.current = self.new()
+        self._pieces = [self.current]
         self.open_untaken = 0  # bodies that are being recorded though this call would skip them
 
     def __len__(self) -> int:
@@ -24,6 +26,7 @@ class Tapes:
 
     def cut(self) -> Callable[[int], None]:
         ended, self.current = self.current, self.new()
+        self._pieces.append(self.current)
         return ended.play
 
     def add_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> "_Node":
@@ -38,7 +41,7 @@ class Tapes:
                 bodies[0].play(0)
                 rounds += 1
 
-        self.current.add_barrier(switch if branches else loop)
+        self.current.add_barrier(switch if branches else loop, "switch" if branches else "while")
         return _Node(self, bodies, flags, not branches)
 
     def shuffle(self) -> None:
@@ -47,6 +50,9 @@ class Tapes:
 
     def holdings(self) -> dict[int, int]:
         return {key: size for tape in self._all for key, size in tape.holdings().items()}
+
+    def picture(self) -> Picture:
+        return joined(tape.picture() for tape in self._pieces)
 
     def to_dot(self) -> str:
         return "".join(tape.to_dot() for tape in self._all)

@@ -1,5 +1,6 @@
 """One replay: bind or copy the inputs, launch, hand out the results."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from graphreplay.frameworks.torch.outputs import BoundOutput, Gather, Maker
 from graphreplay.graph.binding import ALIGNMENT, Binding
 from graphreplay.passes.spans import Region
 from graphreplay.passes.trace import Unit
+from graphreplay.picture import Picture
 
 
 class Queue(Protocol):
@@ -52,6 +54,7 @@ class Plan:
     has_flow: bool = False
     needs_warm_up: bool = False
     copied_bytes_per_second: float = math.inf
+    picture: Callable[[], Picture] = tuple
     holdings: Callable[[], dict[int, int]] = dict
     can_rebind: bool = True
     lends_results: bool = False
@@ -81,6 +84,7 @@ class Program:
         self.backward: Backward | None = None
         self.cuts: Cuts | None = None
         self._inputs = inputs
+        self.picture = functools.cache(plan.picture)
 
     def to_dot(self) -> str:
         return self.plan.to_dot()

@@ -10,8 +10,8 @@ from graphreplay.function.flow.forks import MOST_PATHS
 from graphreplay.function.flow.guides import unguided
 from graphreplay.function.flow.trip import ResumingGuide, Surprise, Trip
 from graphreplay.function.history import History
+from graphreplay.function.journal import Journal
 from graphreplay.function.options import Options
-from graphreplay.function.report import Journal
 from graphreplay.function.shortcut import MISS
 from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.state.observer import can_observe

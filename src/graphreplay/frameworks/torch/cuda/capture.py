@@ -18,6 +18,8 @@ from graphreplay.frameworks.torch.tracing import (
     called_by_trusted_code,
     is_extension_function,
 )
+from graphreplay.graph.pictures import Label
+from graphreplay.picture import source_here
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
@@ -77,7 +79,7 @@ class CudaCapture(CudaSessions):
     def before_compiled(self, written: Sequence[Any]) -> None:
         super().before_compiled(written)
         self._escapes.count_foreign()
-        self._escapes.in_compiled_code = True
+        self._escapes.in_compiled_code, self._escapes.source = True, source_here()
 
     def after_compiled(self) -> None:
         if streams.capture_status(self._stream) == "active":
@@ -135,6 +137,7 @@ class CudaCapture(CudaSessions):
         added = self._escapes.count_own()
         self._trace.add(step, result, added)
         if added:
+            self._escapes.labels.append(Label(added, op.name, source_here()))
             self._escapes.check(on_device)
         elif op.is_foreign and any(each.numel() for each in on_device) and (step.written or torch.is_tensor(result)):
             self.refuse("other_stream", f"no kernel of the custom op {op.name} reached the capturing stream")

@@ -7,6 +7,8 @@ import torch
 
 from graphreplay.driver import graphs, streams
 from graphreplay.frameworks.torch import private
+from graphreplay.graph.pictures import Label
+from graphreplay.picture import Source, source_here
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 
@@ -20,10 +22,13 @@ class Escapes:
         self.foreign_nodes = 0
         self.unknown_nodes = 0  # foreign, and not from a compiler that says what it writes
         self.in_compiled_code = False
+        self.labels: list[Label] = []
+        self.source: Source | None = None  # of the foreign code that is running, if that is known
         self._awaited: dict[int | None, tuple[str, list[tuple[str, int]]]] = {}
 
     def expect_launch(self, tensor: torch.Tensor | None, what: str) -> None:
         self.count_foreign()
+        self.source = source_here()
         storage = None if tensor is None else private.storage_id(tensor)
         self._awaited.setdefault(storage, (what, stack_places(sys._getframe())))
 
@@ -34,6 +39,7 @@ class Escapes:
             self.foreign_nodes += len(added)
             self.unknown_nodes += 0 if self.in_compiled_code else len(added)
             self._on_foreign(added)
+            self.labels.append(Label(added, "", self.source or source_here()))
             self._awaited.clear()
 
     def count_own(self) -> range:

@@ -19,8 +19,10 @@ from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
+from graphreplay.graph.pictures import Label, picture_of
 from graphreplay.graph.pieces import in_pieces
 from graphreplay.passes.spans import Region
+from graphreplay.picture import Picture, joined
 
 _SLOWEST_COPY = 25e9  # bytes per second
 
@@ -44,13 +46,16 @@ class CudaRecording(CudaCapture):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         executable.keep_alive.append(self._part)
         launch = executable.launch if count else lambda stream: None
+        # The graph as captured may be emptied below.
+        drawn = _picture(device, [executable.graph], self._labels) if self._calls and self.hints.draws else None
         if self._calls:
             try:
                 launch = self._instead(in_pieces(executable.graph, self._calls, executable.closers))
             except RuntimeError as error:
                 self.refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}")
         current_stream = functools.partial(private.current_raw_stream, device)
-        to_dot = functools.partial(_to_dot, [each.graph for each in (*self._pieces, executable)])
+        pieces = [each.graph for each in (*self._pieces, executable)]
+        to_dot = functools.partial(_to_dot, pieces)
         keep_alive, copy, count = executable.keep_alive, self.copy, count + self._other_nodes
         keep_alive += self._pieces
         gatherer = functools.partial(gatherer_for, self.target, keep_alive)
@@ -59,6 +64,7 @@ class CudaRecording(CudaCapture):
         plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
         if private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv")):
             plan.tolerance = TF32_TOLERANCE
+        plan.picture = (lambda: drawn) if drawn else functools.partial(_picture, device, pieces, self._labels)
         plan.holdings = self._part.holdings if self._segments else dict
         return plan
 
@@ -85,7 +91,8 @@ class CudaRecording(CudaCapture):
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
-            plan.to_dot = optimizer.chosen.to_dot
+            plan.to_dot = (draft := optimizer.chosen).to_dot
+            plan.picture = functools.partial(picture_of, device, draft.graph, self._labels[0], draft.nodes)
             plan.launch = self._instead(plan.launch)
         return plan
 
@@ -101,6 +108,10 @@ class CudaRecording(CudaCapture):
 
 def _to_dot(pieces: list[int]) -> str:
     return "".join(map(graphs.to_dot, pieces))
+
+
+def _picture(device: int, pieces: list[int], labels: list[list[Label]]) -> Picture:
+    return joined(picture_of(device, *each) for each in zip(pieces, labels, strict=True))
 
 
 def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:

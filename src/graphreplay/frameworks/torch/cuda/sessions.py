@@ -27,8 +27,10 @@ from graphreplay.frameworks.torch.recording import Recording
 from graphreplay.frameworks.torch.tracing import Tracer, default_generator
 from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.pictures import Label
 from graphreplay.graph.pieces import Call
 from graphreplay.graph.session import Executable, Session
+from graphreplay.picture import source_here
 from graphreplay.reasons import refuse
 
 _TURN_SECONDS = 30
@@ -55,6 +57,7 @@ class CudaSessions(Recording):
         self._backups = Backups()
         self._executable: Executable | None = None
         self._pieces: list[Executable] = []  # the earlier ones
+        self._labels: list[list[Label]] = []  # for each piece
         self._other_nodes = 0  # in those, and in bodies
         self._session: Session | None = None
         self._body_stream: int | None = None
@@ -118,6 +121,7 @@ class CudaSessions(Recording):
         # Not sooner: what a capture allocates as it begins belongs to no op.
         self._trace.label_next_unit()
         self._escapes = Escapes(stream, self._trace.add_foreign)
+        self._labels.append(self._escapes.labels)
 
     def next_piece(self) -> Launch:
         if private.current_raw_stream(self._lane.device) != self._stream:
@@ -144,7 +148,7 @@ class CudaSessions(Recording):
             node = CudaNode(self._lane, self._part, choice, branches, limit, self._in_body)
         except UnsupportedError as error:
             raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
-        self._escapes.count_own()
+        self._escapes.labels.append(Label(self._escapes.count_own(), "switch" if branches else "while", source_here()))
         return node
 
     def close_loop(self, node: Node, flag: torch.Tensor) -> None:
