@@ -34,10 +34,32 @@ def test_a_report_lists_graphs_and_reasons(graphed, pair, rand):
     (graph,) = report.graphs
     assert graph.replays == CALLS - 2
     assert graph.nodes > 0
-    for part in ("step()", "(3, 4)", str(reason)):
+    for part in ("step()", "(3, 4)", f"{reason.file}:{reason.line}: {reason.message}", "x[x > 0]  #", reason.fix):
         assert part in str(report)
     data = json.loads(json.dumps(report.to_dict()))
     assert (data["replays"], data["reasons"][0]["line"], len(data["graphs"])) == (CALLS - 2, reason.line, 1)
+
+
+def test_the_page_draws_each_op_with_its_line(pair, tmp_path):
+    def step(x):
+        waves = x.sin()
+        return waves.exp() + x.cos()
+
+    both = pair(step)
+    both.replays()
+    both.report.to_html(tmp_path / "step.html")
+    page = (tmp_path / "step.html").read_text(encoding="utf-8")
+    place = f"test_report.py:{step.__code__.co_firstlineno + 1}"
+    assert f"class=critical><b>sin</b><span>{place}</span><code>waves = x.sin()</code>" in page
+    assert "<b>cos</b>" in page
+
+
+def test_the_page_draws_the_backward_pass(graphed, rand):
+    fast = graphed(lambda x: x.tanh())
+    for _ in range(2 * CALLS):
+        fast(rand().requires_grad_()).sum().backward()
+    forward, backward = gr.report(fast).to_html().split("Backward pass")
+    assert "<b>tanh</b>" in forward and "<b>tanh_backward</b>" in backward
 
 
 def test_a_report_is_a_snapshot(pair):

@@ -2,9 +2,15 @@
 
 import copy
 import dataclasses
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from graphreplay.errors import InputError
+from graphreplay.function.page.document import page_of
+from graphreplay.function.page.notebook import fragment_of
+from graphreplay.function.page.words import code_at, printable
 from graphreplay.picture import Picture
 from graphreplay.reasons import Reason
 
@@ -42,6 +48,27 @@ class Report:
         graphs = [{name: value for name, value in vars(each).items() if name[0] != "_"} for each in self.graphs]
         return dataclasses.asdict(plain) | {"graphs": copy.deepcopy(graphs)}
 
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, with a picture of each graph. Returns its text, and writes it to `path` if given."""
+        if not isinstance(path, str | os.PathLike | None):
+            raise InputError(f"to_html() got {path!r} for its path. Pass a str or a Path, or nothing for the text.")
+        page = page_of(self)
+        if path is not None:
+            try:
+                Path(os.fsdecode(path)).write_bytes(page.encode())
+            except (OSError, ValueError) as error:
+                raise InputError(
+                    f"to_html() cannot write {os.fspath(path)!r}: {getattr(error, 'strerror', error)}. "
+                    "Name a file in a folder that exists and that you can write to."
+                ) from error
+        return page
+
+    def _repr_html_(self) -> str:
+        return fragment_of(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         lines = [
             f"{self.name}() on {self.backend}: "
@@ -56,5 +83,9 @@ class Report:
             if graph.cause:
                 lines.append(f"    captured because {graph.cause}")
             lines.extend(f"    {note}" for note in graph.passes)
-        lines.extend(f"  {reason}" for reason in self.reasons)
-        return "\n".join(lines)
+        for reason in self.reasons:
+            lines.append(f"  {reason.file}:{reason.line}: {reason.message}.")
+            if code := code_at(reason.file, reason.line):
+                lines.append(f"    > {code}")
+            lines.append(f"    fix: {reason.fix}")
+        return "\n".join(map(printable, lines))
