@@ -1,7 +1,10 @@
 """The examples work, and notice when they do not. GRAPHREPLAY_EMBED_MODEL names a local copy of the model."""
 
+import importlib.util
 import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,3 +103,12 @@ def test_generate_fails_when_nothing_replays(run_generate, monkeypatch):
     monkeypatch.setattr(gr, "graphed", lambda model, **options: graphed(model, backend="off"))
     with pytest.raises(SystemExit, match="did not replay"):
         run_generate()
+
+
+@pytest.mark.gpu
+def test_the_hidet_adapter():
+    """In a process of its own, since an adapter stays registered."""
+    if importlib.util.find_spec("hidet") is None:
+        pytest.skip("needs hidet")
+    done = subprocess.run([sys.executable, EXAMPLES / "hidet_adapter.py"], capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0 and "2 captured" in done.stdout, done.stdout + done.stderr

@@ -10,6 +10,7 @@ from graphreplay.function.report import Report
 from graphreplay.function.serving.ahead import precapture
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.wrapper import graphed, release, report
+from graphreplay.graph.current import current_stream
 from graphreplay.graph.manual import Graph, capture, is_supported
 from graphreplay.graph.nesting import current_capture
 from graphreplay.graph.pool import Pool
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "cond",
     "current_capture",
+    "current_stream",
     "eager",
     "graphed",
     "is_supported",

@@ -1,6 +1,6 @@
 """What the decorator asks of a backend. Arrays are opaque to the decorator."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -86,6 +86,12 @@ class Tracer(Protocol):
 
     def expect_foreign_code(self) -> None:
         """The body can reach code that launches kernels by itself."""
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        """The body has come to reach these modules and arrays. `names` are all that its code has used so far."""
+
+    def before_internal(self, frame: FrameType) -> None:
+        """A function is about to run in a library's internals, which the observer otherwise leaves alone."""
 
     def idleness(self, arrays: Sequence[Any]) -> Reason | None:
         """After the call, given the arrays that it could reach: a reason if it left the device alone."""
@@ -176,17 +182,21 @@ class Program(Protocol):
     backward: Backward | None
     cuts: Cuts | None
 
-    def to_dot(self) -> str: ...
+    @property
+    def to_dot(self) -> Callable[[], str]: ...
 
-    def picture(self) -> Picture: ...
+    @property
+    def picture(self) -> Callable[[], Picture]: ...
 
     def copy_seconds(self, arrays: Sequence[Any]) -> float:
         """At most about how long a run on these inputs spends on copies that a plain call would not make."""
 
-    def holdings(self) -> dict[int, int]:
+    @property
+    def holdings(self) -> Callable[[], dict[int, int]]:
         """The bytes that it keeps, by keys that other programs share if they share that memory."""
 
-    def accepts_unpadded(self, arrays: Sequence[Any]) -> bool:
+    @property
+    def accepts_unpadded(self) -> Callable[[Sequence[Any]], bool]:
         """Whether padded copies of these inputs would behave as they do."""
 
     @property
@@ -251,6 +261,19 @@ class Arrays(Protocol):
     implied_attributes: frozenset[str]
     # Classes whose instances are the user's state, even if the machinery defines a subclass.
     state_types: tuple[type, ...]
+
+    # The part of the machinery whose objects launch kernels with no op, and that whose code, and all it calls, does.
+    launchers: tuple[str, ...]
+    internals: tuple[str, ...]
+
+    def refresh(self) -> None:
+        """Take in the libraries that have been imported or registered since."""
+
+    def is_adapted(self, array: Any) -> bool:
+        """Whether it is an adapted library's, whose attributes are its own business."""
+
+    def objection(self, name: str) -> tuple[str, str, str] | None:
+        """The kind, message and fix of a reason against a launcher's class with this full name."""
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
         """Whether this code only compiles, or chooses among compiled versions."""
@@ -338,6 +361,13 @@ class Backend(Protocol):
     @property
     def may_be_in_checkpoint(self) -> Callable[[], object]:
         """A quick test to make before `checkpoint`."""
+
+    @property
+    def is_profiling(self) -> Callable[[], object]:
+        """A quick test to make before `labelled`."""
+
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        """The profiler shows the block under this name."""
 
     def checkpoint(self) -> Checkpoint | None: ...
 

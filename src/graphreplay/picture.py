@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from graphreplay.reasons import GENERATED, Origin, origin_of_file
@@ -29,15 +29,18 @@ class Node(NamedTuple):
 Picture = tuple[Node, ...]
 
 
-def source_here() -> Source:
+def source_here(skip: CodeType | None = None) -> Source:
+    """The innermost frame of the code to `skip` is passed over."""
     frame: FrameType | None = sys._getframe(1)
     inside = ""
     while frame is not None:
         file = frame.f_code.co_filename
         origin = origin_of_file(file)
-        if origin is Origin.USER and file != GENERATED:
+        if frame.f_code is skip:
+            skip = None
+        elif origin is Origin.USER and file != GENERATED:
             return Source(file, frame.f_lineno, inside)
-        if origin is Origin.LIBRARY and not inside and not any(part in file for part in _FRAMEWORKS):
+        elif origin is Origin.LIBRARY and not inside and not any(part in file for part in _FRAMEWORKS):
             inside = f"{file.rpartition('-packages' + os.sep)[2]}:{frame.f_lineno}"
         frame = frame.f_back
     return Source(inside=inside)

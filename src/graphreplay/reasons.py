@@ -11,7 +11,7 @@ from types import FrameType
 
 FIXES = {
     "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
-    "unsupported": 'Use a CUDA build of PyTorch on an NVIDIA GPU, or backend="rehearsal" to try the code without one.',
+    "unsupported": 'See `python -m graphreplay doctor`, or use backend="rehearsal" to try PyTorch code without a GPU.',
     "no_gpu_work": "Move the tensors and the model to the GPU, or remove the decorator.",
     "gradients": "Detach that value, or work on it outside the graphed function.",
     "collective": "Communicate outside the graphed function.",
@@ -25,7 +25,7 @@ FIXES = {
     "dynamic_shape": "Keep the shape fixed and mask the values, for instance with torch.where.",
     "cpu_tensor": "Move that tensor to the GPU before the call, and move results back after it.",
     "several_devices": "Graph the work of each device in a function of its own.",
-    "other_stream": "Launch on torch.cuda.current_stream(), or on a stream that waits for it and is waited for.",
+    "other_stream": "Launch on graphreplay.current_stream(), or on a stream that waits for it and is waited for.",
     "foreign_code": "Call that code outside the graphed function.",
     "unsupported_tensor": "Use dense tensors inside the graphed function.",
     "tensor_metadata": (
@@ -33,7 +33,7 @@ FIXES = {
     ),
     "unreachable_tensor": "Pass that tensor as an argument, or keep it in an attribute, a closure or a global.",
     "generator_state": "Seed and create generators outside the graphed function.",
-    "host_random": "Draw the number with torch on the device, or draw it outside and pass it in a tensor.",
+    "host_random": "Draw the number outside and pass it in an array, or draw it with torch on the device.",
     "clock": "Read the clock outside the graphed function.",
     "io": "Move the input or output out of the graphed function, or into a graphreplay.eager one.",
     "lock": "Hold the lock outside the graphed function.",
@@ -65,6 +65,7 @@ _CURES = [
     ({"host_read"}, "torch/optim/lr_scheduler", "Step the scheduler outside the graphed function."),
     *((_STEP_FAULTS, f"torch/optim/{name}.py", _CAPTURABLE) for name in ("optimizer", "sgd", "adam", "rmsprop")),
     (_STEP_FAULTS, "torch/optim/", "Take that step outside the graphed function."),
+    ({"host_read"}, "cupy/", "Keep the value on the device, for instance with cupy.where, or read it after the call."),
     ({"host_read"}, "torch/amp/grad_scaler", f"GradScaler needs a fused SGD, Adam or AdamW. {_CAPTURABLE}"),
 ]
 # For state that keeps changing, by its name.
@@ -136,6 +137,10 @@ def origin_of_module(name: object) -> Origin:
     if package in sys.stdlib_module_names:
         return Origin.STANDARD
     return origin_of_module(package) if package != name else Origin.USER
+
+
+def within(module: str, packages: tuple[str, ...]) -> bool:
+    return module.startswith(packages) and any(module == each or module.startswith(each + ".") for each in packages)
 
 
 def is_plumbing(file: str) -> bool:

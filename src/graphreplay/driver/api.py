@@ -29,6 +29,26 @@ def _load() -> tuple[Any, str | None]:
     return driver, None
 
 
+def has_context() -> bool:
+    """Whether this thread uses CUDA already. Asking does not start CUDA, which would break a later fork."""
+    get_current = _context_getter()
+    if get_current is None:
+        return False
+    status, context = get_current()
+    return not status and bool(int(context))
+
+
+@functools.cache
+def _context_getter() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        driver.cuCtxGetCurrent()
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return driver.cuCtxGetCurrent
+
+
 def unsupported_cause() -> str | None:
     return _load()[1]
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.api import DriverError, bindings, call, has_context
 
 
 def device_count() -> int:
@@ -17,18 +17,18 @@ def _primary_context(device: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
 
 
-def _has_context() -> bool:
-    return bool(int(call("cuCtxGetCurrent")))
-
-
 def current_device() -> int:
-    return int(call("cuCtxGetDevice")) if _has_context() else 0
+    return int(call("cuCtxGetDevice")) if has_context() else 0
 
 
 def ensure_context(device: int) -> None:
     """A new thread has no context until the CUDA runtime happens to give it one."""
-    if not _has_context():
-        call("cuCtxSetCurrent", _primary_context(device))
+    if not has_context():
+        set_device(device)
+
+
+def set_device(device: int) -> None:
+    call("cuCtxSetCurrent", _primary_context(device))
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], 
         try:
             launch(stream)
         except DriverError:
-            if _has_context():
+            if has_context():
                 raise
             ensure_context(device)
             launch(stream)

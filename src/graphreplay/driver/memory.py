@@ -1,8 +1,22 @@
-"""Filling and copying device memory."""
+"""Allocating, filling and copying device memory."""
 
 from collections.abc import Callable
 
 from graphreplay.driver.api import DriverError, bindings, call
+
+
+def allocate(size: int) -> int:
+    return int(call("cuMemAlloc", size))
+
+
+def free(address: int) -> None:
+    call("cuMemFree", address)
+
+
+def allocation_around(address: int) -> tuple[int, int] | None:
+    """None for an address that lies in no device memory."""
+    status, start, size = bindings().cuMemGetAddressRange(address)
+    return None if status else (int(start), int(start) + size)
 
 
 def fill(address: int, byte: int, size: int, stream: int) -> None:

@@ -42,6 +42,11 @@ def name_of(node: Any) -> str:
     return kind
 
 
+def copies_with_host(node: Any) -> bool:
+    copy, host = call("cuGraphMemcpyNodeGetParams", node), bindings().CUmemorytype.CU_MEMORYTYPE_HOST
+    return host in (copy.srcMemoryType, copy.dstMemoryType)
+
+
 def clone(graph: int) -> int:
     return int(call("cuGraphClone", graph))
 

@@ -32,6 +32,7 @@ class Parameters:
 
 class Kernel(Parameters):
     _kind = "Kernel"
+    lengths: list[int]  # of each parameter in words, or of all as one where the launch gave no table
 
     def __init__(self, node: Any) -> None:
         super().__init__(node)
@@ -56,7 +57,7 @@ class Kernel(Parameters):
 
     def _copy(self, pieces: list[tuple[int, int]]) -> list[int]:
         """Each piece starts on a word, so that a pointer in it is one of the words."""
-        lengths = [-(-size // WORD) for _, size in pieces]
+        lengths = self.lengths = [-(-size // WORD) for _, size in pieces]
         self._memory = (ctypes.c_uint64 * max(sum(lengths), 1))()
         self.words = memoryview(self._memory).cast("B").cast("Q")
         addresses, address = [], ctypes.addressof(self._memory)

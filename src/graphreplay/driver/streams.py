@@ -52,6 +52,11 @@ def order(first: int, then: int) -> None:
         event.close()
 
 
+def order_if_possible(first: int, then: int) -> None:
+    if capture_status(first) == capture_status(then) == "none":
+        order(first, then)
+
+
 def _mode(name: str) -> Any:
     return getattr(bindings().CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{name.upper()}")
 

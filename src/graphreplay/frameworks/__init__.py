@@ -6,7 +6,7 @@ from typing import Any
 
 from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
-from graphreplay.graph import framework
+from graphreplay.graph import adapters, current, framework
 
 
 def _torch_framework() -> framework.Framework | None:
@@ -17,7 +17,20 @@ def _torch_framework() -> framework.Framework | None:
     return lending.framework()
 
 
+def _cupy_adapter() -> adapters.Adapter:
+    from graphreplay.frameworks.cupy import CupyAdapter
+
+    return CupyAdapter()
+
+
+def _numba_adapter() -> adapters.Adapter:
+    from graphreplay.frameworks.numba import NumbaAdapter
+
+    return NumbaAdapter()
+
+
 framework.finders.append(_torch_framework)
+adapters.awaited.update({"cupy": _cupy_adapter, "numba.cuda": _numba_adapter})
 
 
 def is_being_compiled() -> bool:
@@ -49,6 +62,10 @@ def is_array(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_adapted(value: Any) -> bool:
+    return bool(adapters.present()) and adapters.adapter_of(value) is not None
+
+
 def dense_copy(array: Any) -> Any:
     from graphreplay.frameworks.torch import resizing
 
@@ -63,7 +80,13 @@ def is_whole_number(value: Any) -> bool:
 
 def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> dict[str, Any]:
     """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
-    if sys.modules.get("torch") is None:
+    has_torch = sys.modules.get("torch") is not None
+    if adapters.present():
+        from graphreplay.frameworks.adapted import numbers as adapted
+
+        if (made := adapted.as_arrays(numbers, others, is_array, has_torch)) is not None:
+            return made
+    if not has_torch:
         return numbers
     from graphreplay.frameworks.torch import resizing
 
@@ -72,7 +95,9 @@ def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> d
 
 def is_capturing() -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    if torch is not None and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
+    return current.this_thread.lent is not None and current.is_capturing()
 
 
 def manual_brancher(choice: Any) -> Brancher | None:

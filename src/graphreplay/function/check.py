@@ -79,7 +79,8 @@ def _copied(example: Arguments, backend: Backend) -> Arguments:
     call = Call(Roles(backend.arrays))
     call.add([example])
     memo = {id(state): state for state in call.states}
-    memo.update((id(array), backend.arrays.copy(array)) for array in call.arrays if getattr(array, "grad_fn", None))
+    uncopyable = [each for each in call.arrays if backend.arrays.is_adapted(each) or each.grad_fn]
+    memo.update((id(array), backend.arrays.copy(array)) for array in uncopyable)
     return copy.deepcopy(example, memo)
 
 

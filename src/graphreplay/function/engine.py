@@ -29,7 +29,6 @@ from graphreplay.function.state.observer import blame, this_thread
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Function, Heritage, Replay, tokens_of
-from graphreplay.picture import joined
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 
@@ -39,6 +38,7 @@ class Engine:
     ) -> None:
         self._heritage, self._checkpoints = heritage, Checkpoints()
         self._may_be_in_checkpoint: Callable[[], object] = bool
+        self._is_profiling: Callable[[], object] = bool
         self.function, self.options, self.journal = function, options, journal
         self._key = options.key
         self.backend_name = options.chosen_backend()
@@ -66,7 +66,7 @@ class Engine:
             graphs = sorted((graph for _, graph in self.table.graphs()), key=lambda graph: graph.number)
             return Report(
                 journal.name,
-                self._backend.name if self._backend else "no backend",
+                journal.backend,
                 journal.captures,
                 journal.replays,
                 journal.eager_calls,
@@ -81,7 +81,22 @@ class Engine:
             held |= graph.program.holdings() | (graph.backward_engine._holdings() if graph.backward_engine else {})
         return held
 
+    def needs_label(self) -> bool:
+        """A call inside a studied one is only a part of that."""
+        return bool(self._is_profiling()) and self not in this_thread.labelled and not this_thread.observer
+
+    def labelled(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        assert self._backend is not None
+        this_thread.labelled = (*(outer := this_thread.labelled), self)
+        try:
+            with self._backend.labelled(self.journal.name):
+                return call(*arguments)
+        finally:
+            this_thread.labelled = outer
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_checkpoint: bool = False) -> Any:
+        if self._is_profiling() and self.needs_label():
+            return self.labelled(self.call, args, kwargs, in_checkpoint)
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
@@ -228,9 +243,9 @@ class Engine:
                     options, self.roles = self.options, Roles(found.arrays)
                     self._workspace = found.workspace(options.optimize, options.pool, options.buckets is not None)
                     found.arrays.keep_uncompiled(Engine.call.__code__)
-                    self._may_be_in_checkpoint = found.may_be_in_checkpoint
+                    self._may_be_in_checkpoint, self._is_profiling = found.may_be_in_checkpoint, found.is_profiling
                     self._router = Router(self.function, self.options, self.journal, found, self.roles)
-                    self._backend = found
+                    self._backend, self.journal.backend = found, found.name
                 elif self._absence is None or self._absence[0] != found:
                     self._absence = found, reason_here(*found)
             return self._backend
@@ -376,5 +391,5 @@ def _summary_of(graph: Replay) -> GraphSummary:
         program.passes,
         backward.journal.replays if backward else 0,
         program.picture(),
-        joined(each.program.picture() for each in backward_graphs),
+        backward_graphs[0].program.picture() if backward_graphs else (),
     )

@@ -17,6 +17,7 @@ _MAX_REASONS = 100
 class Journal:
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self._strict = name, strict
+        self.backend = "no backend"
         self.captures = self.replays = self.eager_calls = 0
         self.reasons: dict[tuple[str, str, int], Reason] = {}
         self._announced: set[tuple[str, str, int]] = set()

@@ -44,7 +44,7 @@ def shortcut_for(
         return None
     positions = [index for index in range(len(values)) if index not in constants]
     arrays_match, fixed = backend.arrays.matcher(call.arrays), list(constants.items())
-    idle = idle_gradients(graph)
+    idle, has_no_attributes = idle_gradients(graph), not any(map(backend.arrays.is_adapted, call.arrays))
     own = [index for index in positions if index < given]
     own_match, own_fixed = backend.arrays.matcher(call.arrays[: len(own)]), [each for each in fixed if each[0] < given]
     # Carried state, the places of arrays and of plain values, a test of the arrays, and stand-ins for unused ones.
@@ -79,7 +79,7 @@ def shortcut_for(
             if gate.student or not arrays_match(*arrays):
                 return MISS
             for array in arrays:
-                if array.__dict__ or id(array) in state_ids:
+                if (has_no_attributes and array.__dict__) or id(array) in state_ids:
                     return MISS
             if unused:
                 arrays = (*arrays, *unused)

@@ -47,6 +47,7 @@ class Roles(dict[type, Role | Shape]):
     def __missing__(self, cls: type) -> Role | Shape:
         if len(self) > 1024:
             self.clear()
+        self.arrays.refresh()
         role = self[cls] = self._classify(cls)
         return role
 

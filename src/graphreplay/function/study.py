@@ -94,6 +94,7 @@ class Study:
         guide = guide or WatchingGuide(tracer, backend.arrays)
         observer = Observer(walk, tracer, backend.arrays, stop=False)
         history.budget.spend()
+        tracer.note_reach((), self._arrays_passed(), walk.reach.names)
         try:
             with guide:
                 result = observer.run(self._function, self.args, self.kwargs)
@@ -117,6 +118,7 @@ class Study:
         refusal, is_raising = None, False
         try:
             _assign(self._slots, placed)
+            trial.note_reach((), self._arrays_passed(), walk.reach.names)
             with DryGuide():
                 observer.run(self._function, args, kwargs)
         except Refusal as stopped:
@@ -136,6 +138,13 @@ class Study:
                 _assign(self._slots, values)
                 trial.undo()
                 backend.restore_ambient(ambient)
+
+    def _arrays_passed(self) -> list[Any]:
+        """Those that the walk does not reach."""
+        try:
+            return self.call.extended([slot.get() for slot in self._slots]).arrays
+        except Refusal:
+            return self.call.arrays
 
     def _carried_tokens(self) -> list[Any]:
         return [(slot, tokens_of(slot.get(), self.call.roles)) for slot in self._slots]

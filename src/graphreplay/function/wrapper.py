@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
+from graphreplay.function import at_exit
 from graphreplay.function.engine import Engine
 from graphreplay.function.journal import Journal
 from graphreplay.function.options import Options
@@ -38,6 +39,7 @@ class Graphed(Transparent):
     def __init__(self, function: Callable[..., Any], options: Options, journal: Journal | None = None) -> None:
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         engine = Engine(function, options, journal or Journal(name, options.strict))
+        at_exit.remember(engine)
         object.__setattr__(self, "_engine", engine)
         object.__setattr__(self, "_entry", (Frontend(engine) if options.buckets or options.dynamic else engine).call)
         object.__setattr__(self, "_slotted", {})

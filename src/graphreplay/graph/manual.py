@@ -10,8 +10,8 @@ from typing import Any, Self
 from graphreplay.driver import api, devices, graphs, streams
 from graphreplay.errors import GraphError, InputError
 from graphreplay.graph import nesting
-from graphreplay.graph.framework import active_framework
 from graphreplay.graph.handles import checked_mode, device_index, private_stream, stream_handle
+from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
 from graphreplay.graph.session import Executable, Session
 
@@ -31,7 +31,7 @@ class Graph:
         self._scope: nesting.Scope | None = None
         self._executable: Executable | None = None
         self._launch: Callable[[int], None] | None = None
-        self._current_stream: Callable[[], int] = int
+        self._replay: Callable[[], object] = tuple
         self._stream = 0
         self._closed = False
 
@@ -53,7 +53,7 @@ class Graph:
         if not isinstance(pool, Pool | None):
             raise InputError(f"pool must be a graphreplay.Pool or None, not {pool!r}.")
         mode = self._mode if mode is None else checked_mode(mode)
-        pool, framework, device = pool or self.pool, active_framework(), self._device
+        pool, framework, device = pool or self.pool, Libraries(), self._device
         handle = framework.current_stream(device) if stream is None else stream_handle(stream)
         with contextlib.ExitStack() as lease:
             if handle in streams.LEGACY_STREAMS:
@@ -61,9 +61,10 @@ class Graph:
                     raise InputError("The default stream cannot be captured. Pass another, or None for a private one.")
                 handle = lease.enter_context(private_stream(device))
             session = Session(framework, framework.recorder(device, pool), device, handle, mode, stream)
-            self._scope = nesting.Scope(self, functools.partial(self._close_capture, session, lease.pop_all()))
-        self._pool, self._current_stream = pool, functools.partial(framework.current_stream, device)
-        self._stream = handle
+            self._scope = nesting.Scope(
+                self, functools.partial(self._close_capture, framework, session, lease.pop_all())
+            )
+        self._pool, self._stream = pool, handle
         return handle
 
     def end(self) -> None:
@@ -73,12 +74,13 @@ class Graph:
             raise GraphError("This graph is not being captured, so there is nothing to end.")
         self._scope.end(keep=True)
 
-    def _close_capture(self, session: Session, lease: contextlib.ExitStack, keep: bool) -> None:
+    def _close_capture(self, framework: Libraries, session: Session, lease: contextlib.ExitStack, keep: bool) -> None:
         with lease:
             self._scope = None
             if keep:
                 self._executable = session.finish()
                 self._launch = devices.launching_on(self._device, self._executable.launch)
+                self._replay = framework.on_current_stream(self._device, self._launch)
             else:
                 session.abort()
 
@@ -87,7 +89,10 @@ class Graph:
         launch = self._launch
         if launch is None:
             raise self._emptiness("replay")
-        launch(self._current_stream() if stream is None else stream_handle(stream))
+        if stream is None:
+            self._replay()
+        else:
+            launch(stream_handle(stream))
 
     def to_dot(self, path: str | os.PathLike[str] | None = None) -> str:
         """The graph in Graphviz's DOT language, also written to `path` if there is one."""
@@ -109,6 +114,7 @@ class Graph:
         if self._scope is not None:
             self._scope.end(keep=False)
         self._launch = self._executable = self._pool = None
+        self._replay = tuple
 
     def close(self) -> None:
         """Free the graph for good. Closing twice is harmless."""

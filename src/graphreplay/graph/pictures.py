@@ -15,7 +15,7 @@ class Label(NamedTuple):
 
 def picture_of(device: int, graph: int, labels: Sequence[Label], handles: Sequence[Any] = ()) -> Picture:
     """For a clone, `handles` has its nodes in the original's order."""
-    by_node = {node: label for label in labels for node in label.nodes}
+    by_node = {node: label for label in sorted(labels, key=lambda label: bool(label.op)) for node in label.nodes}
     with devices.on_device(device), streams.relaxed():
         handles = handles or nodes.nodes_of(graph)
         after: list[list[int]] = [[] for _ in handles]

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from graphreplay.driver import devices, streams
+from graphreplay.graph import current
 from graphreplay.graph.framework import active_framework
 
 _log = logging.getLogger("graphreplay")
@@ -81,7 +82,7 @@ def _run_postponed() -> None:
     while _postponed and _lock.acquire(blocking=False):
         try:
             # In this order: asking may set off a finalizer that empties the queue.
-            if _captures or active_framework().is_capturing() or not _postponed:
+            if _captures or active_framework().is_capturing() or current.is_capturing() or not _postponed:
                 return
             _run(*_postponed.popleft())
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,22 @@ from graphreplay.driver import devices, graphs, streams
 from graphreplay.errors import CaptureError
 from graphreplay.graph import quiet
 from graphreplay.graph.framework import Framework, Recorder
+from graphreplay.reasons import refuse
+
+_TURN_SECONDS = 30
+
+# Graphed functions share capture streams, and PyTorch 2.11 its generators' capture state.
+exclusive = threading.RLock()
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    if not exclusive.acquire(timeout=_TURN_SECONDS):
+        raise refuse("capture_failed", "another thread's capture did not end")
+    try:
+        yield
+    finally:
+        exclusive.release()
 
 
 class Executable(quiet.Finalized):
@@ -52,7 +69,7 @@ class Session:
             if current != stream and streams.capture_status(current) == "none":
                 streams.order(current, stream)
                 # A recorder may queue real work as it begins, and the first launch must follow that.
-                restore.callback(_order_if_possible, stream, current)
+                restore.callback(streams.order_if_possible, stream, current)
             restore.enter_context(framework.using_stream(device, stream, original))
             recorder.begin(stream, mode)
             self._restore = restore.pop_all()
@@ -88,8 +105,3 @@ class Session:
             with contextlib.suppress(RuntimeError):
                 self._recorder.end()
             quiet.after_own_capture(self._device, self._recorder.close)
-
-
-def _order_if_possible(first: int, then: int) -> None:
-    if streams.capture_status(first) == streams.capture_status(then) == "none":
-        streams.order(first, then)

@@ -8,11 +8,10 @@ from typing import Any, Self
 
 from graphreplay.driver import devices, streams
 from graphreplay.errors import CaptureError, GraphError, InputError
-from graphreplay.graph import arrays
 from graphreplay.graph.arrays import ArrayFacts
-from graphreplay.graph.framework import active_framework
 from graphreplay.graph.handles import device_index, private_stream, stream_handle
 from graphreplay.graph.lane import Lane
+from graphreplay.graph.lending import Libraries
 from graphreplay.graph.manual import Graph, capture
 
 _WARM_UPS = 2
@@ -37,7 +36,7 @@ class StaticGraph:
                 raise InputError(f"{name} must be a function, not {function!r}.")
         if not isinstance(keep_alive, Iterable):
             raise InputError(f"keep_alive must be a list of objects, not {keep_alive!r}.")
-        self._device, self._framework = device_index(None), active_framework()
+        self._device, self._framework = device_index(None), Libraries()
         graph = Graph(self._device)
         with private_stream(self._device) as stream, self._beside_current(stream):
             self._record(graph, stream, _given(create_inputs, stream), _given(run, stream))
@@ -77,11 +76,8 @@ class StaticGraph:
                 f"{max(warm_ups):,}. It must do the same work on every call."
             )
 
-    def _facts_of(self, array: Any) -> ArrayFacts | None:
-        return self._framework.facts_of(array) or arrays.facts_of(array, self._device)
-
     def _own_facts(self, index: int, array: Any) -> ArrayFacts:
-        facts = self._facts_of(array)
+        facts = self._framework.facts_of(array)
         if facts is None or facts.device != f"cuda:{self._device}" or not facts.has_data:
             raise InputError(f"Input {index} from create_inputs must be an array with data on cuda:{self._device}.")
         return facts
@@ -123,7 +119,7 @@ class StaticGraph:
         graph, lane, framework = self._require_open(), self._lane, self._framework
         current = framework.current_stream(self._device)
         handle = current if stream is None else stream_handle(stream)
-        with devices.on_device(self._device), lane.lock:
+        with devices.on_device(self._device), lane.lock, framework.in_step(current):
             if inputs is not None or not launch:
                 self._check(inputs)
             if streams.capture_status(handle) != "none":
@@ -132,8 +128,8 @@ class StaticGraph:
                 streams.order(current, handle)
             lane.enter(handle)
             try:
-                if inputs is not None and not framework.copy_arrays(self._inputs, inputs, self._device, handle):
-                    arrays.copy_arrays(self._inputs, inputs, handle)
+                if inputs is not None:
+                    framework.copy_arrays(self._inputs, inputs, self._device, handle)
                 if launch:
                     graph.replay(handle)
             finally:
@@ -145,7 +141,7 @@ class StaticGraph:
         if len(inputs) != len(self._facts):
             raise InputError(f"The graph takes {len(self._facts)} inputs, but got {len(inputs)}.")
         for index, (array, wanted) in enumerate(zip(inputs, self._facts, strict=True)):
-            facts = self._facts_of(array)
+            facts = self._framework.facts_of(array)
             if facts is None:
                 raise InputError(f"Input {index} must be an array on {wanted.device}, not a {type(array).__name__}.")
             if not facts.has_data:

@@ -8,8 +8,9 @@ from typing import Any
 from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.errors import GraphError
 from graphreplay.graph import nesting, quiet
-from graphreplay.graph.framework import Framework, Recorder, active_framework
+from graphreplay.graph.framework import Framework, Recorder
 from graphreplay.graph.handles import device_index, stream_handle
+from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
 from graphreplay.graph.session import Session
 
@@ -55,7 +56,7 @@ class UpdatingGraph:
     @contextlib.contextmanager
     def capture_guard(self, stream: Any = None) -> Iterator[int]:
         """Capture the block on `stream`, by default the current one, and launch it on exit. Yields the handle."""
-        framework, device = active_framework(), self._device
+        framework, device = Libraries(), self._device
         handle = framework.current_stream(device) if stream is None else stream_handle(stream)
         with devices.on_device(device):
             joins = handle not in streams.LEGACY_STREAMS and streams.capture_status(handle) != "none"

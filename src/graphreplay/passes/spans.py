@@ -42,6 +42,15 @@ class Region:
     def __bool__(self) -> bool:
         return bool(self._starts)
 
+    def around(self, address: int) -> Span | None:
+        index = bisect.bisect_right(self._ends, address)
+        is_inside = index < len(self._starts) and self._starts[index] <= address
+        return (self._starts[index], self._ends[index]) if is_inside else None
+
+    def covers(self, start: int, end: int) -> bool:
+        found = self.around(start)
+        return found is not None and end <= found[1]
+
     def touches(self, start: int, end: int) -> bool:
         index = bisect.bisect_right(self._ends, start)
         return index < len(self._starts) and self._starts[index] < end

@@ -63,6 +63,8 @@ class TorchArrays:
     bookkeeping_classes: tuple[type, ...] = (RemovableHandle,)
     implied_attributes = private.HOOK_DETAILS
     state_types: tuple[type, ...] = (torch.nn.Module, ParameterGroup)
+    launchers: tuple[str, ...] = ()
+    internals: tuple[str, ...] = ("triton",)
     is_compiler = staticmethod(compiled.is_compiler)
     written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)
@@ -71,6 +73,15 @@ class TorchArrays:
     resized = staticmethod(resizing.resized)
     cut = staticmethod(resizing.cut)
     constants_of = staticmethod(compiled.constants_of)
+
+    def refresh(self) -> None:
+        pass
+
+    def is_adapted(self, array: Any) -> bool:
+        return False
+
+    def objection(self, name: str) -> None:
+        return None
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         return private.tensor_matcher(arrays) if arrays else lambda: True

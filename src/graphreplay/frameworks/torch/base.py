@@ -1,5 +1,7 @@
 """The part of a backend that is the same on the GPU and in rehearsal."""
 
+import torch
+
 from graphreplay.backend import Arrays, Checkpoint
 from graphreplay.frameworks.torch import ambient, private
 from graphreplay.frameworks.torch.arrays import TorchArrays
@@ -18,7 +20,8 @@ class TorchBackend:
         self.ambient_names, self.ambient, self.restore_ambient = settings.names, settings.read, settings.restore
         self.ambient_matcher = settings.matcher
         self.obstacle = ambient.obstacle
-        self.may_be_in_checkpoint = private.saved_tensor_hooks
+        self.may_be_in_checkpoint, self.is_profiling = private.saved_tensor_hooks, private.is_profiling
+        self.labelled = torch.profiler.record_function
 
     def checkpoint(self) -> Checkpoint | None:
         found = private.checkpoint_frame()

@@ -22,7 +22,7 @@ from graphreplay.frameworks.torch.ops import Op, tensors_in
 from graphreplay.frameworks.torch.tracing import Step, Tracer
 from graphreplay.frameworks.torch.training import collectives, parallel
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.reasons import Refusal, stack_places
+from graphreplay.reasons import Reason, Refusal, stack_places
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 # These read sizes out of integer tensors with no op, from this argument on.
@@ -136,8 +136,11 @@ class Capture(Tracer):
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
 
-    def refuse(self, kind: str, message: str) -> None:
-        super().refuse(kind, message)
+    def after_call(self) -> None:
+        pass
+
+    def decline(self, reason: Reason) -> None:
+        super().decline(reason)
         assert self.refusal is not None
         raise Refusal(self.refusal)
 
@@ -228,7 +231,7 @@ class Capture(Tracer):
     def execute(self, step: Step) -> Any:
         op, members = step.op, self.inputs.members
         if op.name == "lift_fresh":
-            if not step.args[0].untyped_storage().resizable():
+            if step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
                 self._host_memory.add(private.storage_id(step.args[0]))
             return self.perform(step)
         self.note_used(step.tensors)

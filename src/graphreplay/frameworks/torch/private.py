@@ -532,3 +532,6 @@ def report_all_gradients(module: Any) -> None:
     module.reducer.prepare_for_backward([])
     for index in range(len(module.reducer.get_backward_stats())):
         module.reducer._autograd_hook(index)
+
+
+is_profiling = torch._C._autograd._profiler_enabled

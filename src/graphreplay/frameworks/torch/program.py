@@ -138,13 +138,14 @@ def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[A
                     else:
                         results[output.position] = block
                 launch(stream)
+                # First, since an argument may be another graph's borrowed result, in the memory that these copy from.
+                for make in makers:
+                    make(results, arrays, stream)
                 if store:
                     store(arrays, stream)
                 for binding, store_one in bound_stores:
                     if binding.address == binding.home:
                         store_one(arrays, stream)
-                for make in makers:
-                    make(results, arrays, stream)
             finally:
                 if stream:
                     queue.leave(stream)

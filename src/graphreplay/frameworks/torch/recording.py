@@ -16,11 +16,13 @@ from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan, Program
 from graphreplay.frameworks.torch.results import plan_outputs
 from graphreplay.frameworks.torch.tracing import default_generator
-from graphreplay.passes.spans import Region
+from graphreplay.passes.spans import Region, Span
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 
 class Recording(Cutting):
+    other_state: Sequence[Span] = ()  # outside arrays that are no tensors
+
     def plan(self) -> Plan:
         raise NotImplementedError
 
@@ -40,6 +42,10 @@ class Recording(Cutting):
 
     def is_pooled(self, storage: Any) -> bool:
         """Whether its memory stays the graph's after it is freed."""
+        return False
+
+    def is_another_name(self, tensor: torch.Tensor) -> bool:
+        """Whether it is on guarded memory, but came by way of another library, and so has a storage of its own."""
         return False
 
     @staticmethod
@@ -82,16 +88,16 @@ class Recording(Cutting):
             self.inputs.keep_only(self._used_inputs | set(map(private.storage_id, outputs)))
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
-            Region(map(storage_span, storages)),
-            Region(map(storage_span, writable)),
+            Region([*map(storage_span, storages), *self.other_state]),
+            Region([*map(storage_span, writable), *self.other_state]),
         )
         if folding is not None and folding.folded:
             plan.passes.append(f"folded: {folding.folded} ops on constants run once")
             # The caller may write to a borrowed result.
             lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
             self.kept.append(folding.used)
-        if self.cut_count:
-            # A piece could overwrite a borrowed result that came back as an argument, and is read again after the cut.
+        if self.cut_count or (unseen and self.inputs.written):
+            # A borrowed result can come back as an argument, and be read again after a cut or be copied back.
             lasting = [True] * len(outputs)
         copies = plan_outputs(plan, outputs, lasting, gradients, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
@@ -136,7 +142,7 @@ class Recording(Cutting):
             storage: use
             for storage, use in used.items()
             if storage not in guarded and storage not in self.fresh and storage not in self.inputs.members
-            if use[0].numel()
+            if use[0].numel() and not self.is_another_name(use[0])
         }
         for storage, (tensor, places) in unknown.items():
             # The call allocated it without an op.

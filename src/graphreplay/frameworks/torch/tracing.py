@@ -3,14 +3,15 @@
 import contextlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from graphreplay.backend import watched
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.adapted.guests import Guests
+from graphreplay.frameworks.torch import private, triton
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.flow import reads
 from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
@@ -54,6 +55,7 @@ class Tracer:
         self.device_type = device_type
         self.refusal: Reason | None = None
         self.device: torch.device | None = None
+        self.guests, self.has_run = Guests(), False
         self.fresh: set[int] = set()
         self.written_storages: set[int] = set()
         self.draws = False
@@ -87,6 +89,12 @@ class Tracer:
     def __exit__(self, *error: Any) -> None:
         self._modes.close()
         self.keeps_history = self.builds_history and not self.accumulates
+        self.after_call()
+
+    def after_call(self) -> None:
+        self.has_run = True
+        self.refusal = self.refusal or self.guests.stray_launch()
+        self.guests.forget_arrays()
 
     @property
     def has_flow(self) -> bool:
@@ -96,14 +104,31 @@ class Tracer:
         return private.without_mode(self._mode)
 
     def refuse(self, kind: str, message: str) -> None:
-        if self.refusal is None:
-            self.refusal = reason_here(kind, message)
+        self.decline(self.refusal or reason_here(kind, message))
+
+    def decline(self, reason: Reason) -> None:
+        self.refusal = self.refusal or reason
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        if (reason := self.guests.note(modules, arrays, names)) is not None:
+            self.decline(reason)
+        if self.guests.adapters:
+            self.expect_foreign_code()
+
+    def before_internal(self, frame: FrameType) -> None:
+        if (reason := self.guests.objection(frame)) is not None:
+            self.decline(reason)
+        if (tensors := triton.launched_on(frame)) is not None:
+            self.before_triton(tensors)
+
+    def before_triton(self, tensors: list[torch.Tensor]) -> None:
+        self.expect_foreign_code()
 
     def expect_foreign_code(self) -> None:
         self.uses_foreign_code = True
 
     def idleness(self, arrays: Sequence[Any]) -> Reason | None:
-        if self.device is not None or any(array.device.type == self.device_type for array in arrays):
+        if self.device is not None or self.guests or any(array.device.type == self.device_type for array in arrays):
             return None
         return reason_here("no_gpu_work", "it does no GPU work")
 

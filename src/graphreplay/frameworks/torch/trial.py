@@ -1,18 +1,20 @@
 """Following a plain call so that its device effects can be listed and undone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
 
 import torch
 
+from graphreplay.frameworks.adapted.tracing import Undoing
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import Backups, whole_of
 from graphreplay.frameworks.torch.ops import Op
 from graphreplay.frameworks.torch.tracing import Step, Tracer
 from graphreplay.frameworks.torch.training.history import history_of_pass
-from graphreplay.reasons import REAL_CALLS, Refusal, refuse
+from graphreplay.reasons import REAL_CALLS, Reason, Refusal, refuse
 
 # A loop that ends on the true values may never end on padding.
 _MOST_READS = 4096
@@ -24,15 +26,25 @@ class Trial(Tracer):
     def __init__(self, device_type: str, stop: bool) -> None:
         super().__init__(device_type)
         self._backups, self._stop = Backups(), stop
+        self._undoing = Undoing(self.guests, stop, adapter_for)
         self._first_node = private.next_node_number()
         self._reads = 0
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
         self._without_gradients: list[torch.Tensor] = []
 
-    def refuse(self, kind: str, message: str) -> None:
-        super().refuse(kind, message)
+    def decline(self, reason: Reason) -> None:
+        super().decline(reason)
         if self._stop and self.refusal is not None:
             raise Refusal(self.refusal)
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        super().note_reach(modules, arrays, names)
+        if self.device_type == "cuda":
+            self._undoing.catch_up()
+
+    def before_triton(self, tensors: list[torch.Tensor]) -> None:
+        super().before_triton(tensors)
+        self._save(tensors)
 
     def _stop_at(self, kind: str, message: str) -> None:
         if self._stop:
@@ -89,15 +101,20 @@ class Trial(Tracer):
 
     def written(self) -> dict[str, Any]:
         wholes = map(whole_of, self._backups.views.values())
-        return {f"of {len(whole):,} elements at {whole.data_ptr():#x}": whole for whole in wholes}
+        return self._undoing.arrays | {
+            f"of {len(whole):,} elements at {whole.data_ptr():#x}": whole for whole in wholes
+        }
 
     def untouched(self, arrays: Sequence[Any]) -> list[Any]:
+        if self.guests:
+            return []
         written = set(map(private.storage_id, self._backups.views.values()))
         return [each for each in arrays if is_dense(each) and private.storage_id(each) not in written]
 
     def undo(self) -> None:
         self._backups.restore()
         self._backups.drop_copies()
+        self._undoing.undo()
         # Those that are state have got their old gradients back by now, but arguments have not.
         for leaf in self._without_gradients:
             if leaf.grad is not None and is_dense(leaf.grad) and private.storage_id(leaf.grad) in self.fresh:

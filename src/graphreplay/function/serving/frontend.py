@@ -32,7 +32,7 @@ class Frontend:
         given = self._numbers.given(args, kwargs)
         values = {name: each for name, each in (self._numbers.defaults | given).items() if isinstance(each, _NUMBERS)}
         for name, value in given.items():
-            if not (name in values or value is None or frameworks.is_array(value)):
+            if not (name in values or value is None or frameworks.is_array(value) or frameworks.is_adapted(value)):
                 raise InputError(f"dynamic names {name}, which must be a number, not a {type(value).__name__}.")
         arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), engine.backend_name)
         return self._numbers.replaced(args, kwargs, arrays)
@@ -42,6 +42,8 @@ class Frontend:
         return Padding(self._buckets, self._padded, self.engine.roles, arguments)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.engine.needs_label():
+            return self.engine.labelled(self.call, args, kwargs)
         engine, arguments = self.engine, self.with_numbers_on_device(args, kwargs)
         backend = engine.free_backend() if self._buckets else None
         if self._buckets is None or backend is None:

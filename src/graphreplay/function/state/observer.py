@@ -1,6 +1,7 @@
 """Runs a call under a profile hook, which tells the walk what code runs and catches host effects."""
 
 import contextlib
+import enum
 import inspect
 import logging
 import os
@@ -26,6 +27,7 @@ from graphreplay.reasons import (
     reason_among,
     reason_at,
     stack_places,
+    within,
 )
 
 # What these do happens once per process, not once per call.
@@ -36,6 +38,15 @@ _Environment: Any = type(os.environ)
 _ENVIRONMENT = _Environment.__getitem__.__code__
 _ENVIRONMENT_AS_A_WHOLE = [getattr(_Environment, name).__code__ for name in ("__iter__", "__setitem__", "__delitem__")]
 _WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
+
+
+class _Mode(enum.Enum):
+    WATCHING = enum.auto()
+    INTERNAL = enum.auto()  # in a library that compiles and caches, until it calls the user's code back
+    MUTED = enum.auto()
+
+
+_WATCHING, _INTERNAL, _MUTED = _Mode
 
 
 class Bystander:
@@ -53,6 +64,7 @@ BYSTANDER = Bystander()
 
 class _Thread(threading.local):
     observer: Bystander | None = None
+    labelled: tuple[object, ...] = ()  # the engines whose calls the profiler has been told of
 
 
 this_thread = _Thread()
@@ -73,11 +85,12 @@ class Observer(Bystander):
         self.other_threads = threading.active_count() > 1
         self._inert: set[tuple[int, int]] = set()  # code that needs no further attention
         self._held: list[CodeType] = []
-        # Frames at which observation was switched off or on again, innermost last.
-        self._switches: list[FrameType] = []
+        # Frames at which the mode changed, innermost last, each with the mode to go back to.
+        self._switches: list[tuple[FrameType, _Mode]] = []
+        self._told = 0, 0, 0  # how many of the walk's modules, arrays and names the tracer knows
         self._switch: FrameType | None = None
         self._compiled: FrameType | None = None
-        self._muted = False
+        self._mode = _WATCHING
         self._previous: Any = None
         self._inner_walks: list[Walk] = []
 
@@ -129,15 +142,16 @@ class Observer(Bystander):
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "return":
             if frame is self._switch:
-                self._switches.pop()
-                self._switch = self._switches[-1] if self._switches else None
-                self._muted = not self._muted
+                self._mode = self._switches.pop()[1]
+                self._switch = self._switches[-1][0] if self._switches else None
             elif frame is self._compiled:
                 self._compiled = None
                 self._tracer.after_compiled()
-        elif self._muted:
+        elif self._mode is not _WATCHING:
             if event == "call" and frame.f_code is _WATCHED:
-                self._flip(frame)
+                self._enter(frame, _WATCHING)
+            elif event == "call" and self._mode is _INTERNAL:
+                self._on_internal_call(frame)
         elif event == "call":
             if (id(frame.f_code), id(frame.f_globals)) not in self._inert:
                 self._on_call(frame)
@@ -146,23 +160,41 @@ class Observer(Bystander):
         else:
             self._tracer.after_builtin(arg)
 
-    def _flip(self, frame: FrameType) -> None:
-        self._switches.append(frame)
-        self._switch = frame
-        self._muted = not self._muted
+    def _enter(self, frame: FrameType, mode: _Mode) -> None:
+        self._switches.append((frame, self._mode))
+        self._switch, self._mode = frame, mode
+
+    def _is_none_of_its_business(self, frame: FrameType, origin: Origin, module: str) -> bool:
+        code = frame.f_code
+        if (origin is Origin.OURS and code.co_name.startswith("__torch_")) or code is _UNWATCHED:
+            return True
+        return module in _ONE_TIME_MODULES or self._arrays.is_compiler(code, frame.f_globals)
+
+    def _on_internal_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
+        if self._is_none_of_its_business(frame, origin, module):
+            self._enter(frame, _MUTED)
+        elif within(module, self._arrays.internals):
+            self._tracer.before_internal(frame)
+        elif self._walk.expects(code) or (
+            origin is Origin.USER and (code.co_filename != GENERATED or module == "__main__")
+        ):
+            self._enter(frame, _WATCHING)
+            self._on_call(frame)
 
     def _on_call(self, frame: FrameType) -> None:
         code, walk = frame.f_code, self._walk
         key = id(code), id(frame.f_globals)
         origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
-        tracing = origin is Origin.OURS and code.co_name.startswith("__torch_")
-        if (
-            tracing
-            or code is _UNWATCHED
-            or module in _ONE_TIME_MODULES
-            or self._arrays.is_compiler(code, frame.f_globals)
-        ):
-            self._flip(frame)
+        if self._is_none_of_its_business(frame, origin, module):
+            self._enter(frame, _MUTED)
+            return
+        walk.modules[module] = None
+        if within(module, self._arrays.internals):
+            self._take_problems(frame)
+            self._enter(frame, _INTERNAL)
+            self._tracer.before_internal(frame)
             return
         if (written := self._arrays.written_by_compiled(frame)) is not None:
             self._tracer.before_compiled(written)
@@ -215,7 +247,7 @@ class Observer(Bystander):
             self._refuse(*found, frame)
 
     def _is_machinery(self, frame: FrameType) -> bool:
-        return str(frame.f_globals.get("__name__")).startswith(self._arrays.machinery)
+        return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
         if self.refusal is None:
@@ -225,6 +257,11 @@ class Observer(Bystander):
 
     def _take_problems(self, frame: FrameType | None) -> None:
         walk = self._walk
+        modules, arrays, _ = told = self._told
+        self._told = len(walk.modules), len(walk.reached_arrays), len(walk.reach.names)
+        if told != self._told:
+            new = list(walk.modules)[modules:] if modules < len(walk.modules) else ()
+            self._tracer.note_reach(new, walk.reached_arrays[arrays:], walk.reach.names)
         if walk.launches_kernels:
             self._tracer.expect_foreign_code()
         if walk.problems and self.refusal is None:

@@ -23,12 +23,12 @@ from graphreplay.function.shapes import VALUE_TYPES, own_dict, shape_of
 from graphreplay.function.state import host, places
 from graphreplay.function.state.code import REFLECTION
 from graphreplay.function.state.impure import impurity
-from graphreplay.function.state.variables import is_module, within
+from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.watches import Memo, Path
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
-from graphreplay.reasons import Origin, origin_of_module
+from graphreplay.reasons import Origin, origin_of_module, within
 
 if TYPE_CHECKING:
     from graphreplay.function.state.walk import Walk
@@ -47,6 +47,7 @@ _STATELESS = (
     *(str, bytes, int, contextvars.Token, type(vars(namedtuple("Sample", "field"))["field"])),
     *(each for each in VALUE_TYPES if each.__module__ != "numpy"),
 )
+_CYTHON_FUNCTION = "cython_function_or_method"
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
 
 
@@ -54,14 +55,18 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     """True if there is nothing more to do for this object."""
     cls: Any = type(value)
     module = str(cls.__module__)
+    if cls is types.BuiltinFunctionType or cls.__name__ == _CYTHON_FUNCTION:
+        walk.modules[str(value.__module__)] = None
     if cls is types.BuiltinFunctionType:
         _add_builtin(walk, value, path, inside)
+    elif within(module, walk.arrays.launchers):
+        _add_launcher(walk, value, path, inside)
     elif within(module, _LAUNCHERS) and callable(value):
         walk.launches_kernels = True
     elif issubclass(cls, Graph | StaticGraph):
         walk.problem("foreign_code", "it uses {}, a manual graph, which cannot be launched inside another", path)
     elif hasattr(cls, "__cuda_array_interface__"):
-        walk.problem("foreign_code", "it uses {}, an array of a framework that is not supported", path)
+        walk.problem("foreign_code", "it uses {}, an array of a library that has no adapter", path)
     elif issubclass(cls, walk.arrays.state_types):
         if origin_of_module(module) is Origin.OURS:
             walk.reach.open(id(value))  # Our code is not observed, so it names no attribute.
@@ -92,6 +97,21 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     else:
         return shape_of(cls) is None and _add_extension(walk, value, path, inside)
     return True
+
+
+def _add_launcher(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    """A kernel, a handle or a setting of a library that launches kernels with no op."""
+    cls, arrays = type(value), walk.arrays
+    walk.modules[cls.__module__] = None
+    walk.launches_kernels |= callable(value)
+    if hasattr(cls, "__cuda_stream__"):
+        walk.problem("other_stream", "it uses {}, a stream that a replay would leave out", path)
+    elif (objection := arrays.objection(f"{cls.__module__}.{cls.__qualname__}")) is not None:
+        walk.problem(*objection[:2], path)
+    elif (access := arrays.attributes_of(value)) is not None:
+        walk.add_place(places.Exposed(value, *access), path, inside)
+    elif not (callable(value) or arrays.understands(value) or inside or walk.trust_extensions):
+        walk.problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
 
 
 def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:

@@ -11,7 +11,7 @@ from graphreplay.function.shapes import MISSING
 from graphreplay.function.state.code import CodeFacts
 from graphreplay.function.state.places import Names
 from graphreplay.function.state.watches import Variables
-from graphreplay.reasons import Origin, origin_of_module
+from graphreplay.reasons import Origin, origin_of_module, within
 
 if TYPE_CHECKING:
     from graphreplay.function.state.walk import Walk
@@ -75,6 +75,7 @@ class Globals:
         """Returns the modules that these names lead to."""
         variables, origin = vars(module), origin_of_module(module.__name__)
         self._walk.launches_kernels |= not inside and module.__name__.startswith("cuda.")
+        self._walk.modules[module.__name__] = None
         if origin is Origin.OURS or within(module.__name__, self._walk.arrays.machinery):
             return []
         # A user's module may yet gain a variable that the code asks for.
@@ -101,10 +102,6 @@ class Globals:
         elif value is not MISSING and not is_module(value):
             self._walk.push(value, (path, "{}.{}", name), inside)
         return value
-
-
-def within(module: str, packages: tuple[str, ...]) -> bool:
-    return module.startswith(packages) and any(module == each or module.startswith(each + ".") for each in packages)
 
 
 def is_module(value: object) -> bool:

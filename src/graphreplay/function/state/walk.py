@@ -17,10 +17,10 @@ from graphreplay.function.state import places
 from graphreplay.function.state.code import CodeFacts, facts_of
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.special import add_special
-from graphreplay.function.state.variables import Globals, is_module, within
+from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Contents, Path, Placement, Snapshot, Watch, spell
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.reasons import Origin, origin_of_file, origin_of_module
+from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 MAX_WATCHED = 1_000_000
 
@@ -55,6 +55,7 @@ def _has_attributes(ordered: OrderedDict[Any, Any]) -> bool:
 
 class Walk:
     def __init__(self, arrays: Arrays, carried: Container[tuple[Any, Any]], trust_extensions: bool) -> None:
+        arrays.refresh()
         self.arrays, self.carried, self.trust_extensions = arrays, carried, trust_extensions
         self.watches: list[Watch] = []
         self.unguarded: list[Snapshot] = []  # the call must not change these, but others may
@@ -66,6 +67,7 @@ class Walk:
         self.ran: dict[tuple[int, int], Ran] = {}
         self.reach = Reach()
         self.globals = Globals(self)
+        self.modules: dict[str, None] = {}  # whose code, functions or objects it reaches, in the order met
         self.launches_kernels = False
         self.overflowed = False
         self._size = 0
@@ -156,6 +158,10 @@ class Walk:
     def codes(self) -> list[CodeType]:
         return [code for code, _ in self.ran.values()]
 
+    def expects(self, code: CodeType) -> bool:
+        """Whether this is the code of a function that was reached, or made by code that ran."""
+        return id(code) in self._nested or id(code) in self._running or bool(self._idle_functions.get(id(code)))
+
     def is_read(self, watch: Watch, key: Any) -> bool:
         """False only for an attribute that no code that ran has any way to reach."""
         owner = self._owners.get(watch)
@@ -220,6 +226,8 @@ class Walk:
         if cls is FunctionType:
             self._add_function(value, path, inside)
         elif issubclass(cls, type):
+            if not inside:
+                self.modules[str(value.__module__)] = None
             self._add_class(value)
         elif is_module(value):
             self.globals.add_module(value, inside)
@@ -274,7 +282,8 @@ class Walk:
     def _add_array(self, array: Any, path: Path, inside: bool) -> None:
         self.reached_arrays.append(array)
         self.watches.append(Placement(path, array, self.arrays))
-        self._add_attributes(array, vars(array), path, inside)
+        if (attributes := own_dict(array)) is not None:
+            self._add_attributes(array, attributes, path, inside)
         self.push(type(array), path, inside)
         for link in self.arrays.linked(array):
             for trigger in link.triggers:

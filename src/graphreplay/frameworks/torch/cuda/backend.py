@@ -1,7 +1,6 @@
 """The CUDA backend for PyTorch."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,16 @@ import torch
 
 from graphreplay.backend import Recording
 from graphreplay.driver import devices
+from graphreplay.frameworks.adapted.backend import AdaptedWorkspace
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.base import TorchBackend
+from graphreplay.frameworks.torch.cuda.mixed import MixedRecording
+from graphreplay.frameworks.torch.cuda.mixed_arrays import MixedArrays, tensors_among
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
-from graphreplay.graph import quiet
+from graphreplay.frameworks.torch.tracing import Tracer
+from graphreplay.graph import adapters, current, quiet
+from graphreplay.graph.current import this_thread
 from graphreplay.graph.lane import CaptureLane, lane_for
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import refuse
@@ -31,29 +35,25 @@ def is_in_use() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
-class _Thread(threading.local):
-    has_context = False
-
-
-_thread = _Thread()
-
-
 class CudaBackend(TorchBackend):
     name = "cuda"
 
     def __init__(self) -> None:
         torch.cuda.init()
         super().__init__("cuda")
+        self.arrays = MixedArrays()
 
     def is_capturing(self) -> bool:
-        if not _thread.has_context:
+        if not this_thread.has_context:
             devices.ensure_context(private.current_device())
-            _thread.has_context = True
+            this_thread.has_context = True
+        if adapters.active and current.is_capturing():
+            return True
         # The default stream cannot be captured, and asking costs more than this test.
         return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()
 
     def synchronize(self) -> None:
-        torch.cuda.current_stream().synchronize()
+        current.wait()
 
     def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "CudaWorkspace":
         return CudaWorkspace(optimize, pool, in_haste)
@@ -67,6 +67,7 @@ class CudaWorkspace:
         self._lanes: dict[int, CaptureLane]
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
         self._unshared: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
+        self._adapted = AdaptedWorkspace(optimize, pool)
         # Functions that share memory share the lane too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
         self._lanes, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
@@ -76,8 +77,16 @@ class CudaWorkspace:
             quiet.when_quiet(device, torch.cuda.empty_cache)
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+        tensors = tensors_among([*arrays, *reached])
+        if len(tensors) < len(arrays) + len(reached):
+            hints = hints or Tracer("cuda")
+            hints.guests.note((), [*arrays, *reached], frozenset())
+            hints.guests.forget_arrays()
+        has_guests = hints is not None and bool(hints.guests)
+        if has_guests and hints.has_run and not hints.guests.meets_torch and hints.device is None:
+            return self._adapted.record(arrays, pinned, reached, hints)
         known = [hints.device] if hints is not None and hints.device is not None else []
-        found = known or [array.device for array in (*arrays, *reached) if array.is_cuda]
+        found = known or [array.device for array in tensors if array.is_cuda]
         device = found[0].index if found else private.current_device()
         if device not in self._lanes:
             # The pool cannot use the blocks that warm-up left in the cache, nor free them during a capture.
@@ -94,7 +103,11 @@ class CudaWorkspace:
                 part = self._memory.get(device) or self._memory.setdefault(
                     device, PrivateMemory(device, self._is_shared)
                 )
-            kind = CudaRecording if device == private.current_device() else _OtherDeviceRecording
+            kind = MixedRecording if has_guests else CudaRecording
+            if device != private.current_device():
+                if has_guests:
+                    raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
+                kind = _OtherDeviceRecording
             return kind(lane, part, arrays, pinned, reached, hints, self._optimize, self._in_haste)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None

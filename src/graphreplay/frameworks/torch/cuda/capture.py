@@ -1,15 +1,16 @@
 """What a CUDA capture allows of each op, and of code that launches kernels by itself."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
 
 import torch
 
-from graphreplay.backend import Retry
+from graphreplay.backend import Premature, Retry
 from graphreplay.driver import streams
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.adapted.supervision import explanation
+from graphreplay.frameworks.torch import private, triton
 from graphreplay.frameworks.torch.backups import whole_of
 from graphreplay.frameworks.torch.cuda import accumulators
 from graphreplay.frameworks.torch.cuda.sessions import CudaSessions
@@ -45,6 +46,32 @@ class CudaCapture(CudaSessions):
             self.hints.uses_foreign_code = True
             if hasattr(self, "_escapes"):
                 raise Retry(self.hints)
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        super().note_reach(modules, arrays, names)
+        self.meet_guests()
+
+    def meet_guests(self) -> None:
+        """They need a capture of another kind."""
+        if self.hints.guests.learn_from(self.guests):
+            raise Retry(self.hints)
+
+    def before_internal(self, frame: FrameType) -> None:
+        if triton.is_tuning(frame):
+            raise Premature
+        super().before_internal(frame)
+
+    def before_triton(self, tensors: list[torch.Tensor]) -> None:
+        super().before_triton(tensors)
+        if not private.is_capturing():
+            self.refuse(
+                "other_stream", "it launches a Triton kernel on a stream that does not wait for the current one"
+            )
+        if not all(each.is_cuda for each in tensors):
+            self.refuse("cpu_tensor", "it gives a Triton kernel a CPU tensor")
+        self.note_used(tensors)
+        self._escapes.count_foreign()
+        self._escapes.source = source_here()
 
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         name = builtin.__name__
@@ -185,11 +212,4 @@ class CudaCapture(CudaSessions):
         return self.step(step.overload, tuple(map(uploaded, step.args)), step.kwargs)
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
-        text = str(error).lower()
-        if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
-            return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
-        if "unjoined" in text:
-            return "other_stream", "it leaves work on another stream that the current one never waits for"
-        if "captur" in text and ("cuda" in text or "stream" in text):
-            return "capture_failed", "CUDA cannot capture what it does: {}"
-        return super().explain(error)
+        return explanation(error) or super().explain(error)

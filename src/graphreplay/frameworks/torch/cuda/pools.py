@@ -11,6 +11,7 @@ from graphreplay.driver import memory
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.graph import quiet
+from graphreplay.graph.arena import Arena
 from graphreplay.graph.pool import Pool
 from graphreplay.passes.spans import Region, Span
 
@@ -44,6 +45,11 @@ class PrivateMemory(quiet.Finalized):
             private.end_allocating_from(self._device, self.id)
             private.release_pool(self._device, self.id)
 
+    @functools.cached_property
+    def arena(self) -> Arena:
+        """For other libraries' arrays, in the same graphs."""
+        return Arena(self._device)
+
     def annex(self) -> "PrivateMemory":
         """A second pool with the same life. The allocator cannot route two ways into one."""
         if self._annex is None:
@@ -58,7 +64,7 @@ class PrivateMemory(quiet.Finalized):
         return segments
 
     def holdings(self) -> dict[int, int]:
-        return {id(self): self._bytes}
+        return {id(self): self._bytes} | self.arena.holdings()
 
     def blocks(self) -> list[Span]:
         """The allocations that are in use."""

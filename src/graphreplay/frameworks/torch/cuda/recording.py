@@ -44,7 +44,7 @@ class CudaRecording(CudaCapture):
         assert executable is not None
         if self.is_idle() and not (count or self._other_nodes):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
-        executable.keep_alive.append(self._part)
+        executable.keep_alive += [self._part, self._segments]
         launch = executable.launch if count else lambda stream: None
         # The graph as captured may be emptied below.
         drawn = _picture(device, [executable.graph], self._labels) if self._calls and self.hints.draws else None
@@ -65,7 +65,7 @@ class CudaRecording(CudaCapture):
         if private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv")):
             plan.tolerance = TF32_TOLERANCE
         plan.picture = (lambda: drawn) if drawn else functools.partial(_picture, device, pieces, self._labels)
-        plan.holdings = self._part.holdings if self._segments else dict
+        plan.holdings = self._part.holdings
         return plan
 
     def improve(

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from graphreplay.backend import Retry
 from graphreplay.driver import memory, streams
 from graphreplay.errors import UnsupportedError
+from graphreplay.frameworks.adapted.visit import is_alone
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.cuda import accumulators
@@ -29,15 +29,11 @@ from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.pictures import Label
 from graphreplay.graph.pieces import Call
-from graphreplay.graph.session import Executable, Session
+from graphreplay.graph.session import Executable, Session, exclusive, turn
 from graphreplay.picture import source_here
 from graphreplay.reasons import refuse
 
-_TURN_SECONDS = 30
 CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
-
-# Functions share capture streams, and PyTorch 2.11 its generators' capture state.
-_turn = threading.RLock()
 
 
 class CudaSessions(Recording):
@@ -73,18 +69,15 @@ class CudaSessions(Recording):
 
     @staticmethod
     def exclusive() -> contextlib.AbstractContextManager[object]:
-        return _turn
+        return exclusive
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         lane, hints, device = self._lane, self.hints, self._lane.device
         if hints.collects:
             # Freeing someone else's graph would break the capture, so leave the body's collection none to find.
             gc.collect()
-        if not _turn.acquire(timeout=_TURN_SECONDS):
-            self.refuse("capture_failed", "another thread's capture did not end")
-        exits.callback(_turn.release)
-        # A blocking stream turns a stray launch into an error, but would do the same to innocent threads.
-        self._rejects_default_stream = hints.uses_foreign_code and threading.active_count() == 1
+        exits.enter_context(turn())
+        self._rejects_default_stream = hints.uses_foreign_code and is_alone()
         stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
         if hints.accumulates:
             self._stream_offset = accumulators.stream_offset(lane)
@@ -106,6 +99,9 @@ class CudaSessions(Recording):
             self._trace.start(exits)
         else:
             self._trace.fault = CANNOT_UNDO
+        self.begin_capturing(exits)
+
+    def begin_capturing(self, exits: contextlib.ExitStack) -> None:
         exits.push(self._end)
         self._begin_piece()
 

@@ -1,0 +1,66 @@
+"""What a finished graph's nodes show of the memory that they use."""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from graphreplay.driver import memory, nodes
+from graphreplay.driver.parameters import Kernel, parameters_of
+from graphreplay.graph.adapters import Adapter
+from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.passes.spans import Region, Span
+from graphreplay.passes.trace import Unit
+from graphreplay.reasons import refuse
+
+_KINDS = {"kernel", "memcpy", "memset", "empty"}
+_LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 24, 1 << 57
+
+
+def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region) -> list[Unit]:
+    """One for each node. An address stands for its whole block, or outside those for its whole allocation."""
+    units = []
+    for index, node in enumerate(handles):
+        kind, parameters = nodes.kind_of(node), parameters_of(node)
+        unit = Unit(nodes.name_of(node), range(index, index + 1))
+        groups: list[Sequence[int]] = [[word] for word in parameters.words] if parameters else []
+        written = {"memcpy": [1], "memset": [0]}.get(kind) if parameters else None
+        if isinstance(parameters, Kernel):
+            ends = itertools.accumulate(parameters.lengths)
+            groups = [parameters.words[end - size : end] for end, size in zip(ends, parameters.lengths, strict=True)]
+            answers = (each._written_parameters(unit.name, len(groups)) for each in adapters)
+            written = next((list(each) for each in answers if each is not None), None)
+        for position, words in enumerate(groups):
+            spans = [span for word in words if (span := _around(word, blocks))]
+            (unit.writes if written is None or position in written else unit.reads).extend(spans)
+        unit.understood = written is not None and bool(unit.writes)
+        units.append(unit)
+    return units
+
+
+def _around(word: int, blocks: Region) -> Span | None:
+    return (blocks.around(word) or memory.allocation_around(word)) if _could_be_address(word) else None
+
+
+def _could_be_address(word: int) -> bool:
+    return _LOWEST_ADDRESS <= word < _HIGHEST_ADDRESS
+
+
+def check(handles: Iterable[Any], known: Region, types: tuple[type, ...], layout_of: Callable[[Any], Any]) -> None:
+    """Refuses nodes that involve the host, or that use an array outside the `known` memory."""
+    strangers: set[int] = set()
+    for node in handles:
+        kind = nodes.kind_of(node)
+        if kind not in _KINDS:
+            raise refuse("foreign_code", f"its graph has a {kind} node, which cannot be replayed safely")
+        if kind == "memcpy" and nodes.copies_with_host(node):
+            raise refuse("host_array", "it copies between the host and the device")
+        words = parameters.words if (parameters := parameters_of(node)) else ()
+        strangers.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
+    # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
+    addresses = Region((word, word + 1) for word in strangers if memory.allocation_around(word))
+    for array in gc.get_objects() if addresses else ():
+        layout: Layout | None = layout_of(array) if issubclass(type(array), types) else None
+        if layout is not None and addresses.touches(*span_of(layout)):
+            message = f"it uses an array of shape {layout.shape} that is kept where no guard can see it"
+            raise refuse("unreachable_tensor", message)

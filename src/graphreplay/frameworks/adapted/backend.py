@@ -1,0 +1,83 @@
+"""The CUDA backend for a process without PyTorch."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+from graphreplay.backend import Arrays
+from graphreplay.driver import devices
+from graphreplay.frameworks.adapted.arrays import AdaptedArrays
+from graphreplay.frameworks.adapted.recording import Recording
+from graphreplay.frameworks.adapted.tracing import Tracer, Trial
+from graphreplay.graph import current
+from graphreplay.graph.arena import Arena
+from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.pool import Pool
+
+
+class AdaptedBackend:
+    name = "cuda"
+    ambient_names: tuple[str, ...] = ("current device",)
+    may_be_in_checkpoint = is_profiling = staticmethod(bool)
+    synchronize = staticmethod(current.wait)
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = AdaptedArrays()
+
+    def ambient(self) -> tuple[Hashable, ...]:
+        return (devices.current_device(),)
+
+    def ambient_matcher(self, unused: frozenset[str], /) -> Callable[[], bool]:
+        device = devices.current_device()
+        return (lambda: True) if devices.device_count() == 1 else lambda: devices.current_device() == device
+
+    def restore_ambient(self, settings: tuple[Any, ...]) -> None:
+        if settings != self.ambient():
+            devices.set_device(settings[0])
+
+    def obstacle(self) -> None:
+        return None
+
+    def is_capturing(self) -> bool:
+        if not current.this_thread.has_context:
+            devices.ensure_context(0)
+            current.this_thread.has_context = True
+        return current.is_capturing()
+
+    def checkpoint(self) -> None:
+        return None
+
+    def tracer(self) -> Tracer:
+        return Tracer()
+
+    def trial(self, stop: bool) -> Trial:
+        return Trial(stop)
+
+    def resumption(self, progress: Any) -> NoReturn:
+        raise AssertionError("These graphs are never cut.")
+
+    def labelled(self, name: str) -> NoReturn:
+        raise AssertionError("There is no profiler to tell.")
+
+    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "AdaptedWorkspace":
+        return AdaptedWorkspace(optimize, pool)
+
+
+class AdaptedWorkspace:
+    """Only graphs hold the memory, so that it goes with the last of them."""
+
+    def __init__(self, optimize: bool, pool: Pool | None) -> None:
+        self._optimize = optimize
+        self._lanes: dict[int, CaptureLane]
+        self._arenas: weakref.WeakValueDictionary[int, Arena]
+        own: Any = {}, weakref.WeakValueDictionary()
+        self._lanes, self._arenas = own if pool is None else pool._parts.setdefault(("adapted functions", 0), own)
+
+    def trim(self) -> None:
+        pass
+
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+        device = devices.current_device()
+        lane = self._lanes.setdefault(device, lane_for(device, next(filter(None, current.library_streams()), 0)))
+        arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
+        return Recording(lane, arena, arrays, pinned, reached, hints, self._optimize)

@@ -1,0 +1,171 @@
+"""Capturing a call that uses no PyTorch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence, Set
+from types import FrameType
+from typing import Any, NoReturn
+
+from graphreplay.driver import devices, graphs, nodes, streams
+from graphreplay.frameworks.adapted import audit, rewiring
+from graphreplay.frameworks.adapted.arrays import adapter_for
+from graphreplay.frameworks.adapted.program import Program, StreamSources, on_streams
+from graphreplay.frameworks.adapted.results import Results
+from graphreplay.frameworks.adapted.supervision import explanation
+from graphreplay.frameworks.adapted.tracing import Tracer
+from graphreplay.frameworks.adapted.visit import Visit, is_alone
+from graphreplay.graph import adapters, current, session
+from graphreplay.graph.arena import Arena, Lease
+from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.framework import DriverRecorder, NoFramework
+from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.pictures import picture_of
+from graphreplay.passes.spans import Region
+from graphreplay.passes.trace import Unit
+from graphreplay.reasons import Reason, Refusal, refuse
+
+_HELD_BYTES = 24 << 20
+NO_FLOW = "Move that part out of the graphed function, and graph the parts before and after it."
+
+
+class Recording(Tracer):
+    cut_count = 0
+
+    def __init__(
+        self,
+        lane: CaptureLane,
+        arena: Arena,
+        arrays: Sequence[Any],
+        pinned: set[int],
+        reached: Sequence[Any],
+        hints: Any,
+        optimize: bool,
+    ) -> None:
+        super().__init__()
+        self._lane, self._arrays, self._hints, self._optimize = lane, arrays, hints or Tracer(), optimize
+        self._visit = Visit(self._hints, self.guests, Lease(arena, _HELD_BYTES * optimize), adapter_for)
+        self.guests.note((), arrays, frozenset())
+        self.guests.arrays.clear()  # The call gets stand-ins.
+        self._inputs = self._visit.stage(arrays, pinned, reached)
+        self.guests.arrays += [arrays[index] for index in self._inputs.pinned]
+        self.stand_ins = self._inputs.stand_ins
+        self._executable: session.Executable | None = None
+        self._sources: StreamSources = ()
+
+    def decline(self, reason: Reason | None) -> None:
+        super().decline(reason)
+        if self.refusal is not None:
+            raise Refusal(self.refusal)
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        super().note_reach(modules, arrays, names)
+        self._visit.note_reach(names)
+
+    def before_internal(self, frame: FrameType) -> None:
+        super().before_internal(frame)
+        assert self._visit.supervision is not None
+        self._visit.supervision.before_internal(frame)
+
+    def __enter__(self) -> object:
+        lane = self._lane
+        with contextlib.ExitStack() as exits:
+            exits.enter_context(session.turn())
+            stream = lane.blocking_stream if is_alone() else lane.stream
+            self._visit.lend(exits, stream)
+            self._session = session.Session(NoFramework(), DriverRecorder(), lane.device, stream, "thread_local")
+            exits.push(self._end)
+            self._visit.watch(exits)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        guests = self._hints.guests
+        own = [each.current_stream for each in guests.adapters if each.current_stream() is not None]
+        asks = self.guests.asked_for_stream or len(own) < max(len(guests.adapters), 1)
+        self._sources = [*own, *[current.current_stream] * asks]
+        self._exits.__exit__(*error)
+
+    def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        ended = vars(self).pop("_session")
+        if error is not None:
+            ended.abort()
+            return
+        self._executable = ended.finish()
+        self._executable.wait = self._lane.wait
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        return explanation(error)
+
+    def is_on_device(self, value: Any) -> bool:
+        return False
+
+    def _no_flow(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise refuse("eager_call", "it calls an eager function, and only a graph of PyTorch's ops can be cut", NO_FLOW)
+
+    switch = loop = prepare_cut = cut_for_call = _no_flow
+
+    def finish(
+        self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
+    ) -> Program:
+        executable, visit, inputs, device = self._executable, self._visit, self._inputs, self._lane.device
+        assert executable is not None and visit.supervision is not None
+        state, handles = visit.state(self.guests.arrays, inputs), nodes.nodes_of(executable.graph)
+        if not handles:
+            raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+        visit.audit(handles, map(span_of, state), tuple(each.array_type for each in adapters.active))
+        with streams.relaxed():
+            units = audit.units_of(handles, self._hints.guests.adapters, Region(visit.lease.spans))
+        is_understood = all(unit.understood for unit in units)
+        writes = Region(span for unit in units for span in unit.writes) if is_understood else None
+        results = visit.plan(inputs, self._arrays, outputs, lasting, state, writes)
+
+        program, labels = Program(inputs, results, self._lane, self._sources, len(handles)), visit.supervision.labels
+        executable.keep_alive += [visit.lease.kept, self.guests.arrays]
+        program.owner, program.launch, program.holdings = executable, executable.launch, visit.lease.arena.holdings
+        program.is_pure = is_understood and not inputs.has_effects and self._writes_only_arrays(units, state)
+        graph, drawn = executable.graph, handles
+        if self._optimize and inputs.accepts(self._arrays):
+            program.kernel_seconds = 0.0
+            written = [each for each in state if writes is None or writes.touches(*span_of(each))]
+            attempt = functools.partial(self._rewire, units, results, written, state)
+            draft, note = on_streams(attempt, self._sources[0], self._sources[1:], self._arrays)
+            program.passes.append(note)
+            if draft is not None:
+                executable.closers.append(draft.close)
+                program.launch, graph, drawn = draft.launch, draft.graph, draft.nodes
+        program.to_dot = functools.partial(graphs.to_dot, graph)
+        program.picture = functools.cache(functools.partial(picture_of, device, graph, labels, drawn))
+        return program
+
+    def _writes_only_arrays(self, units: Sequence[Unit], state: list[Layout]) -> bool:
+        known = Region([*self._visit.lease.spans, *map(span_of, state)])
+        return all(known.touches(*span) for unit in units for span in unit.writes)
+
+    def _rewire(
+        self,
+        units: Sequence[Unit],
+        results: Results,
+        written: list[Layout],
+        state: list[Layout],
+        stream: int,
+        arrays: Sequence[Any],
+    ) -> tuple[Any, str]:
+        inputs, lane, executable = self._inputs, self._lane, self._executable
+        assert executable is not None
+        load: Callable[[], None] = functools.partial(inputs.load, inputs.addresses(arrays), stream)
+        effects = [*results.fresh, *(inputs.spans()[index] for index in inputs.written)]
+        trial, made = rewiring.Trial(load, effects, written, stream), Region(self._visit.lease.spans)
+        if (note := rewiring.obstacle(units, trial)) is not None:
+            return None, note
+        if not self._writes_only_arrays(units, state):
+            return None, "launched as captured: it writes memory that is no array's"
+        if any(made.touches(*span) for span in inputs.spans(inputs.addresses(arrays)).values()):
+            return None, "launched as captured: a trial would overwrite an argument, which is a borrowed result"
+        with devices.on_device(lane.device), streams.relaxed(), lane.lock:
+            lane.enter(stream)
+            try:
+                return rewiring.rewired(executable.graph, units, trial, list(made))
+            except RuntimeError as error:
+                return None, f"launched as captured: a trial failed ({error})"
+            finally:
+                lane.leave(stream)

@@ -1,0 +1,157 @@
+"""Lending a capture's stream and memory to the guests, and seeing that all their work goes into it."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Set
+from types import CodeType, FrameType
+from typing import Any
+
+from graphreplay.driver import devices, graphs, streams
+from graphreplay.frameworks.adapted import raw
+from graphreplay.frameworks.adapted.backups import Backups
+from graphreplay.frameworks.adapted.guests import Guests
+from graphreplay.frameworks.adapted.monitoring import monitoring
+from graphreplay.graph import current
+from graphreplay.graph.adapters import Adapter
+from graphreplay.graph.arena import Block, Lease
+from graphreplay.graph.handles import stream_handle
+from graphreplay.graph.pictures import Label
+from graphreplay.picture import Source, source_here
+from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_file, reason_here
+
+_NOT_CAPTURED = "a stream that does not wait for the current one"
+
+
+def explanation(error: BaseException) -> tuple[str, str] | None:
+    """The kind and message for an error that a capture caused."""
+    text = str(error).lower()
+    if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
+        return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
+    if "unjoined" in text:
+        return "other_stream", "it leaves work on another stream that the current one never waits for"
+    if "out_of_memory" in text:
+        return "out_of_memory", "capturing it ran out of memory"
+    if not ("captur" in text and ("cuda" in text or "stream" in text)):
+        return None
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    called = next((each.co_name for each in codes if origin_of_file(each.co_filename) is Origin.LIBRARY), "")
+    name = called.rpartition(".")[2].strip("_")
+    if "d2h transfers" in text:
+        return "host_read", f"it reads a device value on the host in {name}(), which a replay would freeze"
+    if "h2d transfers" in text:
+        return "host_array", f"it copies host values to the device in {name}()"
+    if "api during stream capture" in text:
+        return "foreign_code", f"CuPy cannot capture {name}(): {{}}"
+    return "capture_failed", "CUDA cannot capture what it does: {}"
+
+
+class Supervision:
+    """`guests` are those that the capture was prepared for."""
+
+    def __init__(self, guests: Guests, lease: Lease, stream: int) -> None:
+        self._guests, self.lease, self._stream = guests, lease, stream
+        self.labels: list[Label] = []
+        self.refusal: Reason | None = None
+        self.swallowed: Reason | None = None
+        self.backups = Backups()  # for after a launch that turns out to have escaped
+        self._source, self._nodes = Source(), 0
+        self._is_monitored = False
+
+    def lend(self, exits: contextlib.ExitStack) -> None:
+        """Before the capture begins."""
+        guests, lease, stream = self._guests, self.lease, self._stream
+        exits.callback(lease.end)
+        exits.enter_context(current.lending(stream, guests.adapters))
+        for adapter in guests.adapters:
+            exits.enter_context(adapter.capturing(self._allocator(adapter), lease.kept.append))
+
+    def watch(self, exits: contextlib.ExitStack) -> None:
+        """Once it has begun."""
+        callbacks: dict[str, Callable[..., None]] = {
+            "LINE": self._on_line,
+            "PY_RETURN": self._on_leaving,
+            "CALL": self._on_call,
+            "C_RETURN": self._on_return,
+            "EXCEPTION_HANDLED": self._on_handled,
+        }
+        exits.callback(self._label)
+        self._is_monitored = exits.enter_context(monitoring(callbacks))
+
+    def check_names(self, names: Set[str]) -> None:
+        """Where lines cannot be followed, a function that can make a stream is taken to launch on it."""
+        has_streams = any(each.current_stream() is not None for each in self._guests.adapters)
+        if not self._is_monitored and has_streams and "Stream" in names and "from_external" not in names:
+            self._refuse("other_stream", "it uses a stream of its own")
+
+    def before_internal(self, frame: FrameType) -> None:
+        for adapter in self._guests.adapters:
+            if (stream := adapter._stream_of_launch(frame)) is not None:
+                self._require_captured(stream, "it launches a kernel")
+
+    def _allocator(self, adapter: Adapter) -> Callable[[int], Block]:
+        device = self.lease.arena.device
+
+        def allocate(size: int) -> Block:
+            if (other := devices.current_device()) != device:
+                self._refuse("several_devices", f"it works on both cuda:{device} and cuda:{other}")
+            stream = adapter.current_stream()
+            self._require_captured(stream, "it makes an array")
+            return self.lease.allocate(size, stream not in (None, self._stream))
+
+        return allocate
+
+    def _refuse(self, kind: str, message: str) -> None:
+        self.refusal = self.refusal or reason_here(kind, message)
+        raise Refusal(self.refusal)
+
+    def _require_captured(self, stream: int | None, what: str) -> None:
+        if stream is None or stream == self._stream:
+            return
+        if stream in streams.LEGACY_STREAMS:
+            self._refuse("other_stream", f"{what} on the default stream, which a replay would leave out")
+        if streams.capture_status(stream) == "none":
+            self._refuse("other_stream", f"{what} on {_NOT_CAPTURED}")
+
+    def _label(self) -> int:
+        """Returns how many nodes are new."""
+        if streams.capture_status(self._stream) != "active":
+            return 0
+        before, self._nodes = self._nodes, graphs.node_count(streams.graph_under_capture(self._stream))
+        if before < self._nodes:
+            self.labels.append(Label(range(before, self._nodes), "", self._source))
+        return self._nodes - before
+
+    def _on_line(self, code: CodeType, line: int) -> None:
+        # A second refusal would keep a `with` block from ending.
+        if self.refusal is None and origin_of_file(code.co_filename) is Origin.USER and code.co_filename != GENERATED:
+            self._label()
+            self._source = Source(code.co_filename, line)
+            self._check_streams()
+
+    def _on_leaving(self, code: CodeType, offset: int, result: object) -> None:
+        """The rest of the caller's line has no event of its own."""
+        if origin_of_file(code.co_filename) is Origin.USER:
+            self._label()
+            self._source = source_here(skip=code)
+
+    def _check_streams(self) -> None:
+        for adapter in self._guests.adapters:
+            self._require_captured(adapter.current_stream(), "it works")
+
+    def _on_call(self, code: CodeType, offset: int, function: object, first: Any) -> None:
+        if not (name := raw.name_of(function)):
+            return
+        if raw.is_unrecorded(name):
+            self._refuse("host_read", f"it waits for the device, or uses the default stream, with {name}()")
+        if name == "launch" and hasattr(first, "__cuda_stream__"):
+            self._require_captured(stream_handle(first), "it launches a kernel")
+        if raw.launches(name):
+            self._label()
+
+    def _on_return(self, code: CodeType, offset: int, function: object, first: Any) -> None:
+        if (name := raw.name_of(function)) and raw.launches(name) and not self._label():
+            self._refuse("other_stream", f"its call of {name}() did not reach the capturing stream")
+
+    def _on_handled(self, code: CodeType, offset: int, error: BaseException) -> None:
+        if self.swallowed is None and isinstance(error, Exception) and explanation(error):
+            self.swallowed = reason_here("capture_failed", f"it catches an error that only a capture raises: {error}")

@@ -1,0 +1,89 @@
+"""The adapter for CuPy."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import cupy
+from cupy import cuda
+
+from graphreplay.graph.adapters import Adapter, Memory, Objection
+from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.current import StreamHandle
+
+_HANDLES = (cuda.Device, cuda.MemoryPointer, cuda.BaseMemory, cupy.RawModule)
+_FFT = "cupy.cuda.cufft"  # importing it loads cuFFT
+# Their kernels take the operands, the result and an indexer, in that order.
+_UFUNCS = {"cupy_copy", *(each.name for each in vars(cupy).values() if isinstance(each, cupy.ufunc) and each.nout == 1)}
+_OWN_KERNELS = ("cupy_", "_ZN3cub")
+_DRAW_OUTSIDE = "Draw the numbers outside the graphed function, and pass them in."
+
+
+class CupyAdapter(Adapter):
+    array_type = cupy.ndarray
+    packages = ("cupy", "cupy_backends")
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        pointer = cuda.alloc(size)
+        return pointer.ptr, pointer
+
+    def view(self, layout: Layout, owner: Any) -> Any:
+        address, shape, strides, dtype, device = layout
+        pointer = owner.data if isinstance(owner, cupy.ndarray) else owner
+        if type(pointer) is not cuda.MemoryPointer or not pointer.ptr:
+            start, end = span_of(layout)
+            pointer = cuda.MemoryPointer(cuda.UnownedMemory(start, end - start, owner, device), 0)
+        if address != pointer.ptr:
+            pointer = cuda.MemoryPointer(pointer.mem, address - pointer.mem.ptr)
+        return cupy.ndarray(shape, dtype, pointer, strides)
+
+    def layout(self, array: Any) -> Layout:
+        pointer = array.data
+        return Layout(pointer.ptr, array.shape, array.strides, array.dtype, pointer.device_id)
+
+    def current_stream(self) -> int:
+        stream: int = cuda.get_current_stream().ptr
+        return stream
+
+    def using_stream(self, stream: int) -> Any:
+        if stream in (0, 1, 2):
+            return cuda.Stream.ptds if stream == 2 else cuda.Stream.null
+        if hasattr(cuda.Stream, "from_external"):
+            return cuda.Stream.from_external(StreamHandle(stream))
+        return cuda.ExternalStream(stream)
+
+    @contextlib.contextmanager
+    def capturing(self, allocate: Callable[[int], Memory], keep: Callable[[object], None]) -> Iterator[None]:
+        device, plans = cuda.get_device_id(), cupy.fft.config.get_plan_cache()
+
+        def allocator(size: int) -> Any:
+            block = allocate(size)
+            return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)
+
+        # Only its text gives the cache's count of hits.
+        before = repr(plans)
+        with cuda.using_allocator(allocator):
+            yield
+        # A transform reads its plan's tables, and the cache frees plans that it has no room for.
+        if _FFT in sys.modules:
+            keep(sys.modules[_FFT].get_current_plan())
+            keep([node.plan for _, node in plans if repr(plans) != before])
+
+    def objection(self, name: str) -> Objection | None:
+        if name.startswith("cupy.random."):
+            call = f"cupy.random.{name.rpartition('.')[2]}"
+            return "host_random", f"it uses {call}, whose seed or state is kept on the host", _DRAW_OUTSIDE
+        return None
+
+    def _understands(self, value: object) -> bool:
+        return isinstance(value, _HANDLES) or type(value).__module__ == _FFT
+
+    def _written_parameters(self, kernel: str, count: int) -> Collection[int] | None:
+        name, has_types, _ = kernel.partition("__")
+        if has_types and name in _UFUNCS:
+            return (count - 2,)
+        return range(count) if kernel.startswith(_OWN_KERNELS) else None
+
+    def _full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Any:
+        return cupy.full(shape, value, dtype)

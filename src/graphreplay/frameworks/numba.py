@@ -1,0 +1,60 @@
+"""The adapter for Numba's CUDA target, which has no current stream and no allocator to lend."""
+
+import contextlib
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+from graphreplay.graph.adapters import Adapter, Memory, Objection
+from graphreplay.graph.arrays import Layout
+from graphreplay.graph.handles import stream_handle
+from graphreplay.reasons import refuse
+
+_ON_DEVICE = "Keep the data in a device array, and copy it outside the graphed function."
+_NO_WAIT = "Wait after the call. Give kernels other libraries' arrays as they are, not through as_cuda_array()."
+_ALLOCATE = "Allocate that array outside the graphed function, or with CuPy or PyTorch."
+_OBJECTIONS: dict[str, Objection] = {
+    "device_to_host": ("host_read", "it copies a Numba array to the host", _ON_DEVICE),
+    "host_to_device": ("host_array", "it copies a host array to the device", _ON_DEVICE),
+    "synchronize": ("host_read", "it waits for the device with synchronize()", _NO_WAIT),
+    "memalloc": ("foreign_code", "it allocates memory through Numba, which a graph cannot keep", _ALLOCATE),
+}
+_LAUNCH = "_Kernel.launch"
+
+
+class NumbaAdapter(Adapter):
+    array_type = DeviceNDArray
+    packages = ("numba.cuda", "numba_cuda")
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        block = cuda.device_array(size, np.uint8)
+        return block.device_ctypes_pointer.value, block
+
+    def view(self, layout: Layout, owner: object) -> Any:
+        interface = {"shape": layout.shape, "strides": layout.strides, "data": (layout.address, False)}
+        return cuda.from_cuda_array_interface(interface | {"typestr": layout.dtype, "version": 3}, owner, sync=False)
+
+    def layout(self, array: Any) -> Layout | None:
+        address = array.device_ctypes_pointer.value or 0
+        device = array.gpu_data.context.device.id if address else cuda.get_current_device().id
+        return Layout(address, array.shape, array.strides, array.dtype, int(device))
+
+    def capturing(
+        self, allocate: Callable[[int], Memory], keep: Callable[[object], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        deferring: contextlib.AbstractContextManager[object] = cuda.defer_cleanup()
+        return deferring
+
+    def objection(self, name: str) -> Objection | None:
+        return _OBJECTIONS.get(name.rpartition(".")[2]) if ".cudadrv.driver." in name else None
+
+    def _stream_of_launch(self, frame: FrameType) -> int | None:
+        if frame.f_code.co_qualname != _LAUNCH:
+            return None
+        if any(isinstance(each, np.ndarray) for each in frame.f_locals["args"]):
+            raise refuse("host_array", "it gives a Numba kernel a host array", _ON_DEVICE)
+        return stream_handle(frame.f_locals["stream"])

@@ -1,0 +1,185 @@
+"""A capture of PyTorch's ops together with the kernels of adapted libraries and raw launchers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence, Set
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from graphreplay.backend import Retry
+from graphreplay.driver import nodes
+from graphreplay.frameworks.adapted.program import Program, on_streams
+from graphreplay.frameworks.adapted.recording import NO_FLOW
+from graphreplay.frameworks.adapted.staging import Inputs
+from graphreplay.frameworks.adapted.visit import Visit
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.adapter import adapter_for
+from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.cuda.mixed_arrays import tensors_among
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
+from graphreplay.frameworks.torch.cuda.recording import CudaRecording
+from graphreplay.frameworks.torch.extents import storage_span
+from graphreplay.frameworks.torch.tracing import Tracer
+from graphreplay.graph import adapters
+from graphreplay.graph.arena import Lease
+from graphreplay.graph.arrays import span_of
+from graphreplay.graph.lane import CaptureLane
+from graphreplay.passes.spans import Region, overlaps
+from graphreplay.reasons import refuse
+
+_DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
+
+
+class MixedRecording(CudaRecording):
+    """If the guests' arrays cross the call's boundary, all arguments and results are staged by their addresses.
+
+    PyTorch's part then sees the stand-ins as outside tensors, and lends its results.
+    """
+
+    def __init__(
+        self,
+        lane: CaptureLane,
+        part: PrivateMemory,
+        arrays: Sequence[Any],
+        pinned: set[int],
+        reached: Sequence[Any],
+        hints: Tracer,
+        optimize: bool,
+        in_haste: bool,
+    ) -> None:
+        tensors, lease = tensors_among(arrays), Lease(part.arena)
+        self._given = arrays
+        self._staged: Inputs | None = None
+        if hints.guests.crosses or len(tensors) < len(arrays):
+            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+                raise refuse(
+                    "gradients", "a tensor that needs a gradient is passed beside other libraries' arrays", _DETACH
+                )
+            self._staged = Visit(hints, hints.guests, lease, adapter_for).stage(arrays, pinned, reached)
+            tensors = tensors_among(self._staged.stand_ins)
+            pinned = set(range(len(tensors)))
+        hints.uses_foreign_code = True
+        super().__init__(lane, part, tensors, pinned, tensors_among(reached), hints, optimize, in_haste)
+        self._visit = Visit(hints, self.guests, lease, adapter_for)
+        self._known = Region(())
+        if self._staged is not None:
+            self.guests.note((), arrays, frozenset())
+            self.guests.arrays.clear()
+            self.guests.other_arrays.clear()
+            self.guests.note((), [arrays[index] for index in self._staged.pinned], frozenset())
+            self.stand_ins = self._staged.stand_ins
+
+    def meet_guests(self) -> None:
+        pass
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        super().note_reach(modules, arrays, names)
+        self._visit.note_reach(names)
+
+    def before_internal(self, frame: FrameType) -> None:
+        super().before_internal(frame)
+        assert self._visit.supervision is not None
+        self._visit.supervision.before_internal(frame)
+
+    def begin_capturing(self, exits: contextlib.ExitStack) -> None:
+        self._visit.lend(exits, self._stream)
+        super().begin_capturing(exits)
+        self._visit.watch(exits)
+
+    def runs_code_without_ops(self) -> bool:
+        return True
+
+    def open_node(self, *arguments: Any) -> NoReturn:
+        raise refuse("conditional", "it uses cond, switch or while_loop beside other libraries' kernels", NO_FLOW)
+
+    def has_unseen_writes(self) -> bool:
+        """An op may also write an argument or a weight through another library's name for it."""
+        return True
+
+    def is_pooled(self, storage: Any) -> bool:
+        return super().is_pooled(storage) or Region(self._visit.lease.spans).around(storage.data_ptr()) is not None
+
+    def is_another_name(self, tensor: torch.Tensor) -> bool:
+        layout = adapter_for(tensor).layout(tensor)
+        return layout is not None and self._known.covers(*span_of(layout))
+
+    def finish(
+        self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
+    ) -> Any:
+        visit, staged, executable = self._visit, self._staged, self._executable
+        assert executable is not None and visit.supervision is not None
+        if staged is None and not self._can_hand_out(outputs):
+            self.hints.guests.crosses = True
+            raise Retry(self.hints)
+        tensors = [each for each in self.guests.other_arrays if is_dense(each) and each.is_cuda]
+        state = visit.state([*self.guests.arrays, *tensors], staged)
+        storages = (storage_span(each.untyped_storage()) for each in (*tensors, *self.inputs.stand_ins) if each.is_cuda)
+        self._known = Region([*map(span_of, state), *storages, *(staged.spans().values() if staged else ())])
+        handles, foreign = nodes.nodes_of(executable.graph), [each.nodes for each in self._labels[0] if not each.op]
+        types = (torch.Tensor, *(each.array_type for each in adapters.active))
+        visit.audit([handles[node] for node in itertools.chain(*foreign)], [*self._known, *self._segments], types)
+        self._labels[0] += visit.supervision.labels
+        executable.keep_alive += [visit.lease.kept, self.guests.arrays]
+        others = [each.current_stream for each in self.hints.guests.adapters if each.current_stream() is not None]
+        if staged is not None:
+            return self._finish_staged(staged, outputs, lasting, reached, state, others)
+        self.other_state = [span_of(layout) for layout in visit.state(self.guests.arrays, None)]
+        program = super().finish(outputs, lasting, reached, gradients)
+        if not program.accepts(self._given):
+            self.hints.guests.crosses = True
+            raise Retry(self.hints)
+        if others:
+            run = program.run
+            program.run = functools.partial(
+                on_streams, lambda _, given: run(given), program.plan.current_stream, others
+            )
+        return program
+
+    def _can_hand_out(self, outputs: Sequence[Any]) -> bool:
+        """PyTorch's part tells results apart by their storages, and so must not have two for the same memory."""
+        if len(tensors_among(outputs)) < len(outputs):
+            return False
+        storages = {private.storage_id(each): each.untyped_storage() for each in outputs if is_dense(each)}
+        borrowed = {key: storage_span(each) for key, each in storages.items() if each.is_cuda and not each.resizable()}
+        made = Region(self._visit.lease.spans)
+        return all(made.covers(*span) for span in borrowed.values()) and not overlaps(borrowed)
+
+    def _finish_staged(
+        self,
+        staged: Inputs,
+        outputs: Sequence[Any],
+        lasting: Sequence[bool],
+        reached: Sequence[Any],
+        state: list[Any],
+        others: list[Callable[[], Any]],
+    ) -> Program:
+        tensors = tensors_among(outputs)
+        if any(each.requires_grad for each in tensors):
+            raise refuse("gradients", "a result that needs a gradient comes with other libraries' arrays", _DETACH)
+        self.check_handed_out(tensors, "returns or stores")
+        counted = [
+            index
+            for index, each in enumerate(staged.stand_ins)
+            if index in staged.extents and isinstance(each, torch.Tensor) and self._counts_write(each)
+        ]
+        self.stand_ins = self.inputs.stand_ins
+        inner = super().finish([], [], reached, set())
+        results = self._visit.plan(staged, self._given, outputs, lasting, state, None, self._segments)
+        program = Program(staged, results, self._lane, [inner.plan.current_stream, *others], inner.nodes)
+        stand_ins = self.stand_ins
+        program.launch, program.owner = lambda stream: inner.run(stand_ins), inner
+        program.to_dot, program.picture, program.holdings = inner.to_dot, inner.picture, inner.plan.holdings
+        program.passes, program.kernel_seconds = inner.passes, inner.kernel_seconds
+        program.draws, program.tolerance = inner.draws, inner.tolerance
+        if counted:
+            program.run = functools.partial(_counting_writes, program.run, counted)
+        return program
+
+
+def _counting_writes(run: Callable[[Sequence[Any]], list[Any]], counted: list[int], arrays: Sequence[Any]) -> list[Any]:
+    results = run(arrays)
+    private.increment_versions([arrays[index] for index in counted])
+    return results

@@ -1,0 +1,118 @@
+"""What an array library must tell graphreplay about itself, and which ones have."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any, Protocol
+
+from graphreplay.driver import devices
+from graphreplay.errors import InputError
+from graphreplay.graph.arrays import Layout, layout_by_interface
+
+Objection = tuple[str, str, str]  # a reason's kind, message and fix
+
+
+class Memory(Protocol):
+    """Valid while this object lives."""
+
+    address: int
+
+
+class Adapter:
+    """Subclass it, and pass an instance to `register`. The first two attributes and methods are required."""
+
+    array_type: type
+    packages: tuple[str, ...]  # a function that reaches one of these modules uses the library
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """New memory from the library's own allocator, for use on its current stream: the address and an owner."""
+        raise NotImplementedError
+
+    def view(self, layout: Layout, owner: object) -> Any:
+        """An array on that memory, which keeps `owner` alive."""
+        raise NotImplementedError
+
+    @property
+    def internals(self) -> tuple[str, ...]:
+        """The modules whose code and objects only launch kernels. Their state is not guarded."""
+        return self.packages
+
+    def layout(self, array: Any) -> Layout | None:
+        """None for an array that is not in device memory."""
+        layout = layout_by_interface(array, devices.current_device())
+        return layout if layout.device >= 0 else None
+
+    def current_stream(self) -> int | None:
+        """None if the library has no such thing, so that each launch names `graphreplay.current_stream()`."""
+        return None
+
+    def using_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def capturing(
+        self, allocate: Callable[[int], Memory], keep: Callable[[object], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        """In the block, this thread's new arrays get their memory from `allocate`. The graph holds what is kept."""
+        return contextlib.nullcontext()
+
+    def objection(self, name: str) -> Objection | None:
+        """Why a replay cannot stand for a call of the function, or a use of the class, with this full name."""
+        return None
+
+    def _understands(self, value: object) -> bool:
+        """Whether holding this object of the internals is all the guard that it needs."""
+        return False
+
+    def _stream_of_launch(self, frame: FrameType) -> int | None:
+        """If this frame is about to launch a kernel on a stream that its caller named."""
+        return None
+
+    def _written_parameters(self, kernel: str, count: int) -> Collection[int] | None:
+        """For one of the library's own kernels, which touches no memory but what its parameters point into."""
+        return None
+
+    def _full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Any:
+        raise NotImplementedError(f"{self.array_type.__name__} arrays cannot be filled")
+
+
+# Those of libraries that are imported, as far as `present` has seen.
+active: list[Adapter] = []
+# For the built-in ones: a module, and how to make its adapter once that is imported.
+awaited: dict[str, Callable[[], Adapter]] = {}
+
+
+def register(adapter: Adapter) -> None:
+    """From now on, graphed functions and manual graphs work with this library. It replaces one for the same type."""
+    if not isinstance(adapter, Adapter):
+        raise InputError(f"register takes an instance of a subclass of Adapter, not {adapter!r}.")
+    if not isinstance(getattr(adapter, "array_type", None), type):
+        raise InputError("The adapter's array_type must be a class.")
+    for name in ("packages", "internals"):
+        modules = getattr(adapter, name, None)
+        if type(modules) is not tuple or not all(type(each) is str for each in modules):
+            raise InputError(f"The adapter's {name} must be a tuple of module names, not {modules!r}.")
+    for name in ("allocate", "view"):
+        if getattr(type(adapter), name) is getattr(Adapter, name):
+            raise InputError(f"The adapter must define {name}().")
+    active[:] = [adapter, *(each for each in present() if each.array_type is not adapter.array_type)]
+
+
+def present() -> list[Adapter]:
+    if not awaited.keys().isdisjoint(sys.modules.keys()):
+        for name in list(awaited):
+            module = sys.modules.get(name)
+            is_ready = module is not None and not getattr(module.__spec__, "_initializing", False)
+            if is_ready and (make := awaited.pop(name, None)):
+                # A stand-in for the library, as in a build of docs, has nothing to adapt.
+                with contextlib.suppress(ImportError, AttributeError):
+                    active.append(make())
+    return active
+
+
+def adapter_of(value: object) -> Adapter | None:
+    cls = type(value)
+    for adapter in active:
+        if issubclass(cls, adapter.array_type):
+            return adapter
+    return None

@@ -1,0 +1,90 @@
+"""Each library's current stream, and the one for launchers that have none."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+from graphreplay.driver import api, streams
+from graphreplay.graph import adapters
+from graphreplay.graph.framework import active_framework
+
+
+class _Thread(threading.local):
+    lent: int | None = None  # the stream of the innermost capture
+    requests = 0
+    has_context = False  # a new thread has none until the CUDA runtime happens to give it one
+
+
+this_thread = _Thread()
+
+
+class StreamHandle(int):
+    """An int that also has the CUDA stream protocol."""
+
+    __slots__ = ()
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
+def current_stream() -> int:
+    """The handle of the stream to launch on, for launchers such as Numba and cuda-bindings that have no current one.
+
+    During a capture it is the captured stream. Otherwise it is PyTorch's or CuPy's current one, or 0 for the default.
+    """
+    this_thread.requests += 1
+    lent = this_thread.lent
+    framework = active_framework()
+    found = [framework.current_stream(framework.current_device()), *library_streams()]
+    if lent is not None:
+        found = [each for each in found if _is_capturing(each)] or [lent]
+    return StreamHandle(next(filter(None, found), 0))
+
+
+def library_streams(among: Iterable[adapters.Adapter] | None = None) -> list[int]:
+    if among is None:
+        # Asking a library that has yet to use the GPU could start CUDA, or fail for the lack of it.
+        among = adapters.active if adapters.present() and api.has_context() else ()
+    return [stream for each in among if (stream := each.current_stream()) is not None]
+
+
+def _is_capturing(stream: int | None) -> bool:
+    return bool(stream) and stream not in streams.LEGACY_STREAMS and streams.capture_status(stream or 0) != "none"
+
+
+def is_capturing() -> bool:
+    """Whether work that this thread launches through an adapted library or `current_stream` joins a capture."""
+    for adapter in adapters.active:
+        if (stream := adapter.current_stream()) and _is_capturing(stream):
+            return True
+    return this_thread.lent is not None and _is_capturing(this_thread.lent)
+
+
+@contextlib.contextmanager
+def lending(stream: int, to: Iterable[adapters.Adapter]) -> Iterator[None]:
+    with contextlib.ExitStack() as exits:
+        exits.callback(setattr, this_thread, "lent", this_thread.lent)
+        this_thread.lent = stream
+        for adapter in to:
+            exits.enter_context(adapter.using_stream(stream))
+        yield
+
+
+@contextlib.contextmanager
+def in_step_with(others: Iterable[int], stream: int) -> Iterator[None]:
+    """The block's work on `stream` follows what the others have queued, and they wait for it."""
+    others = [each for each in set(others) if each != stream and not _is_capturing(each)]
+    for each in others:
+        streams.order_if_possible(each, stream)
+    try:
+        yield
+    finally:
+        for each in others:
+            streams.order_if_possible(stream, each)
+
+
+def wait() -> None:
+    """For the work queued on all current streams."""
+    framework = active_framework()
+    for stream in {framework.current_stream(framework.current_device()), *library_streams()}:
+        streams.synchronize(stream)

@@ -1,0 +1,109 @@
+"""The adapted libraries' streams and allocators, lent to the manual graphs beside those of the main framework."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from graphreplay.graph import adapters, arrays, current
+from graphreplay.graph.arena import Arena, Lease
+from graphreplay.graph.arrays import ArrayFacts, Layout
+from graphreplay.graph.framework import Framework, NoFramework, Recorder, active_framework
+from graphreplay.graph.pool import Pool
+
+
+class Libraries:
+    """A `Framework`. The current stream is the main framework's, if there is one, and the others keep in step."""
+
+    def __init__(self) -> None:
+        self._main: Framework = active_framework()
+        self._adapters = list(adapters.present())
+        main = self._main
+        self.current_device, self.is_capturing, self.meter = main.current_device, main.is_capturing, main.meter
+        self.allocating = main.allocating
+        self.current_stream = (
+            self._first_stream if self._adapters and type(main) is NoFramework else main.current_stream
+        )
+
+    def _first_stream(self, device: int) -> int:
+        return next(filter(None, current.library_streams(self._adapters)), 0)
+
+    def in_step(self, stream: int) -> contextlib.AbstractContextManager[object]:
+        others = current.library_streams(self._adapters)
+        return current.in_step_with(others, stream) if others else contextlib.nullcontext()
+
+    def on_current_stream(self, device: int, launch: Callable[[int], None]) -> Callable[[], None]:
+        current_stream = functools.partial(self.current_stream, device)
+
+        def launch_in_step() -> None:
+            stream, others = current_stream(), current.library_streams(self._adapters)
+            if others.count(stream) == len(others):
+                return launch(stream)
+            with current.in_step_with(others, stream):
+                return launch(stream)
+
+        return launch_in_step if self._adapters else lambda: launch(current_stream())
+
+    @contextlib.contextmanager
+    def using_stream(self, device: int, stream: int, original: Any = None) -> Iterator[None]:
+        with (
+            self.in_step(stream),
+            self._main.using_stream(device, stream, original),
+            current.lending(stream, self._adapters),
+        ):
+            yield
+
+    def recorder(self, device: int, pool: Pool) -> Recorder:
+        recorder = self._main.recorder(device, pool)
+        if not self._adapters:
+            return recorder
+        arena = pool._parts.get(("arena", device)) or pool._parts.setdefault(("arena", device), Arena(device))
+        return _LendingRecorder(recorder, self._adapters, Lease(arena))
+
+    def facts_of(self, array: Any) -> ArrayFacts | None:
+        if (facts := self._main.facts_of(array)) is not None:
+            return facts
+        layout = self._layout(array)
+        return layout and arrays.facts_from(layout)
+
+    def _layout(self, array: Any) -> Layout | None:
+        if (adapter := adapters.adapter_of(array)) is not None:
+            return adapter.layout(array)
+        has_interface = hasattr(array, "__cuda_array_interface__")
+        return arrays.layout_by_interface(array, self.current_device()) if has_interface else None
+
+    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
+        if not self._main.copy_arrays(targets, sources, device, stream):
+            for source in sources:
+                arrays.wait_for_producer(source, stream)
+            to, origins = ([layout for each in side if (layout := self._layout(each))] for side in (targets, sources))
+            arrays.copy_inputs(to, origins, stream)
+        return True
+
+
+class _LendingRecorder:
+    def __init__(self, recorder: Recorder, to: list[adapters.Adapter], lease: Lease) -> None:
+        self._recorder, self._adapters, self._lease = recorder, to, lease
+        self._lent = contextlib.ExitStack()
+        self.launch_detached, self.instantiate = recorder.launch_detached, recorder.instantiate
+
+    def begin(self, stream: int, mode: str) -> None:
+        lease = self._lease
+        with contextlib.ExitStack() as lent:
+            lent.callback(lease.end)
+            for each in self._adapters:
+                lent.enter_context(each.capturing(lease.allocator(each.current_stream, stream), lease.kept.append))
+            self._recorder.begin(stream, mode)
+            self._lent = lent.pop_all()
+
+    def end(self) -> int:
+        with self._lent:
+            return self._recorder.end()
+
+    def detach(self) -> int:
+        with self._lent:
+            return self._recorder.detach()
+
+    def close(self) -> None:
+        self._recorder.close()
+        self._lease.kept.clear()
