@@ -64,6 +64,8 @@ class HidetAdapter(Adapter):
     def objection(self, name):
         if name == "hidet.runtime.storage.Storage._convert":
             return "host_read", "it moves a hidet tensor between devices", "Move it outside the graphed function."
+        if name == "hidet.graph.tensor.Tensor.__dlpack__":
+            return "other_stream", "hidet shares a tensor, which uses the default stream", "Compile all its ops."
         return None
 
 
@@ -97,6 +99,7 @@ class Gate(hidet.nn.Module):
 
 def main():
     register(HidetAdapter())
+    hidet.option.execution_mode("compilation")  # Otherwise it hands some ops to PyTorch.
     generator = np.random.default_rng(0)
 
     def sample():

@@ -16,6 +16,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from snippet_setup import SETUPS
@@ -57,6 +58,8 @@ class Block:
 def is_installed(module):
     # Numba has a numba.cuda of its own, which is not the supported one.
     names = ["numba", "numba_cuda"] if module.startswith("numba") else [module]
+    if module.startswith("numba") and not hasattr(np, "row_stack"):
+        return False  # numba-cuda 0.30 cannot compile without it.
     try:
         return all(map(importlib.util.find_spec, names))
     except ModuleNotFoundError:

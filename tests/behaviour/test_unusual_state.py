@@ -186,3 +186,13 @@ def test_a_module_that_works_in_its_own_call(pair):
             return x.sin()
 
     pair(Direct()).replays()
+
+
+@pytest.mark.parametrize("name", ["triton_kernels", "cuda_helpers"])
+def test_a_module_whose_name_only_begins_like_a_frameworks(graphed, device, name):
+    variables = {"__name__": name}
+    exec(compile("GAIN = 1\ndef scale(x):\n    return x * GAIN", __file__, "exec"), variables)
+    fast, x = graphed(variables["scale"], strict=True), torch.ones(2, device=device)
+    assert [fast(x).sum().item() for _ in range(4)] == [2] * 4 and gr.report(fast).replays == 2
+    variables["GAIN"] = 3
+    assert fast(x).sum().item() == 6

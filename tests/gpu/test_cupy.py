@@ -1,7 +1,6 @@
 """CuPy. These run beside PyTorch, and again in a process that cannot import it."""
 
 import gc
-import itertools
 import sys
 import threading
 from types import SimpleNamespace
@@ -63,7 +62,7 @@ def bump(x, by=1):
         lambda x: {"real": cp.fft.irfft2(cp.fft.rfft2(x) * 2), "complex": cp.fft.fft(x)},
         lambda x: [cp.zeros(3), cp.empty((0, 2)), x.T * 2, (x + 1)[::-1, 1::2], cp.broadcast_to(x.sum(), (2, 2))],
         lambda x: (bump(y := x.copy()), y)[1],
-        cp.fuse(lambda x: x * x + 1),
+        cp.fuse(kernel_name="fused")(lambda x: x * x + 1),
         lambda x: cp.where(x > 0, x, 0).astype(cp.float16),
     ],
 )
@@ -97,7 +96,7 @@ def test_independent_kernels_overlap_and_carry_their_lines():
     else:
         assert graph.passes[0].startswith("rewired"), graph
         assert sum(not node.after for node in graph._picture) > 1
-    assert len(graph._picture) == graph.nodes and all(node.kernel.startswith("cupy_") for node in graph._picture)
+    assert len(graph._picture) == graph.nodes and graph._picture[-1].kernel.startswith("cupy_multiply")
     if hasattr(sys, "monitoring"):
         lines = [node.source.line for node in graph._picture]
         assert set(lines[:-1]) == {laplacian.__code__.co_firstlineno + 1} and lines[-1] != lines[0]
@@ -141,7 +140,7 @@ def test_writes_to_an_argument_reach_the_caller(write):
 def test_views_as_arguments(view):
     def step(part):
         part += 1
-        return part * 2
+        return part * 2, cp.ones(1)
 
     twins, wholes = Twins.of(step, lambda generator: (wholes.append(field(generator)) or view(wholes[-1]),)), []
     twins.replays()
@@ -381,8 +380,8 @@ def test_work_on_another_stream_acts_once(kind, count, monitored, monkeypatch):
 
 
 def test_an_array_that_no_guard_can_see():
-    hidden = itertools.repeat(ramp()).__next__
-    Twins.of(lambda x: x + hidden(), one).falls_back("unreachable_tensor", blamed=False)
+    hidden = cp.poly1d(ramp()[1])
+    Twins.of(lambda x: x + hidden._coeffs, one).falls_back("unreachable_tensor", blamed=False)
 
 
 def test_a_counter_falls_back():
@@ -494,9 +493,12 @@ def test_check_precapture_dynamic_and_buckets():
 
 
 def test_check_can_fail():
-    numbers = itertools.count()
-    with pytest.raises(AssertionError, match="elements differ"):
-        gr.check(gr.graphed(lambda x, draw=numbers.__next__: x + draw(), key=lambda x: 0), [(ramp(),)])
+    unguarded = np.zeros(1 << 16, np.float32)
+    fast = gr.graphed(lambda x: x + unguarded[0], key=lambda x: 0)
+    assert gr.check(fast, [(ramp(),)]).replays
+    unguarded[0] = 1
+    with pytest.raises(AssertionError, match="32 of 32 elements differ"):
+        gr.check(fast, [(ramp(),)])
 
 
 def test_inside_another_graphed_function_or_capture():

@@ -263,5 +263,4 @@ def test_the_profiler_shows_the_kernels_under_the_functions_name():
         torch.cuda.synchronize()
     events = profile.events()
     assert any(event.name == "wave" for event in events) and gr.report(wave).replays == 3
-    print([(e.name[:30], e.device_type.name, e.cpu_parent and e.cpu_parent.name, e.device_time_total) for e in events])
     assert any(event.name == "wave" and event.device_type.name == "CUDA" for event in events)

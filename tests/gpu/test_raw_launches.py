@@ -110,7 +110,7 @@ def test_raw_buffers_with_no_array_library_and_a_changed_configuration(core, ker
 
     @gr.graphed(strict=True)
     def step():
-        core.launch(gr.current_stream(), config, kernel, total, x)
+        core.launch(core.Stream.from_handle(gr.current_stream()), config, kernel, total, x)
 
     driver.cuMemsetD8(total, 0, 128)
     for number in range(12):

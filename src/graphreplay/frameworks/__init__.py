@@ -78,13 +78,13 @@ def is_whole_number(value: Any) -> bool:
     return hasattr(type(value), "__index__")
 
 
-def as_arrays(numbers: dict[str, Any], others: Sequence[Any], backend: str) -> dict[str, Any]:
+def as_arrays(numbers: dict[str, Any], others: Sequence[Any], function: Any, backend: str) -> dict[str, Any]:
     """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
     has_torch = sys.modules.get("torch") is not None
     if adapters.present():
         from graphreplay.frameworks.adapted import numbers as adapted
 
-        if (made := adapted.as_arrays(numbers, others, is_array, has_torch)) is not None:
+        if (made := adapted.as_arrays(numbers, others, function, has_torch)) is not None:
             return made
     if not has_torch:
         return numbers

@@ -12,7 +12,6 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from graphreplay.graph.adapters import Adapter, Memory, Objection
 from graphreplay.graph.arrays import Layout
 from graphreplay.graph.handles import stream_handle
-from graphreplay.reasons import refuse
 
 _ON_DEVICE = "Keep the data in a device array, and copy it outside the graphed function."
 _NO_WAIT = "Wait after the call. Give kernels other libraries' arrays as they are, not through as_cuda_array()."
@@ -52,9 +51,10 @@ class NumbaAdapter(Adapter):
     def objection(self, name: str) -> Objection | None:
         return _OBJECTIONS.get(name.rpartition(".")[2]) if ".cudadrv.driver." in name else None
 
+    def _objection_at(self, frame: FrameType) -> Objection | None:
+        if frame.f_code.co_qualname == _LAUNCH and any(isinstance(each, np.ndarray) for each in frame.f_locals["args"]):
+            return "host_array", "it gives a Numba kernel a host array", _ON_DEVICE
+        return super()._objection_at(frame)
+
     def _stream_of_launch(self, frame: FrameType) -> int | None:
-        if frame.f_code.co_qualname != _LAUNCH:
-            return None
-        if any(isinstance(each, np.ndarray) for each in frame.f_locals["args"]):
-            raise refuse("host_array", "it gives a Numba kernel a host array", _ON_DEVICE)
-        return stream_handle(frame.f_locals["stream"])
+        return stream_handle(frame.f_locals["stream"]) if frame.f_code.co_qualname == _LAUNCH else None

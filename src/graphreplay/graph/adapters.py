@@ -60,6 +60,9 @@ class Adapter:
         """Why a replay cannot stand for a call of the function, or a use of the class, with this full name."""
         return None
 
+    def _objection_at(self, frame: FrameType) -> Objection | None:
+        return self.objection(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
+
     def _understands(self, value: object) -> bool:
         """Whether holding this object of the internals is all the guard that it needs."""
         return False

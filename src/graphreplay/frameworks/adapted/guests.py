@@ -5,7 +5,6 @@ from types import FrameType
 from typing import Any
 
 from graphreplay.frameworks.adapted import raw
-from graphreplay.frameworks.adapted.arrays import objection_to
 from graphreplay.graph import adapters, current
 from graphreplay.graph.adapters import Adapter
 from graphreplay.reasons import Reason, reason_here, within
@@ -67,7 +66,9 @@ class Guests:
         self.arrays, self.other_arrays, self._names = [], [], frozenset()
 
     def objection(self, frame: FrameType) -> Reason | None:
-        found = objection_to(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}") if self.adapters else None
+        module = str(frame.f_globals.get("__name__"))
+        concerned = (each for each in self.adapters if within(module, each.internals))
+        found = next(filter(None, (each._objection_at(frame) for each in concerned)), None)
         return found and reason_here(*found)
 
     @property

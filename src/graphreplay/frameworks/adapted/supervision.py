@@ -33,12 +33,13 @@ def explanation(error: BaseException) -> tuple[str, str] | None:
         return "out_of_memory", "capturing it ran out of memory"
     if not ("captur" in text and ("cuda" in text or "stream" in text)):
         return None
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     called = next((each.co_name for each in codes if origin_of_file(each.co_filename) is Origin.LIBRARY), "")
     name = called.rpartition(".")[2].strip("_")
     if "d2h transfers" in text:
         return "host_read", f"it reads a device value on the host in {name}(), which a replay would freeze"
-    if "h2d transfers" in text:
+    # CuPy may fail sooner, as it pins memory for the copy.
+    if "h2d transfers" in text or any(each.co_name.endswith("core._array_default") for each in codes):
         return "host_array", f"it copies host values to the device in {name}()"
     if "api during stream capture" in text:
         return "foreign_code", f"CuPy cannot capture {name}(): {{}}"

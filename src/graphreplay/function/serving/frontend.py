@@ -34,7 +34,7 @@ class Frontend:
         for name, value in given.items():
             if not (name in values or value is None or frameworks.is_array(value) or frameworks.is_adapted(value)):
                 raise InputError(f"dynamic names {name}, which must be a number, not a {type(value).__name__}.")
-        arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), engine.backend_name)
+        arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), engine.function, engine.backend_name)
         return self._numbers.replaced(args, kwargs, arrays)
 
     def padding_for(self, arguments: Arguments) -> Padding:

@@ -37,6 +37,7 @@ _LOG_LEVEL = logging.Logger.isEnabledFor.__code__
 _Environment: Any = type(os.environ)
 _ENVIRONMENT = _Environment.__getitem__.__code__
 _ENVIRONMENT_AS_A_WHOLE = [getattr(_Environment, name).__code__ for name in ("__iter__", "__setitem__", "__delitem__")]
+_ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
 _WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
 
 
@@ -177,6 +178,8 @@ class Observer(Bystander):
             self._enter(frame, _MUTED)
         elif within(module, self._arrays.internals):
             self._tracer.before_internal(frame)
+        elif origin is Origin.LIBRARY and code.co_name in _ARRAY_INTERFACES:
+            pass  # The library that asks is known, unlike whoever else might.
         elif self._walk.expects(code) or (
             origin is Origin.USER and (code.co_filename != GENERATED or module == "__main__")
         ):
