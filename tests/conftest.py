@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import graphreplay as gr
+from graphreplay.driver import nodes
 from graphreplay.function import probation
 
 BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    elif fault := nodes.edge_data_fault():
+        for item in items:
+            if item.get_closest_marker("rewires"):
+                item.add_marker(pytest.mark.skip(reason=fault))
 
 
 @pytest.fixture(autouse=True)

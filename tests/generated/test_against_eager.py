@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 import graphreplay as gr
+from graphreplay.driver import nodes
 
 from .comparison import compare
 from .programs import Program
@@ -64,7 +65,8 @@ def test_the_passes_change_no_bit(device, graphed):
     play()
     print(dict(applied))
     assert not applied["launched as captured"], applied
-    assert applied["rewired"] and (device == "cpu" or applied["rebound"]), applied
+    assert applied["rewired"] or (device == "cuda" and nodes.edge_data_fault()), applied
+    assert applied["rebound"] or device == "cpu", applied
 
 
 def _caching(function):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import graphreplay as gr
+from graphreplay.driver import nodes
 from graphreplay.frameworks.torch.cuda import bench, rebinding, rewiring
 from graphreplay.function import probation
 from graphreplay.function.wrapper import engine_of
@@ -39,6 +40,7 @@ def branches(x):
     return sum((x * n).sin().cos().exp() for n in range(1, 5))
 
 
+@pytest.mark.rewires
 @pytest.mark.parametrize("candidate", rewiring.CANDIDATES)
 def test_independent_ops_are_rewired_and_buffers_rebound(monkeypatch, candidate):
     monkeypatch.setattr(rewiring, "CANDIDATES", [candidate])
@@ -47,10 +49,19 @@ def test_independent_ops_are_rewired_and_buffers_rebound(monkeypatch, candidate)
     assert notes["rebound"] == "1 of 1 inputs, 1 of 1 results"
 
 
+def test_bindings_that_cannot_edit_edges_leave_the_chain_and_say_so(monkeypatch):
+    fault = nodes.edge_data_fault() or "an injected fault"
+    monkeypatch.setattr(nodes, "edge_data_fault", lambda: fault)
+    notes = compare(branches)
+    assert (notes["not rewired"], notes["rebound"]) == (fault, "1 of 1 inputs, 1 of 1 results")
+
+
+@pytest.mark.rewires
 def test_a_chain_stays_one():
     assert compare(lambda x: x.sin().cos())["not rewired"] == "no two of its ops are independent"
 
 
+@pytest.mark.rewires
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_matrix_products_get_a_workspace_each(dtype):
     weights = [sample(64, 4096, dtype=dtype) for _ in range(4)]
@@ -59,10 +70,12 @@ def test_matrix_products_get_a_workspace_each(dtype):
     assert "4 of 4 results" in notes["rebound"]
 
 
+@pytest.mark.rewires
 def test_random_ops_follow_the_seed_when_rewired():
     assert "rewired" in compare(lambda x: branches(x + torch.rand_like(x)) + nn.functional.dropout(x))
 
 
+@pytest.mark.rewires
 def test_trials_leave_no_effect_and_undeclared_writes_keep_their_order():
     norms = [nn.BatchNorm1d(64).cuda().requires_grad_(False) for _ in range(2)]
     steps = [lambda x, norm=norm: branches(norm(x)) + norm.running_mean + norm(x * 2) for norm in norms]
@@ -134,6 +147,7 @@ def test_a_borrowed_argument_survives_a_change_of_state():
     assert gr.report(fast).captures == 2
 
 
+@pytest.mark.rewires
 def test_ops_that_are_not_understood_keep_their_place():
     def spectral(x):
         return branches(x) + torch.fft.fft(x).real + branches(x + 1)

@@ -15,6 +15,7 @@ from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.rewires
 def test_a_step_is_rewired_and_changes_no_bit():
     def loop(wrap):
         layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 4)
