@@ -103,6 +103,21 @@ def test_check_and_precapture_undo_writes_that_are_no_ops(write):
     assert report.replays and total.tolist() == [report.replays + report.eager_calls] * 32
 
 
+def test_a_dry_run_undoes_writes_from_before_and_after_cupy_came_in():
+    total = torch.zeros(32, device="cuda")
+
+    def increment():
+        cp.asarray(total).__iadd__(1)
+
+    def step(x):
+        total.add_(x)
+        increment()
+        return total.add_(x) * 2
+
+    assert gr.precapture(gr.graphed(step, strict=True), [(torch.ones_like(total),)]).captures == 1
+    assert not total.any()
+
+
 def test_a_borrowed_result_can_come_back_to_a_triton_kernel():
     fast, x = gr.graphed(lambda x: add(x.clone(), x), outputs="borrowed", strict=True), torch.ones(32, device="cuda")
     for _ in range(7):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -16,7 +16,7 @@ _HANDLES = (cuda.Device, cuda.MemoryPointer, cuda.BaseMemory, cupy.RawModule)
 _FFT = "cupy.cuda.cufft"  # importing it loads cuFFT
 # Their kernels take the operands, the result and an indexer, in that order.
 _UFUNCS = {"cupy_copy", *(each.name for each in vars(cupy).values() if isinstance(each, cupy.ufunc) and each.nout == 1)}
-_OWN_KERNELS = ("cupy_", "_ZN3cub")
+_CUB = "_ZN3cub"
 _DRAW_OUTSIDE = "Draw the numbers outside the graphed function, and pass them in."
 
 
@@ -79,11 +79,14 @@ class CupyAdapter(Adapter):
     def _understands(self, value: object) -> bool:
         return isinstance(value, _HANDLES) or type(value).__module__ == _FFT
 
-    def _written_parameters(self, kernel: str, count: int) -> Collection[int] | None:
-        name, has_types, _ = kernel.partition("__")
+    def _footprint(self, kernel: str, parameters: Sequence[Sequence[int]]) -> tuple[list[int], list[int]] | None:
+        if kernel.startswith(_CUB):
+            return [], [word for words in parameters for word in words]
+        # An array starts with its address.
+        (name, has_types, _), firsts = kernel.partition("__"), [words[0] for words in parameters if words]
         if has_types and name in _UFUNCS:
-            return (count - 2,)
-        return range(count) if kernel.startswith(_OWN_KERNELS) else None
+            return firsts[:-2], firsts[-2:-1]
+        return ([], firsts) if kernel.startswith("cupy_") else None
 
     def _full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Any:
         return cupy.full(shape, value, dtype)

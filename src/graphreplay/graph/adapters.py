@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -71,8 +71,8 @@ class Adapter:
         """If this frame is about to launch a kernel on a stream that its caller named."""
         return None
 
-    def _written_parameters(self, kernel: str, count: int) -> Collection[int] | None:
-        """For one of the library's own kernels, which touches no memory but what its parameters point into."""
+    def _footprint(self, kernel: str, parameters: Sequence[Sequence[int]]) -> tuple[list[int], list[int]] | None:
+        """For one of its own kernels: the words that may point into memory that it reads, and that it writes."""
         return None
 
     def _full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Any:

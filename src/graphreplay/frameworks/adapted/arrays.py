@@ -1,6 +1,8 @@
 """Adapted libraries' arrays, as the decorator needs to know them."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -71,11 +73,14 @@ class AdaptedArrays:
     def refresh(self) -> None:
         present = adapters.present()
         self.array_types = tuple(each.array_type for each in present)
+        classes: list[type] = list(map(type, present))
         self.launchers = (*raw.PACKAGES, *(name for each in present for name in each.internals))
         self.machinery = self.internals = self.launchers
+        self._adapters_code = frozenset[int]().union(*map(_code_of, classes))
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
-        return False
+        """An adapter's methods may be the user's code, but are no part of a call."""
+        return id(code) in self._adapters_code
 
     def source_of(self, code: CodeType) -> None:
         return None
@@ -187,6 +192,12 @@ class AdaptedArrays:
         is_numeric = second.dtype.kind != "V" and (rtol or atol or usual)
         close = np.isclose(first, second, rtol, atol, equal_nan=True) if is_numeric else first == second
         return None if close.all() else f"{close.size - close.sum():,} of {close.size:,} elements differ."
+
+
+@functools.cache
+def _code_of(cls: type) -> frozenset[int]:
+    methods = (inspect.unwrap(each) for _, each in inspect.getmembers(cls, inspect.isfunction))
+    return frozenset(id(each.__code__) for each in methods)
 
 
 def _usual_tolerance(dtype: Any) -> float:

@@ -21,21 +21,23 @@ def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region
     """One for each node. An address stands for its whole block, or outside those for its whole allocation."""
     units = []
     for index, node in enumerate(handles):
-        kind, parameters = nodes.kind_of(node), parameters_of(node)
-        unit = Unit(nodes.name_of(node), range(index, index + 1))
-        groups: list[Sequence[int]] = [[word] for word in parameters.words] if parameters else []
-        written = {"memcpy": [1], "memset": [0]}.get(kind) if parameters else None
-        if isinstance(parameters, Kernel):
-            ends = itertools.accumulate(parameters.lengths)
-            groups = [parameters.words[end - size : end] for end, size in zip(ends, parameters.lengths, strict=True)]
-            answers = (each._written_parameters(unit.name, len(groups)) for each in adapters)
-            written = next((list(each) for each in answers if each is not None), None)
-        for position, words in enumerate(groups):
-            spans = [span for word in words if (span := _around(word, blocks))]
-            (unit.writes if written is None or position in written else unit.reads).extend(spans)
-        unit.understood = written is not None and bool(unit.writes)
-        units.append(unit)
+        kind, name, parameters = nodes.kind_of(node), nodes.name_of(node), _parameters(node)
+        if kind == "kernel":
+            found = next(filter(None, (each._footprint(name, parameters) for each in adapters)), ([], []))
+        else:
+            # A copy or a fill has its destination last.
+            found = [each[0] for each in parameters[:-1]], [each[0] for each in parameters[-1:]]
+        reads, writes = ([span for word in words if (span := _around(word, blocks))] for words in found)
+        units.append(Unit(name, range(index, index + 1), reads, writes, understood=bool(writes)))
     return units
+
+
+def _parameters(node: Any) -> list[Sequence[int]]:
+    found = parameters_of(node)
+    if not isinstance(found, Kernel):
+        return [[word] for word in found.words] if found else []
+    ends = itertools.accumulate(found.lengths)
+    return [found.words[end - size : end] for end, size in zip(ends, found.lengths, strict=True)]
 
 
 def _around(word: int, blocks: Region) -> Span | None:
@@ -55,7 +57,8 @@ def check(handles: Iterable[Any], known: Region, types: tuple[type, ...], layout
             raise refuse("foreign_code", f"its graph has a {kind} node, which cannot be replayed safely")
         if kind == "memcpy" and nodes.copies_with_host(node):
             raise refuse("host_array", "it copies between the host and the device")
-        words = parameters.words if (parameters := parameters_of(node)) else ()
+        # Further into a struct, a field that was never set can hold some earlier array's address.
+        words = [each[0] for each in _parameters(node) if each]
         strangers.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
     # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
     addresses = Region((word, word + 1) for word in strangers if memory.allocation_around(word))

@@ -27,6 +27,7 @@ class Trial(Tracer):
         super().__init__(device_type)
         self._backups, self._stop = Backups(), stop
         self._undoing = Undoing(self.guests, stop, adapter_for)
+        self._before_guests: Backups | None = None
         self._first_node = private.next_node_number()
         self._reads = 0
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
@@ -39,7 +40,9 @@ class Trial(Tracer):
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         super().note_reach(modules, arrays, names)
-        if self.device_type == "cuda":
+        if self.device_type == "cuda" and self.guests:
+            if self._before_guests is None:
+                self._before_guests, self._backups = self._backups, Backups()
             self._undoing.catch_up()
 
     def before_triton(self, tensors: list[torch.Tensor]) -> None:
@@ -114,7 +117,11 @@ class Trial(Tracer):
     def undo(self) -> None:
         self._backups.restore()
         self._backups.drop_copies()
+        # The earliest copy of any memory has its original values, and so goes back last.
         self._undoing.undo()
+        if self._before_guests is not None:
+            self._before_guests.restore()
+            self._before_guests.drop_copies()
         # Those that are state have got their old gradients back by now, but arguments have not.
         for leaf in self._without_gradients:
             if leaf.grad is not None and is_dense(leaf.grad) and private.storage_id(leaf.grad) in self.fresh:

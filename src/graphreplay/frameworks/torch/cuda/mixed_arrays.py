@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -40,6 +41,9 @@ class MixedArrays(TorchArrays):
         adapted.refresh()
         self.array_types, self.launchers = _TORCH.array_types + adapted.array_types, adapted.launchers
         self.machinery, self.internals = _TORCH.machinery + adapted.machinery, _TORCH.internals + adapted.internals
+
+    def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
+        return self._adapted.is_compiler(code, module) or _TORCH.is_compiler(code, module)
 
     def is_adapted(self, array: Any) -> bool:
         return not isinstance(array, torch.Tensor)
