@@ -1,5 +1,6 @@
 """CUDA graph capture and replay: one decorator, with manual graphs beneath it."""
 
+from graphreplay import adapters
 from graphreplay.errors import CaptureError, FallbackWarning, GraphError, InputError, UnsupportedError
 from graphreplay.function.capturable import capturable
 from graphreplay.function.check import check
@@ -29,6 +30,7 @@ __all__ = [
     "StaticGraph",
     "UnsupportedError",
     "UpdatingGraph",
+    "adapters",
     "capturable",
     "capture",
     "check",

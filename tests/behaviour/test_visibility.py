@@ -10,9 +10,10 @@ import torch
 from helpers import counts, network, randn
 
 import graphreplay as gr
+from graphreplay.function import policy
 
 PROGRAM = """
-import torch, graphreplay as gr
+import gc, multiprocessing, torch, graphreplay as gr
 
 def run(function):
     fast = gr.graphed(function, backend="rehearsal")
@@ -26,11 +27,17 @@ def kept(x):
 def dropped(x):
     return x * 2
 
-def never_called(x):
+def left_to_a_worker(x):
     return x
 
-first, idle = run(kept), gr.graphed(never_called)
-run(dropped)
+first, idle = run(kept), gr.graphed(left_to_a_worker, backend="rehearsal")
+run(dropped), run(dropped), gc.collect()
+
+def in_a_worker():
+    idle(torch.ones(1))
+
+worker = multiprocessing.get_context("fork").Process(target=in_a_worker)
+worker.start(), worker.join()
 """
 
 
@@ -39,7 +46,11 @@ def test_reports_are_printed_at_exit_if_asked_for(value):
     environment = {**os.environ, "GRAPHREPLAY_REPORT": value, "PYTHONPATH": str(Path(gr.__file__).parents[1])}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=True)
     headings = [line.partition(";")[0] for line in done.stderr.splitlines() if " on rehearsal" in line]
-    expected = [f"{name}() on rehearsal: 1 captured, 3 replayed, 2 run plainly" for name in ("kept", "dropped")]
+    expected = [
+        "left_to_a_worker() on rehearsal: 0 captured, 0 replayed, 1 run plainly",
+        "kept() on rehearsal: 1 captured, 3 replayed, 2 run plainly",
+        "dropped() on rehearsal: 2 captured, 6 replayed, 4 run plainly",
+    ]
     assert headings == expected * (value == "1") and not done.stdout
 
 
@@ -65,3 +76,11 @@ def test_a_capture_under_the_profiler(graphed, device):
         for x in [randn(device) for _ in range(5)]:
             torch.testing.assert_close(outer(x), x.sin() + 1)
     assert counts(outer) == (1, 3, 2)
+
+
+def test_a_profiler_that_keeps_a_capture_from_happening_is_warned_of(graphed, device, monkeypatch):
+    monkeypatch.setattr(policy, "can_observe", lambda: False)
+    fast = graphed(lambda x: x + 1, strict=True)
+    with pytest.warns(gr.FallbackWarning, match="profiler") as caught:
+        results = [fast(torch.ones(1, device=device)).item() for _ in range(5)]
+    assert (results, len(caught), counts(fast)) == ([2] * 5, 1, (0, 0, 5))

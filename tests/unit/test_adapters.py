@@ -34,6 +34,10 @@ def changed(**attributes):
     [
         (Complete, "instance"),
         (changed(array_type=None), "array_type"),
+        (changed(array_type=object), "array_type"),
+        (changed(array_type=np.matrix), "array_type"),
+        (changed(packages=()), "packages"),
+        (changed(allocate=None), "allocate"),
         (changed(packages="library"), "packages"),
         (changed(internals=["library"]), "internals"),
         (changed(view=Adapter.view), "view"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graphreplay.errors import CaptureError, FallbackWarning
+from graphreplay.function.page.words import code_at
 from graphreplay.reasons import Origin, Reason, origin_of_file
 
 log = logging.getLogger("graphreplay")
@@ -39,6 +40,7 @@ class Journal:
             known = self._worded(reason)
             if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
                 log.info("%s", known)
+                code_at(reason.file, reason.line)  # Reads the file now, as it may be edited before the report.
         return known
 
     def reasons_with(self, passing: Iterable[Reason]) -> list[Reason]:
@@ -59,15 +61,18 @@ class Journal:
     def announce(self, reason: Reason) -> None:
         """Warn once, or under `strict` raise every time."""
         reason = reason if self._home is None else _at_home(reason, self._home)
-        key = reason.kind, reason.file, reason.line
-        if key in self._announced:
-            return
-        noted = self.note(reason)
         if self._strict:
+            self.note(reason)
             message = f"{self.name}() cannot be graphed because {reason.message}"
             raise CaptureError(str(dataclasses.replace(reason, message=message)))
-        self._announced.add(key)
-        warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
+        self.warn(reason)
+
+    def warn(self, reason: Reason) -> None:
+        """Once, even under `strict`."""
+        key = reason.kind, reason.file, reason.line
+        if key not in self._announced:
+            self._announced.add(key)
+            warnings.warn_explicit(str(self.note(reason)), FallbackWarning, reason.file, reason.line)
 
 
 def _at_home(reason: Reason, home: Reason) -> Reason:

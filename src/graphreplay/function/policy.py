@@ -87,7 +87,7 @@ class Policy:
         if sighting is not None and sighting.refusal is not None:
             return sighting.refusal
         if not can_observe():
-            self._journal.note(reason_here("profiler", "a profiler that cannot be paused is tracing Python calls"))
+            self._journal.warn(reason_here("profiler", "a profiler that cannot be paused is tracing Python calls"))
             return None
         self._budget.spend()
         self._novelty.studied = key

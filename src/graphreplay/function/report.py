@@ -55,7 +55,7 @@ class Report:
         page = page_of(self)
         if path is not None:
             try:
-                Path(os.fsdecode(path)).write_bytes(page.encode())
+                Path(os.path.expanduser(os.fsdecode(path))).write_bytes(page.encode())
             except (OSError, ValueError) as error:
                 raise InputError(
                     f"to_html() cannot write {os.fspath(path)!r}: {getattr(error, 'strerror', error)}. "

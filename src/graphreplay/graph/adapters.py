@@ -79,6 +79,7 @@ class Adapter:
         raise NotImplementedError(f"{self.array_type.__name__} arrays cannot be filled")
 
 
+_TAKEN = ("builtins", "numpy", "torch")  # modules whose classes mean something else to the decorator
 # Those of libraries that are imported, as far as `present` has seen.
 active: list[Adapter] = []
 # For the built-in ones: a module, and how to make its adapter once that is imported.
@@ -89,14 +90,17 @@ def register(adapter: Adapter) -> None:
     """From now on, graphed functions and manual graphs work with this library. It replaces one for the same type."""
     if not isinstance(adapter, Adapter):
         raise InputError(f"register takes an instance of a subclass of Adapter, not {adapter!r}.")
-    if not isinstance(getattr(adapter, "array_type", None), type):
-        raise InputError("The adapter's array_type must be a class.")
+    cls = getattr(adapter, "array_type", None)
+    if not isinstance(cls, type) or any(
+        each.__module__.partition(".")[0] in _TAKEN for each in (cls, *cls.__mro__[:-1])
+    ):
+        raise InputError(f"The adapter's array_type must be a class of the library's own, not {cls!r}.")
     for name in ("packages", "internals"):
         modules = getattr(adapter, name, None)
-        if type(modules) is not tuple or not all(type(each) is str for each in modules):
+        if type(modules) is not tuple or not modules or not all(each and type(each) is str for each in modules):
             raise InputError(f"The adapter's {name} must be a tuple of module names, not {modules!r}.")
     for name in ("allocate", "view"):
-        if getattr(type(adapter), name) is getattr(Adapter, name):
+        if getattr(type(adapter), name) is getattr(Adapter, name) or not callable(getattr(adapter, name)):
             raise InputError(f"The adapter must define {name}().")
     active[:] = [adapter, *(each for each in present() if each.array_type is not adapter.array_type)]
 

@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     @classmethod
     def dense(cls, address: int, shape: Sequence[int], dtype: Any, device: int) -> "Layout":
         """In row-major order."""
+        dtype = np.dtype(dtype)
         strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(address, tuple(shape), strides, dtype, device)
 
