@@ -88,7 +88,10 @@ class Tracer(Protocol):
         """The body can reach code that launches kernels by itself."""
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
-        """The body has come to reach these modules and arrays. `names` are all that its code has used so far."""
+        """The body has come to reach these modules and arrays. `names` are all that its code has used so far.
+
+        A module that is only named, and perhaps never used, is given as "name.*".
+        """
 
     def before_internal(self, frame: FrameType) -> None:
         """A function is about to run in a library's internals, which the observer otherwise leaves alone."""
@@ -265,6 +268,7 @@ class Arrays(Protocol):
     # The part of the machinery whose objects launch kernels with no op, and that whose code, and all it calls, does.
     launchers: tuple[str, ...]
     internals: tuple[str, ...]
+    calls_back: tuple[str, ...]  # internals that call functions which the walk cannot reach in them
 
     def refresh(self) -> None:
         """Take in the libraries that have been imported or registered since."""

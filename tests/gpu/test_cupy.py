@@ -308,7 +308,7 @@ def waits(x):
         (reads, "host_read", ["float"]),
         (masks, "host_read", ["getitem"]),
         (uploads, "host_array", ["asarray"]),
-        (waits, "capture_failed", []),
+        (waits, "host_read", ["synchronize"]),
     ],
 )
 def test_what_cupy_cannot_capture_is_named_and_acts_once(function, kind, words):

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
+from graphreplay.frameworks.adapted.numbers import Placer
 from graphreplay.graph import adapters, current, framework
 
 
@@ -78,14 +79,11 @@ def is_whole_number(value: Any) -> bool:
     return hasattr(type(value), "__index__")
 
 
-def as_arrays(numbers: dict[str, Any], others: Sequence[Any], function: Any, backend: str) -> dict[str, Any]:
+def as_arrays(numbers: dict[str, Any], others: Sequence[Any], placer: Placer, backend: str) -> dict[str, Any]:
     """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
     has_torch = sys.modules.get("torch") is not None
-    if adapters.present():
-        from graphreplay.frameworks.adapted import numbers as adapted
-
-        if (made := adapted.as_arrays(numbers, others, function, has_torch)) is not None:
-            return made
+    if adapters.present() and (made := placer(numbers, others, has_torch)) is not None:
+        return made
     if not has_torch:
         return numbers
     from graphreplay.frameworks.torch import resizing

@@ -3,12 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import cupy
 from cupy import cuda
 
-from graphreplay.graph.adapters import Adapter, Memory, Objection
+from graphreplay.graph.adapters import DEFINES_KERNEL, Adapter, Memory, Objection
+from graphreplay.graph.arena import Block
 from graphreplay.graph.arrays import Layout, span_of
 from graphreplay.graph.current import StreamHandle
 
@@ -23,6 +25,7 @@ _DRAW_OUTSIDE = "Draw the numbers outside the graphed function, and pass them in
 class CupyAdapter(Adapter):
     array_type = cupy.ndarray
     packages = ("cupy", "cupy_backends")
+    _caches = ("cupy._util",)
 
     def allocate(self, size: int) -> tuple[int, object]:
         pointer = cuda.alloc(size)
@@ -32,7 +35,8 @@ class CupyAdapter(Adapter):
         address, shape, strides, dtype, device = layout
         pointer = owner.data if isinstance(owner, cupy.ndarray) else owner
         if type(pointer) is not cuda.MemoryPointer or not pointer.ptr:
-            start, end = span_of(layout)
+            # CuPy takes arrays to overlap only if their memories start at the same address.
+            start, end = (owner.address, owner.address + owner.size) if type(owner) is Block else span_of(layout)
             pointer = cuda.MemoryPointer(cuda.UnownedMemory(start, end - start, owner, device), 0)
         if address != pointer.ptr:
             pointer = cuda.MemoryPointer(pointer.mem, address - pointer.mem.ptr)
@@ -46,12 +50,16 @@ class CupyAdapter(Adapter):
         stream: int = cuda.get_current_stream().ptr
         return stream
 
-    def using_stream(self, stream: int) -> Any:
-        if stream in (0, 1, 2):
-            return cuda.Stream.ptds if stream == 2 else cuda.Stream.null
-        if hasattr(cuda.Stream, "from_external"):
-            return cuda.Stream.from_external(StreamHandle(stream))
-        return cuda.ExternalStream(stream)
+    @contextlib.contextmanager
+    def using_stream(self, stream: int) -> Iterator[None]:
+        before = cuda.get_current_stream()
+        try:
+            with _stream_object(stream):
+                yield
+        finally:
+            # The block's end goes back to the stream of the block around it, and so forgets one from `use`.
+            if cuda.get_current_stream() is not before:
+                before.use()
 
     @contextlib.contextmanager
     def capturing(self, allocate: Callable[[int], Memory], keep: Callable[[object], None]) -> Iterator[None]:
@@ -74,7 +82,18 @@ class CupyAdapter(Adapter):
         if name.startswith("cupy.random."):
             call = f"cupy.random.{name.rpartition('.')[2]}"
             return "host_random", f"it uses {call}, whose seed or state is kept on the host", _DRAW_OUTSIDE
+        return DEFINES_KERNEL if name.endswith(".vectorize.__init__") else None
+
+    def _launches(self, function: object) -> bool | None:
+        cls = type(function)
+        if isinstance(function, BuiltinFunctionType) and str(function.__module__).startswith("cupy_backends.cuda.api"):
+            return function.__name__.endswith("Async") or function.__name__.startswith("launch") or None
+        if cls.__name__.endswith(("Kernel", "Function")) and str(cls.__module__).startswith(("cupy.", "cupyx.")):
+            return cls in (cupy.RawKernel, cuda.Function)
         return None
+
+    def _trim(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
 
     def _understands(self, value: object) -> bool:
         return isinstance(value, _HANDLES) or type(value).__module__ == _FFT
@@ -90,3 +109,11 @@ class CupyAdapter(Adapter):
 
     def _full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Any:
         return cupy.full(shape, value, dtype)
+
+
+def _stream_object(stream: int) -> Any:
+    if stream in (0, 1, 2):
+        return cuda.Stream.ptds if stream == 2 else cuda.Stream.null
+    if hasattr(cuda.Stream, "from_external"):
+        return cuda.Stream.from_external(StreamHandle(stream))
+    return cuda.ExternalStream(stream)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 from graphreplay.driver import devices
@@ -11,6 +11,7 @@ from graphreplay.errors import InputError
 from graphreplay.graph.arrays import Layout, layout_by_interface
 
 Objection = tuple[str, str, str]  # a reason's kind, message and fix
+DEFINES_KERNEL = "foreign_code", "it defines a kernel on each call", "Define it once, outside the graphed function."
 
 
 class Memory(Protocol):
@@ -24,6 +25,7 @@ class Adapter:
 
     array_type: type
     packages: tuple[str, ...]  # a function that reaches one of these modules uses the library
+    _caches: tuple[str, ...] = ()  # modules whose functions can keep an array where nothing could drop it again
 
     def allocate(self, size: int) -> tuple[int, object]:
         """New memory from the library's own allocator, for use on its current stream: the address and an owner."""
@@ -71,6 +73,13 @@ class Adapter:
         """If this frame is about to launch a kernel on a stream that its caller named."""
         return None
 
+    def _launches(self, function: object) -> bool | None:
+        """For a native callable that can be given a stream: whether each call of it launches something."""
+        return None
+
+    def _trim(self) -> None:
+        """Give back the memory that the library caches."""
+
     def _footprint(self, kernel: str, parameters: Sequence[Sequence[int]]) -> tuple[list[int], list[int]] | None:
         """For one of its own kernels: the words that may point into memory that it reads, and that it writes."""
         return None
@@ -109,10 +118,10 @@ def present() -> list[Adapter]:
     if not awaited.keys().isdisjoint(sys.modules.keys()):
         for name in list(awaited):
             module = sys.modules.get(name)
-            is_ready = module is not None and not getattr(module.__spec__, "_initializing", False)
+            is_ready = isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False)
             if is_ready and (make := awaited.pop(name, None)):
                 # A stand-in for the library, as in a build of docs, has nothing to adapt.
-                with contextlib.suppress(ImportError, AttributeError):
+                with contextlib.suppress(Exception):
                     active.append(make())
     return active
 

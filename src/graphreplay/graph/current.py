@@ -1,12 +1,15 @@
 """Each library's current stream, and the one for launchers that have none."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Iterable, Iterator
 
 from graphreplay.driver import api, streams
 from graphreplay.graph import adapters
 from graphreplay.graph.framework import active_framework
+
+_log = logging.getLogger("graphreplay")
 
 
 class _Thread(threading.local):
@@ -45,7 +48,24 @@ def library_streams(among: Iterable[adapters.Adapter] | None = None) -> list[int
     if among is None:
         # Asking a library that has yet to use the GPU could start CUDA, or fail for the lack of it.
         among = adapters.active if adapters.present() and api.has_context() else ()
-    return [stream for each in among if (stream := each.current_stream()) is not None]
+    try:
+        return [stream for each in among if (stream := each.current_stream()) is not None]
+    except Exception:
+        before = len(adapters.active)
+        if len(working()) == before:
+            raise
+        return library_streams()
+
+
+def working() -> list[adapters.Adapter]:
+    """Drops the adapters of libraries that import but cannot start, as one built for a newer driver does."""
+    for adapter in list(adapters.present()):
+        try:
+            adapter.current_stream()
+        except Exception:
+            _log.info("%s cannot use the GPU, and is left out.", adapter.packages[0], exc_info=True)
+            adapters.active[:] = [each for each in adapters.active if each is not adapter]
+    return list(adapters.active)
 
 
 def _is_capturing(stream: int | None) -> bool:
@@ -54,9 +74,8 @@ def _is_capturing(stream: int | None) -> bool:
 
 def is_capturing() -> bool:
     """Whether work that this thread launches through an adapted library or `current_stream` joins a capture."""
-    for adapter in adapters.active:
-        if (stream := adapter.current_stream()) and _is_capturing(stream):
-            return True
+    if adapters.active and any(map(_is_capturing, filter(None, library_streams(adapters.active)))):
+        return True
     return this_thread.lent is not None and _is_capturing(this_thread.lent)
 
 

@@ -17,9 +17,9 @@ class Lane:
         with devices.on_device(device):
             self._finished = streams.Event()
 
-    def enter(self, stream: int) -> None:
-        # Handle 2 names a different stream in each thread.
-        if stream != self.last_stream or stream == 2:
+    def enter(self, stream: int, may_be_new: bool = False) -> None:
+        # Handle 2 names a different stream in each thread, and a new stream may have a destroyed one's handle.
+        if stream != self.last_stream or stream == 2 or may_be_new:
             self._mark_default_stream()
             self._finished.hold_back(stream)
             self.last_stream = stream

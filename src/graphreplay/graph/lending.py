@@ -17,7 +17,7 @@ class Libraries:
 
     def __init__(self) -> None:
         self._main: Framework = active_framework()
-        self._adapters = list(adapters.present())
+        self._adapters = current.working()
         main = self._main
         self.current_device, self.is_capturing, self.meter = main.current_device, main.is_capturing, main.meter
         self.allocating = main.allocating

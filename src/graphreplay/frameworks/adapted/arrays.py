@@ -64,6 +64,7 @@ class AdaptedArrays:
     bookkeeping_classes: tuple[type, ...] = ()
     implied_attributes: frozenset[str] = frozenset()
     state_types: tuple[type, ...] = ()
+    calls_back: tuple[str, ...] = ()
     objection = staticmethod(objection_to)
     attributes_of = staticmethod(raw.attributes_of)
 
@@ -75,7 +76,7 @@ class AdaptedArrays:
         self.array_types = tuple(each.array_type for each in present)
         classes: list[type] = list(map(type, present))
         self.launchers = (*raw.PACKAGES, *(name for each in present for name in each.internals))
-        self.machinery = self.internals = self.launchers
+        self.machinery = self.internals = (*self.launchers, "cuda.pathfinder")
         self._adapters_code = frozenset[int]().union(*map(_code_of, classes))
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:

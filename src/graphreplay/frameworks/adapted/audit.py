@@ -17,7 +17,7 @@ _KINDS = {"kernel", "memcpy", "memset", "empty"}
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 24, 1 << 57
 
 
-def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region) -> list[Unit]:
+def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region, state: Region) -> list[Unit]:
     """One for each node. An address stands for its whole block, or outside those for its whole allocation."""
     units = []
     for index, node in enumerate(handles):
@@ -28,7 +28,9 @@ def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region
             # A copy or a fill has its destination last.
             found = [each[0] for each in parameters[:-1]], [each[0] for each in parameters[-1:]]
         reads, writes = ([span for word in words if (span := _around(word, blocks))] for words in found)
-        units.append(Unit(name, range(index, index + 1), reads, writes, understood=bool(writes)))
+        # Memory that is no array's could not be backed up.
+        is_known = all(blocks.around(word) or state.around(word) or not _around(word, blocks) for word in found[1])
+        units.append(Unit(name, range(index, index + 1), reads, writes, understood=bool(writes) and is_known))
     return units
 
 

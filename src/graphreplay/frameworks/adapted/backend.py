@@ -9,7 +9,7 @@ from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.arrays import AdaptedArrays
 from graphreplay.frameworks.adapted.recording import Recording
 from graphreplay.frameworks.adapted.tracing import Tracer, Trial
-from graphreplay.graph import current
+from graphreplay.graph import current, quiet
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.lane import CaptureLane, lane_for
 from graphreplay.graph.pool import Pool
@@ -78,6 +78,10 @@ class AdaptedWorkspace:
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
         device = devices.current_device()
+        if device not in self._lanes:
+            # The arena cannot use the blocks that warm-up left in the libraries' caches.
+            for adapter in hints.guests.adapters if hints else ():
+                quiet.when_quiet(device, adapter._trim)
         lane = self._lanes.setdefault(device, lane_for(device, next(filter(None, current.library_streams()), 0)))
         arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
         return Recording(lane, arena, arrays, pinned, reached, hints, self._optimize)

@@ -18,7 +18,8 @@ class Guests:
         self.adapters: list[Adapter] = []
         self.arrays: list[Any] = []  # theirs
         self.other_arrays: list[Any] = []
-        self.is_raw = self.meets_torch = False
+        self.is_raw = self.meets_torch = self.has_cache = False
+        self._named: list[Adapter] = []
         # What only a capture finds.
         self.shares_state = False  # an argument overlaps outside memory, and one of the two may be written
         self.crosses = False  # their arrays or their memory leave a call of PyTorch's
@@ -34,9 +35,13 @@ class Guests:
         present, refusal = adapters.present(), None
         for module in modules:
             self._modules.add(module)
-            self.is_raw |= raw.is_used(module, names)
+            self.is_raw |= within(module, raw.PACKAGES)
             self.meets_torch |= within(module, _TORCH)
-            self._add(each for each in present if within(module, each.packages))
+            concerned = [each for each in present if within(module, each.packages)]
+            self._named += concerned
+            if not module.endswith(".*"):
+                self._add(concerned)
+            self.has_cache |= any(module in each._caches for each in concerned)
         for array in arrays:
             if (adapter := adapters.adapter_of(array)) is None:
                 self.other_arrays.append(array)
@@ -53,6 +58,10 @@ class Guests:
 
     def _add(self, found: Iterable[Adapter]) -> None:
         self.adapters += [each for each in found if each not in self.adapters]
+
+    def suspect_the_named(self) -> None:
+        """A native function that is taken from a module runs unseen, but so does a mere `isinstance`."""
+        self._add(dict.fromkeys(self._named))
 
     def learn_from(self, other: "Guests") -> bool:
         """False if the other has met nothing new."""

@@ -54,7 +54,7 @@ class Program:
             results, addresses = no_results.copy(), inputs.addresses(arrays)
             with lane.lock:
                 if stream or lane.last_stream != 0:
-                    lane.enter(stream)
+                    lane.enter(stream, may_be_new=True)
                 try:
                     inputs.load(addresses, stream)
                     launch(stream)

@@ -2,24 +2,23 @@
 
 import functools
 import re
-from collections.abc import Callable, Set
+from _ctypes import CFuncPtr
+from collections.abc import Callable, Iterable, Set
+from types import BuiltinFunctionType
 from typing import Any
 
 from graphreplay.reasons import within
 
-PACKAGES = ("cuda",)
+PACKAGES = ("cuda.bindings", "cuda.core")
 
 _LAUNCH = re.compile(r"cu(da)?(Launch(Coop\w+|Kernel\w*)|Mem(set|cpy)\w*Async\w*)$")
 _CORE_LAUNCHES = {"launch", "fill", "copy_to", "copy_from"}
 # A replay would leave these out, since a capture does not record them.
 _UNRECORDED = re.compile(r"cu(da)?(\w+Synchronize\w*|(Stream|Event)Query|GraphLaunch|Mem(set|cpy)\w*)$|sync$")
+_LOAD = re.compile(r"cu(da)?(Module|Library)Load|(compile|from_(cubin|ptx|fatbin))$")
+_PYBIND = ("PyCapsule", "pybind11")
 _CORE_HANDLES = {"Kernel", "ObjectCode", "Program", "Buffer", "Device", "Context"}
 _ASKS_FOR_STREAM = re.compile("current_?(raw_?|cuda_?)?stream", re.IGNORECASE)
-
-
-def is_used(module: str, names: Set[str]) -> bool:
-    """The bare namespace is also what a relative import of another package's `cuda` could be taken for."""
-    return module.startswith("cuda.") or (module == "cuda" and ("bindings" in names or {"core", "launch"} <= names))
 
 
 def name_of(function: object) -> str:
@@ -36,13 +35,24 @@ def is_unrecorded(name: str) -> bool:
     return _UNRECORDED.match(name) is not None and not launches(name)
 
 
+def loads_code(name: str) -> bool:
+    return _LOAD.match(name) is not None
+
+
+def is_native_launcher(function: object) -> bool:
+    """A function of ctypes or of pybind11: the usual ways to ship a kernel."""
+    if isinstance(function, CFuncPtr):
+        return True
+    return isinstance(function, BuiltinFunctionType) and type(function.__self__).__name__.startswith(_PYBIND)
+
+
 def launch_among(names: Set[str], modules: Set[str]) -> str | None:
     """A launch that code with these names can make."""
-    has_core = "launch" in names and any(each == "cuda" or within(each, ("cuda.core",)) for each in modules)
+    has_core = "launch" in names and any(within(each, ("cuda.core",)) for each in modules)
     return "launch" if has_core else min(filter(_LAUNCH.match, names), default=None)
 
 
-def asks_for_stream(names: Set[str]) -> bool:
+def asks_for_stream(names: Iterable[str]) -> bool:
     return any(map(_ASKS_FOR_STREAM.search, names))
 
 

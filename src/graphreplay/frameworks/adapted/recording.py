@@ -114,7 +114,9 @@ class Recording(Tracer):
             raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         visit.audit(handles, map(span_of, state), tuple(each.array_type for each in adapters.active))
         with streams.relaxed():
-            units = audit.units_of(handles, self._hints.guests.adapters, Region(visit.lease.spans))
+            units = audit.units_of(
+                handles, self._hints.guests.adapters, Region(visit.lease.spans), Region(map(span_of, state))
+            )
         is_understood = all(unit.understood for unit in units)
         writes = Region(span for unit in units for span in unit.writes) if is_understood else None
         results = visit.plan(inputs, self._arrays, outputs, lasting, state, writes)
@@ -122,12 +124,12 @@ class Recording(Tracer):
         program, labels = Program(inputs, results, self._lane, self._sources, len(handles)), visit.supervision.labels
         executable.keep_alive += [visit.lease.kept, self.guests.arrays]
         program.owner, program.launch, program.holdings = executable, executable.launch, visit.lease.arena.holdings
-        program.is_pure = is_understood and not inputs.has_effects and self._writes_only_arrays(units, state)
+        program.is_pure = is_understood and not inputs.has_effects
         graph, drawn = executable.graph, handles
         if self._optimize and inputs.accepts(self._arrays):
             program.kernel_seconds = 0.0
             written = [each for each in state if writes is None or writes.touches(*span_of(each))]
-            attempt = functools.partial(self._rewire, units, results, written, state)
+            attempt = functools.partial(self._rewire, units, results, written)
             draft, note = on_streams(attempt, self._sources[0], self._sources[1:], self._arrays)
             program.passes.append(note)
             if draft is not None:
@@ -137,16 +139,11 @@ class Recording(Tracer):
         program.picture = functools.cache(functools.partial(picture_of, device, graph, labels, drawn))
         return program
 
-    def _writes_only_arrays(self, units: Sequence[Unit], state: list[Layout]) -> bool:
-        known = Region([*self._visit.lease.spans, *map(span_of, state)])
-        return all(known.touches(*span) for unit in units for span in unit.writes)
-
     def _rewire(
         self,
         units: Sequence[Unit],
         results: Results,
         written: list[Layout],
-        state: list[Layout],
         stream: int,
         arrays: Sequence[Any],
     ) -> tuple[Any, str]:
@@ -157,8 +154,6 @@ class Recording(Tracer):
         trial, made = rewiring.Trial(load, effects, written, stream), Region(self._visit.lease.spans)
         if (note := rewiring.obstacle(units, trial)) is not None:
             return None, note
-        if not self._writes_only_arrays(units, state):
-            return None, "launched as captured: it writes memory that is no array's"
         if any(made.touches(*span) for span in inputs.spans(inputs.addresses(arrays)).values()):
             return None, "launched as captured: a trial would overwrite an argument, which is a borrowed result"
         with devices.on_device(lane.device), streams.relaxed(), lane.lock:

@@ -63,8 +63,6 @@ class Inputs:
         self.written = [index for index, span in self.spans().items() if writes is None or writes.touches(*span)]
         self._state = Region(state)
         self._written_state = Region(span for span in state if writes is None or writes.touches(*span))
-        # Between replays their memory is any graph's to use.
-        self.stand_ins = []
 
     @property
     def has_effects(self) -> bool:

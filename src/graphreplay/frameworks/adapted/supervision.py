@@ -2,29 +2,32 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Set
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
+from graphreplay.backend import Premature
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.frameworks.adapted import raw
 from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.frameworks.adapted.guests import Guests
 from graphreplay.frameworks.adapted.monitoring import monitoring
 from graphreplay.graph import current
-from graphreplay.graph.adapters import Adapter
+from graphreplay.graph.adapters import DEFINES_KERNEL, Adapter
 from graphreplay.graph.arena import Block, Lease
 from graphreplay.graph.handles import stream_handle
 from graphreplay.graph.pictures import Label
 from graphreplay.picture import Source, source_here
-from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_file, reason_here
+from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_file, reason_here, within
 
 _NOT_CAPTURED = "a stream that does not wait for the current one"
 
 
 def explanation(error: BaseException) -> tuple[str, str] | None:
     """The kind and message for an error that a capture caused."""
-    text = str(error).lower()
+    text, codes = str(error).lower(), [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if "captur" in text and any(each.co_name.endswith(".synchronize") for each in codes):
+        return "host_read", "it waits for the device with synchronize()"
     if "legacy stream" in text or "capture_implicit" in text or "captureimplicit" in text:
         return "other_stream", "it launches a kernel on the default stream, which a replay would leave out"
     if "unjoined" in text:
@@ -33,7 +36,6 @@ def explanation(error: BaseException) -> tuple[str, str] | None:
         return "out_of_memory", "capturing it ran out of memory"
     if not ("captur" in text and ("cuda" in text or "stream" in text)):
         return None
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     called = next((each.co_name for each in codes if origin_of_file(each.co_filename) is Origin.LIBRARY), "")
     name = called.rpartition(".")[2].strip("_")
     if "d2h transfers" in text:
@@ -47,16 +49,18 @@ def explanation(error: BaseException) -> tuple[str, str] | None:
 
 
 class Supervision:
-    """`guests` are those that the capture was prepared for."""
+    """`hints.guests` are those that the capture was prepared for. `back_up` fills `backups`."""
 
-    def __init__(self, guests: Guests, lease: Lease, stream: int) -> None:
-        self._guests, self.lease, self._stream = guests, lease, stream
+    def __init__(self, hints: Any, lease: Lease, stream: int, back_up: Callable[[], object]) -> None:
+        self._guests: Guests = hints.guests
+        self._is_warm, self.lease, self._stream, self.back_up = hints.has_run, lease, stream, back_up
+        self._expected: tuple[object, int] | None = None  # a call that must add to this many nodes
         self.labels: list[Label] = []
         self.refusal: Reason | None = None
         self.swallowed: Reason | None = None
         self.backups = Backups()  # for after a launch that turns out to have escaped
         self._source, self._nodes = Source(), 0
-        self._is_monitored = False
+        self.is_monitored: bool | None = None  # until it has begun
 
     def lend(self, exits: contextlib.ExitStack) -> None:
         """Before the capture begins."""
@@ -76,13 +80,7 @@ class Supervision:
             "EXCEPTION_HANDLED": self._on_handled,
         }
         exits.callback(self._label)
-        self._is_monitored = exits.enter_context(monitoring(callbacks))
-
-    def check_names(self, names: Set[str]) -> None:
-        """Where lines cannot be followed, a function that can make a stream is taken to launch on it."""
-        has_streams = any(each.current_stream() is not None for each in self._guests.adapters)
-        if not self._is_monitored and has_streams and "Stream" in names and "from_external" not in names:
-            self._refuse("other_stream", "it uses a stream of its own")
+        self.is_monitored = exits.enter_context(monitoring(callbacks))
 
     def before_internal(self, frame: FrameType) -> None:
         for adapter in self._guests.adapters:
@@ -101,8 +99,8 @@ class Supervision:
 
         return allocate
 
-    def _refuse(self, kind: str, message: str) -> None:
-        self.refusal = self.refusal or reason_here(kind, message)
+    def _refuse(self, kind: str, message: str, fix: str | None = None) -> None:
+        self.refusal = self.refusal or reason_here(kind, message, fix)
         raise Refusal(self.refusal)
 
     def _require_captured(self, stream: int | None, what: str) -> None:
@@ -113,21 +111,20 @@ class Supervision:
         if streams.capture_status(stream) == "none":
             self._refuse("other_stream", f"{what} on {_NOT_CAPTURED}")
 
-    def _label(self) -> int:
-        """Returns how many nodes are new."""
+    def _label(self) -> None:
         if streams.capture_status(self._stream) != "active":
-            return 0
+            return
         before, self._nodes = self._nodes, graphs.node_count(streams.graph_under_capture(self._stream))
         if before < self._nodes:
             self.labels.append(Label(range(before, self._nodes), "", self._source))
-        return self._nodes - before
 
     def _on_line(self, code: CodeType, line: int) -> None:
-        # A second refusal would keep a `with` block from ending.
-        if self.refusal is None and origin_of_file(code.co_filename) is Origin.USER and code.co_filename != GENERATED:
+        if origin_of_file(code.co_filename) is Origin.USER and code.co_filename != GENERATED:
             self._label()
             self._source = Source(code.co_filename, line)
-            self._check_streams()
+        # A second refusal would keep a `with` block from ending.
+        for adapter in self._guests.adapters if self.refusal is None else ():
+            self._require_captured(adapter.current_stream(), "it works")
 
     def _on_leaving(self, code: CodeType, offset: int, result: object) -> None:
         """The rest of the caller's line has no event of its own."""
@@ -135,23 +132,54 @@ class Supervision:
             self._label()
             self._source = source_here(skip=code)
 
-    def _check_streams(self) -> None:
-        for adapter in self._guests.adapters:
-            self._require_captured(adapter.current_stream(), "it works")
-
     def _on_call(self, code: CodeType, offset: int, function: object, first: Any) -> None:
-        if not (name := raw.name_of(function)):
-            return
+        if name := raw.name_of(function):
+            self._before_raw(function, name, first)
+        elif (always := self._launches(function)) is not None:
+            names_stream = any(type(each) is tuple and "stream" in each for each in code.co_consts)
+            if names_stream and not raw.asks_for_stream(code.co_names):
+                self._refuse("other_stream", "it gives a kernel a stream, but never asks which one is current")
+            if always:
+                # A kernel object takes the current stream unless it is told another.
+                self._expect_node(function, names_stream or isinstance(function, BuiltinFunctionType))
+        elif raw.is_native_launcher(function) and self._is_users_call(code, function):
+            self._expect_node(function, True)
+
+    def _launches(self, function: object) -> bool | None:
+        for adapter in self._guests.adapters:
+            if (always := adapter._launches(function)) is not None:
+                return always
+        return None
+
+    def _is_users_call(self, code: CodeType, function: object) -> bool:
+        module = str(getattr(function, "__module__", ""))
+        return origin_of_file(code.co_filename) is Origin.USER and not within(module, ("torch", "triton"))
+
+    def _before_raw(self, function: object, name: str, first: Any) -> None:
         if raw.is_unrecorded(name):
             self._refuse("host_read", f"it waits for the device, or uses the default stream, with {name}()")
+        if raw.loads_code(name):
+            if not self._is_warm:
+                raise Premature
+            self._refuse(*DEFINES_KERNEL)
         if name == "launch" and hasattr(first, "__cuda_stream__"):
             self._require_captured(stream_handle(first), "it launches a kernel")
         if raw.launches(name):
-            self._label()
+            self._expect_node(function, name != "launch")
+
+    def _expect_node(self, function: object, may_escape: bool) -> None:
+        self._label()
+        if may_escape:
+            self.back_up()
+        self._expected = function, self._nodes
 
     def _on_return(self, code: CodeType, offset: int, function: object, first: Any) -> None:
-        if (name := raw.name_of(function)) and raw.launches(name) and not self._label():
-            self._refuse("other_stream", f"its call of {name}() did not reach the capturing stream")
+        if self._expected is not None and self._expected[0] is function:
+            (_, nodes), self._expected = self._expected, None
+            self._label()
+            if self._nodes == nodes:
+                name = f"{function.__name__}()" if hasattr(function, "__name__") else "a kernel"
+                self._refuse("other_stream", f"its call of {name} did not reach the capturing stream")
 
     def _on_handled(self, code: CodeType, offset: int, error: BaseException) -> None:
         if self.swallowed is None and isinstance(error, Exception) and explanation(error):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
 
+from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.frameworks.adapted.guests import Guests
@@ -19,7 +20,7 @@ _IMPORT_FIRST = "Import a CUDA build of PyTorch before the function's first call
 class Tracer:
     def __init__(self) -> None:
         self.refusal: Reason | None = None
-        self.guests = Guests()
+        self.guests, self.has_run = Guests(), False
 
     def __enter__(self) -> object:
         return self
@@ -27,6 +28,7 @@ class Tracer:
     def __exit__(self, *error: Any) -> None:
         self.refusal = self.refusal or self.guests.stray_launch()
         self.guests.forget_arrays()
+        self.has_run = True
 
     def suspended(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -36,6 +38,7 @@ class Tracer:
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         self.decline(self.guests.note(modules, arrays, names))
+        self.guests.suspect_the_named()
         if self.guests.meets_torch:
             self.decline(reason_here("foreign_code", "it uses PyTorch, which its first calls did not", _IMPORT_FIRST))
 
@@ -81,7 +84,12 @@ class Undoing:
         found = [(array, layout) for array in new if (layout := self._adapter_for(array).layout(array))]
         if found:
             current.wait()
-            self._backups.save(layout for _, layout in found)
+            try:
+                self._backups.save(layout for _, layout in found)
+            except DriverError:
+                if self._stop:
+                    raise refuse("out_of_memory", "there is no memory to back up its arrays", REAL_CALLS) from None
+                raise
             self.arrays.update((f"{layout.shape} at {span_of(layout)[0]:#x}", array) for array, layout in found)
 
     def undo(self) -> None:

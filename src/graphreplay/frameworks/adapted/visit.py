@@ -5,10 +5,11 @@ import threading
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
-from graphreplay.backend import Retry
+from graphreplay.backend import Premature, Retry
 from graphreplay.driver import devices, streams
 from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.adapted import audit
+from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.frameworks.adapted.guests import Guests
 from graphreplay.frameworks.adapted.results import Results
 from graphreplay.frameworks.adapted.staging import AdapterFor, Inputs
@@ -33,6 +34,7 @@ class Visit:
         self._device = lease.arena.device
         self.supervision: Supervision | None = None
         self._names: Set[str] = frozenset()
+        self._saved: set[int] = set()
 
     def _layouts(self, arrays: Iterable[Any]) -> list[Layout]:
         return [layout for each in arrays if (layout := self._adapter_for(each).layout(each))]
@@ -48,39 +50,54 @@ class Visit:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 
     def lend(self, exits: contextlib.ExitStack, stream: int) -> Supervision:
-        supervision = self.supervision = Supervision(self._hints.guests, self.lease, stream)
-        if self._hints.guests.is_raw:
-            current.wait()
-            self._back_up()
+        supervision = self.supervision = Supervision(self._hints, self.lease, stream, self._back_up)
+        exits.callback(setattr, supervision, "back_up", tuple)
+        # A backup may be called for at any time, and must see the work that is already queued.
+        current.wait()
         exits.push(self._undo_escapes)
         supervision.lend(exits)
         return supervision
 
     def note_reach(self, names: Set[str]) -> None:
         self._names = names
+        self.meet()
+        self._check_names()
+
+    def meet(self) -> None:
+        if self._met.has_cache and not self._hints.has_run:
+            raise Premature
         if self._hints.guests.learn_from(self._met) and self.supervision is not None:
             raise Retry(self._hints)
-        if self.supervision is not None:
+
+    def _check_names(self) -> None:
+        """Where calls and lines cannot be followed, the names in the code must do."""
+        if self.supervision is None or self.supervision.is_monitored is not False:
+            return
+        has_streams = any(each.current_stream() is not None for each in self._hints.guests.adapters)
+        if has_streams and "Stream" in self._names and "from_external" not in self._names:
+            raise refuse("other_stream", "it uses a stream of its own")
+        if self._met.raw_launch:
             self._back_up()
-            self.supervision.check_names(names)
 
     def watch(self, exits: contextlib.ExitStack) -> None:
         assert self.supervision is not None
         self.supervision.watch(exits)
-        self.supervision.check_names(self._names)
+        self._check_names()
 
     def _back_up(self) -> None:
         """A raw launch is only seen to have escaped once it has run."""
-        if self.supervision is not None and self._met.raw_launch:
+        if self.supervision is not None:
+            arrays = [each for each in (*self._met.arrays, *self._met.other_arrays) if id(each) not in self._saved]
+            self._saved.update(map(id, arrays))
             try:
-                self.supervision.backups.save(self._layouts((*self._met.arrays, *self._met.other_arrays)))
+                self.supervision.backups.save(self._layouts(arrays))
             except DriverError:
                 raise refuse("out_of_memory", "there is no memory to back up what its raw launches may write") from None
 
     def _undo_escapes(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         supervision = self.supervision
         assert supervision is not None
-        backups, supervision.backups = supervision.backups, type(supervision.backups)()
+        backups, supervision.backups = supervision.backups, Backups()
         if backups and (error is not None or supervision.refusal is not None):
             with streams.relaxed():
                 devices.synchronize(self._device)

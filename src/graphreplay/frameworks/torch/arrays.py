@@ -65,6 +65,7 @@ class TorchArrays:
     state_types: tuple[type, ...] = (torch.nn.Module, ParameterGroup)
     launchers: tuple[str, ...] = ()
     internals: tuple[str, ...] = ("triton",)
+    calls_back: tuple[str, ...] = ("triton.runtime.autotuner", "triton.runtime.jit")
     is_compiler = staticmethod(compiled.is_compiler)
     written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)

@@ -93,6 +93,8 @@ class Tracer:
 
     def after_call(self) -> None:
         self.has_run = True
+        if self.uses_foreign_code or self.device is None:
+            self.suspect_guests()
         self.refusal = self.refusal or self.guests.stray_launch()
         self.guests.forget_arrays()
 
@@ -112,8 +114,14 @@ class Tracer:
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         if (reason := self.guests.note(modules, arrays, names)) is not None:
             self.decline(reason)
+        if self.guests.adapters or self.uses_foreign_code:
+            self.suspect_guests()
         if self.guests.adapters:
             self.expect_foreign_code()
+
+    def suspect_guests(self) -> None:
+        """Once foreign code may run, it may be that of any library that the call names."""
+        self.guests.suspect_the_named()
 
     def before_internal(self, frame: FrameType) -> None:
         if (reason := self.guests.objection(frame)) is not None:
@@ -165,6 +173,7 @@ class Tracer:
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "data_ptr" and not called_by_trusted_code():
             self.uses_foreign_code = True
+            self.suspect_guests()
 
     def after_builtin(self, builtin: Any) -> None:
         pass

@@ -40,6 +40,14 @@ class Trial(Tracer):
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         super().note_reach(modules, arrays, names)
+        self._back_up_for_guests()
+
+    def suspect_guests(self) -> None:
+        super().suspect_guests()
+        if not self.has_run:
+            self._back_up_for_guests()
+
+    def _back_up_for_guests(self) -> None:
         if self.device_type == "cuda" and self.guests:
             if self._before_guests is None:
                 self._before_guests, self._backups = self._backups, Backups()

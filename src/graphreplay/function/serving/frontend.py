@@ -7,6 +7,7 @@ import numpy as np
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
+from graphreplay.frameworks.adapted.numbers import Placer
 from graphreplay.function.engine import Engine
 from graphreplay.function.serving.buckets import bucket_for
 from graphreplay.function.serving.padded import PaddedCall
@@ -22,6 +23,7 @@ class Frontend:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._buckets = engine, engine.options.buckets
         self._numbers = Parameters(engine.function, engine.options.dynamic, "dynamic")
+        self._placer = Placer(engine.function)
         self._padded = Parameters(engine.function, self._buckets._inputs if self._buckets else (), "buckets")
 
     def with_numbers_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -34,7 +36,7 @@ class Frontend:
         for name, value in given.items():
             if not (name in values or value is None or frameworks.is_array(value) or frameworks.is_adapted(value)):
                 raise InputError(f"dynamic names {name}, which must be a number, not a {type(value).__name__}.")
-        arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), engine.function, engine.backend_name)
+        arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), self._placer, engine.backend_name)
         return self._numbers.replaced(args, kwargs, arrays)
 
     def padding_for(self, arguments: Arguments) -> Padding:

@@ -180,11 +180,16 @@ class Observer(Bystander):
             self._tracer.before_internal(frame)
         elif origin is Origin.LIBRARY and code.co_name in _ARRAY_INTERFACES:
             pass  # The library that asks is known, unlike whoever else might.
-        elif self._walk.expects(code) or (
-            origin is Origin.USER and (code.co_filename != GENERATED or module == "__main__")
-        ):
+        elif self._is_callback(frame, origin, module):
             self._enter(frame, _WATCHING)
             self._on_call(frame)
+
+    def _is_callback(self, frame: FrameType, origin: Origin, module: str) -> bool:
+        if self._walk.expects(frame.f_code):
+            return True
+        if origin is Origin.LIBRARY and frame.f_back is not None:
+            return within(str(frame.f_back.f_globals.get("__name__")), self._arrays.calls_back)
+        return origin is Origin.USER and (frame.f_code.co_filename != GENERATED or module == "__main__")
 
     def _on_call(self, frame: FrameType) -> None:
         code, walk = frame.f_code, self._walk

@@ -56,7 +56,8 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     cls: Any = type(value)
     module = str(cls.__module__)
     if cls is types.BuiltinFunctionType or cls.__name__ == _CYTHON_FUNCTION:
-        walk.modules[str(value.__module__)] = None
+        # A decorator of Cython's gives its wrapper the module of what it wraps.
+        walk.modules[str(getattr(value, "__globals__", {}).get("__name__", value.__module__))] = None
     if cls is types.BuiltinFunctionType:
         _add_builtin(walk, value, path, inside)
     elif within(module, walk.arrays.launchers):
@@ -65,7 +66,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         walk.launches_kernels = True
     elif issubclass(cls, Graph | StaticGraph):
         walk.problem("foreign_code", "it uses {}, a manual graph, which cannot be launched inside another", path)
-    elif hasattr(cls, "__cuda_array_interface__"):
+    elif hasattr(cls, "__cuda_array_interface__") and origin_of_module(module) is not Origin.USER:
         walk.problem("foreign_code", "it uses {}, an array of a library that has no adapter", path)
     elif issubclass(cls, walk.arrays.state_types):
         if origin_of_module(module) is Origin.OURS:
@@ -104,6 +105,13 @@ def _add_launcher(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     cls, arrays = type(value), walk.arrays
     walk.modules[cls.__module__] = None
     walk.launches_kernels |= callable(value)
+    if type(source := (own_dict(value) or {}).get("py_func")) is types.FunctionType:
+        # Numba builds the addresses of the device arrays that a kernel's source names into it.
+        with contextlib.suppress(ValueError):
+            variables = inspect.getclosurevars(source)
+            for name, each in {**variables.globals, **variables.nonlocals}.items():
+                if isinstance(each, arrays.array_types):
+                    walk.push(each, name, inside)
     if hasattr(cls, "__cuda_stream__"):
         walk.problem("other_stream", "it uses {}, a stream that a replay would leave out", path)
     elif (objection := arrays.objection(f"{cls.__module__}.{cls.__qualname__}")) is not None:

@@ -75,7 +75,7 @@ class Globals:
         """Returns the modules that these names lead to."""
         variables, origin = vars(module), origin_of_module(module.__name__)
         self._walk.launches_kernels |= not inside and module.__name__.startswith("cuda.")
-        self._walk.modules[module.__name__] = None
+        self._walk.modules[f"{module.__name__}.*"] = None
         if origin is Origin.OURS or within(module.__name__, self._walk.arrays.machinery):
             return []
         # A user's module may yet gain a variable that the code asks for.

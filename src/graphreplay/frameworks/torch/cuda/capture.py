@@ -51,6 +51,10 @@ class CudaCapture(CudaSessions):
         super().note_reach(modules, arrays, names)
         self.meet_guests()
 
+    def suspect_guests(self) -> None:
+        super().suspect_guests()
+        self.meet_guests()
+
     def meet_guests(self) -> None:
         """They need a capture of another kind."""
         if self.hints.guests.learn_from(self.guests):

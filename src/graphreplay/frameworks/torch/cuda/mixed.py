@@ -73,7 +73,7 @@ class MixedRecording(CudaRecording):
             self.stand_ins = self._staged.stand_ins
 
     def meet_guests(self) -> None:
-        pass
+        self._visit.meet()
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         super().note_reach(modules, arrays, names)
