@@ -93,3 +93,11 @@ def test_without_a_gpu():
         print(why_capture_is_unsupported())
     """)
     assert CAUSE.search(cause), cause
+
+
+def test_a_mock_of_cupy():
+    run("""
+        import torch, unittest.mock
+        sys.modules["cupy"] = unittest.mock.MagicMock()
+        assert gr.graphed(lambda x: x + 1)(torch.ones(1)).item() == 2
+    """)

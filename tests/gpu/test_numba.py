@@ -2,26 +2,17 @@
 
 import numpy as np
 import pytest
-from twins import Twins, threads
+from twins import Twins, numba_cuda, threads
 
 import graphreplay as gr
 
-pytest.importorskip("numba_cuda")
-cuda = pytest.importorskip("numba.cuda")
+cuda = numba_cuda()
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Grid size", "ignore:Host array")]
 
 
 @cuda.jit
 def accumulate(total, x, gain):
     total[cuda.grid(1)] += gain * x[cuda.grid(1)]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _can_compile():
-    try:
-        accumulate[1, 1](cuda.to_device(np.zeros(1)), cuda.to_device(np.zeros(1)), 1.0)
-    except AttributeError as error:
-        pytest.skip(f"numba-cuda cannot compile beside NumPy {np.__version__} ({error})")
 
 
 @pytest.fixture(params=["numba", "cupy", "torch"])

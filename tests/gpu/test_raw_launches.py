@@ -120,3 +120,15 @@ def test_raw_buffers_with_no_array_library_and_a_changed_configuration(core, ker
     driver.cuMemcpyDtoH(values, total, 128)
     assert values.tolist() == [66] * 16 + [15] * 16
     assert gr.report(step).captures == 2 and gr.report(step).replays >= 8
+
+
+@needs_monitoring
+def test_a_kernel_that_is_loaded_on_each_call_falls_back(core, kernel, library):
+    options, config = core.ProgramOptions(arch=f"sm_{core.Device().arch}"), core.LaunchConfig(grid=1, block=32)
+    image = bytes(core.Program(SOURCE, "c++", options).compile("cubin").code)
+
+    def body(*addresses):
+        loaded = core.ObjectCode.from_cubin(image).get_kernel("add")
+        core.launch(core.Stream.from_handle(gr.current_stream()), config, loaded, *addresses)
+
+    twins_of(library, body).falls_back("foreign_code", "defines a kernel", blamed=False)

@@ -5,25 +5,37 @@ import sys
 from pathlib import Path
 
 import pytest
+from twins import numba_cuda
 
 pytestmark = pytest.mark.gpu
 
-SCRIPT = "import sys; sys.modules['torch'] = None; import pytest; sys.exit(pytest.main(sys.argv[1:]))"
+NO_TORCH = "import sys; sys.modules['torch'] = None\n"
+PER_THREAD = """
+import threading, cupy as cp, graphreplay as gr
+fast, wrong = gr.graphed(lambda x: x * 2 + 1, strict=True), []
+def work(number):
+    for step in range(30):
+        wrong.extend([number] * (float(fast(cp.full(32, number + step, cp.float32))[0]) != 2 * (number + step) + 1))
+work(0)
+workers = [threading.Thread(target=work, args=(100 * n,)) for n in range(3)]
+[each.start() for each in workers], [each.join() for each in workers]
+assert not wrong and gr.report(fast).replays >= 110, (wrong, gr.report(fast))
+assert cp.cuda.get_current_stream().ptr == 2
+print("done")
+"""
 
 
-@pytest.mark.parametrize("library", ["cupy", "numba", "raw_launches"])
-def test_without_pytorch(library, monkeypatch):
-    pytest.importorskip({"raw_launches": "cuda.core"}.get(library, library))
+@pytest.mark.parametrize("name", ["cupy", "cupy_corners", "numba", "numba_corners", "raw_launches"])
+def test_without_pytorch(name, monkeypatch):
+    numba_cuda() if "numba" in name else pytest.importorskip("cupy")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    arguments = [
-        "-q",
-        "--noconftest",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name(f"test_{library}.py"),
-    ]
-    done = subprocess.run([sys.executable, "-c", SCRIPT, *arguments], capture_output=True, text=True, timeout=150)
-    assert done.returncode == 0, done.stdout + done.stderr
-    if " passed" not in done.stdout:
-        pytest.skip(done.stdout.strip().splitlines()[-2])
+    script = NO_TORCH + "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    arguments = ["-q", "--noconftest", "--tb=short", "-pno:cacheprovider", Path(__file__).with_name(f"test_{name}.py")]
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_the_per_thread_default_stream(run_python, monkeypatch):
+    pytest.importorskip("cupy")
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "1")
+    run_python("-c", NO_TORCH + PER_THREAD)

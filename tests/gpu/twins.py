@@ -6,6 +6,7 @@ import threading
 import warnings
 
 import numpy as np
+import pytest
 
 import graphreplay as gr
 
@@ -75,6 +76,14 @@ class Twins:
         assert (self.report.captures, self.report.replays) == (before.captures, before.replays + 2), self.report
         return last
 
+    def stays_right(self, calls=CALLS):
+        """For programs that may replay or not: the calls must agree, and running plainly needs a reason."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", gr.FallbackWarning)
+            for _ in range(calls):
+                self.call()
+        assert self.report.replays or self.report.reasons, self.report
+
     def falls_back(self, kind, *words, blamed=True):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -102,3 +111,9 @@ def threads(count):
         stop.set()
         for thread in others:
             thread.join()
+
+
+def numba_cuda():
+    if pytest.importorskip("numba_cuda").__version__.startswith("0.30") and not hasattr(np, "row_stack"):
+        pytest.skip(f"numba-cuda 0.30 cannot compile beside NumPy {np.__version__}", allow_module_level=True)
+    return pytest.importorskip("numba.cuda")

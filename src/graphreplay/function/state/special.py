@@ -57,7 +57,9 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     module = str(cls.__module__)
     if cls is types.BuiltinFunctionType or cls.__name__ == _CYTHON_FUNCTION:
         # A decorator of Cython's gives its wrapper the module of what it wraps.
-        walk.modules[str(getattr(value, "__globals__", {}).get("__name__", value.__module__))] = None
+        home = str(getattr(value, "__globals__", {}).get("__name__", value.__module__))
+        if not inside or within(home, walk.arrays.launchers):
+            walk.modules[home] = None
     if cls is types.BuiltinFunctionType:
         _add_builtin(walk, value, path, inside)
     elif within(module, walk.arrays.launchers):
