@@ -132,3 +132,18 @@ def test_a_kernel_that_is_loaded_on_each_call_falls_back(core, kernel, library):
         core.launch(core.Stream.from_handle(gr.current_stream()), config, loaded, *addresses)
 
     twins_of(library, body).falls_back("foreign_code", "defines a kernel", blamed=False)
+
+
+def test_a_launch_in_a_branch_of_pytorchs(launch):
+    torch = pytest.importorskip("torch")
+
+    def build():
+        total = torch.zeros(32, device="cuda")
+
+        def add(x):
+            launch(gr.current_stream(), total.data_ptr(), x.data_ptr())
+            return x + 1
+
+        return lambda x: gr.cond(x[0] > 0, add, torch.neg, x), total
+
+    Twins(build, lambda generator: (torch.from_numpy(generator.standard_normal(32, np.float32)).cuda(),)).replays(16)

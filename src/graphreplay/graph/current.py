@@ -36,12 +36,16 @@ def current_stream() -> int:
     During a capture it is the captured stream. Otherwise it is PyTorch's or CuPy's current one, or 0 for the default.
     """
     this_thread.requests += 1
+    return StreamHandle(stream_to_launch_on())
+
+
+def stream_to_launch_on() -> int:
     lent = this_thread.lent
     framework = active_framework()
     found = [framework.current_stream(framework.current_device()), *library_streams()]
     if lent is not None:
         found = [each for each in found if _is_capturing(each)] or [lent]
-    return StreamHandle(next(filter(None, found), 0))
+    return next(filter(None, found), 0)
 
 
 def library_streams(among: Iterable[adapters.Adapter] | None = None) -> list[int]:

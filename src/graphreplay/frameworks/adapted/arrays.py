@@ -39,7 +39,7 @@ def layout_of(array: Any) -> Layout:
 
 def stream_of(adapter: Adapter) -> int:
     stream = adapter.current_stream()
-    return current.current_stream() if stream is None else stream
+    return current.stream_to_launch_on() if stream is None else stream
 
 
 def objection_to(name: str) -> Objection | None:

@@ -82,7 +82,7 @@ class Recording(Tracer):
         guests = self._hints.guests
         own = [each.current_stream for each in guests.adapters if each.current_stream() is not None]
         asks = self.guests.asked_for_stream or len(own) < max(len(guests.adapters), 1)
-        self._sources = [*own, *[current.current_stream] * asks]
+        self._sources = [*own, *[current.stream_to_launch_on] * asks]
         self._exits.__exit__(*error)
 
     def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

@@ -168,19 +168,24 @@ class Supervision:
             self._expect_node(function, name != "launch")
 
     def _expect_node(self, function: object, may_escape: bool) -> None:
-        self._label()
         if may_escape:
             self.back_up()
-        self._expected = function, self._nodes
+        self._expected = function, _nodes_so_far()
 
     def _on_return(self, code: CodeType, offset: int, function: object, first: Any) -> None:
         if self._expected is not None and self._expected[0] is function:
             (_, nodes), self._expected = self._expected, None
-            self._label()
-            if self._nodes == nodes:
+            if _nodes_so_far() <= nodes:
                 name = f"{function.__name__}()" if hasattr(function, "__name__") else "a kernel"
                 self._refuse("other_stream", f"its call of {name} did not reach the capturing stream")
 
     def _on_handled(self, code: CodeType, offset: int, error: BaseException) -> None:
         if self.swallowed is None and isinstance(error, Exception) and explanation(error):
             self.swallowed = reason_here("capture_failed", f"it catches an error that only a capture raises: {error}")
+
+
+def _nodes_so_far() -> int:
+    """In the graph that launches now go to, which may be a conditional node's body."""
+    stream = current.stream_to_launch_on()
+    is_active = streams.capture_status(stream) == "active"
+    return graphs.node_count(streams.graph_under_capture(stream)) if is_active else 0

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence, Set
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -22,6 +22,7 @@ from graphreplay.frameworks.torch.cuda.mixed_arrays import tensors_among
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.frameworks.torch.extents import storage_span
+from graphreplay.frameworks.torch.flow.brancher import Node
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.graph import adapters
 from graphreplay.graph.arena import Lease
@@ -92,8 +93,11 @@ class MixedRecording(CudaRecording):
     def runs_code_without_ops(self) -> bool:
         return True
 
-    def open_node(self, *arguments: Any) -> NoReturn:
-        raise refuse("conditional", "it uses cond, switch or while_loop beside other libraries' kernels", NO_FLOW)
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+        """Only PyTorch's current stream goes into a body."""
+        if self.hints.guests.adapters:
+            raise refuse("conditional", "it uses cond, switch or while_loop beside other libraries' kernels", NO_FLOW)
+        return super().open_node(choice, branches, limit)
 
     def has_unseen_writes(self) -> bool:
         """An op may also write an argument or a weight through another library's name for it."""
@@ -173,7 +177,7 @@ class MixedRecording(CudaRecording):
         program.launch, program.owner = lambda stream: inner.run(stand_ins), inner
         program.to_dot, program.picture, program.holdings = inner.to_dot, inner.picture, inner.plan.holdings
         program.passes, program.kernel_seconds = inner.passes, inner.kernel_seconds
-        program.draws, program.tolerance = inner.draws, inner.tolerance
+        program.draws, program.tolerance, program.has_flow = inner.draws, inner.tolerance, inner.has_flow
         if counted:
             program.run = functools.partial(_counting_writes, program.run, counted)
         return program
