@@ -7,6 +7,7 @@ import torch
 
 import graphreplay as gr
 from benchmarks import table
+from benchmarks.accuracy import TOLERANCES
 from benchmarks.peers import start_by_hand
 from benchmarks.workloads import frozen, llama_model
 
@@ -40,15 +41,19 @@ def run(name, device):
     if on_gpu:
         peers["by hand"] = start_by_hand(step, prompts[-1].split(1, dim=1), device).call
     rounds = [{peer: decode(call, prompt, steps) for peer, call in peers.items()} for prompt in prompts[:ROUNDS]]
-    plain_tokens, plain_rate = decode(step, prompts[0], min(steps, 20))
+    _, plain_rate = decode(step, prompts[0], min(steps, 20))
 
-    print(table.line(["peer", "tokens per second"]), table.line(["---", "--:"]), sep="\n")
-    print(table.line(["eager", f"{plain_rate:,.0f}"]))
+    def shortfall(prompt, tokens):
+        """How far below the best logit of one plain pass the chosen ones lie, at worst, as a share of it."""
+        logits = model(torch.cat([prompt, tokens[:, :-1]], 1), use_cache=False).logits[:, -tokens.shape[1] :].float()
+        return (1 - logits.gather(-1, tokens[..., None])[..., 0] / logits.amax(-1)).max().item()
+
+    # Random weights give near ties, so a rounding can change a token, and with it all that follow.
+    worst = {peer: max(shortfall(p, each[peer][0]) for p, each in zip(prompts, rounds, strict=False)) for peer in peers}
+    print(table.line(["peer", "tokens per second", "largest shortfall"]), table.line(["---", "--:", "--:"]), sep="\n")
+    print(table.line(["eager", f"{plain_rate:,.0f}", ""]))
     for peer in peers:
-        print(table.line([peer, f"{statistics.median(each[peer][1] for each in rounds):,.0f}"]))
+        print(table.line([peer, f"{statistics.median(each[peer][1] for each in rounds):,.0f}", f"{worst[peer]:.0e}"]))
     report = gr.report(peers["graphreplay"])
     print(f"\n{report}")
-    agrees = torch.equal(rounds[0]["graphreplay"][0][:, : plain_tokens.shape[1]], plain_tokens)
-    agrees &= all(torch.equal(each["graphreplay"][0], tokens) for each in rounds for tokens, _ in each.values())
-    print(f"The peers' tokens {'are the same' if agrees else 'DIFFER'}.")
-    return agrees and report.replays >= ROUNDS * steps
+    return max(worst.values()) <= TOLERANCES[model.dtype] and report.replays >= ROUNDS * steps

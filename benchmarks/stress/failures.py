@@ -1,15 +1,16 @@
 """Failed captures leave the process as it was."""
 
+import contextlib
 import gc
 import itertools
 import sys
 
 import torch
-from cuda.bindings import driver
 
 import graphreplay as gr
 from benchmarks.stress import memory
 from benchmarks.stress.rig import CALLS_TO_CAPTURE, close, kinds, seeded
+from graphreplay.driver import streams
 
 
 def _exception(y):
@@ -41,8 +42,9 @@ def _hidden_host_read(y):
 
 
 def _raw_synchronize(y):
-    # The status is dropped, so nothing raises until the capture ends.
-    driver.cuStreamSynchronize(torch.cuda.current_stream().cuda_stream)
+    # Through the package's own layer, which no hook stops. The status is dropped, so nothing raises until the end.
+    with contextlib.suppress(gr.GraphError):
+        streams.synchronize(torch.cuda.current_stream().cuda_stream)
 
 
 def _driver_error(y):
