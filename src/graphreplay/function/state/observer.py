@@ -2,19 +2,16 @@
 
 import contextlib
 import enum
-import inspect
-import logging
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, MemberDescriptorType
+from types import CodeType, FrameType
 from typing import Any
 
 from graphreplay.backend import Arrays, Tracer, unwatched, watched
-from graphreplay.function.shapes import MISSING
+from graphreplay.function.state import reads
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.impure import impurity, impurity_in_user_code
+from graphreplay.function.state.trust import trust_in_frame
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Path
 from graphreplay.graph import quiet
@@ -32,11 +29,6 @@ from graphreplay.reasons import (
 
 # What these do happens once per process, not once per call.
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
-_LOG = logging.Logger._log.__code__
-_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
-_Environment: Any = type(os.environ)
-_ENVIRONMENT = _Environment.__getitem__.__code__
-_ENVIRONMENT_AS_A_WHOLE = [getattr(_Environment, name).__code__ for name in ("__iter__", "__setitem__", "__delitem__")]
 _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
 _WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
 
@@ -173,7 +165,7 @@ class Observer(Bystander):
 
     def _on_internal_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
+        origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
         if self._is_none_of_its_business(frame, origin, module):
             self._enter(frame, _MUTED)
         elif within(module, self._arrays.internals):
@@ -194,7 +186,7 @@ class Observer(Bystander):
     def _on_call(self, frame: FrameType) -> None:
         code, walk = frame.f_code, self._walk
         key = id(code), id(frame.f_globals)
-        origin, module = origin_of_file(code.co_filename), str(frame.f_globals.get("__name__"))
+        origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
         if self._is_none_of_its_business(frame, origin, module):
             self._enter(frame, _MUTED)
             return
@@ -219,36 +211,14 @@ class Observer(Bystander):
         for each in (walk, *self._inner_walks):
             if key not in each.ran:
                 each.enter(code, frame.f_globals)
-        if code is _LOG:
-            self._refuse("io", "it writes a log message", frame)
-        elif code is _ENVIRONMENT:
-            walk.globals.add_environment_variable(os.fsdecode(frame.f_locals["key"]))
-        elif code in _ENVIRONMENT_AS_A_WHOLE:
-            self._refuse("io", "it changes or lists the environment variables", frame)
-        elif code is _LOG_LEVEL:
-            walk.add(frame.f_locals["self"], "logger")
-        elif facts_of(code).reflects and code not in self._arrays.attribute_code:
-            for each in (walk, *self._inner_walks):
-                self._open_subjects(frame, origin, each)
-        else:
+        if (objection := reads.objection_to_call(frame)) is not None:
+            self._refuse(*objection, frame)
+        elif not any([reads.note_call(frame, each) for each in (walk, *self._inner_walks)]):  # noqa: C419
             self._inert.add(key)
         self._take_problems(frame)
 
-    def _open_subjects(self, frame: FrameType, origin: Origin, walk: Walk) -> None:
-        facts, variables = facts_of(frame.f_code), frame.f_locals
-        subjects = [_resolve(chain, variables, frame.f_globals) for chain in facts.subjects]
-        if facts.unknown_subjects or any(subject is MISSING for subject in subjects):
-            if origin is Origin.USER:
-                walk.open_all()
-            subjects.extend(variables.values())
-        for subject in subjects:
-            walk.open(subject)
-        walk.name([value for value in variables.values() if type(value) is str and value.isidentifier()])
-
     def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
-        found = impurity(builtin)
-        if found is None and origin_of_file(frame.f_code.co_filename) is Origin.USER:
-            found = impurity_in_user_code(builtin)
+        found = reads.note_builtin(builtin, frame, self._walk)
         if found is None:
             self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
@@ -276,18 +246,6 @@ class Observer(Bystander):
             self.refusal = blame(*walk.problems[0], walk.codes, frame)
         if self.refusal is not None and self._stop:
             raise Refusal(self.refusal)
-
-
-def _resolve(chain: tuple[str, ...], variables: dict[str, Any], module: dict[str, Any]) -> Any:
-    """Evaluate `variable.attribute...` without running any code. MISSING if that would take some."""
-    value = variables.get(chain[0], module.get(chain[0], MISSING))
-    for name in chain[1:]:
-        owner, value = value, inspect.getattr_static(value, name, MISSING)
-        if type(value) is MemberDescriptorType:
-            value = getattr(owner, name, MISSING)
-        elif hasattr(type(value), "__get__"):
-            return MISSING
-    return value
 
 
 def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:
