@@ -162,6 +162,7 @@ class Backward(Protocol):
     def plain(self) -> Callable[..., Any]: ...
 
     fast: Callable[..., Any]  # what autograd calls in its place
+    give_up: Callable[[Reason], None] | None  # makes later forward passes run plainly
 
 
 class Program(Protocol):

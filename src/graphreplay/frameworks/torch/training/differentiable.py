@@ -10,6 +10,7 @@ from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, A
 from graphreplay.frameworks.torch.training.history import Edge
 from graphreplay.frameworks.torch.training.retained import Gradients, Retained
 from graphreplay.frameworks.torch.training.saving import Saved, without_version_checks
+from graphreplay.reasons import Reason
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
@@ -55,6 +56,7 @@ class Differentiable:
         self.own_arrays = activations.views
         self.weights = list({private.storage_id(each): each for each in self._weights}.values())
         self.runs_python = False
+        self.give_up: Callable[[Reason], None] | None = None
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         activations, position_of, blanks = self.activations, self._position_of, self._blanks
