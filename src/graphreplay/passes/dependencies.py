@@ -1,44 +1,105 @@
 """The order that a trace's reads and writes require, and no more. Sets of units are the bits of an integer."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from graphreplay.passes.spans import Span
 from graphreplay.passes.trace import Unit
 
 Predecessors = list[list[int]]
 
 
+class _Place(NamedTuple):
+    """A span in a segment tree over the addresses."""
+
+    parts: list[int]  # the nodes that make it up
+    around: list[int]  # the parts of other spans that hold its first or last byte
+
+
+class _Accesses:
+    """Which units have touched which spans."""
+
+    def __init__(self) -> None:
+        self._covering: defaultdict[int, int] = defaultdict(int)
+        self._touching: defaultdict[int, int] = defaultdict(int)
+
+    def overlapping(self, place: _Place) -> int:
+        found = 0
+        for node in place.parts:
+            found |= self._touching[node]
+        for node in place.around:
+            found |= self._covering[node]
+        return found
+
+    def add(self, place: _Place, bit: int, is_write: bool) -> None:
+        for node in place.parts:
+            # A write waits for all that was there, so waiting for it is enough.
+            self._covering[node] = bit if is_write else self._covering[node] | bit
+            self._touching[node] = bit if is_write else self._touching[node] | bit
+        for node in place.around:
+            self._touching[node] |= bit
+
+
+def _places(spans: set[Span]) -> dict[Span, _Place]:
+    """Node n has the children 2n and 2n + 1. The leaves are the ranges between neighbouring bounds."""
+    bounds = sorted({bound for span in spans for bound in span})
+    depth = len(bounds).bit_length()
+    leaf_at = {bound: leaf for leaf, bound in enumerate(bounds, 1 << depth)}
+    places = {span: _Place([], []) for span in spans}
+    for (start, end), place in places.items():
+        low, high = leaf_at[start], leaf_at[end]
+        while low < high:
+            if low % 2:
+                place.parts.append(low)
+            if high % 2:
+                place.parts.append(high - 1)
+            low, high = (low + 1) // 2, high // 2
+    used = {node for place in places.values() for node in place.parts}
+    for (start, end), place in places.items():
+        ends = {leaf_at[start], leaf_at[end] - 1} if start < end else ()
+        paths = {leaf >> level for leaf in ends for level in range(1, depth + 1)}
+        place.around.extend((paths & used).difference(place.parts))
+    return places
+
+
 def predecessors(units: Sequence[Unit]) -> Predecessors:
     """For each unit, the earlier ones that it must wait for, without those that others already imply."""
-    bounds = sorted({bound for unit in units for span in (*unit.reads, *unit.writes) for bound in span})
-    cell_at = {bound: index for index, bound in enumerate(bounds)}
-    writer, readers = [0] * len(bounds), [0] * len(bounds)
+    places = _places({span for unit in units for span in (*unit.reads, *unit.writes)})
+    writers, users = _Accesses(), _Accesses()
     barrier = 0
-    ancestors: list[int] = []
+    with_ancestors: list[int] = []
     found: Predecessors = []
     for index, unit in enumerate(units):
         bit = 1 << index
-        needed = barrier if unit.understood else bit - 1
-        for start, end in unit.reads:
-            for cell in range(cell_at[start], cell_at[end]):
-                needed |= writer[cell]
-                readers[cell] |= bit
-        for start, end in unit.writes:
-            for cell in range(cell_at[start], cell_at[end]):
-                needed |= writer[cell] | readers[cell]
-                writer[cell], readers[cell] = bit, 0
-        if not unit.understood:
-            barrier = bit
-        needed &= ~bit
-        direct, implied = [], 0
-        while needed:
-            latest = needed.bit_length() - 1
-            direct.append(latest)
-            implied |= ancestors[latest] | 1 << latest
-            needed &= ~implied
-        ancestors.append(implied)
+        if unit.understood:
+            needed = barrier
+            for span in unit.reads:
+                needed |= writers.overlapping(places[span])
+            for span in unit.writes:
+                needed |= users.overlapping(places[span])
+            for span in unit.reads:
+                users.add(places[span], bit, is_write=False)
+            for span in unit.writes:
+                users.add(places[span], bit, is_write=True)
+                writers.add(places[span], bit, is_write=True)
+        else:
+            needed, barrier = bit - 1, bit
+        direct, implied = _reduced(needed, with_ancestors)
+        with_ancestors.append(implied | bit)
         found.append(direct)
     return found
+
+
+def _reduced(needed: int, with_ancestors: Sequence[int]) -> tuple[list[int], int]:
+    """The needed units that no other implies, the latest first, and all that they stand for."""
+    direct, implied = [], 0
+    while needed:
+        direct.append(needed.bit_length() - 1)
+        implied |= with_ancestors[direct[-1]]
+        needed ^= needed & implied
+    return direct, implied
 
 
 def is_chain(before: Predecessors) -> bool:
@@ -67,7 +128,7 @@ def limited_to(lanes: int, before: Predecessors, costs: Sequence[float]) -> Pred
     critical = set(critical_path(before, costs))
     finish: list[float] = []
     last: list[int | None] = [None] * lanes
-    ancestors: list[int] = []
+    with_ancestors: list[int] = []
     found: Predecessors = []
     for index, earlier in enumerate(before):
         if index in critical:
@@ -81,14 +142,11 @@ def limited_to(lanes: int, before: Predecessors, costs: Sequence[float]) -> Pred
             }
             lane = min(starts, key=starts.__getitem__)
         tail = last[lane]
-        direct, implied = [], 0
-        for each in sorted({*earlier} if tail is None else {*earlier, tail}, reverse=True):
-            if not implied >> each & 1:
-                direct.append(each)
-                implied |= ancestors[each] | 1 << each
+        needed = sum(1 << each for each in {*earlier, tail} if each is not None)
+        direct, implied = _reduced(needed, with_ancestors)
         finish.append(costs[index] + max((finish[each] for each in direct), default=0))
         last[lane] = index
-        ancestors.append(implied)
+        with_ancestors.append(implied | 1 << index)
         found.append(direct)
     return found
 

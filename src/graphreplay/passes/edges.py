@@ -13,10 +13,10 @@ def rewired(units: Sequence[Unit], before: Predecessors, captured: Collection[Ed
     owner = {node: index for index, unit in enumerate(units) for node in unit.nodes}
     edges = {(source, target) for source, target in captured if owner[source] == owner[target]}
     sources, targets = {source for source, _ in edges}, {target for _, target in edges}
+    lasts = [[node for node in unit.nodes if node not in sources] for unit in units]
     for unit, earlier in zip(units, before, strict=True):
         firsts = [node for node in unit.nodes if node not in targets]
-        lasts = [node for each in earlier for node in units[each].nodes if node not in sources]
-        edges.update((source, target) for source in lasts for target in firsts)
+        edges.update((source, target) for each in earlier for source in lasts[each] for target in firsts)
     return edges
 
 

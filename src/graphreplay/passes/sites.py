@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from graphreplay.passes.spans import Span, overlap
+from graphreplay.passes.spans import Span, SpanIndex, overlap
 from graphreplay.passes.trace import Allocation, Unit
 
 # The words of a node's parameters, or None for a node that cannot be edited.
@@ -56,11 +56,29 @@ def first_user(allocations: Sequence[Allocation], span: Span) -> int | None:
     if not sharing or sharing[-1].span[0] != span[0]:
         return None
     first = sharing[-1].first
-    while True:
-        concurrent = [each for each in sharing[:-1] if each.last >= first]
-        if any(each.span[0] < span[0] or each.span[1] > span[1] for each in concurrent):
+    for each in sorted(sharing[:-1], key=lambda each: -each.last):
+        if each.last < first:
+            break
+        if each.span[0] < span[0] or each.span[1] > span[1]:
             return None
-        earliest = min((each.first for each in concurrent), default=first)
-        if earliest >= first:
-            return first
-        first = earliest
+        first = min(first, each.first)
+    return first
+
+
+class Uses:
+    """Narrows a trace down to what concerns one buffer, so that many buffers do not each cost a pass over all of it."""
+
+    def __init__(self, units: Sequence[Unit], allocations: Sequence[Allocation]) -> None:
+        self._units, self._allocations = units, allocations
+        self._declared = SpanIndex((*unit.reads, *unit.writes) for unit in units)
+        self._not_understood = [index for index, unit in enumerate(units) if not unit.understood]
+        self._blocks = SpanIndex([each.span] for each in allocations)
+
+    def units(self, span: Span, first: int) -> list[Unit]:
+        """For `find_sites`: those from `first` on that may use it."""
+        indices = sorted({*self._declared.overlapping(span), *self._not_understood})
+        return [self._units[index] for index in indices if index >= first]
+
+    def allocations(self, span: Span) -> list[Allocation]:
+        """For `first_user`."""
+        return [self._allocations[index] for index in self._blocks.overlapping(span)]

@@ -1,6 +1,7 @@
 """Ranges of addresses, and how they overlap."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 Span = tuple[int, int]  # the first byte, and the one after the last
@@ -54,3 +55,25 @@ class Region:
     def touches(self, start: int, end: int) -> bool:
         index = bisect.bisect_right(self._ends, start)
         return index < len(self._starts) and self._starts[index] < end
+
+
+class SpanIndex:
+    """Finds the items that overlap a span, without a look at the others. Each item has any number of spans."""
+
+    def __init__(self, items: Iterable[Iterable[Span]]) -> None:
+        self._owners: defaultdict[Span, list[int]] = defaultdict(list)
+        for position, spans in enumerate(items):
+            for span in spans:
+                self._owners[span].append(position)
+        # By a power of two above their length, which bounds how far before a span an overlapping one can start.
+        self._by_length: defaultdict[int, list[Span]] = defaultdict(list)
+        for start, end in sorted(self._owners):
+            self._by_length[1 << (end - start).bit_length()].append((start, end))
+
+    def overlapping(self, span: Span) -> list[int]:
+        """Their positions, in order."""
+        found: set[int] = set()
+        for length, spans in self._by_length.items():
+            near = spans[bisect.bisect(spans, (span[0] - length,)) : bisect.bisect(spans, (span[1],))]
+            found.update(*(self._owners[each] for each in near if overlap(each, span)))
+        return sorted(found)

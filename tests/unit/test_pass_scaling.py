@@ -1,0 +1,139 @@
+"""The passes give a naive model's answers, for work that grows with the trace and little faster."""
+
+import random
+
+import pytest
+from work import lines_run
+
+from graphreplay.passes import dependencies, edges
+from graphreplay.passes.sites import Uses, find_sites, first_user
+from graphreplay.passes.spans import overlap
+from graphreplay.passes.trace import Allocation, Unit
+
+
+def numbered(accesses):
+    """Units from pairs of reads and writes. None is a barrier."""
+    return [Unit("op", range(n, n + 1), *(each or ([], [])), each is not None) for n, each in enumerate(accesses)]
+
+
+def random_span(generator, size):
+    start = generator.randrange(size)
+    return start, start + generator.choice([0, 1, 1, 2, 3, size // 4, size])
+
+
+def random_units(generator):
+    size = generator.choice([4, 30, 300])
+
+    def spans():
+        return [random_span(generator, size) for _ in range(generator.randrange(3))]
+
+    return [Unit("op", range(n, n + 1), spans(), spans(), generator.random() > 0.03) for n in range(60)]
+
+
+def without_implied(required):
+    ancestors, found = [], []
+    for earlier in required:
+        implied = set().union(*(ancestors[each] for each in earlier))
+        found.append(sorted(set(earlier) - implied, reverse=True))
+        ancestors.append(implied.union(earlier))
+    return found
+
+
+def naive_predecessors(units):
+    def addresses(spans):
+        return {address for span in spans for address in range(*span)}
+
+    writes = [addresses(unit.writes) for unit in units]
+    uses = [addresses(unit.reads + unit.writes) for unit in units]
+
+    def conflict(a, b):
+        return writes[a] & uses[b] or uses[a] & writes[b] or not (units[a].understood and units[b].understood)
+
+    return without_implied([[a for a in range(b) if conflict(a, b)] for b in range(len(units))])
+
+
+def cell(n):
+    return n, n + 1
+
+
+PATTERNS = {
+    "slice writes, whole reads": lambda n: [([(0, n)], [cell(n + i)]) if i % 2 else ([], [cell(i)]) for i in range(n)],
+    "whole writes, slice reads": lambda n: [([cell(i)], [cell(n + i)]) if i % 4 else ([], [(0, n)]) for i in range(n)],
+    "a growing prefix": lambda n: [([(0, i)], [cell(i)]) for i in range(n)],
+    "a sliding window": lambda n: [([], [(i, i + n // 2)]) for i in range(n)],
+    "barriers": lambda n: [([cell(i)], [cell(n + i)]) if i % 10 else None for i in range(n)],
+    "a chain": lambda n: [([cell(i)], [cell(i + 1)]) for i in range(n)],
+    "a fan": lambda n: [([], [cell(n)]), *(([cell(n)], [cell(i)]) for i in range(n)), ([(0, n)], [])],
+}
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_traces_get_the_naive_order(seed):
+    units = random_units(random.Random(seed))
+    before = dependencies.predecessors(units)
+    assert before == naive_predecessors(units)
+    limited = dependencies.limited_to(3, before, [1] * len(units))
+    assert limited == without_implied([old + new for old, new in zip(before, limited, strict=True)])
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_ordering_ten_times_the_units(name):
+    def rewire(units):
+        before = dependencies.limited_to(4, dependencies.predecessors(units), [1] * len(units))
+        edges.rewired(units, before, ())
+
+    small, large = (numbered(PATTERNS[name](count)) for count in (100, 1000))
+    assert dependencies.predecessors(small) == naive_predecessors(small)
+    assert lines_run(rewire, large) < 16 * lines_run(rewire, small)
+
+
+def test_many_units_after_a_long_one():
+    def work(count):
+        units = [Unit("long", range(count)), *(Unit("op", range(n, n + 1)) for n in range(count, 2 * count))]
+        return lines_run(edges.rewired, units, [[], *[[0]] * count], [(n, n + 1) for n in range(count - 1)])
+
+    assert work(500) < 11 * work(50)
+
+
+def naive_first_user(allocations, span):
+    *others, own = [None, *(each for each in allocations if overlap(each.span, span))]
+    if own is None or own.span[0] != span[0]:
+        return None
+    first = own.first
+    for _ in others:
+        concurrent = [each for each in others[1:] if each.last >= first]
+        first = min([first, *(each.first for each in concurrent)])
+    return first if all(span[0] <= each.span[0] and each.span[1] <= span[1] for each in concurrent) else None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_narrowed_trace_gives_the_same_sites(seed):
+    generator = random.Random(seed)
+    units, firsts = random_units(generator), sorted(generator.sample(range(60), 30))
+    allocations = [Allocation(random_span(generator, 30), at, at + generator.randrange(6)) for at in firsts]
+    words = [[address for span in unit.reads + unit.writes for address in range(*span)] for unit in units]
+    uses = Uses(units, allocations)
+    for block in allocations:
+        span, first = block.span, block.first
+        assert first_user(uses.allocations(span), span) == naive_first_user(allocations, span)
+        assert find_sites(uses.units(span, first), words.__getitem__, span) == find_sites(
+            units[first:], words.__getitem__, span
+        )
+
+
+def test_the_sites_of_ten_times_the_buffers():
+    def find_all(count):
+        spans = [(8 * n, 8 * n + 4) for n in range(count)]
+        uses = Uses(numbered(([], [span]) for span in spans), [Allocation(spans[n], n, count) for n in range(count)])
+        for span in spans:
+            units = uses.units(span, first_user(uses.allocations(span), span))
+            assert len(find_sites(units, lambda node: [8 * node], span)) == 1
+
+    assert lines_run(find_all, 500) < 11 * lines_run(find_all, 50)
+
+
+def test_ten_times_the_blocks_in_a_results_memory():
+    def work(count):
+        return lines_run(first_user, [Allocation((0, 8), n, n + 1) for n in range(count)], (0, 8))
+
+    assert work(500) < 11 * work(50)
