@@ -346,16 +346,18 @@ class Engine:
         options = Options(0, self.options.strict, optimize=self.options.optimize, backend=self._backend.name)
         engine = graph.backward_engine = Engine(backward.plain, options, journal, graph.heritage)
         backward.fast = functools.partial(phases.call_outside, engine.call)
+        owners = weakref.ref(self), weakref.ref(history), weakref.ref(graph)
+        backward.give_up = functools.partial(_give_up, *owners)
         if backward.runs_python:
-            backward.fast = functools.partial(engine._call_as_backward, *map(weakref.ref, (self, history, graph)))
+            backward.fast = functools.partial(engine._call_as_backward, *owners)
 
     def _call_as_backward(self, forward: Any, history: Any, graph: Any, *args: Any) -> Any:
         """Python that runs plainly in a backward pass may keep an activation, which the next replay would overwrite."""
         try:
             return phases.call_outside(self.call, *args)
         finally:
-            if self.plain.told is not None and None not in (owners := (forward(), history(), graph())):
-                Engine._retire(*owners, self.plain.told)
+            if self.plain.told is not None:
+                _give_up(forward, history, graph, self.plain.told)
 
     def _retire(self, history: History, graph: Replay, reason: Reason) -> None:
         with self._lock:
@@ -377,6 +379,12 @@ class Engine:
     def _facts(self, key: Any) -> dict[str, str]:
         assert self._backend is not None
         return facts_of_call(self.function, key, self._backend)
+
+
+def _give_up(forward: Any, history: Any, graph: Any, reason: Reason) -> None:
+    """Later calls run plainly, and say why. It takes weak references, since the graph holds it."""
+    if None not in (owners := (forward(), history(), graph())):
+        Engine._retire(*owners, reason)
 
 
 def _summary_of(graph: Replay) -> GraphSummary:

@@ -17,6 +17,8 @@ from graphreplay.function.table import Table
 from graphreplay.function.variants import Sighting
 from graphreplay.reasons import Reason, reason_here
 
+_UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
+
 
 class Assignment(NamedTuple):
     """A call to watch, or to capture."""
@@ -87,7 +89,7 @@ class Policy:
         if sighting is not None and sighting.refusal is not None:
             return sighting.refusal
         if not can_observe():
-            self._journal.warn(reason_here("profiler", "a profiler that cannot be paused is tracing Python calls"))
+            self._journal.warn(reason_here("profiler", _UNOBSERVABLE))
             return None
         self._budget.spend()
         self._novelty.studied = key

@@ -132,6 +132,7 @@ class Replay(Variant):
         # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
         self.state_ids = frozenset(map(id, walk.held))
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
+        self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)
         self.program = program
         self.finish = _finisher(effects, result)
@@ -149,8 +150,8 @@ class Replay(Variant):
         self.next_path: Sighting | None = None
         self.stops, self.is_likeliest = stops, False
         self.containers = [index for index, each in enumerate(whole.objects) if call.roles[type(each)] is not ARRAY]
-        # By the dimensions that were padded: why that changes the call, or how much was seen not to.
-        self.paddings: dict[frozenset[tuple[str, bool]], Reason | dict[str, int]] = {}
+        # By the dimensions that were padded: what the checks of that padding have found.
+        self.paddings: dict[frozenset[tuple[str, bool]], Any] = {}
         self.facts: dict[str, str] = {}
         self.cause = ""
 
