@@ -7,7 +7,8 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
+from typing import Any
 
 FIXES = {
     "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
@@ -77,6 +78,7 @@ _STATE_CURES = [
 ]
 # Frames that only pass an op on.
 _PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]
+_INSTALLED = "-packages" + os.sep
 GENERATED = "<string>"  # such as a dataclass's __init__
 
 
@@ -103,6 +105,8 @@ class Refusal(BaseException):
 
 
 class Origin(enum.Enum):
+    """Whose code it is. All that is not known by name counts as the user's, wherever it is installed."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     STANDARD = enum.auto()
@@ -112,6 +116,19 @@ class Origin(enum.Enum):
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _DEMO = _PACKAGE + "demo.py"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+# Their state is guarded too. But their warnings, locks and extension objects are known to be bookkeeping.
+_LIBRARIES = (
+    *("torch", "torchvision", "torchaudio", "functorch", "torchgen", "triton", "numpy", "scipy", "einops"),
+    *("cupy", "cupyx", "cupy_backends", "numba", "numba.cuda", "numba_cuda", "pycuda", "warp", "jax", "jaxlib"),
+    *("cuda.bindings", "cuda.core", "cuda.pathfinder"),
+    *("transformers", "diffusers", "peft", "accelerate", "timm", "huggingface_hub"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
+    # What those call while they compile and load kernels.
+    *("llvmlite", "sympy", "mpmath", "networkx", "optree", "ml_dtypes", "jinja2", "filelock", "cffi", "pycparser"),
+    *("packaging", "setuptools", "importlib_metadata", "typing_extensions", "pynvml", "pynvjitlink", "colorama"),
+)
+
+_PLAIN_MODULES = ("typing_extensions", "pynvml")  # a script that is only named like another library is the user's
 
 
 @functools.lru_cache(maxsize=4096)
@@ -120,17 +137,31 @@ def origin_of_file(file: str) -> Origin:
         return Origin.LIBRARY  # Cython's tracebacks name no folder
     if file.startswith(_PACKAGE):
         return Origin.USER if file == _DEMO else Origin.OURS
-    if "site-packages" in file or "dist-packages" in file:
+    if any(file.startswith(_sources_of(name)) for name in _LIBRARIES if name in sys.modules):
         return Origin.LIBRARY
-    if file.startswith((_STANDARD_LIBRARY, "<frozen")):
+    top = file.removeprefix(_STANDARD_LIBRARY).partition(os.sep)[0].removesuffix(".py")
+    if file.startswith(_STANDARD_LIBRARY) and (top in sys.stdlib_module_names or top == "lib-dynload"):
         return Origin.STANDARD
-    return Origin.USER
+    return Origin.STANDARD if file.startswith("<frozen") else Origin.USER
+
+
+def _variables_of(name: str) -> dict[str, Any]:
+    """Asking a lazy module for an attribute would import it."""
+    module = sys.modules.get(name)
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def _sources_of(library: str) -> tuple[str, ...]:
+    """The folders of an imported package, or the file of a plain module."""
+    variables = _variables_of(library)
+    folders = tuple(os.path.join(folder, "") for folder in variables.get("__path__") or ())
+    return folders or ((str(variables.get("__file__")),) if library in _PLAIN_MODULES else ())
 
 
 def origin_of_module(name: object) -> Origin:
     if not isinstance(name, str):
         return Origin.USER
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    file = _variables_of(name).get("__file__")
     if isinstance(file, str):
         return origin_of_file(file)
     package = name.partition(".")[0]
@@ -152,16 +183,31 @@ def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
     return Reason(kind, message, file, line, cures[0] if cures else FIXES[kind])
 
 
+def _users_line(places: list[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost line of the user's in the graphed call, or else around it.
+
+    Where the call runs both installed and other code, the line that is easier to edit is the more useful one.
+    """
+    origins = [origin_of_file(file) for file, _ in places]
+    entry = max((index for index, origin in enumerate(origins) if origin is Origin.OURS), default=len(places))
+
+    def rank(index: int) -> tuple[bool, bool, bool]:
+        file = places[index][0]
+        return file == GENERATED, index > entry, index < entry and _INSTALLED in file
+
+    users = [index for index, origin in enumerate(origins) if origin is Origin.USER]
+    return places[min(users, key=rank)] if users else None
+
+
 def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reason:
     """Blame the first of these places, innermost first, that is in the user's own code."""
     outside = [place for place in places if origin_of_file(place[0]) in (Origin.USER, Origin.LIBRARY)]
     outside = [place for place in outside if not is_plumbing(place[0])] or outside
-    users = [place for place in outside if origin_of_file(place[0]) is Origin.USER]
-    blamed = next((place for place in users if place[0] != GENERATED), users[0] if users else None)
+    blamed = _users_line(places)
     if blamed is None:
         blamed = outside[0] if outside else ("<unknown>", 0)
     elif blamed is not outside[0] and "(inside " not in message:
-        message += f" (inside {outside[0][0].rpartition('-packages' + os.sep)[2]}:{outside[0][1]})"
+        message += f" (inside {outside[0][0].rpartition(_INSTALLED)[2]}:{outside[0][1]})"
     reason = reason_at(kind, message, *blamed)
     innermost = outside[0][0].replace(os.sep, "/") if outside else ""
     cures = [fix for kinds, part, fix in _CURES if kind in kinds and part in innermost]

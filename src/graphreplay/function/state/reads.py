@@ -51,6 +51,11 @@ def note_builtin(builtin: Any, frame: FrameType, walk: Walk) -> Objection | None
     return found
 
 
+def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> bool:
+    """Watch what this C function is about to read. True if the walk may have grown."""
+    return False
+
+
 def _open_subjects(frame: FrameType, walk: Walk) -> None:
     facts, variables = facts_of(frame.f_code), frame.f_locals
     subjects = [_resolve(chain, variables, frame.f_globals) for chain in facts.subjects]
