@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.ambient import Ambient, obstacle
 from graphreplay.frameworks.torch.ops import op_of
 
@@ -98,9 +98,9 @@ def other_value(value):
     return value[::-1] if isinstance(value, list) else (not value[0], True)
 
 
-@pytest.mark.parametrize("name", private.KERNEL_SETTINGS)
+@pytest.mark.parametrize("name", private_settings.KERNEL_SETTINGS)
 def test_each_setting_is_read_and_restored(device, name):
-    ambient, (read, write) = Ambient(device), private.KERNEL_SETTINGS[name]
+    ambient, (read, write) = Ambient(device), private_settings.KERNEL_SETTINGS[name]
     before, matches = ambient.read(), ambient.matcher()
     write(other_value(first := read()))
     try:

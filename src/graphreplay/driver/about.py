@@ -1,7 +1,7 @@
 """What the driver says about itself and its devices."""
 
-from graphreplay.driver import conditionals, devices
-from graphreplay.driver.api import call
+from graphreplay.driver import devices
+from graphreplay.driver.api import call, driver_version, version_text
 
 _NAME_BYTES = 256
 _FIRST_WITH_PARAMETER_INFO = 12040
@@ -9,8 +9,7 @@ _FIRST_WITH_PARAMETER_INFO = 12040
 
 def cuda_version() -> str:
     """The newest CUDA that the driver runs, such as "12.8"."""
-    major, rest = divmod(conditionals.driver_version(), 1000)
-    return f"{major}.{rest // 10}"
+    return version_text(driver_version())
 
 
 def device_names() -> list[str]:
@@ -20,6 +19,6 @@ def device_names() -> list[str]:
 
 def parameter_info_fault() -> str | None:
     """Why a kernel's parameters cannot be read here."""
-    if conditionals.driver_version() < _FIRST_WITH_PARAMETER_INFO:
+    if driver_version() < _FIRST_WITH_PARAMETER_INFO:
         return f"reading a kernel's parameters needs a driver for CUDA 12.4, and this one is for {cuda_version()}"
     return None

@@ -5,6 +5,8 @@ from typing import Any
 
 from graphreplay.errors import GraphError, UnsupportedError
 
+_OLDEST_DRIVER, FIRST_WITH_EDGE_DATA = 12000, 12030
+
 
 class DriverError(GraphError):
     """A driver call failed."""
@@ -26,7 +28,22 @@ def _load() -> tuple[Any, str | None]:
         return None, f"no NVIDIA driver was found ({str(error).splitlines()[0]})"
     if status:
         return None, f"the NVIDIA driver found no usable GPU ({status.name})"
+    # The calls of cuda-bindings 13 take edge data, and so need a driver that has it.
+    is_12 = hasattr(driver, "cuGraphGetEdges_v2")
+    needed, (_, version) = _OLDEST_DRIVER if is_12 else FIRST_WITH_EDGE_DATA, driver.cuDriverGetVersion()
+    if version < needed:
+        cause = f"the NVIDIA driver is for CUDA {version_text(version)}, and {version_text(needed)} is needed"
+        return None, cause if version < _OLDEST_DRIVER else f"{cause} with this cuda-bindings (12.9 needs only 12.0)"
     return driver, None
+
+
+def driver_version() -> int:
+    """The newest CUDA that it runs, such as 12080."""
+    return int(call("cuDriverGetVersion"))
+
+
+def version_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def has_context() -> bool:

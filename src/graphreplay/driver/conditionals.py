@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from graphreplay.driver import streams
-from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.api import DriverError, bindings, call, driver_version, version_text
 from graphreplay.driver.modules import load_kernel
 
 _FIRST_VERSIONS = {"WHILE": 12040, "IF": 12080, "SWITCH": 12080}  # an IF always has an ELSE here
@@ -47,10 +47,6 @@ set:
 """
 
 
-def driver_version() -> int:
-    return int(call("cuDriverGetVersion"))
-
-
 @functools.cache
 def _kernel(device: int) -> Any:
     return load_kernel(device, _SOURCE, b"steer")
@@ -59,7 +55,7 @@ def _kernel(device: int) -> Any:
 def unsupported_cause(kind: str, device: int) -> str | None:
     first, version = _FIRST_VERSIONS[kind], driver_version()
     if version < first:
-        needed, found = (f"{each // 1000}.{each % 1000 // 10}" for each in (first, version))
+        needed, found = version_text(first), version_text(version)
         return f"its conditional node needs a driver for CUDA {needed}, and this one is for {found}"
     try:
         _kernel(device)

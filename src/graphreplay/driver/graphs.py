@@ -12,9 +12,12 @@ def node_count(graph: int) -> int:
     return int(call("cuGraphGetNodes", graph, 0)[1])
 
 
-def instantiate(graph: int, use_node_priority: bool = False) -> int:
-    flag = bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
-    return int(call("cuGraphInstantiate", graph, int(flag) if use_node_priority else 0))
+def instantiate(graph: int, use_node_priority: bool = False, frees_its_allocations: bool = False) -> int:
+    """With the last, a launch first frees what the allocation nodes of the one before it left."""
+    flags = bindings().CUgraphInstantiate_flags
+    chosen = use_node_priority * int(flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)
+    chosen |= frees_its_allocations * int(flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
+    return int(call("cuGraphInstantiate", graph, chosen))
 
 
 def update(executable: int, graph: int) -> bool:

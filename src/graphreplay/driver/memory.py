@@ -13,10 +13,36 @@ def free(address: int) -> None:
     call("cuMemFree", address)
 
 
+def _attribute(name: str, address: int) -> int | None:
+    """None for memory that CUDA does not know."""
+    try:
+        return int(
+            call(
+                "cuPointerGetAttribute",
+                getattr(bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}"),
+                address,
+            )
+        )
+    except DriverError as error:
+        if error.name == "CUDA_ERROR_INVALID_VALUE":
+            return None
+        raise
+
+
 def allocation_around(address: int) -> tuple[int, int] | None:
     """None for an address that lies in no device memory."""
     status, start, size = bindings().cuMemGetAddressRange(address)
-    return None if status else (int(start), int(start) + size)
+    if status:
+        return None
+    # Memory that is mapped in chunks, as expandable segments are, may go on to the end of its reservation.
+    reserved, reserved_size = (_attribute(name, address) for name in ("RANGE_START_ADDR", "RANGE_SIZE"))
+    if not (reserved and reserved_size):
+        return int(start), int(start) + size
+    return min(int(start), reserved), max(int(start) + size, reserved + reserved_size)
+
+
+def is_pinned(address: int) -> bool:
+    return _attribute("MEMORY_TYPE", address) == int(bindings().CUmemorytype.CU_MEMORYTYPE_HOST)
 
 
 def fill(address: int, byte: int, size: int, stream: int) -> None:
@@ -34,14 +60,7 @@ def read(address: int, size: int) -> bytearray:
 
 
 def device_of(address: int) -> int | None:
-    """None for memory that CUDA does not know."""
-    try:
-        attribute = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return int(call("cuPointerGetAttribute", attribute, address))
-    except DriverError as error:
-        if error.name == "CUDA_ERROR_INVALID_VALUE":
-            return None
-        raise
+    return _attribute("DEVICE_ORDINAL", address)
 
 
 def copy_rows(to: int, to_pitch: int, origin: int, origin_pitch: int, width: int, rows: int, stream: int) -> None:

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from graphreplay.driver import devices
-from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver import devices, memory
+from graphreplay.driver.api import FIRST_WITH_EDGE_DATA, DriverError, bindings, call, driver_version
 
 _ATTRIBUTE_BYTES = 64
 
@@ -43,8 +43,17 @@ def name_of(node: Any) -> str:
 
 
 def copies_with_host(node: Any) -> bool:
-    copy, host = call("cuGraphMemcpyNodeGetParams", node), bindings().CUmemorytype.CU_MEMORYTYPE_HOST
-    return host in (copy.srcMemoryType, copy.dstMemoryType)
+    copy, types = call("cuGraphMemcpyNodeGetParams", node), bindings().CUmemorytype
+    for kind, address in (copy.srcMemoryType, int(copy.srcDevice)), (copy.dstMemoryType, int(copy.dstDevice)):
+        # A copy by unified address does not say where its ends are.
+        is_unified = kind == types.CU_MEMORYTYPE_UNIFIED
+        if (
+            kind == types.CU_MEMORYTYPE_HOST
+            or memory.is_pinned(address)
+            or (is_unified and memory.device_of(address) is None)
+        ):
+            return True
+    return False
 
 
 def clone(graph: int) -> int:
@@ -63,7 +72,8 @@ def edge_positions(graph: int, handles: Sequence[Any]) -> list[tuple[int, int]]:
     """Each edge's source and target, as positions among the handles. Right with every release of cuda-bindings."""
     position = {int(node): index for index, node in enumerate(handles)}
     # Before 13, only this entry point copes with edges that have data.
-    name = "cuGraphGetEdges_v2" if hasattr(bindings(), "cuGraphGetEdges_v2") else "cuGraphGetEdges"
+    has_data = driver_version() >= FIRST_WITH_EDGE_DATA and hasattr(bindings(), "cuGraphGetEdges_v2")
+    name = "cuGraphGetEdges_v2" if has_data else "cuGraphGetEdges"
     count = call(name, graph, 0)[-1]
     pairs = zip(*call(name, graph, count)[:2], strict=True) if count else ()
     return [(position[int(source)], position[int(target)]) for source, target in pairs]

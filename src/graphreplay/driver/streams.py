@@ -15,6 +15,11 @@ def create_stream(blocking: bool = False) -> int:
     return int(call("cuStreamCreate", int(flags.CU_STREAM_DEFAULT if blocking else flags.CU_STREAM_NON_BLOCKING)))
 
 
+def is_blocking(stream: int) -> bool:
+    """Whether it and the default stream wait for each other."""
+    return not int(call("cuStreamGetFlags", stream)) & int(bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+
 def synchronize(stream: int) -> None:
     call("cuStreamSynchronize", stream)
 
@@ -37,6 +42,9 @@ class Event:
 
     def synchronize(self) -> None:
         call("cuEventSynchronize", self._handle)
+
+    def is_done(self) -> bool:
+        return not bindings().cuEventQuery(self._handle)[0]
 
     def close(self) -> None:
         call("cuEventDestroy", self._handle)

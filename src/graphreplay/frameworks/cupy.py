@@ -1,6 +1,7 @@
 """The adapter for CuPy."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType
@@ -18,6 +19,7 @@ _HANDLES = (cuda.Device, cuda.MemoryPointer, cuda.BaseMemory, cupy.RawModule)
 _FFT = "cupy.cuda.cufft"  # importing it loads cuFFT
 # Their kernels take the operands, the result and an indexer, in that order.
 _UFUNCS = {"cupy_copy", *(each.name for each in vars(cupy).values() if isinstance(each, cupy.ufunc) and each.nout == 1)}
+_STATISTICS = re.compile(r"\.(get_default_(pinned_)?memory_pool|(Pinned)?Memory(Async)?Pool)$")
 _CUB = "_ZN3cub"
 _DRAW_OUTSIDE = "Draw the numbers outside the graphed function, and pass them in."
 
@@ -82,6 +84,8 @@ class CupyAdapter(Adapter):
         if name.startswith("cupy.random."):
             call = f"cupy.random.{name.rpartition('.')[2]}"
             return "host_random", f"it uses {call}, whose seed or state is kept on the host", _DRAW_OUTSIDE
+        if _STATISTICS.search(name):
+            return "opaque_state", "it uses a memory pool or its statistics", "Do that outside the graphed function."
         return DEFINES_KERNEL if name.endswith(".vectorize.__init__") else None
 
     def _launches(self, function: object) -> bool | None:

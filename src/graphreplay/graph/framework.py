@@ -48,6 +48,9 @@ class Framework(Protocol):
     def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
         """`original` is the user's object that the handle came from."""
 
+    def keeps_memory(self, device: int) -> bool:
+        """False if its allocator would hand a graph's memory back to CUDA, which only a relaxed capture allows."""
+
     def recorder(self, device: int, pool: Pool) -> Recorder: ...
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
@@ -126,6 +129,9 @@ class NoFramework:
 
     def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def keeps_memory(self, device: int) -> bool:
+        return True
 
     def recorder(self, device: int, pool: Pool) -> Recorder:
         return DriverRecorder()

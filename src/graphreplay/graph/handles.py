@@ -10,7 +10,7 @@ from graphreplay.errors import InputError
 from graphreplay.graph.framework import active_framework
 
 # Reused, because libraries keep a workspace for every stream that they have seen.
-_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
+_idle_streams: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
 
 
 def checked_mode(mode: str) -> str:
@@ -42,13 +42,14 @@ def stream_handle(stream: Any) -> int:
 
 
 @contextlib.contextmanager
-def private_stream(device: int) -> Iterator[int]:
+def private_stream(device: int, purpose: str = "work") -> Iterator[int]:
+    """A stream only ever serves one purpose."""
     try:
-        stream = _idle_streams[device].pop()
+        stream = _idle_streams[device, purpose].pop()
     except IndexError:
         with devices.on_device(device):
             stream = streams.create_stream()
     try:
         yield stream
     finally:
-        _idle_streams[device].append(stream)
+        _idle_streams[device, purpose].append(stream)

@@ -20,7 +20,7 @@ class Libraries:
         self._adapters = current.working()
         main = self._main
         self.current_device, self.is_capturing, self.meter = main.current_device, main.is_capturing, main.meter
-        self.allocating = main.allocating
+        self.allocating, self.keeps_memory = main.allocating, main.keeps_memory
         self.current_stream = (
             self._first_stream if self._adapters and type(main) is NoFramework else main.current_stream
         )

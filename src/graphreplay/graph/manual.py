@@ -54,6 +54,8 @@ class Graph:
             raise InputError(f"pool must be a graphreplay.Pool or None, not {pool!r}.")
         mode = self._mode if mode is None else checked_mode(mode)
         pool, framework, device = pool or self.pool, Libraries(), self._device
+        if mode == "relaxed" and not framework.keeps_memory(device):
+            mode = "thread_local"  # in which CUDA refuses such an allocation
         handle = framework.current_stream(device) if stream is None else stream_handle(stream)
         with contextlib.ExitStack() as lease:
             if handle in streams.LEGACY_STREAMS:

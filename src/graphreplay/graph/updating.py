@@ -68,7 +68,7 @@ class UpdatingGraph:
                 exits.enter_context(framework.using_stream(device, handle, stream))
                 restore = exits.pop_all()
             scope = nesting.Scope(None, lambda keep: restore.close())
-        elif can_capture:
+        elif can_capture and framework.keeps_memory(device):
             scope = self._begin(framework, handle, stream)
         else:
             self.uncaptured_steps, self.last_step = self.uncaptured_steps + 1, "uncaptured"

@@ -146,11 +146,20 @@ class RehearsalRecording(Recording):
         if step.op.name == "lift_fresh":
             self._tapes.current.add_literal(step.args[0])
             return step.run()
+        if not self.host_memory.isdisjoint(map(private.storage_id, step.tensors)):
+            step = self.step(step.overload, self._as_of_now(step.args), step.kwargs)
         self._backups.save_for(step, self)
         result = self.run(step)
         if step.tensors or tensors_in([result]):
             self._tapes.current.add(step, result)
         return result
+
+    def _as_of_now(self, value: Any) -> Any:
+        """As on a GPU, an op gets the values that a host array has when it runs. The call may go on to change them."""
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._as_of_now, value))
+        is_shared = isinstance(value, torch.Tensor) and private.storage_id(value) in self.host_memory
+        return value.clone() if is_shared else value
 
     def plan(self) -> Plan:
         if self.is_idle():

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from graphreplay.driver import memory, nodes
+from graphreplay.driver import about, memory, nodes
 from graphreplay.driver.parameters import Kernel, parameters_of
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arrays import Layout, span_of
@@ -14,6 +14,7 @@ from graphreplay.passes.trace import Unit
 from graphreplay.reasons import refuse
 
 _KINDS = {"kernel", "memcpy", "memset", "empty"}
+_UPDATE_DRIVER = "Update the NVIDIA driver."
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 24, 1 << 57
 
 
@@ -50,18 +51,26 @@ def _could_be_address(word: int) -> bool:
     return _LOWEST_ADDRESS <= word < _HIGHEST_ADDRESS
 
 
-def check(handles: Iterable[Any], known: Region, types: tuple[type, ...], layout_of: Callable[[Any], Any]) -> None:
+def check_host_copies(handles: Iterable[Any]) -> None:
+    if any(nodes.kind_of(node) == "memcpy" and nodes.copies_with_host(node) for node in handles):
+        raise refuse("host_array", "it copies between the host and the device")
+
+
+def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout_of: Callable[[Any], Any]) -> None:
     """Refuses nodes that involve the host, or that use an array outside the `known` memory."""
+    check_host_copies(handles)
     strangers: set[int] = set()
     for node in handles:
         kind = nodes.kind_of(node)
         if kind not in _KINDS:
             raise refuse("foreign_code", f"its graph has a {kind} node, which cannot be replayed safely")
-        if kind == "memcpy" and nodes.copies_with_host(node):
-            raise refuse("host_array", "it copies between the host and the device")
+        if kind == "kernel" and (fault := about.parameter_info_fault()):
+            raise refuse("unsupported", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each]
         strangers.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
+    if any(map(memory.is_pinned, strangers)):
+        raise refuse("host_array", "it gives a kernel pinned host memory, which a replay could find changed or freed")
     # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
     addresses = Region((word, word + 1) for word in strangers if memory.allocation_around(word))
     for array in gc.get_objects() if addresses else ():

@@ -10,6 +10,7 @@ from graphreplay.graph.adapters import Adapter
 from graphreplay.reasons import Reason, reason_here, within
 
 _TORCH = ("torch", "triton")
+_FREE_MEMORY = {"mem_info", "memGetInfo", "cuMemGetInfo", "cudaMemGetInfo", "get_memory_info"}
 _TO_DEVICE = "Move that array to the GPU before the call."
 
 
@@ -88,8 +89,10 @@ class Guests:
     def asked_for_stream(self) -> bool:
         return current.this_thread.requests != self._requests or raw.asks_for_stream(self._names)
 
-    def stray_launch(self) -> Reason | None:
-        """After a plain call. In a capture, such a launch would take effect before it could be noticed."""
+    def objection_to_names(self) -> Reason | None:
+        """After a plain call. In a capture, a stray launch would take effect before it could be noticed."""
+        if self and not _FREE_MEMORY.isdisjoint(self._names):
+            return reason_here("opaque_state", "it asks how much memory is free", "Ask outside the graphed function.")
         name = self.raw_launch
         if name is None or self.asked_for_stream:
             return None

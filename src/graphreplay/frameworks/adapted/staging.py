@@ -1,13 +1,11 @@
 """The buffers that stand in for a call's arrays, and the copies into and out of them."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.driver import memory
-from graphreplay.graph import arrays as layouts
+from graphreplay.driver import changes, memory
 from graphreplay.graph.adapters import Adapter
-from graphreplay.graph.arena import Lease
+from graphreplay.graph.arena import Arena, Block, Lease
 from graphreplay.graph.arrays import Layout, span_of
 from graphreplay.passes.spans import Region, Span, overlap_groups, overlaps
 from graphreplay.reasons import refuse
@@ -31,7 +29,7 @@ class Inputs:
 
     def __init__(self, arrays: Sequence[Any], pinned: set[int], adapter_for: AdapterFor, lease: Lease) -> None:
         self._adapters = list(map(adapter_for, arrays))
-        device = lease.arena.device
+        device = self._device = lease.arena.device
         given = [checked_layout(*each, device, "is given") for each in zip(arrays, self._adapters, strict=True)]
         self.pinned = {index: given[index] for index in pinned}
         spans = {index: span_of(layout) for index, layout in enumerate(given) if index not in pinned}
@@ -46,6 +44,8 @@ class Inputs:
                 self.layouts[index] = given[index]._replace(address=block.address + given[index].address - start)
                 self.stand_ins[index] = self._adapters[index].view(self.layouts[index], block)
         self.written: list[int] = []
+        # For those: a copy of what was loaded, and the functions that load and store.
+        self._originals: dict[int, tuple[Block, changes.Transfer, changes.Transfer]] = {}
         self._state = self._written_state = Region(())
         self._copy = memory.copier()
 
@@ -61,6 +61,13 @@ class Inputs:
     def plan(self, state: list[Span], writes: Region | None) -> None:
         """With no `writes`, the graph may write anything."""
         self.written = [index for index, span in self.spans().items() if writes is None or writes.touches(*span)]
+        # Not in the graph's own arena, whose free memory its temporaries use.
+        arena = Arena(self._device)
+        for index in self.written:
+            (low, size), layout = self.extents[index], self.layouts[index]
+            original = arena.allocate(size)
+            places = layout.address + low, original.address, size, layout.dtype.itemsize
+            self._originals[index] = original, *changes.transfers(self._device, *places)
         self._state = Region(state)
         self._written_state = Region(span for span in state if writes is None or writes.touches(*span))
 
@@ -98,13 +105,11 @@ class Inputs:
 
     def load(self, addresses: Sequence[int], stream: int) -> None:
         for index, (low, size) in self.extents.items():
-            self._copy(self.layouts[index].address + low, addresses[index] + low, size, stream)
+            if index in self._originals:
+                self._originals[index][1](addresses[index] + low, stream)
+            else:
+                self._copy(self.layouts[index].address + low, addresses[index] + low, size, stream)
 
     def store(self, addresses: Sequence[int], stream: int) -> None:
-        for index in self.written:
-            (low, size), layout = self.extents[index], self.layouts[index]
-            if size == math.prod(layout.shape) * layout.dtype.itemsize and 0 not in layout.strides:
-                self._copy(addresses[index] + low, layout.address + low, size, stream)
-            else:
-                # The gaps belong to someone else, who may be writing them.
-                layouts.copy(layout._replace(address=addresses[index]), layout, stream)
+        for index, (_, _, store) in self._originals.items():
+            store(addresses[index] + self.extents[index][0], stream)

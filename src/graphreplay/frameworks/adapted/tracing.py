@@ -26,7 +26,7 @@ class Tracer:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.refusal = self.refusal or self.guests.stray_launch()
+        self.refusal = self.refusal or self.guests.objection_to_names()
         self.guests.forget_arrays()
         self.has_run = True
 
@@ -59,6 +59,9 @@ class Tracer:
 
     def expect_foreign_code(self) -> None:
         self.guests.is_raw |= not self.guests.adapters
+
+    def may_have_made(self, array: Any) -> bool:
+        return True
 
     def idleness(self, arrays: Sequence[Any]) -> Reason | None:
         return None if self.guests or arrays else reason_here("no_gpu_work", "it does no GPU work")

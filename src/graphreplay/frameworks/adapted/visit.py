@@ -20,6 +20,8 @@ from graphreplay.graph.arrays import Layout, span_of
 from graphreplay.passes.spans import Region, Span
 from graphreplay.reasons import Refusal, refuse
 
+_NO_ROOM = "there is no memory for copies of its arguments"
+
 
 def is_alone() -> bool:
     """A blocking stream turns a stray launch into an error, but would do the same to innocent threads."""
@@ -47,7 +49,7 @@ class Visit:
         try:
             return Inputs(arrays, pinned, self._adapter_for, self.lease)
         except DriverError:
-            raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
+            raise refuse("out_of_memory", _NO_ROOM) from None
 
     def lend(self, exits: contextlib.ExitStack, stream: int) -> Supervision:
         supervision = self.supervision = Supervision(self._hints, self.lease, stream, self._back_up)
@@ -129,7 +131,10 @@ class Visit:
         pooled: Iterable[Span] = (),
     ) -> Results:
         spans = list(map(span_of, state))
-        inputs.plan(spans, writes)
+        try:
+            inputs.plan(spans, writes)
+        except DriverError:
+            raise refuse("out_of_memory", _NO_ROOM) from None
         if not inputs.accepts(arrays) and not self._hints.guests.shares_state:
             self._hints.guests.shares_state = True
             raise Retry(self._hints)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.reasons import Reason, reason_here, refuse
 
 
@@ -32,13 +32,15 @@ class Ambient:
             "forward AD level": (private.forward_ad_level, None),
             "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
             "saved-tensor hooks": (private.saved_tensor_hooks_kind, None),
-            **private.KERNEL_SETTINGS,
+            **private_settings.KERNEL_SETTINGS,
         }
         # PyTorch changes this itself, once, in a process's first attention op. Undoing that would last for good.
         settings["attention priority"] = settings["attention priority"][0], None
         if device_type == "cuda":
             settings |= {"current device": (private.current_device, torch.cuda.set_device)}
-        settings |= private.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private.CPU_KERNEL_SETTINGS
+        settings |= (
+            private_settings.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private_settings.CPU_KERNEL_SETTINGS
+        )
         self.names = tuple(settings)
         self._writers = [write for _, write in settings.values()]
         self._readers = [read for read, _ in settings.values()]
@@ -51,15 +53,15 @@ class Ambient:
 
     def matcher(self, unused: frozenset[str] = frozenset()) -> Callable[[], bool]:
         """A quicker test than `read` that the settings, but for the unused ones, are as they are now."""
-        quicker = private.QUICKER_READERS | {"saved-tensor hooks": private.saved_tensor_hooks}
+        quicker = private_settings.QUICKER_READERS | {"saved-tensor hooks": private.saved_tensor_hooks}
         if not private.function_mode_count():
             quicker["default device"] = private.function_mode_count
         readers = [
             quicker.get(name, read)
             for name, read in zip(self.names, self._readers, strict=True)
-            if name not in private.IN_GLOBAL_STATE and name not in unused
+            if name not in private_settings.IN_GLOBAL_STATE and name not in unused
         ]
-        readers.append(private.global_state_matcher())
+        readers.append(private_settings.global_state_matcher())
         call = operator.call
         expected = list(map(call, readers))
         return lambda: [*map(call, readers)] == expected

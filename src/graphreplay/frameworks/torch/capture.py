@@ -1,8 +1,9 @@
 """The rules for what a call may do while it is captured, on a GPU or in rehearsal."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphreplay import passes
-from graphreplay.backend import Premature
-from graphreplay.frameworks.torch import private
+from graphreplay.backend import Premature, Retry
+from graphreplay.frameworks.torch import attention, literals, private
 from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.backups import Views
 from graphreplay.frameworks.torch.capturing import this_thread
@@ -19,12 +20,11 @@ from graphreplay.frameworks.torch.extents import has_gaps
 from graphreplay.frameworks.torch.folding import Folding
 from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.frameworks.torch.ops import Op, tensors_in
-from graphreplay.frameworks.torch.tracing import Step, Tracer
+from graphreplay.frameworks.torch.tracing import Step, Tracer, belongs_to_torch, is_constructor
 from graphreplay.frameworks.torch.training import collectives, parallel
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.reasons import Reason, Refusal, stack_places
 
-_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 # These read sizes out of integer tensors with no op, from this argument on.
 _SIZE_READERS = {"ctc_loss": 2} | dict.fromkeys(
     ("tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"), 1
@@ -62,6 +62,7 @@ class Capture(Tracer):
         self.folding = Folding(device) if folds and not self.hints.has_flow else None
         self.kept: list[object] = []
         self._written_views = Views()
+        self.overwritten_inputs: set[int] = set()  # of which an op wrote every element
         self._reached = {private.storage_id(each) for each in reached if is_dense(each)}
         # An input that shares memory with written state cannot be copied.
         shared = self._reached & self.hints.written_storages
@@ -70,7 +71,7 @@ class Capture(Tracer):
         self.stand_ins = self.inputs.stand_ins
         # Older memory that ops used: a tensor on it, and where in the code that was.
         self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
-        self._host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
+        self.host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
         self.communicates = False
@@ -81,6 +82,8 @@ class Capture(Tracer):
         self._used_inputs: set[int] = set()
         self._parallel: dict[int, Any] = {}
         self._buckets: list[torch.Tensor] = []
+        self._seeing_literals = contextlib.ExitStack()
+        self.has_attention_seeds = False
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         raise NotImplementedError
@@ -121,12 +124,15 @@ class Capture(Tracer):
             # A cached cast would be read at an address that autocast frees, or be cached without its values.
             torch.clear_autocast_cache()
             exits.callback(torch.clear_autocast_cache)
+            exits.callback(self._restore_settings)
             exits.callback(parallel.settle_all, self._parallel.values())
             self._autograd.begin(exits)
             self.begin(exits)
             exits.callback(setattr, this_thread, "recording", False)
             this_thread.recording = True
             exits.enter_context(private.visible_literals())
+            exits.enter_context(self._seeing_literals)
+            self._see_literals()
             super().__enter__()
             exits.push(super().__exit__)
             exits.callback(self.after_builtin, None)
@@ -138,6 +144,32 @@ class Capture(Tracer):
 
     def after_call(self) -> None:
         pass
+
+    def _restore_settings(self) -> None:
+        self.refusal = self.refusal or self.setting_left_changed()
+        self.settings.restore()
+
+    def _see_literals(self) -> None:
+        if self.hints.makes_hidden_literals:
+            on_read = functools.partial(self.before_host_read, how="a list of tensors, as an index or for a new tensor")
+            self._seeing_literals.enter_context(literals.hidden_reads(on_read))
+
+    def note_hidden_literal(self) -> None:
+        if not self.hints.makes_hidden_literals:
+            self.hints.makes_hidden_literals = True
+            raise Retry(self.hints)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        # Or the wrapped methods would pass for the call's own assignments.
+        was_seeing = literals.is_reporting()
+        self._seeing_literals.close()
+        try:
+            with super().suspended():
+                yield
+        finally:
+            if was_seeing:
+                self._see_literals()
 
     def decline(self, reason: Reason) -> None:
         super().decline(reason)
@@ -159,9 +191,11 @@ class Capture(Tracer):
         if module is not None and id(module) not in self._parallel:
             parallel.prepare(module, self.hints.accumulates if self._is_warm else None)
             self._parallel[id(module)] = module
-        if builtin.__name__ in _CONSTRUCTORS and _belongs_to_torch(builtin):
+        if is_constructor(builtin):
             self.intercept(builtin, self._construct)
-        elif builtin.__name__ in _SIZE_READERS and _belongs_to_torch(builtin):
+        elif builtin.__name__.startswith("_to_dlpack") and getattr(frame.f_locals.get("self"), "is_cpu", False):
+            self.before_host_read(frame.f_locals["self"], "DLPack")
+        elif builtin.__name__ in _SIZE_READERS and belongs_to_torch(builtin):
             self.intercept(builtin, self._read_sizes)
 
     def intercept(self, builtin: Any, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
@@ -169,6 +203,7 @@ class Capture(Tracer):
             self._interceptor = _Interceptor(builtin.__name__, handle).__enter__()  # type: ignore[no-untyped-call]
 
     def after_builtin(self, builtin: Any) -> None:
+        super().after_builtin(builtin)
         if self._interceptor is not None and (builtin is None or builtin.__name__ == self._interceptor.name):
             interceptor, self._interceptor = self._interceptor, None
             interceptor.__exit__(None, None, None)  # type: ignore[no-untyped-call]
@@ -225,21 +260,21 @@ class Capture(Tracer):
                 self.refuse("unsupported_tensor", f"it {verb} a tensor subclass, or a tensor with attributes")
             if tensor.device != self.target:
                 self.refuse("cpu_tensor", f"it {verb} a new tensor on {tensor.device}")
-            if private.storage_id(tensor) in self._host_memory:
+            if private.storage_id(tensor) in self.host_memory:
                 self.refuse("host_array", f"it {verb} a view of a host array")
 
     def execute(self, step: Step) -> Any:
         op, members = step.op, self.inputs.members
         if op.name == "lift_fresh":
             if step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
-                self._host_memory.add(private.storage_id(step.args[0]))
+                self.host_memory.add(private.storage_id(step.args[0]))
             return self.perform(step)
         self.note_used(step.tensors)
         for tensor in step.written:
             storage = private.storage_id(tensor)
             if storage not in self.fresh:
                 self._autograd.saving.note_write()
-            if storage in self._host_memory:
+            if storage in self.host_memory:
                 self.refuse("host_array", f"{op.name} writes to a host array")
             if storage not in self.fresh and _reshapes(step, tensor) and not self._is_new_view(tensor):
                 self.refuse(
@@ -254,6 +289,9 @@ class Capture(Tracer):
                 self.refuse(
                     "gradients", f"{op.name} writes a value that needs a gradient to a tensor that outlives the call"
                 )
+            if op.writes_every_element and storage in members:
+                self.overwritten_inputs.update(self.inputs.covered_by(tensor))
+        self.has_attention_seeds |= op.name in attention.FORWARD and op.draws(step.args, step.kwargs)
         restrides_input = op.name == "as_strided" and private.storage_id(step.args[0]) in members
         if restrides_input and (
             has_gaps(step.args[0]) or op.argument("storage_offset", step.args, step.kwargs) is not None
@@ -306,10 +344,6 @@ class Capture(Tracer):
             self.before_host_read(step.tensors[0], "item() or a test of its truth" if "scalar" in op.name else op.name)
         if op.sizes_by_values(step.args, step.kwargs):
             self.refuse("dynamic_shape", f"the shape that {op.name} works with depends on the values in a tensor")
-
-
-def _belongs_to_torch(builtin: Any) -> bool:
-    return issubclass(type(builtin.__self__), torch.Tensor) or builtin is getattr(torch, builtin.__name__, None)
 
 
 def _reshapes(step: Step, tensor: torch.Tensor) -> bool:

@@ -1,10 +1,14 @@
 """The buffers that stand in for a call's tensors, and the copies into and out of them."""
 
+import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from graphreplay.driver import changes
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import TorchArrays, on_storage
 from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes, span_of
@@ -41,6 +45,8 @@ class Inputs:
                 self._allocate({index: 0}, 0, device)
         self._descriptions = {index: self._describe(index) for index in copied}
         self.written: set[int] = set()
+        # For those that may be written only in part: a copy of what was loaded, and the functions that load and store.
+        self._originals: dict[int, tuple[torch.Tensor, changes.Transfer, changes.Transfer]] = {}
         self.reached = self._written_outside = Region(())
         self.unused: set[int] = set()
         self.must_be_leaves: set[int] = set()  # with no hooks either
@@ -73,8 +79,25 @@ class Inputs:
                 self.sizes.pop(index, None)
                 self.stand_ins[index] = torch.empty(0, device=self.stand_ins[index].device)
 
-    def plan(self, written_storages: set[int], reached: Region, written_outside: Region) -> None:
+    def covered_by(self, view: torch.Tensor) -> list[int]:
+        """The stand-ins whose memory is exactly this view's, with no gaps."""
+        alike = (
+            index for index in self.members[private.storage_id(view)] if span_of(self.stand_ins[index]) == span_of(view)
+        )
+        return [] if has_gaps(view) else [index for index in alike if not has_gaps(self.stand_ins[index])]
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(self.sizes.values()) + sum(self.sizes[index] for index in self._originals)
+
+    def plan(self, written_storages: set[int], overwritten: set[int], reached: Region, written_outside: Region) -> None:
         self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
+        for index in (self.written - overwritten) & self.sizes.keys():
+            stand_in, size = self.stand_ins[index], self.sizes[index]
+            original = torch.empty(size, dtype=torch.uint8, device=stand_in.device)
+            places = stand_in.data_ptr(), original.data_ptr(), size, stand_in.itemsize
+            on_device = stand_in.is_cuda and changes.transfers(stand_in.get_device(), *places)
+            self._originals[index] = original, *(on_device or _host_transfers(*places))
         self.reached, self._written_outside = reached, written_outside
         self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
         self.picky |= bool(self.must_be_leaves)
@@ -101,9 +124,11 @@ class Inputs:
         return True
 
     def loader(self, indices: Sequence[int], copy: Copy) -> Transfer | None:
-        strided = [index for index in indices if has_gaps(self.stand_ins[index]) and self.sizes[index] > _SMALL_SPAN]
-        batches = self._batches(indices)
-        whole = self._whole(set(indices).difference(strided, *(batch for batch, _ in batches)))
+        compared = [(index, self._originals[index][1]) for index in indices if index in self._originals]
+        others = [index for index in indices if index not in self._originals]
+        strided = [index for index in others if has_gaps(self.stand_ins[index]) and self.sizes[index] > _SMALL_SPAN]
+        batches = self._batches(others)
+        whole = self._whole(set(others).difference(strided, *(batch for batch, _ in batches)))
         views = [(index, collapsed(self.stand_ins[index])) for index in strided]
 
         def load(arrays: Sequence[torch.Tensor], stream: int) -> None:
@@ -113,22 +138,24 @@ class Inputs:
                 private.copy_all(targets, [arrays[index] for index in batch])
             for index, view in views:
                 view.copy_(collapsed(arrays[index]))
+            for index, transfer in compared:
+                transfer(arrays[index].data_ptr(), stream)
 
         return load if indices else None
 
     def storer(self, indices: Sequence[int], copy: Copy, counted: Sequence[int] = ()) -> Transfer | None:
         """A batch of copies changes the tensors' versions, so it takes only those whose writes are `counted`."""
-        written = self.written.intersection(indices)
-        batches = self._batches(sorted(written.intersection(counted)))
-        # The gaps belong to someone else, who may be writing them.
-        views = [(index, collapsed(self.stand_ins[index])) for index in written if has_gaps(self.stand_ins[index])]
-        whole = self._whole(written.difference((index for index, _ in views), *(batch for batch, _ in batches)))
+        written = self.written.intersection(indices, self.sizes)
+        compared = [(index, self._originals[index][2]) for index in sorted(written) if index in self._originals]
+        overwritten = written.difference(self._originals)
+        batches = self._batches(sorted(overwritten.intersection(counted)))
+        whole = self._whole(overwritten.difference(*(batch for batch, _ in batches)))
 
         def store(arrays: Sequence[torch.Tensor], stream: int) -> None:
             for index, address, size in whole:
                 copy(arrays[index].data_ptr(), address, size, stream)
-            for index, view in views:
-                collapsed(arrays[index]).copy_(view)
+            for index, transfer in compared:
+                transfer(arrays[index].data_ptr(), stream)
             for batch, sources in batches:
                 private.copy_all([arrays[index] for index in batch], sources)
 
@@ -145,3 +172,19 @@ class Inputs:
             if alone and stand_in.is_contiguous() and not stand_in.requires_grad and stand_in.dtype in _BATCH_DTYPES:
                 by_dtype.setdefault(stand_in.dtype, []).append(index)
         return [(batch, [self.stand_ins[i] for i in batch]) for batch in by_dtype.values() if len(batch) >= _BATCH]
+
+
+def _host_transfers(copy: int, original: int, size: int, itemsize: int) -> tuple[changes.Transfer, changes.Transfer]:
+    def elements(address: int) -> Any:
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"u{math.gcd(itemsize, 8)}")
+
+    now, before = elements(copy), elements(original)
+
+    def load(address: int, stream: int) -> None:
+        now[:] = elements(address)
+        before[:] = now
+
+    def store(address: int, stream: int) -> None:
+        np.copyto(elements(address), now, where=now != before)
+
+    return load, store

@@ -35,6 +35,7 @@ _MAY_TRAP = re.compile(
     r"embedding(_dense)?|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
 )
 _DENSE_MATH = re.compile(r"(add)?mm|_unsafe_view|sum|mean|ones_like|_foreach_.*|_fused_(adamw?|sgd)_")
+_OVERWRITES = re.compile(r"copy_|fill_|zero_|uniform_|normal_|_foreach_.*|_fused_(adamw?|sgd)_")
 _COLLECTIVES = re.compile(r"_?(allreduce|broadcast|allgather|reduce|gather|scatter|alltoall)_.*")
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
 
@@ -44,6 +45,7 @@ class Op:
     name: str
     argument_names: tuple[str, ...]
     written: tuple[str, ...]
+    writes_every_element: bool  # of the tensors that it writes
     is_view: bool
     changes_metadata: bool
     is_composite: bool
@@ -119,6 +121,8 @@ def op_of(overload: Any, device_type: str) -> Op:
         name=name,
         argument_names=names,
         written=tuple(written),
+        writes_every_element=overload.namespace == "aten"
+        and ((Tag.pointwise in tags and "masked" not in name) or bool(_OVERWRITES.fullmatch(name))),
         is_view=overload.is_view or name == "_unsafe_view",
         changes_metadata=Tag.inplace_view in tags or name in ("resize_", "resize_as_", "set_"),
         is_composite=private.has_kernel(overload, "CompositeImplicitAutograd")

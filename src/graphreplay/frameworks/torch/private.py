@@ -1,4 +1,4 @@
-"""Every private PyTorch call that the adapter makes, and every difference between versions."""
+"""Every private PyTorch call that the adapter makes, but for its settings, and every difference between versions."""
 
 import contextlib
 import functools
@@ -18,10 +18,10 @@ VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # PyTorch 2.11 puts the default generator into capture mode for all threads, so that their random ops raise.
 # Its allocator also takes a capture made by the driver, which leaves the generator alone. Later ones do not.
 DRIVER_CAN_CAPTURE = VERSION < (2, 12)
-# Destroying one of its graphs frees the cuBLAS workspace of all that were captured on the same stream.
-GRAPHS_FREE_WORKSPACES = VERSION >= (2, 12)
 # Before this, a capture can draw only from the default generator and those registered with it.
 CAPTURE_FINDS_GENERATORS = VERSION >= (2, 14)
+# The releases on which the GPU tests have run. Any other is tested on the user's GPU before its first capture.
+IS_TESTED_ON_GPU = VERSION == (2, 11)
 
 OpOverload: Any = torch._ops.OpOverload
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
@@ -140,6 +140,16 @@ def visible_literals() -> Iterator[None]:
         _C._set_only_lift_cpu_tensors(before)
 
 
+def traced() -> contextlib.AbstractContextManager[object]:
+    """Undoes `untraced`."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False)  # type: ignore[no-any-return]
+
+
+def modes_are_bypassed() -> bool:
+    """As they are while PyTorch makes a tensor from a list."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot))
+
+
 def function_modes() -> tuple[str, ...]:
     """The default device is set through such a mode, and any other may change what ops do."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
@@ -153,61 +163,12 @@ is_jit_tracing: Callable[[], bool] = _C._is_tracing
 forward_ad_level: Callable[[], Any] = functools.partial(vars(torch.autograd.forward_ad).get, "_current_level")
 
 
-def _pair(name: str) -> tuple[Any, Any]:
-    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
-
-
-def _precision(backend: str, op: str) -> Any:
-    return tuple(
-        functools.partial(call, backend, op) for call in (_C._get_fp32_precision_getter, _C._set_fp32_precision_setter)
-    )
-
-
-def uses_tf32(op: str) -> bool:
-    return bool(_C._get_fp32_precision_getter("cuda", op) == "tf32")
-
-
-def _reduction(name: str) -> tuple[Any, Any]:
-    read, write = _pair(f"cublas_allow_{name}_reduced_precision_reduction")
-    return read, lambda value: write(*value)
-
-
-# name: (read, write)
-KERNEL_SETTINGS: dict[str, tuple[Any, Any]] = {
-    "deterministic algorithms": _pair("deterministic_algorithms"),
-    "float32 matmul precision": _precision("cuda", "matmul"),
-    "float32 convolution precision": _precision("cuda", "conv"),
-    "float32 RNN precision": _precision("cuda", "rnn"),
-    "fp16 reduced-precision reduction": _reduction("fp16"),
-    "bf16 reduced-precision reduction": _reduction("bf16"),
-    "fp16 accumulation": _pair("cublas_allow_fp16_accumulation"),
-    "cuDNN enabled": _pair("cudnn_enabled"),
-    "cuDNN benchmark": _pair("cudnn_benchmark"),
-    "cuDNN deterministic": _pair("cudnn_deterministic"),
-    "flash attention": (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
-    "memory-efficient attention": (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
-    "math attention": (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
-    "cuDNN attention": (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
-    "attention priority": _pair("sdp_priority_order"),
-    "reduced-precision math attention": _pair("math_sdp_allow_fp16_bf16_reduction"),
-}
-LAYER_SETTINGS = frozenset(name for name in KERNEL_SETTINGS if re.search("cuDNN|convolution|RNN|attention", name))
-CPU_KERNEL_SETTINGS = {
-    "oneDNN enabled": _pair("mkldnn_enabled"),
-    "float32 oneDNN matmul precision": _precision("mkldnn", "matmul"),
-}
-CUDA_KERNEL_SETTINGS = {"BLAS library": _pair("blas_preferred_backend")}
-# Comparing two pybind11 enums takes longer than reading all other settings.
-QUICKER_READERS: dict[str, Callable[[], Any]] = {"BLAS library": lambda: _C._get_blas_preferred_backend().value}
-IN_GLOBAL_STATE = {
-    *("grad mode", "autocast", "autocast dtype", "default dtype", "deterministic algorithms"),
-    *("float32 matmul precision", "fp16 reduced-precision reduction", "bf16 reduced-precision reduction"),
-}
-
-
-def global_state_matcher() -> Callable[[], bool]:
-    """One call that tests that all settings in IN_GLOBAL_STATE, and a few more, are as they are now."""
-    return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]
+# These change from call to call, or are reset by a call.
+MEMORY_STATISTICS = re.compile(
+    r"_cuda_(hostM|m)emory(Stats|Snapshot)|_(cuda|accelerator)_reset(Peak|Accumulated)\w+|cudaMemGetInfo"
+    r"|_accelerator_get(DeviceStats|MemoryInfo)"
+)
+SWITCH_CACHING = "_cuda_cudaCachingAllocator_enable"
 
 
 CURRENT_DEVICE = -1
@@ -228,6 +189,47 @@ def end_allocating_from(device: int, pool: Any) -> None:
 
 def release_pool(device: int, pool: Any) -> None:
     _C._cuda_releasePool(device, pool)
+
+
+def has_present_deleter(tensor: torch.Tensor) -> bool:
+    """Whether the allocator still works as it did when it made this tensor: with its cache, or without."""
+    return bool(_C._has_Standard_Deleter(tensor.untyped_storage()._cdata))
+
+
+def allocation_count(device: int) -> int:
+    """It stays the same while the allocator's cache is off."""
+    return int(_C._cuda_memoryStats(device)["allocation"]["all"]["allocated"])
+
+
+def register_generators(graph: Any, generators: Sequence[torch.Generator]) -> None:
+    for generator in () if CAPTURE_FINDS_GENERATORS else generators:
+        graph.register_generator_state(generator)
+
+
+def set_up_generators(generators: Sequence[Any]) -> None:
+    """During a capture. Otherwise each one's first draw would do this, using the default stream. It draws nothing."""
+    with untraced():
+        for generator in generators if CAPTURE_FINDS_GENERATORS else ():
+            generator.philox_state(0)
+
+
+fft_plan_count: Callable[[int], int] = torch._cufft_get_plan_cache_size
+fft_plan_limit: Callable[[int], int] = torch._cufft_get_plan_cache_max_size
+
+
+def around_freeing_fft_plans(context: Callable[[int], contextlib.AbstractContextManager[object]]) -> None:
+    """From now on, a device's plan cache is cleared or resized inside `context(device)`."""
+
+    def wrapped(function: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(device: int, *args: Any) -> None:
+            with context(device):
+                function(device, *args)
+
+        return wrapper
+
+    torch._cufft_clear_plan_cache = wrapped(torch._cufft_clear_plan_cache)
+    limit = vars(torch.backends.cuda.cuFFTPlanCache)["max_size"]
+    torch._cufft_set_plan_cache_max_size = limit.setter = wrapped(limit.setter)
 
 
 def forget_pinned_pools() -> None:
@@ -409,6 +411,30 @@ def run_backward(roots: Any, gradients: Any, wanted: Any, create_graph: bool) ->
 
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+backward_id: Callable[[], int] = _C._current_graph_task_id
+# False in a pass that was given `inputs`, as that of `autograd.grad` is.
+backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """The running pass holds it, and calls it at its end unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def before_node_hooks(function: Any, notice: Callable[[Any], None]) -> None:
+    """Call `notice(node)` when a node of this custom function, or a tensor that it made, gets a hook."""
+
+    def noticing(register: Callable[..., Any]) -> Callable[..., Any]:
+        def method(node: Any, hook: Any) -> Any:
+            notice(node)
+            return register(node, hook)
+
+        return method
+
+    for name in ("register_hook", "register_prehook", "_register_hook_dict"):
+        setattr(function._backward_cls, name, noticing(getattr(function._backward_cls, name)))
 
 
 def node_number(node: Any) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ class Plan:
     copied_results: dict[Maker, int] = field(default_factory=dict)  # the bytes that each such maker copies
     kernel_seconds: float | None = None
     unused_settings: frozenset[str] = frozenset()
+    conditions: dict[str, Callable[[], bool]] = field(default_factory=dict)  # by what it means if one fails
 
 
 class Program:
@@ -76,6 +78,7 @@ class Program:
         self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
         self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
         self.picky, self.accepts = inputs.picky, inputs.accepts
+        require(self, plan.conditions)
         self.run = _specialized(plan, inputs)
         self.unused_inputs = inputs.unused
         self.is_pure, self.draws, self.needs_warm_up = plan.is_pure, plan.draws, plan.needs_warm_up
@@ -90,7 +93,7 @@ class Program:
         return self.plan.to_dot()
 
     def holdings(self) -> dict[int, int]:
-        return self.plan.holdings() | {id(self._inputs): sum(self._inputs.sizes.values())}
+        return self.plan.holdings() | {id(self._inputs): self._inputs.bytes_held}
 
     def copy_seconds(self, arrays: Sequence[Any]) -> float:
         plan, inputs = self.plan, self._inputs
@@ -98,6 +101,14 @@ class Program:
         results = sum(plan.copied_results.get(maker, 0) for maker in plan.makers)
         arguments = sum(inputs.sizes[index] * (1 + (index in inputs.written)) for index in copied)
         return (results + arguments) / plan.copied_bytes_per_second
+
+
+def require(program: Any, conditions: dict[str, Callable[[], bool]]) -> None:
+    """Have the program accept inputs only while these hold."""
+    tests, accepts = list(conditions.values()), program.accepts if program.picky else None
+    if tests:
+        program.picky = True
+        program.accepts = lambda arrays: all(map(operator.call, tests)) and (accepts is None or accepts(arrays))
 
 
 def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[Any]]:

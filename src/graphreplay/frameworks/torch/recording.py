@@ -1,6 +1,7 @@
 """The way from a finished capture to a program, on a GPU or in rehearsal."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import attention, private, private_settings
 from graphreplay.frameworks.torch.arrays import is_dense, tolerance_of
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.flow.cutting import Cutting
@@ -58,7 +59,10 @@ class Recording(Cutting):
     ) -> Program:
         self.check_handed_out(outputs, "returns or stores")
         self.check_not_left_behind(outputs)
-        outputs = [*outputs, *self._autograd.inspect(outputs, self.exclusive)]
+        around = (
+            functools.partial(attention.backward_pass, self.exclusive) if self.has_attention_seeds else self.exclusive
+        )
+        outputs = [*outputs, *self._autograd.inspect(outputs, around)]
         self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
@@ -88,6 +92,7 @@ class Recording(Cutting):
             self.inputs.keep_only(self._used_inputs | set(map(private.storage_id, outputs)))
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
+            self.overwritten_inputs,
             Region([*map(storage_span, storages), *self.other_state]),
             Region([*map(storage_span, writable), *self.other_state]),
         )
@@ -101,7 +106,7 @@ class Recording(Cutting):
             lasting = [True] * len(outputs)
         copies = plan_outputs(plan, outputs, lasting, gradients, self.inputs, self.fresh)
         if self.only_dense_math and not (self.uses_foreign_code or unseen):
-            plan.unused_settings = private.LAYER_SETTINGS
+            plan.unused_settings = private_settings.LAYER_SETTINGS
         if not self._autograd.runs_backward:
             plan.unused_settings |= {"anomaly detection"}
         plan.draws, plan.needs_warm_up = self.draws, unseen or self.uses_foreign_code or self.runs_compiled_code
@@ -109,6 +114,7 @@ class Recording(Cutting):
             changed or changed_inputs or unseen or self.draws or self.communicates or self.uses_foreign_code
         )
         plan.tolerance = max(plan.tolerance, tolerance_of(self.dtypes))
+        plan.conditions |= self.settings.conditions()
         plan.has_flow = bool(self.cut_count or self.hints.depth)
         plan.keep_alive += [self.inputs, storages, self.kept]
         # Results that are copied out leave their place in the pool to later captures.

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ import torch
 
 from graphreplay.backend import watched
 from graphreplay.frameworks.adapted.guests import Guests
-from graphreplay.frameworks.torch import private, triton
+from graphreplay.frameworks.torch import attention, fft_plans, private, triton
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.flow import reads
 from graphreplay.frameworks.torch.ops import Op, op_of, tensors_in
+from graphreplay.frameworks.torch.settings import AskedSettings
 from graphreplay.reasons import Reason, reason_here
 
 _GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_offset", "get_offset"}
@@ -23,6 +24,8 @@ _GENERATOR_HELPERS = ("torch.random", "torch.cuda.random", "torch.cuda", "contex
 _TRUSTED_PACKAGES = ("torch", "triton", "transformers")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
 _CONSULTS_SETTINGS = re.compile("cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_STATISTICS_OUTSIDE = "Read or reset them outside the graphed function."
 
 
 def frozen(value: Any) -> Any:
@@ -71,6 +74,10 @@ class Tracer:
         self.can_fold = True
         self.collects = False
         self.only_dense_math = True
+        self.settings = AskedSettings()
+        self.fft_plans_are_kept: Callable[[], bool] | None = None
+        self.makes_hidden_literals = False  # from lists, by a way that does not show their items
+        self.in_compiled_code = self._in_constructor = False
         self.reads: dict[reads.Site, list[Any]] = {}  # the values that were read on the host, in order
         # What only a capture finds, since libraries skip their reads in one.
         self.is_cut = self.calls_eagerly = False
@@ -95,8 +102,24 @@ class Tracer:
         self.has_run = True
         if self.uses_foreign_code or self.device is None:
             self.suspect_guests()
-        self.refusal = self.refusal or self.guests.stray_launch()
+        self.refusal = self.refusal or self.guests.objection_to_names() or self.setting_left_changed()
+        self.note_fft_plans()
         self.guests.forget_arrays()
+
+    def setting_left_changed(self) -> Reason | None:
+        changed = self.settings.left_changed()
+        return reason_here("ambient", f"it leaves the setting '{changed[0]}' changed") if changed else None
+
+    def note_fft_plans(self) -> None:
+        """A custom op or an extension may run a transform unseen."""
+        device = self.device
+        if (
+            self.uses_foreign_code
+            and device is not None
+            and device.type == "cuda"
+            and private.fft_plan_count(device.index)
+        ):
+            self.fft_plans_are_kept = self.fft_plans_are_kept or fft_plans.are_kept(device.index)
 
     @property
     def has_flow(self) -> bool:
@@ -126,14 +149,17 @@ class Tracer:
     def before_internal(self, frame: FrameType) -> None:
         if (reason := self.guests.objection(frame)) is not None:
             self.decline(reason)
-        if (tensors := triton.launched_on(frame)) is not None:
-            self.before_triton(tensors)
+        if not self.in_compiled_code and (launch := triton.launch_in(frame)) is not None:
+            self.before_triton(launch)
 
-    def before_triton(self, tensors: list[torch.Tensor]) -> None:
+    def before_triton(self, launch: triton.Launch) -> None:
         self.expect_foreign_code()
 
     def expect_foreign_code(self) -> None:
         self.uses_foreign_code = True
+
+    def may_have_made(self, array: Any) -> bool:
+        return not (isinstance(array, torch.Tensor) and is_dense(array)) or private.storage_id(array) in self.fresh
 
     def idleness(self, arrays: Sequence[Any]) -> Reason | None:
         if self.device is not None or self.guests or any(array.device.type == self.device_type for array in arrays):
@@ -146,6 +172,8 @@ class Tracer:
             self.refuse("collective", "FSDP moves its parameters' memory during the call")
         if self.only_dense_math and _CONSULTS_SETTINGS.search(name):
             self.only_dense_math = False
+        self.settings.note(name)
+        self._in_constructor = is_constructor(builtin) or builtin is torch.from_numpy
         if issubclass(type(owner), torch.Tensor):
             self.before_method(owner, name)
         elif name == "run_backward":
@@ -156,6 +184,10 @@ class Tracer:
                 self._check_stash()
             else:
                 self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
+        elif private.MEMORY_STATISTICS.fullmatch(name):
+            self.decline(reason_here("opaque_state", "it uses the memory statistics", _STATISTICS_OUTSIDE))
+        elif name == private.SWITCH_CACHING:
+            self.refuse("ambient", "it switches the allocator's cache on or off")
         elif name.startswith("_to_dlpack"):
             self.expect_foreign_code()
         elif is_extension_function(builtin):
@@ -176,15 +208,15 @@ class Tracer:
             self.suspect_guests()
 
     def after_builtin(self, builtin: Any) -> None:
-        pass
+        self._in_constructor = False
 
     def before_compiled(self, written: Sequence[Any]) -> None:
         # Its kernels take their arguments with no op, so a constant could be freed or written unseen.
-        self.can_fold, self.runs_compiled_code = False, True
+        self.can_fold, self.runs_compiled_code, self.in_compiled_code = False, True, True
         self.note_writes(written)
 
     def after_compiled(self) -> None:
-        pass
+        self.in_compiled_code = False
 
     def note_writes(self, tensors: Sequence[torch.Tensor]) -> None:
         self.written_storages.update(set(map(private.storage_id, tensors)) - self.fresh)
@@ -242,6 +274,10 @@ class Tracer:
             self.builds_history = any(each.requires_grad for each in step.tensors)
         if "c10d" in step.overload.namespace and not op.is_collective:
             self.refuse("collective", f"it communicates with {op.name}, which a replay cannot repeat")
+        if op.name == "lift_fresh" and step.args[0].dim() and not self._in_constructor:
+            self.note_hidden_literal()
+        if op.name.startswith("_fft_") and step.args[0].is_cuda:
+            self.fft_plans_are_kept = self.fft_plans_are_kept or fft_plans.are_kept(step.args[0].get_device())
         if not op.changes_metadata:
             self.note_writes(step.written)
         if op.draws(step.args, step.kwargs):
@@ -251,8 +287,22 @@ class Tracer:
             if generator is not None and not any(private.same_generator(generator, each) for each in self.generators):
                 self.generators.append(generator)
 
+    def note_hidden_literal(self) -> None:
+        self.makes_hidden_literals = True
+
     def execute(self, step: Step) -> Any:
-        return step.run()
+        result = step.run()
+        if step.op.name in attention.FORWARD and step.op.draws(step.args, step.kwargs):
+            attention.note_plain(result)
+        return result
+
+
+def belongs_to_torch(builtin: Any) -> bool:
+    return issubclass(type(builtin.__self__), torch.Tensor) or builtin is vars(torch).get(builtin.__name__)
+
+
+def is_constructor(builtin: Any) -> bool:
+    return builtin.__name__ in _CONSTRUCTORS and belongs_to_torch(builtin)
 
 
 def _is_checkpointing(frame: FrameType | None) -> bool:

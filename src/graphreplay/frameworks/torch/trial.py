@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.adapted.tracing import Undoing
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, triton
 from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import Backups, whole_of
@@ -53,9 +53,9 @@ class Trial(Tracer):
                 self._before_guests, self._backups = self._backups, Backups()
             self._undoing.catch_up()
 
-    def before_triton(self, tensors: list[torch.Tensor]) -> None:
-        super().before_triton(tensors)
-        self._save(tensors)
+    def before_triton(self, launch: triton.Launch) -> None:
+        super().before_triton(launch)
+        self._save(launch.tensors)
 
     def _stop_at(self, kind: str, message: str) -> None:
         if self._stop:
@@ -108,7 +108,7 @@ class Trial(Tracer):
                 if not tensor.is_inference():
                     self._versions.setdefault(id(tensor), (tensor, private.version_of(tensor)))
         self._backups.save_for(step, self)
-        return step.run()
+        return super().execute(step)
 
     def written(self) -> dict[str, Any]:
         wholes = map(whole_of, self._backups.views.values())
@@ -123,6 +123,7 @@ class Trial(Tracer):
         return [each for each in arrays if is_dense(each) and private.storage_id(each) not in written]
 
     def undo(self) -> None:
+        self.settings.restore()
         self._backups.restore()
         self._backups.drop_copies()
         # The earliest copy of any memory has its original values, and so goes back last.

@@ -1,21 +1,37 @@
 """Recognizing Triton's launches, which are no ops."""
 
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
 from graphreplay.frameworks.torch.ops import tensors_in
 
-_LAUNCHES = ("JITFunction.run", "CompiledKernel.__getitem__.<locals>.runner")
+# Every launch ends in the last of these, which is given the stream.
+_LAUNCHES = ("JITFunction.run", "CudaLauncher.__call__")
+# The one function of Triton's compiler that launches.
+RUNNER = "CompiledKernel.__getitem__.<locals>.runner"
 
 
-def launched_on(frame: FrameType) -> list[torch.Tensor] | None:
-    """If this frame of Triton's is about to launch a kernel: the tensors that it is given."""
+class Launch(NamedTuple):
+    tensors: list[torch.Tensor]
+    stream: int | None  # if it is known yet
+    kernels: list[object]  # dropping one unloads its code
+
+
+def launch_in(frame: FrameType) -> Launch | None:
+    """If this frame of Triton's is about to launch a kernel."""
     if frame.f_code.co_qualname not in _LAUNCHES:
         return None
-    values = [*frame.f_locals["args"], *frame.f_locals.get("kwargs", {}).values()]
+    variables, caller = frame.f_locals, frame.f_back
+    values = [*variables["args"], *variables.get("kwargs", {}).values()]
     # Descriptors and reinterpreted tensors wrap theirs.
-    return tensors_in(each if isinstance(each, torch.Tensor) else getattr(each, "base", each) for each in values)
+    tensors = tensors_in(each if isinstance(each, torch.Tensor) else getattr(each, "base", each) for each in values)
+    is_called_by_triton = caller is not None and caller.f_code.co_qualname in (RUNNER, *_LAUNCHES)
+    around = caller.f_locals.values() if caller is not None and is_called_by_triton else ()
+    return Launch(
+        tensors, variables.get("stream"), [each for each in around if type(each).__name__ == "CompiledKernel"]
+    )
 
 
 def is_tuning(frame: FrameType) -> bool:

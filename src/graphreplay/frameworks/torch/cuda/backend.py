@@ -12,6 +12,7 @@ from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.backend import AdaptedWorkspace
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.base import TorchBackend
+from graphreplay.frameworks.torch.cuda import allocator, self_test
 from graphreplay.frameworks.torch.cuda.mixed import MixedRecording
 from graphreplay.frameworks.torch.cuda.mixed_arrays import MixedArrays, tensors_among
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
@@ -21,7 +22,7 @@ from graphreplay.graph import adapters, current, quiet
 from graphreplay.graph.current import this_thread
 from graphreplay.graph.lane import CaptureLane, lane_for
 from graphreplay.graph.pool import Pool
-from graphreplay.reasons import refuse
+from graphreplay.reasons import Refusal, refuse
 
 
 @functools.cache
@@ -93,6 +94,10 @@ class CudaWorkspace:
             quiet.when_quiet(device, torch.cuda.empty_cache)
         lane = self._lanes.setdefault(device, lane_for(device, private.current_raw_stream(device)))
         try:
+            if (obstacle := allocator.obstacle(device)) is not None:
+                raise Refusal(obstacle)
+            if fault := self_test.faults(device).capture:
+                raise refuse("unsupported", fault, self_test.FIX)
             if hints is not None and hints.keeps_history:
                 # Other graphs would overwrite what it saves for its backward pass.
                 part = PrivateMemory(device)

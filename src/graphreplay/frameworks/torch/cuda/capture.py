@@ -10,7 +10,7 @@ import torch
 from graphreplay.backend import Premature, Retry
 from graphreplay.driver import streams
 from graphreplay.frameworks.adapted.supervision import explanation
-from graphreplay.frameworks.torch import private, triton
+from graphreplay.frameworks.torch import compiled, private, triton
 from graphreplay.frameworks.torch.backups import whole_of
 from graphreplay.frameworks.torch.cuda import accumulators
 from graphreplay.frameworks.torch.cuda.sessions import CudaSessions
@@ -65,15 +65,17 @@ class CudaCapture(CudaSessions):
             raise Premature
         super().before_internal(frame)
 
-    def before_triton(self, tensors: list[torch.Tensor]) -> None:
-        super().before_triton(tensors)
-        if not private.is_capturing():
+    def before_triton(self, launch: triton.Launch) -> None:
+        super().before_triton(launch)
+        stream = private.current_raw_stream(self._lane.device) if launch.stream is None else launch.stream
+        if stream in streams.LEGACY_STREAMS or streams.capture_status(stream) == "none":
             self.refuse(
                 "other_stream", "it launches a Triton kernel on a stream that does not wait for the current one"
             )
-        if not all(each.is_cuda for each in tensors):
+        if not all(each.is_cuda for each in launch.tensors):
             self.refuse("cpu_tensor", "it gives a Triton kernel a CPU tensor")
-        self.note_used(tensors)
+        self.note_used(launch.tensors)
+        self.kept += launch.kernels
         self._escapes.count_foreign()
         self._escapes.source = source_here()
 
@@ -109,10 +111,12 @@ class CudaCapture(CudaSessions):
 
     def before_compiled(self, written: Sequence[Any]) -> None:
         super().before_compiled(written)
+        self.kept.append(compiled.running_code())
         self._escapes.count_foreign()
         self._escapes.in_compiled_code, self._escapes.source = True, source_here()
 
     def after_compiled(self) -> None:
+        super().after_compiled()
         if streams.capture_status(self._stream) == "active":
             self._escapes.count_foreign()
         self._escapes.in_compiled_code = False
@@ -169,6 +173,7 @@ class CudaCapture(CudaSessions):
         self._trace.add(step, result, added)
         if added:
             self._escapes.labels.append(Label(added, op.name, source_here()))
+            self._escapes.custom_op_ranges += [added] * op.is_foreign
             self._escapes.check(on_device)
         elif op.is_foreign and any(each.numel() for each in on_device) and (step.written or torch.is_tensor(result)):
             self.refuse("other_stream", f"no kernel of the custom op {op.name} reached the capturing stream")

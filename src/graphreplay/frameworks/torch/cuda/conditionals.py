@@ -8,9 +8,10 @@ import torch
 from graphreplay.driver import streams
 from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.cuda import allocator
 from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.manual import refusing_random_ops
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
-from graphreplay.frameworks.torch.cuda.recorders import refusing_random_ops
 from graphreplay.frameworks.torch.flow.brancher import Brancher, Node, Tensors
 from graphreplay.graph.conditional import Conditional
 from graphreplay.graph.lane import CaptureLane, lane_for
@@ -59,6 +60,8 @@ class ManualBrancher(Brancher):
         graph = innermost_capture()
         if not isinstance(graph, Graph):
             raise CaptureError("cond, switch and while_loop can be captured only by graphed, Graph and StaticGraph.")
+        if (obstacle := allocator.obstacle(device.index)) is not None:
+            raise CaptureError(f"cond, switch and while_loop cannot be captured: {obstacle.message}. {obstacle.fix}")
         self.target, self._part = device, PrivateMemory.of(graph.pool, device.index)
         # Bodies that share a stream share its cuBLAS workspace, so each captured stream gets its own.
         self._lane = lane_for(device.index, graph._stream)

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from graphreplay.driver import graphs, streams
+from graphreplay.driver import graphs, nodes, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.graph.pictures import Label
 from graphreplay.picture import Source, source_here
@@ -21,6 +22,8 @@ class Escapes:
         self.nodes = 0
         self.foreign_nodes = 0
         self.unknown_nodes = 0  # foreign, and not from a compiler that says what it writes
+        self.unknown_ranges: list[range] = []  # those of this graph alone, without its bodies
+        self.custom_op_ranges: list[range] = []
         self.in_compiled_code = False
         self.labels: list[Label] = []
         self.source: Source | None = None  # of the foreign code that is running, if that is known
@@ -37,7 +40,9 @@ class Escapes:
         added = self.count_own()
         if added:
             self.foreign_nodes += len(added)
-            self.unknown_nodes += 0 if self.in_compiled_code else len(added)
+            if not self.in_compiled_code:
+                self.unknown_nodes += len(added)
+                self.unknown_ranges.append(added)
             self._on_foreign(added)
             self.labels.append(Label(added, "", self.source or source_here()))
             self._awaited.clear()
@@ -45,6 +50,10 @@ class Escapes:
     def count_own(self) -> range:
         before, self.nodes = self.nodes, graphs.node_count(self._graph)
         return range(before, self.nodes)
+
+    def handles(self, ranges: list[range]) -> list[Any]:
+        found = nodes.nodes_of(self._graph) if ranges else []
+        return [found[index] for each in ranges for index in each]
 
     def check(self, tensors: list[torch.Tensor] | None = None) -> None:
         """Raise if a launch is still awaited on one of these tensors, or with None, on any."""

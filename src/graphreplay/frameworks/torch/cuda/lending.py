@@ -8,10 +8,11 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.cuda import allocator, self_test
 from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.manual import ManualRecorder
 from graphreplay.frameworks.torch.cuda.meter import HistoryMeter
 from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
-from graphreplay.frameworks.torch.cuda.recorders import ManualRecorder
 from graphreplay.graph.arrays import ArrayFacts
 from graphreplay.graph.framework import BlindMeter, Framework, Meter, Recorder
 from graphreplay.graph.pool import Pool
@@ -33,6 +34,9 @@ class TorchFramework:
     def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
         return using_stream(device, stream, original)
 
+    def keeps_memory(self, device: int) -> bool:
+        return allocator.keeps_memory(device)
+
     def recorder(self, device: int, pool: Pool) -> Recorder:
         return ManualRecorder(device, PrivateMemory.of(pool, device), self.is_capturing())
 
@@ -43,7 +47,7 @@ class TorchFramework:
 
     @contextlib.contextmanager
     def meter(self, device: int) -> Iterator[Meter]:
-        if torch.cuda.get_allocator_backend() != "native":
+        if not allocator.is_native() or self_test.faults(device).history:
             yield BlindMeter()
             return
         with private.allocator_history():

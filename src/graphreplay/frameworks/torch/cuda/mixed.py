@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.driver import nodes
 from graphreplay.frameworks.adapted.program import Program, on_streams
 from graphreplay.frameworks.adapted.recording import NO_FLOW
 from graphreplay.frameworks.adapted.staging import Inputs
@@ -23,6 +21,7 @@ from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.flow.brancher import Node
+from graphreplay.frameworks.torch.program import require
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.graph import adapters
 from graphreplay.graph.arena import Lease
@@ -122,9 +121,8 @@ class MixedRecording(CudaRecording):
         state = visit.state([*self.guests.arrays, *tensors], staged)
         storages = (storage_span(each.untyped_storage()) for each in (*tensors, *self.inputs.stand_ins) if each.is_cuda)
         self._known = Region([*map(span_of, state), *storages, *(staged.spans().values() if staged else ())])
-        handles, foreign = nodes.nodes_of(executable.graph), [each.nodes for each in self._labels[0] if not each.op]
         types = (torch.Tensor, *(each.array_type for each in adapters.active))
-        visit.audit([handles[node] for node in itertools.chain(*foreign)], [*self._known, *self._segments], types)
+        visit.audit(self._foreign_nodes, [*self._known, *self._segments], types)
         self._labels[0] += visit.supervision.labels
         executable.keep_alive += [visit.lease.kept, self.guests.arrays]
         others = [each.current_stream for each in self.hints.guests.adapters if each.current_stream() is not None]
@@ -178,6 +176,7 @@ class MixedRecording(CudaRecording):
         program.to_dot, program.picture, program.holdings = inner.to_dot, inner.picture, inner.plan.holdings
         program.passes, program.kernel_seconds = inner.passes, inner.kernel_seconds
         program.draws, program.tolerance, program.has_flow = inner.draws, inner.tolerance, inner.has_flow
+        require(program, inner.plan.conditions)
         if counted:
             program.run = functools.partial(_counting_writes, program.run, counted)
         return program

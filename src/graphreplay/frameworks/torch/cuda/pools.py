@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from graphreplay.driver import memory
+from graphreplay.driver import memory, streams
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.cuda import allocator
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.graph import quiet
 from graphreplay.graph.arena import Arena
@@ -22,7 +25,8 @@ class PrivateMemory(quiet.Finalized):
     def __init__(self, device: int, is_shared: bool = False) -> None:
         self._device, self.is_shared, self._bytes = device, is_shared, 0
         self.id = torch.cuda.graph_pool_handle()
-        self._anchors: list[Any] = []
+        self._retired: deque[tuple[Any, streams.Event | None]] = deque()
+        self._retiring = threading.RLock()
         self._annex: PrivateMemory | None = None
         with torch.inference_mode(False):
             self._scratch = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
@@ -75,28 +79,37 @@ class PrivateMemory(quiet.Finalized):
         """PyTorch warns about a graph with no nodes."""
         memory.clear(self._scratch.data_ptr(), 1, stream)
 
-    def retire(self, graph: Any) -> None:
+    def retire(self, graph: Any, last_use: streams.Event | None) -> None:
         """Keeps one graph: PyTorch's pinned-memory allocator asserts if a pool is used after its last graph is gone."""
-        if self._anchors:
-            graph.reset()
-        else:
-            self._anchors.append(graph)
+        retired = self._retired
+        retired.append((graph, last_use))
+        with self._retiring:
+            while len(retired) > 1 and ((event := retired[0][1]) is None or event.is_done()):
+                _reset(*retired.popleft())
 
     def finalize(self) -> None:
         if not hasattr(self, "_held"):
             return
-        device, pool, anchors = self._device, self.id, self._anchors
+        device, pool, retired = self._device, self.id, self._retired
 
         def teardown() -> None:
-            if anchors:
-                anchors.clear()
+            if retired:
+                while retired:
+                    _reset(*retired.popleft())
                 private.forget_pinned_pools()
             private.release_pool(device, pool)
             # The allocator never reuses a released pool's memory, and has no call to free just that.
-            if torch.cuda.get_allocator_backend() == "native" and private.pool_segments(pool):
+            if allocator.is_native() and private.pool_segments(pool):
                 torch.cuda.empty_cache()
 
         quiet.when_quiet(device, teardown)
+
+
+def _reset(graph: Any, last_use: streams.Event | None) -> None:
+    if last_use is not None:
+        last_use.synchronize()
+        last_use.close()
+    graph.reset()
 
 
 @functools.cache

@@ -4,18 +4,18 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from graphreplay.driver import graphs, streams
+from graphreplay.driver import graphs, nodes, streams
 from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.current import using_stream
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
-from graphreplay.frameworks.torch.ops import op_of
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
 from graphreplay.frameworks.torch.tracing import default_generator
-from graphreplay.graph.framework import DriverRecorder, Recorder, discard_capture
+from graphreplay.graph.framework import DriverRecorder, discard_capture
+from graphreplay.graph.handles import private_stream
 from graphreplay.graph.lane import Lane
 
 # PyTorch 2.11 keeps one capture state for each generator, which a second capture would overwrite.
@@ -28,7 +28,7 @@ def random_lane(device: int) -> Lane:
     return Lane(device)
 
 
-class _GeneratorsTaken(CaptureError):
+class GeneratorsTaken(CaptureError):
     pass
 
 
@@ -51,173 +51,122 @@ class PooledDriverRecorder(DriverRecorder):
             return super().end()
 
 
-class _RecorderWithoutRandomOps(PooledDriverRecorder):
-    """Beside another capture, they would read that one's seed and repeat their numbers."""
-
-    def begin(self, stream: int, mode: str) -> None:
-        super().begin(stream, mode)
-        self._allocating.enter_context(refusing_random_ops("only the first of two open captures can do"))
+class _Seeding(Exception):
+    pass
 
 
-def refusing_random_ops(why: str) -> private.DispatchMode:
-    def handle(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(overload, private.OpOverload) and op_of(overload, "cuda").draws(args, kwargs):
-            raise CaptureError(f"{overload} draws random numbers, which {why}.")
-        return overload(*args, **kwargs)
-
-    return private.DispatchMode(handle)
+def _stop_seeding(*op: Any) -> NoReturn:
+    raise _Seeding
 
 
-class TorchRecorder:
-    """PyTorch's own capture. Only its replay gives random ops their seed and offset.
+class TorchRecorder(DriverRecorder):
+    """A capture that PyTorch begins, so that it can hold random ops. Only PyTorch's replay sets their seed and offset.
 
-    With `draws=None`, the first launch shows whether there are any.
+    PyTorch begins on an idle stream, which the real one joins: as it begins it may use the default stream, and when its
+    graph goes it may free the workspaces of the stream that it knows. The driver ends the capture, since PyTorch does
+    not recover from an end that fails. PyTorch is left with an empty graph, which is replayed for its seeds.
     """
 
-    def __init__(
-        self, device: int, part: PrivateMemory, generators: Sequence[torch.Generator] = (), draws: bool | None = None
-    ) -> None:
-        self._device, self._part, self._generators, self._draws = device, part, generators, draws
-        self._graph: Any = None
-        self._stream = 0
+    def __init__(self, device: int, part: PrivateMemory, generators: Sequence[torch.Generator] = ()) -> None:
+        super().__init__()
+        self._device, self._part, self._generators = device, part, generators
+        self._seeds: Any = None  # PyTorch's graph
+        self._origin = 0
         self._ending = contextlib.ExitStack()
+        self._launched: streams.Event | None = None
+        self.draws = False  # known once the capture has ended
 
     def begin(self, stream: int, mode: str) -> None:
+        device = self._device
         with contextlib.ExitStack() as ending:
             if private.DRIVER_CAN_CAPTURE:
                 if not _generators.acquire(blocking=False):
-                    raise _GeneratorsTaken("another stream's capture holds PyTorch's CUDA generators")
+                    raise GeneratorsTaken("another stream's capture holds PyTorch's CUDA generators")
                 ending.callback(_generators.release)
-            take_a_turn = random_lane(self._device).ordering(lambda stream: None)
-            take_a_turn(stream)
-            ending.callback(take_a_turn, stream)
-            self._stream, self._torch_stream = stream, torch.cuda.current_stream(self._device)
-            self._default_state = default_generator(torch.device("cuda", self._device)).graphsafe_get_state()
+            origin = self._origin = ending.enter_context(private_stream(device, "origin"))
+            take_a_turn = random_lane(device).ordering(lambda stream: None)
+            take_a_turn(origin)
+            ending.callback(take_a_turn, origin)
             # The generator's seed and offset tensors are made here, and later updated outside inference mode.
-            with torch.inference_mode(False):
-                graph = torch.cuda.CUDAGraph(keep_graph=True)
-                for generator in self._generators:
-                    graph.register_generator_state(generator)
-                graph.capture_begin(pool=self._part.id, capture_error_mode=mode)
-            self._graph, self._ending = graph, ending.pop_all()
-
-    def _on_own_stream(self) -> contextlib.AbstractContextManager[object]:
-        is_current = torch.cuda.current_stream() == self._torch_stream
-        return contextlib.nullcontext() if is_current else torch.cuda.stream(self._torch_stream)
+            with using_stream(device, origin), torch.inference_mode(False):
+                self._seeds = torch.cuda.CUDAGraph(keep_graph=True)
+                private.register_generators(self._seeds, self._generators)
+                try:
+                    self._seeds.capture_begin(pool=self._part.id, capture_error_mode=mode)
+                    if streams.is_blocking(stream):
+                        private.set_up_generators([default_generator(torch.device("cuda", device)), *self._generators])
+                    streams.order(origin, stream)
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):
+                        self._end_for_pytorch()
+                    raise
+            self._stream, self._ending = stream, ending.pop_all()
 
     def end(self) -> int:
-        stream = self._stream
-        with self._ending, self._on_own_stream():
-            if streams.capture_status(stream) != "active":
-                self._recover()
-                raise CaptureError("an operation that cannot be captured, such as a synchronize, invalidated it")
-            if not graphs.node_count(streams.graph_under_capture(stream)):
-                self._part.add_trivial_node(stream)
+        origin = self._origin
+        with self._ending, using_stream(self._device, origin):
             try:
-                self._graph.capture_end()
-            except RuntimeError:
-                self._recover()
-                raise
-        return int(self._graph.raw_cuda_graph())
-
-    def detach(self) -> int:
-        """PyTorch is left with a graph of one node, whose replay still advances the generators."""
-        with self._ending, self._on_own_stream():
-            try:
-                return streams.end_capture(self._stream)
+                if streams.capture_status(self._stream) != "active":
+                    raise CaptureError("an operation that cannot be captured, such as a synchronize, invalidated it")
+                streams.order(self._stream, origin)
+                self._graph = streams.end_capture(origin)
             finally:
-                self._recover()
+                self._end_for_pytorch()
+            self.draws = self._would_seed()
+        return self._graph
+
+    def _end_for_pytorch(self) -> None:
+        """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""
+        origin = self._origin
+        discard_capture(origin)
+        streams.begin_capture(origin, "relaxed")
+        try:
+            self._part.add_trivial_node(origin)
+            self._seeds.capture_end()
+        finally:
+            if streams.capture_status(origin) != "none":
+                discard_capture(origin)
+
+    def _would_seed(self) -> bool:
+        """A custom op can draw unseen. A replay then starts by writing a seed, and here it gets no further."""
+        for node in nodes.nodes_of(self._seeds.raw_cuda_graph()):
+            nodes.destroy_node(node)
+        with streams.relaxed():
+            self._seeds.instantiate()
+            try:
+                with private.traced(), private.DispatchMode(_stop_seeding):
+                    self._seeds.replay()
+            except _Seeding:
+                return True
+        return False
+
+    def seeding(self, launch: Callable[[int], None]) -> Callable[[int], None]:
+        """For a launch of this graph, or of a copy."""
+        device, replay = self._device, self._seeds.replay
+
+        def seeded_launch(stream: int) -> None:
+            if stream == private.current_raw_stream(device):
+                replay()
+            else:
+                with using_stream(device, stream):
+                    replay()
+            launch(stream)
+
+        return random_lane(device).ordering(seeded_launch) if self.draws else launch
 
     def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
         self.seeding(launch)(stream)
-
-    def seeding(self, launch: Callable[[int], None]) -> Callable[[int], None]:
-        """PyTorch's replay, of a graph that does no work, still sets the seed and offset that this launch reads."""
-
-        def seeded_launch(stream: int) -> None:
-            self._replay(stream)
-            launch(stream)
-
-        self._graph.instantiate()
-        return random_lane(self._device).ordering(seeded_launch)
-
-    def _recover(self) -> None:
-        """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""
-        discard_capture(self._stream)
-        streams.begin_capture(self._stream, "relaxed")
-        try:
-            self._part.add_trivial_node(self._stream)
-            with contextlib.suppress(RuntimeError):
-                self._graph.capture_end()
-        finally:
-            if streams.capture_status(self._stream) != "none":
-                discard_capture(self._stream)
-
-    def _replay(self, stream: int) -> None:
-        if stream == private.current_raw_stream(self._device):
-            self._graph.replay()
-        else:
-            with using_stream(self._device, stream):
-                self._graph.replay()
+        if self.draws:
+            # The launch reads seeds that may be freed with PyTorch's graph.
+            self._launched = streams.Event()
+            self._launched.record(stream)
 
     def instantiate(self) -> Callable[[int], None]:
-        self._graph.instantiate()
-        raw_launch = graphs.launcher(self._graph.raw_cuda_graph_exec())
-        replay = random_lane(self._device).ordering(self._replay)
-        if self._draws is not None or private.CAPTURE_FINDS_GENERATORS:
-            return raw_launch if self._draws is False else replay
-
-        def launch(stream: int) -> None:
-            if self._draws is False:
-                raw_launch(stream)
-            elif self._draws:
-                replay(stream)
-            else:
-                offset = self._default_state.get_offset()
-                replay(stream)
-                self._draws = self._default_state.get_offset() != offset
-
-        return launch
+        self._executable = graphs.instantiate(self._graph, use_node_priority=True, frees_its_allocations=True)
+        return self.seeding(graphs.launcher(self._executable))
 
     def close(self) -> None:
-        graph, self._graph = self._graph, None
-        if graph is not None:
-            self._part.retire(graph)
-
-
-class ManualRecorder:
-    """For work that nobody has looked at: PyTorch's own capture, unless another capture is open."""
-
-    def __init__(self, device: int, part: PrivateMemory, inside_capture: bool) -> None:
-        self._device, self._part = device, part
-        beside = inside_capture and private.DRIVER_CAN_CAPTURE
-        self._chosen: Recorder = _RecorderWithoutRandomOps(part) if beside else TorchRecorder(device, part)
-
-    def begin(self, stream: int, mode: str) -> None:
-        # A cached cast would be read at an address that autocast frees, or be cached without its values.
-        torch.clear_autocast_cache()
-        if private.GRAPHS_FREE_WORKSPACES:
-            with streams.relaxed():
-                prepare_libraries(self._device, stream)
-        try:
-            self._chosen.begin(stream, mode)
-        except _GeneratorsTaken:
-            self._chosen = _RecorderWithoutRandomOps(self._part)
-            self._chosen.begin(stream, mode)
-
-    def end(self) -> int:
-        torch.clear_autocast_cache()
-        return self._chosen.end()
-
-    def detach(self) -> int:
-        torch.clear_autocast_cache()
-        return self._chosen.detach()
-
-    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
-        self._chosen.launch_detached(launch, stream)
-
-    def instantiate(self) -> Callable[[int], None]:
-        return self._chosen.instantiate()
-
-    def close(self) -> None:
-        self._chosen.close()
+        super().close()
+        seeds, self._seeds = self._seeds, None
+        if seeds is not None:
+            self._part.retire(seeds, self._launched)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from graphreplay.driver import devices, graphs, nodes
-from graphreplay.frameworks.torch import private
+from graphreplay.backend import Premature
+from graphreplay.driver import devices, graphs
+from graphreplay.frameworks.adapted import audit
+from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda.capture import CudaCapture
 from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
-from graphreplay.frameworks.torch.cuda.pools import library_memory
 from graphreplay.frameworks.torch.cuda.recorders import TorchRecorder, random_lane
 from graphreplay.frameworks.torch.cuda.sessions import CANNOT_UNDO
 from graphreplay.frameworks.torch.extents import storage_span
@@ -44,10 +45,12 @@ class CudaRecording(CudaCapture):
         assert executable is not None
         if self.is_idle() and not (count or self._other_nodes):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+        audit.check_host_copies([*self._foreign_nodes, *self._custom_op_nodes])
+        self.note_fft_plans()
+        if not self.has_fft_plans(self):
+            raise Premature
         executable.keep_alive += [self._part, self._segments]
         launch = executable.launch if count else lambda stream: None
-        # The graph as captured may be emptied below.
-        drawn = _picture(device, [executable.graph], self._labels) if self._calls and self.hints.draws else None
         if self._calls:
             try:
                 launch = self._instead(in_pieces(executable.graph, self._calls, executable.closers))
@@ -62,10 +65,12 @@ class CudaRecording(CudaCapture):
         plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
         # A copy reads and writes, and may reach only a part of the peak.
         plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
-        if private.uses_tf32("matmul") or (self._convolves and private.uses_tf32("conv")):
+        if private_settings.uses_tf32("matmul") or (self._convolves and private_settings.uses_tf32("conv")):
             plan.tolerance = TF32_TOLERANCE
-        plan.picture = (lambda: drawn) if drawn else functools.partial(_picture, device, pieces, self._labels)
+        plan.picture = functools.partial(_picture, device, pieces, self._labels)
         plan.holdings = self._part.holdings
+        if self.fft_plans_are_kept is not None:
+            plan.conditions["PyTorch may have freed a cuFFT plan"] = self.fft_plans_are_kept
         return plan
 
     def improve(
@@ -87,7 +92,7 @@ class CudaRecording(CudaCapture):
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, random_lane(device)] if self.hints.draws else [self._lane]
-        optimizer = Optimizer(executable.graph, trace, lanes, library_memory(device).blocks(), self._in_haste)
+        optimizer = Optimizer(executable.graph, trace, lanes, self._workspaces, self._in_haste)
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             executable.closers.append(optimizer.chosen.close)
@@ -98,12 +103,7 @@ class CudaRecording(CudaCapture):
 
     def _instead(self, launch: Callable[[int], None]) -> Callable[[int], None]:
         """For a launch that replaces that of the graph as captured."""
-        if not self.hints.draws:
-            return launch
-        assert isinstance(self._recorder, TorchRecorder) and self._executable is not None
-        for node in nodes.nodes_of(self._executable.graph):
-            nodes.destroy_node(node)
-        return self._recorder.seeding(launch)
+        return self._recorder.seeding(launch) if isinstance(self._recorder, TorchRecorder) else launch
 
 
 def _to_dot(pieces: list[int]) -> str:

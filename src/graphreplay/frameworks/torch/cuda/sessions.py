@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Retry
+from graphreplay.backend import Premature, Retry
 from graphreplay.driver import memory, streams
 from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.adapted.visit import is_alone
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import fft_plans, private
 from graphreplay.frameworks.torch.backups import Backups
-from graphreplay.frameworks.torch.cuda import accumulators
+from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.conditionals import CudaNode
 from graphreplay.frameworks.torch.cuda.current import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.lending import TorchFramework
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memory, prepare_libraries
 from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder, random_lane
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.flow.brancher import Node
@@ -30,6 +30,7 @@ from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.pictures import Label
 from graphreplay.graph.pieces import Call
 from graphreplay.graph.session import Executable, Session, exclusive, turn
+from graphreplay.passes.spans import Span
 from graphreplay.picture import source_here
 from graphreplay.reasons import refuse
 
@@ -66,6 +67,9 @@ class CudaSessions(Recording):
         self._stream_offset: int | None = None
         self._calls: list[Call] = []
         self._convolves = False
+        self._workspaces: list[Span] = []
+        self._foreign_nodes: list[Any] = []  # of all pieces and bodies, as are the next
+        self._custom_op_nodes: list[Any] = []
 
     @staticmethod
     def exclusive() -> contextlib.AbstractContextManager[object]:
@@ -73,6 +77,11 @@ class CudaSessions(Recording):
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         lane, hints, device = self._lane, self.hints, self._lane.device
+        faults = self_test.faults(device)
+        if faults.random and (hints.draws or hints.uses_foreign_code):
+            raise refuse("unsupported", f"it may draw random numbers, and {faults.random}", self_test.FIX)
+        if not self.has_fft_plans(hints):
+            raise Premature
         if hints.collects:
             # Freeing someone else's graph would break the capture, so leave the body's collection none to find.
             gc.collect()
@@ -95,11 +104,23 @@ class CudaSessions(Recording):
         self._trace = Trace(device, stream)
         if hints.has_flow:
             self._trace.fault = "it has control flow"
+        elif faults.history:
+            self._trace.fault = faults.history
         elif self.optimize and not hints.uses_foreign_code:
+            # Now, since PyTorch may free one before the passes run, and the graph would still use it.
+            self._workspaces = library_memory(device).blocks()
             self._trace.start(exits)
         else:
             self._trace.fault = CANNOT_UNDO
         self.begin_capturing(exits)
+
+    def has_fft_plans(self, user: Tracer) -> bool:
+        """Whether the plans that this call used are all still there."""
+        if user.fft_plans_are_kept is None or user.fft_plans_are_kept():
+            return True
+        if fft_plans.is_full(self._lane.device):
+            raise refuse("ambient", "the cache of cuFFT plans is full, and may free one under a graph", fft_plans.FIX)
+        return False
 
     def begin_capturing(self, exits: contextlib.ExitStack) -> None:
         exits.push(self._end)
@@ -108,7 +129,7 @@ class CudaSessions(Recording):
     def _begin_piece(self) -> None:
         hints, device, stream = self.hints, self._lane.device, self._stream
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
-            self._recorder = TorchRecorder(device, self._part, self._own_generators(), hints.draws)
+            self._recorder = TorchRecorder(device, self._part, self._own_generators())
         else:
             self._recorder = PooledDriverRecorder(self._part)
         # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
@@ -157,15 +178,25 @@ class CudaSessions(Recording):
         outer, outer_stream = self._escapes, self._body_stream
         inner = self._escapes = Escapes(stream, self._trace.add_foreign)
         self._body_stream = stream
+        outer.count_foreign()
         try:
             yield
-            inner.count_foreign()
-            inner.check()
+            self._check_nodes()
+            if outer.count_own():
+                self.refuse("other_stream", "it launches on another stream than the conditional node that it is in")
         finally:
             self._escapes, self._body_stream = outer, outer_stream
         self._other_nodes += inner.nodes
         outer.foreign_nodes += inner.foreign_nodes
         outer.unknown_nodes += inner.unknown_nodes
+
+    def _check_nodes(self) -> None:
+        """At the end of a piece or of a body."""
+        escapes = self._escapes
+        escapes.count_foreign()
+        escapes.check()
+        self._foreign_nodes += escapes.handles(escapes.unknown_ranges)
+        self._custom_op_nodes += escapes.handles(escapes.custom_op_ranges)
 
     def _own_generators(self) -> list[torch.Generator]:
         default = default_generator(self.target)
@@ -181,19 +212,21 @@ class CudaSessions(Recording):
             return
         try:
             if error is None and streams.capture_status(session.stream) == "active":
-                self._escapes.count_foreign()
-                self._escapes.check()
+                self._check_nodes()
         except BaseException:
             self._abort(session)
             raise
         if error is None:
             self._executable = session.finish()
             self._executable.wait = self._lane.wait
+            draws = isinstance(self._recorder, TorchRecorder) and self._recorder.draws
         else:
             self._abort(session)
-            if "not in capture mode" in str(error) and not self.hints.draws:
-                self.hints.draws = True
-                raise Retry(self.hints)
+            draws = "not in capture mode" in str(error)
+        if draws and not self.hints.draws:
+            # No op showed it.
+            self.hints.draws = True
+            raise Retry(self.hints)
 
     def _abort(self, session: Session) -> None:
         session.abort()

@@ -33,9 +33,6 @@ class Trace:
         self._freed_before = 0
 
     def start(self, exits: contextlib.ExitStack) -> None:
-        if torch.cuda.get_allocator_backend() != "native":
-            self.fault = "PyTorch's allocator is not its native one"
-            return
         exits.enter_context(private.allocator_history())
         exits.callback(self._read_history)
         # Tells this capture's entries from those of earlier ones in a history that the user keeps.

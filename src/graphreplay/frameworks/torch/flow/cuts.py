@@ -73,7 +73,7 @@ class Cuts:
             used = {index for storage in call.used_later for index in inputs.members.get(storage, ())}
             call.reload = inputs.loader(sorted((used | inputs.written) & inputs.sizes.keys()), plan.copy)
             call.needed = [each for each, storage in call.copies.items() if storage in call.used_later]
-            call.results.plan(set(), inputs.reached, inputs.reached)
+            call.results.plan(set(), set(), inputs.reached, inputs.reached)
             call.load_results = call.results.loader(list(call.results.sizes), plan.copy)
 
     def around(self, run: Callable[[Sequence[Any]], list[Any]]) -> Callable[[Sequence[Any]], list[Any]]:

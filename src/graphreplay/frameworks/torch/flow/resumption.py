@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphreplay.errors import GraphError
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import attention, private
 from graphreplay.frameworks.torch.ambient import without_cached_casts
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.capturing import is_recording, this_thread
@@ -68,7 +68,11 @@ class Resumption(Tracer, Brancher):
         if not (self.is_behind and is_scripted(step)):
             return step.run()
         line = self._next(step.overload)
-        return self._result(line.result, step.tensors) if line.is_skipped else step.run()
+        if not line.is_skipped:
+            return step.run()
+        result = self._result(line.result, step.tensors)
+        has_seeds = step.op.name in attention.FORWARD and step.op.draws(step.args, step.kwargs)
+        return attention.as_plain(result) if has_seeds else result
 
     def pass_call(self) -> list[Any] | None:
         line = self._next(CALL)
