@@ -7,6 +7,8 @@ import torch
 from behaviour.loops import replays
 from helpers import randn
 
+from graphreplay.frameworks.torch.training import deferral
+
 OPS = (
     lambda a, b: a * b.tanh(),
     lambda a, b: a + b,
@@ -35,7 +37,12 @@ def web(choices, weights):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_any_results_in_any_order(graphed, device, seed):
+@pytest.mark.parametrize("deferred", [False, True])
+def test_any_results_in_any_order(graphed, device, monkeypatch, seed, deferred):
+    if deferred:
+        monkeypatch.setattr(deferral, "_FEW_STAGES", 0)
+        monkeypatch.setattr(deferral, "_MOST_BATCHES", 32)
+
     def loop(wrap):
         choices, weights = random.Random(seed), [randn(device, 3, 3).requires_grad_() for _ in range(3)]
         fast, pending = wrap(web(choices, weights)), []

@@ -11,6 +11,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.program import Plan
+from graphreplay.frameworks.torch.training.deferral import Deferred
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time: the saved tensors of this graphed call have been freed. "
@@ -22,14 +23,15 @@ _version = operator.attrgetter(private.VERSION_NAME)
 class Ticket:
     """One forward pass. It lives as long as the autograd nodes of its results."""
 
-    __slots__ = ("__weakref__", "checkpointed", "copy", "has_derivatives", "open", "versions")
+    __slots__ = ("__weakref__", "checkpointed", "copy", "deferred", "has_derivatives", "open", "versions")
 
     def __init__(self, stages: int, weights: Sequence[torch.Tensor], checkpointed: bool) -> None:
-        self.open = set(range(stages))  # those whose backward pass may still come
+        self.open = (1 << stages) - 1  # the stages whose backward pass may still come
         self.versions = list(map(_version, weights))
         self.checkpointed = checkpointed
         self.has_derivatives = False
         self.copy: torch.Tensor | None = None
+        self.deferred: Deferred | None = None
 
     def needs_copy(self) -> bool:
         return self.copy is None and (self.has_derivatives or (bool(self.open) and not self.checkpointed))

@@ -7,13 +7,16 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, Activations, Ticket
+from graphreplay.frameworks.torch.training.deferral import Deferral, Deferred, Pass, running_inputs
 from graphreplay.frameworks.torch.training.history import Edge
 from graphreplay.frameworks.torch.training.retained import Gradients, Retained
 from graphreplay.frameworks.torch.training.saving import Saved, without_version_checks
+from graphreplay.frameworks.torch.training.stages import boundary
 from graphreplay.reasons import Reason
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
+_ALL = -1  # as a mask of stages
 _THROUGH_EAGER = "No gradient can pass through a tensor that a graphed call handed to an eager function. Detach it."
 
 
@@ -50,13 +53,16 @@ class Differentiable:
             if number not in self._position_of
         }
         self._unshared, self._views, self._arguments, self._state = unshared, views, arguments, state
-        self._weights, self._saved_by = [each.tensor for each in weights], [each.node_number for each in weights]
+        masks = {private.node_number(node): 1 << n for n, stage in enumerate(retained.stages) for node in stage.nodes}
+        self._weights = [each.tensor for each in weights]
+        self._saved_by = [masks.get(each.node_number, _ALL) for each in weights]
         self._frees, self._anchor = frees, _anchor()
         self.plain = self.fast = retained.backward
         self.own_arrays = activations.views
         self.weights = list({private.storage_id(each): each for each in self._weights}.values())
         self.runs_python = False
         self.give_up: Callable[[Reason], None] | None = None
+        self._deferral = Deferral(retained, device) if Deferral.suits(retained) else None
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         activations, position_of, blanks = self.activations, self._position_of, self._blanks
@@ -76,7 +82,7 @@ class Differentiable:
                     outputs[position] = outputs[position].detach()
             private.set_grad_enabled(True)
             leaves = [*(arrays[index] for index in self._arguments), *self._state]
-            values = leaves.copy()
+            values = leaves.copy() if self._deferral is None else self._behind_gates(ticket, leaves, copy)
             for index, stage in enumerate(self.retained.stages):
                 results = tuple(
                     outputs[position_of[n]] if n in position_of else blanks[n].detach() for n in stage.makes
@@ -85,6 +91,8 @@ class Differentiable:
                 values += _apply_stage((self, ticket, index, leaves), results, copy, *sources)
             for number, position in position_of.items():
                 outputs[position] = values[number]
+            if self._deferral is not None:
+                ticket.deferred = Deferred({number: values[number] for number in position_of})
             for position, base in self._views.items():
                 view = outputs[position]
                 outputs[position] = outputs[base].as_strided(view.shape, view.stride(), view.storage_offset())
@@ -92,36 +100,94 @@ class Differentiable:
             private.set_grad_enabled(was_enabled)
         return outputs
 
+    def _behind_gates(self, ticket: Ticket, leaves: list[torch.Tensor], copy: torch.Tensor | None) -> list[Any]:
+        """For each leaf, the output of its gate, which the stages take in its place."""
+        assert self._deferral is not None
+        tokens: list[Any] = [None] * len(leaves)
+        for index, gate in enumerate(self._deferral.gates, len(self.retained.stages)):
+            call, sources = (self, ticket, index, leaves), map(leaves.__getitem__, gate)
+            token = _apply_stage(call, self._deferral.blank.detach(), copy, *sources)
+            for number in gate:
+                tokens[number] = token
+        return tokens
+
     def backward(self, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients) -> Gradients:
-        retained = self.retained
-        given = [each for each in gradients if each is not None]
-        if not given:
-            return (None,) * max(len(retained.stages[index].takes), 1)
-        if index not in ticket.open:
-            raise RuntimeError(SECOND_BACKWARD)
-        self.check_weights(ticket, retained.stages[index].nodes)
-        if torch.is_grad_enabled():
-            found = _differentiate(self, ticket, *retained.ends_of(index), gradients, retained.leaves, leaves)
+        """For one node of the caller's graph: a stage, or after those, a gate."""
+        if self._deferral is not None:
+            found = self._defer(self._deferral, ticket, index, leaves, gradients)
+        elif any(each is not None for each in gradients):
+            stage = self.retained.stages[index]
+            found = self._run_stages(ticket, 1 << index, stage.ends, leaves, gradients, self.fast)
         else:
-            with self.activations:
-                self.activations.restore(ticket)
-                found = (self.plain if any(map(private.is_batched, given)) else self.fast)(index, *gradients)
-        if self._frees and not private.backward_retains_graph():
-            ticket.open.difference_update(retained.stages[index].ends)
+            found = (None,) * len(self.retained.stages[index].takes)
         if (ticket.checkpointed or not ticket.open) and not ticket.has_derivatives:
             ticket.copy = None
         return found or (None,)
 
-    def check_weights(self, ticket: Ticket, running: set[Any]) -> None:
+    def _defer(
+        self, deferral: Deferral, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients
+    ) -> Gradients:
+        stages, current = self.retained.stages, self._current_pass(deferral, ticket)
+        is_gate = index >= len(stages)
+        takes = deferral.gates[index - len(stages)] if is_gate else stages[index].takes
+        if not is_gate:
+            current.add(index, stages[index], gradients)
+            if takes and deferral.is_on and current.observed.isdisjoint(takes):
+                return (None,) * len(takes)
+        if current.waiting:
+            mask, ends = current.take()
+            makes, wanted = boundary(stages, mask)
+            given = [current.gradients.pop(number, None) for number in makes]
+            deferral.count(mask, given)
+            found = self._run_stages(ticket, mask, ends, leaves, given, self.plain if current.is_plain else self.fast)
+            current.accumulate(wanted, found)
+        return [current.gradients.pop(n, None) if is_gate or n >= len(leaves) else None for n in takes]
+
+    def _current_pass(self, deferral: Deferral, ticket: Ticket) -> Pass:
+        deferred = ticket.deferred
+        assert deferred is not None
+        if (current := deferred.passes.get(private.backward_id())) is None:
+            if (inputs := running_inputs()) is None:
+                asked = list(range(len(self.retained.stages)))
+            else:
+                asked = [node.call[2] for node in inputs if _is_of(node, ticket)]
+            current = deferral.begin(deferred, asked)
+            if deferral.is_hopeless and self.give_up is not None:
+                self.give_up(deferral.reason)
+        return current
+
+    def _run_stages(
+        self,
+        ticket: Ticket,
+        mask: int,
+        ends: int,
+        leaves: list[torch.Tensor],
+        gradients: Gradients,
+        run: Callable[..., Gradients],
+    ) -> Gradients:
+        retained = self.retained
+        if mask & ~ticket.open:
+            raise RuntimeError(SECOND_BACKWARD)
+        self.check_weights(ticket, mask)
+        if torch.is_grad_enabled():
+            found = _differentiate(self, ticket, *retained.ends_of(mask), gradients, retained.leaves, leaves)
+        else:
+            is_batched = any(private.is_batched(each) for each in gradients if each is not None)
+            with self.activations:
+                self.activations.restore(ticket)
+                found = (self.plain if is_batched else run)(mask, *gradients)
+        if self._frees and not private.backward_retains_graph():
+            ticket.open &= ~ends
+        return found
+
+    def check_weights(self, ticket: Ticket, running: int = _ALL) -> None:
         """As autograd does for each node that it runs."""
-        if overwritten := ticket.overwritten(self._weights):
-            others = set(map(private.node_number, self.retained.nodes - running))
-            for index in overwritten:
-                if self._saved_by[index] not in others:
-                    raise RuntimeError(
-                        "one of the variables needed for gradient computation has been modified by an inplace "
-                        f"operation: a tensor of shape {tuple(self._weights[index].shape)} that a graphed call used"
-                    )
+        for index in ticket.overwritten(self._weights):
+            if self._saved_by[index] & running:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace "
+                    f"operation: a tensor of shape {tuple(self._weights[index].shape)} that a graphed call used"
+                )
 
 
 class GraphedCall(torch.autograd.Function):
@@ -141,7 +207,18 @@ class GraphedCall(torch.autograd.Function):
         return None, None, None, *owner.backward(ticket, stage, leaves, gradients)
 
 
+def _is_of(node: Any, ticket: Ticket) -> bool:
+    return node is not None and node.name() == "GraphedCallBackward" and node.call[1] is ticket
+
+
+def _note_hook(node: Any) -> None:
+    _, ticket, stage, _ = node.call
+    if ticket.deferred is not None:
+        ticket.deferred.hooked.add(stage)
+
+
 _apply_stage = private.quick_apply(GraphedCall)
+private.before_node_hooks(GraphedCall, _note_hook)
 
 
 def _differentiate(
@@ -179,7 +256,7 @@ class GraphedDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         owner, ticket, roots, inner, outer = ctx.call
-        owner.check_weights(ticket, owner.retained.nodes)
+        owner.check_weights(ticket)
         if torch.is_grad_enabled():
             return None, *_differentiate(owner, ticket, roots, inner, (), gradients, inner, outer)
         with owner.activations:

@@ -1,6 +1,7 @@
 """Walking the autograd graph."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,24 @@ def history_of(starts: Iterable[Edge]) -> History:
             found.nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return found
+
+
+def results_reached(results: Sequence[Edge]) -> dict[Any, int]:
+    """For each node in their history, a bit mask of the results that it leads to."""
+    reached = dict.fromkeys(history_of(results).nodes, 0)
+    for index, (node, _) in enumerate(results):
+        reached[node] |= 1 << index
+    users = Counter(earlier for node in reached for earlier, _ in node.next_functions)
+    ready = [node for node in reached if not users[node]]
+    while ready:
+        node = ready.pop()
+        for earlier, _ in node.next_functions:
+            if earlier in reached:
+                reached[earlier] |= reached[node]
+                users[earlier] -= 1
+                if not users[earlier]:
+                    ready.append(earlier)
+    return reached
 
 
 def history_of_pass(roots: Iterable[torch.Tensor | GradientEdge]) -> History:

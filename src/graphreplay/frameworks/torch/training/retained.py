@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.training.history import Edge, edge_of, history_of
-from graphreplay.frameworks.torch.training.stages import stages_of
+from graphreplay.frameworks.torch.training.stages import boundary, stages_of
 
 Exclusive = Callable[[], contextlib.AbstractContextManager[object]]
 Gradients = Sequence[torch.Tensor | None]
@@ -33,14 +33,15 @@ class Retained:
         self.used_leaves = [index for index, leaf in enumerate(leaves) if id(leaf) in reached]
         self.leaves = [leaves[index] for index in self.used_leaves]
         self.stages, self.edges = stages_of(ends, [edge_of(each) for each in self.leaves])
-        self.result_numbers = [self.edges.index(each) for each in ends]
+        numbers = {edge: number for number, edge in enumerate(self.edges)}
+        self.result_numbers = [numbers[each] for each in ends]
         self._contexts = [(vars(node), dict(vars(node))) for node in self.nodes if private.is_python_node(node)]
 
-    def backward(self, stage: int, *gradients: torch.Tensor | None) -> Gradients:
-        return self.run(*self.ends_of(stage), gradients, create_graph=False)
+    def backward(self, stages: int, *gradients: torch.Tensor | None) -> Gradients:
+        return self.run(*self.ends_of(stages), gradients, create_graph=False)
 
-    def ends_of(self, stage: int) -> tuple[list[GradientEdge], list[GradientEdge], list[Edge]]:
-        makes, takes = self.stages[stage].makes, self.stages[stage].takes
+    def ends_of(self, stages: int) -> tuple[list[GradientEdge], list[GradientEdge], list[Edge]]:
+        makes, takes = boundary(self.stages, stages)
         roots, wanted = ([GradientEdge(*self.edges[number]) for number in each] for each in (makes, takes))
         return roots, wanted, [self.edges[number] for number in takes if number >= len(self.leaves)]
 

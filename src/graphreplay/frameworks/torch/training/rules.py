@@ -1,6 +1,8 @@
 """What a capture allows of autograd, and what becomes of results that need gradients."""
 
 import contextlib
+import functools
+import operator
 from collections import Counter
 from collections.abc import Container, Sequence
 from typing import Any, NoReturn
@@ -14,7 +16,7 @@ from graphreplay.frameworks.torch.program import Program
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.frameworks.torch.training.activations import Activations
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
-from graphreplay.frameworks.torch.training.history import edge_of, history_of, history_of_pass
+from graphreplay.frameworks.torch.training.history import edge_of, history_of, history_of_pass, results_reached
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 from graphreplay.frameworks.torch.training.retained import Exclusive, Retained
 from graphreplay.frameworks.torch.training.saving import Saving
@@ -151,7 +153,9 @@ class AutogradRules:
         if any(each.retains_grad or private.gradient_hooks(each) for each in results):
             _refuse("it registers a gradient hook, or calls retain_grad(), on a result", "Do that after the call.")
         if hints.accumulates:
-            if any(self._spent_nodes.isdisjoint(history_of([edge_of(each)]).nodes) for each in results):
+            reached = results_reached([edge_of(each) for each in results])
+            spent = functools.reduce(operator.or_, (reached.get(node, 0) for node in self._spent_nodes), 0)
+            if spent.bit_count() < len(results):
                 _refuse(
                     "it runs a backward pass, and also leaves one to its caller", "Detach what it returns or stores."
                 )
@@ -175,17 +179,20 @@ class AutogradRules:
         for edge in {edge for node in history_of(results).nodes for edge in node.next_functions} & results.keys():
             if private.is_view(results[edge]):
                 del sharers[private.storage_id(results[edge])]
+        positions = {id(each): position for position, each in reversed(list(enumerate(outputs)))}
+        slots = Counter(node for node, _ in results)
         for position in list(self._tracked):
             view, storage = outputs[position], private.storage_id(outputs[position])
             base = private.base_of(view)
             if base is None or base.grad_fn is None or base.dtype is not view.dtype or view.is_conj():
                 continue
-            if sharers[storage] > 1 and storage in self.saving.storages:
-                if not any(each is base for each in extended):
+            # Not for the parts of one split. They cannot be written to, and each would get a gradient as large as all.
+            if sharers[storage] > slots[view.grad_fn] and storage in self.saving.storages:
+                if positions.setdefault(id(base), len(extended)) == len(extended):
                     self._tracked.append(len(extended))
                     extended.append(base)
-                self._tracked.remove(position)
-                self._views[position] = next(index for index, each in enumerate(extended) if each is base)
+                self._views[position] = positions[id(base)]
+        self._tracked = [position for position in self._tracked if position not in self._views]
         return extended
 
     def _check_retained(self, retained: Retained) -> None:

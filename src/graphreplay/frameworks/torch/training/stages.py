@@ -5,44 +5,61 @@ backward pass reaches only what it would reach plainly, and a result that anothe
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphreplay.frameworks.torch.training.history import Edge, history_of
+from graphreplay.frameworks.torch.training.history import Edge, results_reached
 
 
 @dataclass
 class Stage:
-    """Values are numbered: first the leaves, then those that each stage makes."""
+    """Values are numbered: first the leaves, then those that each stage makes. A set of stages is a bit mask."""
 
     nodes: set[Any]
     makes: list[int] = field(default_factory=list)
     takes: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # the stages that cannot run once this one has freed its buffers
+    ends: int = 0  # the stages that cannot run once this one has freed its buffers
 
 
 def stages_of(results: Sequence[Edge], leaves: Sequence[Edge]) -> tuple[list[Stage], list[Edge]]:
     """The stages in forward order, and the edge of each value."""
-    leads_to: defaultdict[Any, set[int]] = defaultdict(set)
-    for index, edge in enumerate(results):
-        for node in history_of([edge]).nodes:
-            leads_to[node].add(index)
-    groups: defaultdict[frozenset[int], set[Any]] = defaultdict(set)
-    for node, reached in leads_to.items():
-        groups[frozenset(reached)].add(node)
-    keys = sorted(groups, key=lambda key: (-len(key), sorted(key)))
-    stages = [Stage(groups[key]) for key in keys]
+    groups: defaultdict[int, set[Any]] = defaultdict(set)
+    for node, reached in results_reached(results).items():
+        groups[reached].add(node)
+    keys = sorted(groups, key=lambda key: (-key.bit_count(), key & -key, key))
+    stages = [Stage(groups[key], ends=1 << index) for index, key in enumerate(keys)]
+    owners = {node: index for index, stage in enumerate(stages) for node in stage.nodes}
     taken = [
         {edge for node in each.nodes for edge in node.next_functions if edge[0] not in each.nodes} for each in stages
     ]
-    crossing = sorted({*results}.union(*taken), key=lambda edge: edge[1])
-    edges = list(leaves)
-    for stage, key in zip(stages, keys, strict=True):
-        made = [edge for edge in crossing if edge[0] in stage.nodes]
-        stage.makes = list(range(len(edges), len(edges) + len(made)))
-        stage.ends = [index for index, other in enumerate(keys) if other <= key]
-        edges += made
-    for stage, wanted in zip(stages, taken, strict=True):
-        stage.takes = [number for number, edge in enumerate(edges) if edge in wanted]
+    crossing = [edge for edge in {*results}.union(*taken) if edge[0] in owners]
+    edges = [*leaves, *sorted(crossing, key=lambda edge: (owners[edge[0]], edge[1]))]
+    numbers = {edge: number for number, edge in enumerate(edges)}
+    for edge in edges[len(leaves) :]:
+        stages[owners[edge[0]]].makes.append(numbers[edge])
+    for stage, wanted in zip(reversed(stages), reversed(taken), strict=True):
+        stage.takes = sorted(numbers[edge] for edge in wanted if edge in numbers)
+        for node, _ in wanted:
+            if node in owners:
+                stages[owners[node]].ends |= stage.ends
+    # A stage that makes no result also ends with one that leads to all of its results.
+    for index in set(range(len(stages))).difference(owners[node] for node, _ in results):
+        for stage, key in zip(stages[:index], keys, strict=False):
+            if not keys[index] & ~key:
+                stage.ends |= 1 << index
     return stages, edges
+
+
+def members(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+def boundary(stages: Sequence[Stage], mask: int) -> tuple[list[int], list[int]]:
+    """The values that these stages make, and those that they take from elsewhere."""
+    chosen = [stages[index] for index in members(mask)]
+    makes = [number for stage in chosen for number in stage.makes]
+    return makes, sorted({number for stage in chosen for number in stage.takes}.difference(makes))
