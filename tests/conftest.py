@@ -3,6 +3,7 @@
 import functools
 import math
 
+import later_torch
 import pytest
 import torch
 
@@ -11,6 +12,17 @@ from graphreplay.driver import nodes
 from graphreplay.function import probation
 
 BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
+
+
+def pytest_addoption(parser):
+    help_text = "on PyTorch 2.11 with a GPU, take the branches of this later release and imitate how it captures"
+    parser.addoption("--as-torch", choices=later_torch.RELEASES, help=help_text)
+
+
+@pytest.fixture(autouse=True)
+def _as_later_torch(request, monkeypatch):
+    if (release := request.config.getoption("--as-torch")) and request.node.get_closest_marker("gpu"):
+        later_torch.imitate(monkeypatch, release)
 
 
 def pytest_collection_modifyitems(items):

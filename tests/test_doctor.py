@@ -26,7 +26,8 @@ CAPTURE, TORCH_ON_GPU, REHEARSAL = "capture and replay", "PyTorch on the GPU", "
 REWIRING, REBINDING = "rewiring", "rebinding"
 LOOPS, BRANCHES = "while_loop on the device", "cond and switch on the device"
 DICTS, MONITORING = "quick guards on dicts", "checks on each raw launch, and source lines for CuPy's kernels"
-ON_GPU = {CAPTURE, TORCH_ON_GPU, REWIRING, REBINDING, LOOPS, BRANCHES}
+RANDOM, OTHERS = "PyTorch's random ops, custom ops and Triton", "CuPy, Numba and raw launches in graphed functions"
+ON_GPU = {CAPTURE, TORCH_ON_GPU, RANDOM, OTHERS, REWIRING, REBINDING, LOOPS, BRANCHES}
 
 
 class Output:
@@ -160,14 +161,14 @@ def machine(monkeypatch, capsys):
 def test_a_whole_machine(machine):
     output = machine.examine()
     assert [output.rows[label] for label in ("driver", "GPU 0", "GPU 1")] == ["for CUDA 13.0", "Model 0", "Model 1"]
-    assert output.rows["PyTorch"] == "2.11.0, built for CUDA 13.0, in the supported range 2.11 to 2.14"
+    assert output.rows["PyTorch"] == "2.11.0, built for CUDA 13.0, in the supported range of 2.11 and later"
     assert not output.missing
 
 
 @pytest.mark.parametrize(
     ("version", "shown", "missing"),
     [
-        (12030, "12.3", {REWIRING, REBINDING, LOOPS, BRANCHES}),
+        (12030, "12.3", {OTHERS, REWIRING, REBINDING, LOOPS, BRANCHES}),
         (12040, "12.4", {BRANCHES}),
         (12070, "12.7", {BRANCHES}),
         (12080, "12.8", set()),
@@ -203,16 +204,28 @@ def test_a_fault_costs_one_feature(machine, monkeypatch, fault, feature, fix):
     assert fix in missing[feature]
 
 
+@pytest.mark.parametrize(
+    ("failed", "missing"),
+    [(None, set()), ("capture", {TORCH_ON_GPU, RANDOM}), ("random", {RANDOM}), ("history", {REWIRING, REBINDING})],
+)
+def test_the_outcome_of_the_self_test(machine, failed, missing):
+    machine.packages[TORCH] = Installation("2.16.0", None, "13.0", True, {failed: "it went wrong"} if failed else {})
+    output = machine.examine()
+    assert output.rows["self-test"].split()[0] == ("failed" if failed else "passed")
+    assert output.missing.keys() == missing
+    assert all("it went wrong" in text for text in output.missing.values())
+
+
 @pytest.mark.parametrize(("build", "fix"), [(None, "Install a CUDA build"), ("13.0", "one for CUDA 13.0")])
 def test_a_pytorch_that_cannot_use_the_gpu(machine, build, fix):
     machine.packages[TORCH] = Installation("2.11.0", cuda_build=build)
     missing = machine.examine().missing
-    assert missing.keys() == {TORCH_ON_GPU}
+    assert missing.keys() == {TORCH_ON_GPU, RANDOM}
     assert fix in missing[TORCH_ON_GPU]
 
 
 @pytest.mark.parametrize(
-    ("version", "supported"), [("2.9.1", False), ("2.11.0+cpu", True), ("2.14.1", True), ("2.15.0a0+git1", False)]
+    ("version", "supported"), [("2.9.1", False), ("2.11.0+cpu", True), ("2.14.1", True), ("3.0.0a0+git1", True)]
 )
 def test_the_supported_range_is_the_one_that_pip_installs(machine, version, supported):
     project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
@@ -245,9 +258,12 @@ def test_this_machine_with_its_gpus():
     assert gpus == [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
     assert output.rows["cuda-bindings"] == bindings
     assert output.rows["PyTorch"].startswith(f"{torch.__version__}, built for CUDA {torch.version.cuda}, in the")
+    assert output.rows["self-test"] == "passed"
     expected = {
         CAPTURE: True,
         TORCH_ON_GPU: True,
+        RANDOM: True,
+        OTHERS: driver >= (12, 4),
         REWIRING: driver >= (12, 4) and tuple(map(int, bindings.split(".")[:3])) >= (13, 3, 1),
         REBINDING: driver >= (12, 4),
         LOOPS: driver >= (12, 4),

@@ -26,6 +26,9 @@ def is_installed(name):
     spec = (not parent or importlib.util.find_spec(parent)) and importlib.util.find_spec(name)
     return bool(spec and spec.origin)  # a mere folder of that name has no origin
 
+def say(answer):
+    print({_ANSWER_MARK!r} + json.dumps(answer), flush=True)
+
 answer = {{}}
 try:
     if is_installed(sys.argv[1]):
@@ -36,7 +39,15 @@ try:
 except Exception as error:
     cause = error.__cause__ or error  # CuPy wraps the cause in a page of advice
     answer = {{"import_error": ": ".join([type(cause).__name__, *str(cause).strip().splitlines()[:1]])}}
-print({_ANSWER_MARK!r} + json.dumps(answer), flush=True)
+if answer.get("finds_gpu"):
+    say(answer | {{"faults": {{"capture": "the self-test ends the process"}}}})
+    try:
+        from graphreplay.frameworks.torch.cuda import self_test
+
+        answer["faults"] = {{name: fault for name, fault in self_test.run(0)._asdict().items() if fault}}
+    except Exception as error:
+        answer["faults"] = {{"capture": f"the self-test cannot run: {{error!r}}"}}
+say(answer)
 """
 
 
@@ -61,6 +72,7 @@ class Installation:
     import_error: str | None = None
     cuda_build: str | None = None
     finds_gpu: bool = False
+    faults: dict[str, str] | None = None  # what the self-test on the GPU found, if it ran
 
 
 BINDINGS = Package("cuda-bindings", ("cuda.bindings", "cuda.bindings.driver"), "cuda-bindings")
@@ -71,8 +83,9 @@ NUMBA = Package("numba-cuda", ("numba_cuda", "numba.cuda"), "numba-cuda")
 CORE = Package("cuda.core", ("cuda.core",), "cuda-core")
 PACKAGES = BINDINGS, TORCH, CUPY, TRITON, NUMBA, CORE
 
-_OLDEST_TORCH, _NEWEST_TORCH = "2.11", "2.14"
-_INSTALL_TORCH = 'pip install "torch>=2.11,<2.15"'
+_OLDEST_TORCH = "2.11"
+_INSTALL_TORCH = 'pip install "torch>=2.11"'
+_OTHER_TORCH = "Use a release of PyTorch that graphreplay's README lists, or update graphreplay."
 _INSTALL_BINDINGS = 'pip install "cuda-bindings>=12.9.4,<14", which exists for Linux and Windows'
 _FIND_GPU = "Use an NVIDIA GPU that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES does not hide."
 _UPDATE_DRIVER = "Update the NVIDIA driver."
@@ -93,6 +106,9 @@ def _report() -> Iterator[str]:
         yield _row(label, text)
     for package, installation in found.items():
         yield _row(package.name, _describe(package, installation), _package_problem(package, installation))
+    if (faults := found[TORCH].faults) is not None and not no_capture:
+        causes = "; ".join(dict.fromkeys(faults.values()))
+        yield _row("self-test", "failed", Problem(causes, _OTHER_TORCH)) if faults else _row("self-test", "passed")
     yield ""
     for feature, problem in _features(no_capture, found[TORCH]).items():
         yield _row("unavailable" if problem else "available", feature, problem)
@@ -135,7 +151,7 @@ def _describe(package: Package, installation: Installation) -> str:
     if package is TORCH:
         build = f"built for CUDA {installation.cuda_build}" if installation.cuda_build else "not a CUDA build"
         support = "in" if _is_supported_torch(installation.version) else "outside"
-        return f"{installation.version}, {build}, {support} the supported range {_OLDEST_TORCH} to {_NEWEST_TORCH}"
+        return f"{installation.version}, {build}, {support} the supported range of {_OLDEST_TORCH} and later"
     # The name of CuPy's distribution tells which CUDA it is for.
     names = ", ".join(_distributions(package)) if package is CUPY else ""
     return f"{installation.version} ({names})" if names else installation.version
@@ -155,7 +171,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _is_supported_torch(version: str) -> bool:
-    return _release(_OLDEST_TORCH) <= _release(version) <= _release(_NEWEST_TORCH)
+    return _release(_OLDEST_TORCH) <= _release(version)
 
 
 def _repair(package: Package) -> str:
@@ -168,7 +184,7 @@ def _package_problem(package: Package, installation: Installation) -> Problem | 
     if installation.version is None:
         return None
     if package is TORCH and not _is_supported_torch(installation.version):
-        return Problem("graphreplay relies on parts of PyTorch that change between releases", _INSTALL_TORCH)
+        return Problem("graphreplay relies on parts of PyTorch that older releases lack", _INSTALL_TORCH)
     if package is NUMBA and _release(installation.version) == (0, 30) and _release(np.__version__) >= (2, 5):
         cause = f"it cannot compile any kernel beside NumPy {np.__version__}, which has no np.row_stack"
         return Problem(cause, 'pip install "numpy<2.5"')
@@ -194,12 +210,17 @@ def _features(no_capture: Problem | None, torch: Installation) -> dict[str, Prob
     no_gpu = no_capture and Problem("it needs capture and replay", no_capture.fix)
     no_parameters = no_gpu or _ask(about.parameter_info_fault, _UPDATE_DRIVER)
     newer_bindings = 'pip install "cuda-bindings>=13.3.1,<14". It needs a driver and frameworks for CUDA 13.'
+    failed = {name: Problem(fault, _OTHER_TORCH) for name, fault in (torch.faults or {}).items()}
+    no_passes = no_parameters or failed.get("history")
+    no_torch_graphs = no_torch or _torch_gpu_problem(torch, no_gpu) or failed.get("capture")
     return {
         "capture and replay": no_capture,
-        "PyTorch on the GPU": no_torch or _torch_gpu_problem(torch, no_gpu),
+        "PyTorch on the GPU": no_torch_graphs,
+        "PyTorch's random ops, custom ops and Triton": no_torch_graphs or failed.get("random"),
         "rehearsal": no_torch,
-        "rewiring": no_parameters or _ask(nodes.edge_data_fault, newer_bindings),
-        "rebinding": no_parameters,
+        "rewiring": no_passes or _ask(nodes.edge_data_fault, newer_bindings),
+        "rebinding": no_passes,
+        "CuPy, Numba and raw launches in graphed functions": no_parameters,
         "while_loop on the device": no_gpu or _conditional_problem("WHILE"),
         "cond and switch on the device": no_gpu or _conditional_problem("IF") or _conditional_problem("SWITCH"),
         "quick guards on dicts": _dict_guard_problem(),

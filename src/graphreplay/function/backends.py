@@ -23,6 +23,14 @@ def find_backend(name: str) -> Backend | tuple[str, str]:
             return ("no_gpu_work", "it does no GPU work") if adapters.active else ("unsupported", _NOTHING_IMPORTED)
         if "torch" in sys.modules or importlib.util.find_spec("torch") is None:
             return _without_torch() if has_others else ("unsupported", "PyTorch is not installed")
+    try:
+        return _with_torch(name, others_are_in_use)
+    except (AttributeError, ImportError) as error:
+        # We use private parts of PyTorch, which a release may drop.
+        return "unsupported", f"this release of PyTorch lacks something that graphreplay needs ({error})"
+
+
+def _with_torch(name: str, others_are_in_use: bool) -> Backend | tuple[str, str]:
     if name == "rehearsal":
         from graphreplay.rehearsal.backend import RehearsalBackend
 

@@ -146,7 +146,7 @@ class RehearsalRecording(Recording):
         if step.op.name == "lift_fresh":
             self._tapes.current.add_literal(step.args[0])
             return step.run()
-        if not self.host_memory.isdisjoint(map(private.storage_id, step.tensors)):
+        if not self.host_memory.keys().isdisjoint(map(private.storage_id, step.tensors)):
             step = self.step(step.overload, self._as_of_now(step.args), step.kwargs)
         self._backups.save_for(step, self)
         result = self.run(step)

@@ -71,7 +71,7 @@ class Capture(Tracer):
         self.stand_ins = self.inputs.stand_ins
         # Older memory that ops used: a tensor on it, and where in the code that was.
         self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
-        self.host_memory: set[int] = set()  # NumPy's, wrapped by from_numpy
+        self.host_memory: dict[int, Any] = {}  # NumPy's storages, held so that no other gets their ids
         self._interceptor: _Interceptor | None = None
         self._exits = contextlib.ExitStack()
         self.communicates = False
@@ -267,7 +267,7 @@ class Capture(Tracer):
         op, members = step.op, self.inputs.members
         if op.name == "lift_fresh":
             if step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
-                self.host_memory.add(private.storage_id(step.args[0]))
+                self.host_memory[private.storage_id(step.args[0])] = step.args[0].untyped_storage()
             return self.perform(step)
         self.note_used(step.tensors)
         for tensor in step.written:
