@@ -1,9 +1,12 @@
 """Copying arguments for a capture, and remaking a call's results and writes on each replay."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
+from graphreplay.function.classes import holds_state, is_older
+from graphreplay.function.headroom import headroom
 from graphreplay.function.shapes import Shape, shape_of
 from graphreplay.function.signature import (
     ARRAY,
@@ -15,10 +18,13 @@ from graphreplay.function.signature import (
     hides_extensions,
     is_hidden,
 )
-from graphreplay.reasons import refuse
+from graphreplay.reasons import Reason, reason_here, refuse
 
 # Makes one value from the caller's objects, the program's outputs, and the objects made so far in this replay.
 Builder = Callable[[Sequence[Any], Sequence[Any], dict[int, Any]], Any]
+
+_SHALLOW = 3  # Deeper values take more frames to build than a plain call's ops may have.
+_NOT_ANEW = "it returns or stores a {}, which cannot be made anew"
 
 
 class Tripwire:
@@ -61,6 +67,7 @@ class Blueprint:
         self._roles = roles
         self._older = older
         self._builders = {id(value): _argument(position) for position, value in enumerate(arguments)}
+        self._stateless: dict[int, Any] = {}  # classes and functions that every replay can share
         self._seen: list[Any] = []  # held, so that their ids stay theirs
         self.outputs: list[Any] = []
         self.used: set[int] = set()  # the ids of all values that builders were asked for
@@ -83,20 +90,31 @@ class Blueprint:
         if type(value) is MethodType and self._is_fixed(value.__func__):
             function, owner = value.__func__, self.builder(value.__self__, depth + 1)
             return lambda *sources: MethodType(function, owner(*sources))
-        return self._composite(value, depth)
+        whole = self._composite(value, depth)
+        return functools.partial(_with_headroom, whole) if depth == _SHALLOW else whole
 
     def _is_fixed(self, value: Any) -> bool:
         cls = type(value)
         role = self._roles[cls]
-        if role is CONSTANT or role is NUMBER or id(value) in self._older:
+        if (role is CONSTANT or role is NUMBER) and id(value) not in self._older:
+            self._share(cls)
             return True
-        return cls is object or issubclass(cls, type | ModuleType)
+        return is_older(value, self._older)
+
+    def _share(self, definition: Any) -> None:
+        """An object's class, or a defaultdict's factory, is the capture's own on every replay."""
+        if id(definition) not in self._stateless and holds_state(definition, self._roles, self._older):
+            name = getattr(definition, "__name__", type(definition).__name__)
+            raise refuse("result", f"it returns or stores an object whose {name} holds values of that one call")
+        self._stateless[id(definition)] = definition
 
     def _composite(self, value: Any, depth: int) -> Builder:
         shape = None if type(value) is Tripwire else shape_of(type(value))
         if shape is None:
-            raise refuse("result", f"it returns or stores a {type(value).__name__}, which cannot be made anew")
+            raise refuse("result", _NOT_ANEW.format(_kind_of(value)))
         layout, children = shape.split(value)
+        self._share(shape.cls)
+        self._share(layout.setting)
         self.check_keys(layout.keys or ())
         parts: list[Builder] = []
         identity = id(value)
@@ -116,11 +134,38 @@ class Blueprint:
         return build
 
     def check_keys(self, keys: Sequence[Any]) -> None:
-        for key in keys:
-            if type(key) in (tuple, frozenset):
-                self.check_keys(tuple(key))
+        pending = list(keys)
+        while pending:
+            if type(key := pending.pop()) in (tuple, frozenset):
+                pending += key
             elif not self._is_fixed(key):
                 raise refuse("result", f"it uses a new {type(key).__name__} as a key or a member of a set")
+
+
+def finalizer_in(result: Any, roles: Roles, older: set[int]) -> Reason | None:
+    """Against a result that holds a new object which runs code as it dies, as a generator may. `older` grows."""
+    pending = [result]
+    while pending:
+        cls = type(value := pending.pop())
+        if id(value) in older or cls is Tripwire or roles[cls] in (ARRAY, CONSTANT, NUMBER):
+            continue
+        older.add(id(value))
+        if hasattr(cls, "__del__"):
+            return reason_here("result", _NOT_ANEW.format(cls.__name__))
+        if (shape := shape_of(cls)) is not None:
+            pending += shape.split(value)[1]
+    return None
+
+
+def _kind_of(value: Any) -> str:
+    if issubclass(type(value), type) or type(value) is FunctionType:
+        return f"{'function' if type(value) is FunctionType else 'class'} made in the call, {value.__name__}"
+    return type(value).__name__
+
+
+def _with_headroom(build: Builder, *sources: Any) -> Any:
+    with headroom:
+        return build(*sources)
 
 
 def _argument(position: int) -> Builder:
