@@ -96,6 +96,9 @@ class Tracer(Protocol):
     def before_internal(self, frame: FrameType) -> None:
         """A function is about to run in a library's internals, which the observer otherwise leaves alone."""
 
+    def may_have_made(self, array: Any) -> bool:
+        """False if none of the call's ops made this array's memory."""
+
     def idleness(self, arrays: Sequence[Any]) -> Reason | None:
         """After the call, given the arrays that it could reach: a reason if it left the device alone."""
 

@@ -67,8 +67,7 @@ def _wrap(function: Callable[..., Any], options: Options, example: Arguments) ->
 
 
 def _uses_device(function: Callable[..., Any], example: Arguments, backend: Backend) -> bool:
-    plain = PlainCall(function, example, backend)
-    plain.run(function)
+    plain = PlainCall.real(function, example, backend)
     if plain.can_be_undone:
         plain.undo()
     return plain.trial.idleness(plain.walk.reached_arrays) is None
@@ -89,15 +88,14 @@ def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | N
     engine = engine_of(wrapper)
     assert engine is not None
     plain_calls = engine.journal.eager_calls
-    plain = PlainCall(wrapper, example, backend)
-    plain.run(wrapper)
+    plain = PlainCall.real(wrapper, example, backend)
     engine.journal.eager_calls = plain_calls
     want, replays = plain.outcome(plain.result, plain.changes), engine.journal.replays
     if plain.can_be_undone:
         plain.undo()
     untouched = [(array, backend.arrays.write_count(array)) for array in plain.untouched]
     result = wrapper(*example[0], **example[1])
-    got = plain.outcome(result, Changes(plain.walk, other_threads=False))
+    got = plain.outcome(result, Changes(plain.walk, None))
     if any(backend.arrays.write_count(array) != count for array, count in untouched):
         got["a tensor written in place"] = None
     if not plain.can_be_undone and engine.journal.replays == replays:

@@ -1,55 +1,49 @@
 """A call's Python effects: which changes are its own, undoing them, and repeating them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from graphreplay.function.rebuild import Blueprint, Builder
 from graphreplay.function.shapes import Layout, Shape, shape_of
-from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observer import blame
-from graphreplay.function.state.places import Linked, Place
+from graphreplay.function.state.ownership import Ownership
+from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, same
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, same, spell
 from graphreplay.reasons import Reason
 
-# Ways to assign an attribute or a variable that the bytecode does not name.
-_ASSIGNERS = {"setattr", "delattr", "vars", "globals", "exec", "__dict__", "__setattr__", "__delattr__"}
+_BETWEEN = "Change that state between calls, or pass its value as an argument."
+_AFTER = "Return the value, and append it after the call."
 
 
 class Changes:
     """The net change to the watched state over one call."""
 
-    def __init__(self, walk: Walk, other_threads: bool, written_before: frozenset[Any] = frozenset()) -> None:
-        self._walk = walk
+    def __init__(self, walk: Walk, ownership: Ownership | None) -> None:
+        self._walk, self._ownership = walk, ownership
         self.own: list[Change] = []
-        self.others: list[Change] = []  # made by other threads meanwhile
-        grown = [watch for watch in walk.watches if type(watch) is Memo and watch.grew()]
+        self.others: list[Change] = []  # made meanwhile by other threads, signal handlers or finalizers
+        grown = [watch for watch in walk.watches if isinstance(watch, Memo) and watch.grew()]
         self._with_arrays = [memo for memo in grown if memo.may_hold(walk.arrays.array_types)]
         self.filled_a_cache, self.cached_an_array = bool(grown), bool(self._with_arrays)
         for watch in [*walk.watches, *walk.unguarded]:
-            if type(watch) is Memo or (watch.holds() and not (isinstance(watch, Contents) and watch.loose)):
-                continue
-            for change in watch.changes():
-                own = not other_threads or change.slot in written_before or self._could_have_made(change)
-                (self.own if own else self.others).append(change)
+            if not (isinstance(watch, Memo) or (watch.holds() and not (isinstance(watch, Contents) and watch.loose))):
+                self.own += watch.changes()
+        # Asked only now, since another thread may have run while they were being read.
+        if ownership is not None and self.own and not ownership.is_sole:
+            ownership.targets.note_bound_builtins(walk)
+            parts = [ownership.split(walk, change) for change in self.own]
+            self.own, self.others = ([each for each in side if each is not None] for side in zip(*parts, strict=True))
 
-    def _could_have_made(self, change: Change) -> bool:
-        watch, walk = change.watch, self._walk
-        if not isinstance(watch, Contents):
-            return True
-        if not walk.is_read(watch, change.key):
-            return False
-        # A backward pass assigns gradients without any Python.
-        if isinstance(watch.place, Linked) and walk.reach.values & set(watch.place.link.triggers) - {change.key}:
-            return True
-        codes = walk.codes
-        if not watch.place.by_name:
-            return any(facts_of(code).writes_items for code in codes)
-        return any(
-            change.key in facts_of(code).stores or not _ASSIGNERS.isdisjoint(code.co_names)
-            for code in codes
-            if code not in walk.arrays.attribute_code or code.co_name != "__getattr__"
-        )
+    def interference(self) -> Reason | None:
+        """If other code changed state that the call reads."""
+        walk = self._walk
+        for change in self.others:
+            if walk.is_read(change.watch, change.key) and change.watch not in walk.unguarded:
+                message = f"another thread or a signal handler may change its state during the call: {change}"
+                return dataclasses.replace(blame("changing_state", message, change.path, walk.codes), fix=_BETWEEN)
+        return None
 
     def refusal(self) -> Reason | None:
         for change in self.own:
@@ -58,6 +52,9 @@ class Changes:
         seeders = self._walk.reach.names & {"seed", "setstate", "set_state"}
         if seeders and any(each.refusal_kind == "host_random" for each in self._walk.unguarded):
             return blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
+        if self._ownership is not None and (queue := self._ownership.handed_over(self._walk)) is not None:
+            message = f"it appends to {spell(queue)}, where another thread could take what a capture appends"
+            return dataclasses.replace(blame("changing_state", message, queue, self._walk.codes), fix=_AFTER)
         return None
 
     def undo(self, keep_caches: bool = False) -> None:

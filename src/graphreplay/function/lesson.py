@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from graphreplay.backend import Workspace
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
+from graphreplay.function.headroom import headroom
 from graphreplay.function.journal import Journal, log
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.signature import Call
@@ -47,11 +48,12 @@ class Lesson:
     detour: Detour | None
 
     def run(self) -> Any:
-        try:
-            return self._watch() if self.adopt is None else self._capture(self.adopt)
-        finally:
-            self.gate.open()
-            self.study.close()
+        with headroom:
+            try:
+                return self._watch() if self.adopt is None else self._capture(self.adopt)
+            finally:
+                self.gate.open()
+                self.study.close()
 
     def _plainly(self) -> Any:
         return self.plain.run(self.study.args, self.study.kwargs) if self.detour is None else self.detour.plainly()
@@ -91,6 +93,7 @@ class Lesson:
                 bound = outcome.bind(study.call)
                 if bound is not None:
                     return adopt(outcome, bound)
+            history.settled()  # The capture's writes were undone, so the next call's are no drift.
         if not isinstance(outcome, Failure):
             history.trouble = reason_here("changing_state", _UNSETTLED)
         else:

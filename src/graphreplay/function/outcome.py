@@ -7,9 +7,11 @@ from typing import Any
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.effects import Changes
+from graphreplay.function.headroom import headroom
 from graphreplay.function.shapes import shape_of
 from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Arguments, Call, Roles
 from graphreplay.function.state.observer import Observer
+from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Contents, same, spell
 
@@ -27,7 +29,9 @@ def as_call(example: Any) -> Arguments:
 class PlainCall:
     """With `stop`, whatever could not be undone raises Refusal before it happens."""
 
-    def __init__(self, function: Callable[..., Any], example: Arguments, backend: Backend, stop: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], example: Arguments, backend: Backend, ownership: Ownership, stop: bool
+    ) -> None:
         self._example, self._roles = example, Roles(backend.arrays)
         self.walk = Walk(backend.arrays, (), trust_extensions=True)
         self.walk.add(function, "self")
@@ -36,7 +40,7 @@ class PlainCall:
         self._arguments = Call(self._roles)
         self._arguments.add([example])
         self.trial = backend.trial(stop)
-        self._observer = Observer(self.walk, self.trial, backend.arrays, stop)
+        self._observer = Observer(self.walk, self.trial, backend.arrays, ownership, stop)
         self.result: Any = None
 
     def run(self, function: Callable[..., Any]) -> None:
@@ -45,7 +49,7 @@ class PlainCall:
             self.result = observer.run(function, *self._example)
         finally:
             self.untouched = self.trial.untouched(self.walk.reached_arrays)
-            self.changes = Changes(self.walk, observer.other_threads)
+            self.changes = Changes(self.walk, observer.ownership)
             self.can_be_undone = not (observer.refusal or self.trial.refusal or self.changes.refusal())
 
     def undo(self) -> None:
@@ -58,13 +62,21 @@ class PlainCall:
         cls, function: Callable[..., Any], example: Arguments, backend: Backend, run: Callable[..., Any]
     ) -> Iterator["PlainCall"]:
         """The call's effects last only for the block. `run` calls the function."""
-        call = cls(function, example, backend, stop=True)
-        try:
-            call.run(run)
-            yield call
-        finally:
-            call.undo()
-            call.walk.close()
+        with headroom, Ownership(is_undone=True) as ownership:
+            call = cls(function, example, backend, ownership, stop=True)
+            try:
+                call.run(run)
+                yield call
+            finally:
+                call.undo()
+                call.walk.close()
+
+    @classmethod
+    def real(cls, function: Callable[..., Any], example: Arguments, backend: Backend) -> "PlainCall":
+        with headroom, Ownership(is_undone=False) as ownership:
+            call = cls(function, example, backend, ownership, stop=False)
+            call.run(function)
+        return call
 
     def outcome(self, result: Any, changes: Changes) -> Outcome:
         values = {"the result": result, "args": self._example[0], "kwargs": self._example[1]}
@@ -77,18 +89,20 @@ class PlainCall:
 
 
 def leaves_of(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    role, shape = roles[type(value)], shape_of(type(value))
-    if role is ARRAY:
-        yield path, roles.arrays.copy(value)
-    elif role is CONSTANT or role is NUMBER:
-        yield path, value
-    else:
-        yield path, type(value)
-        if shape is not None and not (shape.mutable and id(value) in seen):
-            seen.add(id(value))
-            layout, children = shape.split(value)
-            for label, child in zip(layout.labels(), children, strict=True):
-                yield from leaves_of(child, path + label, roles, seen)
+    pending = [(path, value)]
+    while pending:
+        path, value = pending.pop()
+        role, shape = roles[type(value)], shape_of(type(value))
+        if role is ARRAY:
+            yield path, roles.arrays.copy(value)
+        elif role is CONSTANT or role is NUMBER:
+            yield path, value
+        else:
+            yield path, type(value)
+            if shape is not None and not (shape.mutable and id(value) in seen):
+                seen.add(id(value))
+                layout, children = shape.split(value)
+                pending += reversed(list(zip((path + label for label in layout.labels()), children, strict=True)))
 
 
 def difference(got: Outcome, want: Outcome, roles: Roles, compare: Callable[[Any, Any], str | None]) -> str | None:

@@ -1,24 +1,27 @@
 """The two slow kinds of call: a plain one that is watched, and one that is captured."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Backend, Premature, Recording, Retry, Tracer, Workspace
+from graphreplay.backend import Backend, Premature, Recording, Retry, Tracer, Workspace, unwatched
 from graphreplay.function.effects import ArgumentContainers, Changes, Effects
 from graphreplay.function.flow.guides import DryGuide, Returned, WatchingGuide
 from graphreplay.function.flow.stops import Assignment, CapturingGuide
 from graphreplay.function.history import History
 from graphreplay.function.options import Options
-from graphreplay.function.rebuild import Blueprint, substitute
+from graphreplay.function.rebuild import Blueprint, finalizer_in, substitute
 from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, CONSTANT, METHOD, STATE, Call, argument_names, paths
+from graphreplay.function.state import signals
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observer import Observer, blame
+from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.walk import Walk
@@ -60,7 +63,7 @@ class Study:
         self.history, self._backend, self._options = history, backend, options
         self._slots = list(history.carried.values())
         self._walks: list[Walk] = []
-        self._expected_writes: frozenset[Any] = frozenset()
+        self._expected_writes: frozenset[Any] | None = None
 
     def close(self) -> None:
         while self._walks:
@@ -89,10 +92,14 @@ class Study:
 
     def watch(self, tracer: Tracer | None = None, guide: WatchingGuide | None = None) -> Any:
         """Run the call plainly, and leave a sighting of the state that it started in."""
+        with Ownership(is_undone=False) as ownership:
+            return self._watch(ownership, tracer, guide)
+
+    def _watch(self, ownership: Ownership, tracer: Tracer | None, guide: WatchingGuide | None) -> Any:
         backend, history, walk = self._backend, self.history, self._walk()
         at_entry, tracer, ambient = self._carried_tokens(), tracer or backend.tracer(), backend.ambient()
         guide = guide or WatchingGuide(tracer, backend.arrays)
-        observer = Observer(walk, tracer, backend.arrays, stop=False)
+        observer = Observer(walk, tracer, backend.arrays, ownership, stop=False)
         history.budget.spend()
         tracer.note_reach((), self._arrays_passed(), walk.reach.names)
         try:
@@ -101,20 +108,29 @@ class Study:
         except Exception as error:
             history.trouble = self._failure(error, "raises", "it raises {}")
             raise
+        is_sole = ownership.is_sole
         # As with another thread, changes that the watched code cannot have made are an eager function's.
-        changes = Changes(walk, observer.other_threads or bool(guide.returns))
-        self._sight(walk, tracer, changes, observer.refusal or guide.refusal, ambient, at_entry, guide.returns)
+        ownership.was_interrupted |= bool(guide.returns)
+        changes, refusal = Changes(walk, ownership), observer.refusal or guide.refusal
+        interference = None if is_sole and guide.returns else changes.interference()
+        self._sight(walk, ownership, tracer, changes, refusal, interference, ambient, at_entry, guide.returns)
         return result
 
     def watch_dry(self, may_raise: bool) -> None:
         """The same, but the call is undone. It stops short of anything that could not be."""
+        with Ownership(is_undone=True) as ownership:
+            self._watch_dry(ownership, may_raise)
+
+    def _watch_dry(self, ownership: Ownership, may_raise: bool) -> None:
         backend, roles, walk = self._backend, self.call.roles, self._walk()
         at_entry, trial, ambient = self._carried_tokens(), backend.trial(stop=True), backend.ambient()
-        observer, values = Observer(walk, trial, backend.arrays, stop=True), [slot.get() for slot in self._slots]
+        observer = Observer(walk, trial, backend.arrays, ownership, stop=True)
+        values = [slot.get() for slot in self._slots]
         self.history.budget.spend()
         # Containers that are also state are undone with it.
         copies = {id(value): value for value in self.call.objects if id(value) in walk.reached}
         args, kwargs, placed = (substitute(each, roles, copies) for each in (self.args, self.kwargs, values))
+        ownership.copies = _ids_of_copies(copies)
         refusal, is_raising = None, False
         try:
             _assign(self._slots, placed)
@@ -129,13 +145,17 @@ class Study:
                 raise
             refusal = self._failure(error, "padding", "with padding it raises {}")
         finally:
-            changes = Changes(walk, observer.other_threads)
+            changes, refusal = Changes(walk, ownership), refusal or observer.refusal
             try:
                 if not is_raising:
-                    self._sight(walk, trial, changes, refusal, ambient, at_entry, []).is_dry = refusal is not None
+                    interference = changes.interference()
+                    sighting = self._sight(
+                        walk, ownership, trial, changes, refusal, interference, ambient, at_entry, []
+                    )
+                    sighting.is_dry = refusal is not None
             finally:
                 changes.undo(keep_caches=True)
-                _assign(self._slots, values)
+                _put_back(self._slots, values, changes)
                 trial.undo()
                 backend.restore_ambient(ambient)
 
@@ -152,9 +172,11 @@ class Study:
     def _sight(
         self,
         walk: Walk,
+        ownership: Ownership,
         tracer: Tracer,
         changes: Changes,
         refusal: Reason | None,
+        interference: Reason | None,
         ambient: Any,
         at_entry: list[Any],
         returns: list[Returned | None],
@@ -167,25 +189,28 @@ class Study:
             or changes.refusal()
             or self._ambient_refusal(ambient, walk)
         )
-        written = frozenset(change.slot for change in changes.own)
+        written = ownership.expectation(walk, changes.own)
         lead = Lead(list(walk.ran.values()), walk.reach, written, tracer, threading.get_ident(), returns)
         sighting = Sighting(walk, self.call, history.ignored, lead, refusal)
         sighting.carried += at_entry
         history.learn_from_writes(changes.own, sighting, set(walk.reached))
-        if refusal is not None:
-            history.trouble = refusal
-        # What a call does while it fills a cache, the next one will not do.
-        if refusal is None or not changes.filled_a_cache:
+        history.trouble = refusal or interference or history.trouble
+        # What a call does while it fills a cache, the next one will not do. And a write that seemed to be another
+        # thread's may be one that the call makes unseen, which a capture would not undo.
+        if interference is None if refusal is None else not changes.filled_a_cache:
             history.add_sighting(sighting)
         return sighting
 
     def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
         """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""
         hints = lead and lead.hints
-        self._expected_writes = lead.written if lead else frozenset()
+        self._expected_writes = lead.written if lead else None
         for _ in range(_RETRIES):
             try:
-                outcome = self._attempt(workspace, lead, hints)
+                # A handler would see the stand-ins, or the memory that a trial launch has written.
+                with signals.postponed(), contextlib.ExitStack() as until_undone:
+                    ownership = until_undone.enter_context(Ownership(True, self._expected_writes))
+                    outcome = self._attempt(workspace, lead, hints, ownership, until_undone.close)
             except Retry as retry:
                 hints = retry.hints
                 continue
@@ -198,7 +223,9 @@ class Study:
             self.history.settled()
         raise Unsettled
 
-    def _attempt(self, workspace: Workspace, lead: Lead | None, hints: Any) -> Replay | Failure:
+    def _attempt(
+        self, workspace: Workspace, lead: Lead | None, hints: Any, ownership: Ownership, on_undone: Callable[[], None]
+    ) -> Replay | Failure:
         backend, call, slots, walk = self._backend, self.call, self._slots, self._walk()
         at_entry = [slot.get() for slot in slots]
         whole = call.extended(at_entry) if slots else call
@@ -225,7 +252,8 @@ class Study:
             }
         )
 
-        observer, ambient = Observer(walk, recording, backend.arrays, stop=True), backend.ambient()
+        ownership.copies = _ids_of_copies(copies)
+        observer, ambient = Observer(walk, recording, backend.arrays, ownership, stop=True), backend.ambient()
         carried, arguments = functools.partial(_assignments, slots, placed), [*arguments, *call.states]
         returns = lead.returns if lead else None
         guide = CapturingGuide(recording, observer, walk, call.roles, arguments, containers, carried, returns)
@@ -233,28 +261,33 @@ class Study:
             try:
                 _assign(slots, placed)
                 with guide:
-                    result = observer.run(self._function, args, dict(zip(self.kwargs, values, strict=True)))
+                    keywords = dict(zip(self.kwargs, values, strict=True))
+                    result = observer.run(self._call_to_undo, (walk, observer, arguments, args, keywords), {})
             finally:
-                changes = Changes(walk, observer.other_threads, self._expected_writes)
+                changes = Changes(walk, ownership)
                 at_exit, assignments = [slot.get() for slot in slots], carried()
                 refusal = observer.refusal or recording.refusal or changes.refusal()
                 refusal = refusal or self._ambient_refusal(ambient, walk)
                 changes.undo()
-                _assign(slots, at_entry)
+                _put_back(slots, at_entry, changes)
                 backend.restore_ambient(ambient)
         except Exception as error:
             if refusal is None:
                 return self._explain(error, recording)
         if refusal is not None:
             raise Refusal(refusal)
+        is_unconfirmed = self._expected_writes is None and bool(changes.own) and not ownership.is_sole
+        on_undone()
 
         self._refuse_uncopied([array for array in whole.arrays if id(array) not in pinned], walk)
         writes = [change for change in changes.own if change.slot not in self.history.carried]
         late_pins = any(id(value) in walk.reached and id(value) not in pinned for value in whole.objects)
-        if late_pins or changes.cached_an_array or (observer.other_threads and self._raced(changes, walk)):
-            if lead is None and changes.own and not self._expected_writes:
+        if interference := changes.interference():
+            self.history.settled()  # The state had come back, so the next watched call's writes are no drift.
+        if late_pins or changes.cached_an_array or is_unconfirmed or interference:
+            if changes.own and self._expected_writes is None:
                 # With no warm-up to compare with, the writes that a second capture repeats are the call's own.
-                self._expected_writes = frozenset(change.slot for change in changes.own)
+                self._expected_writes = ownership.expectation(walk, changes.own)
                 raise Retry(hints)
             raise Unsettled
         assignments += [
@@ -297,6 +330,20 @@ class Study:
             self.history.learn_from_writes(changes.own, replay, set(walk.reached))
         return replay
 
+    def _call_to_undo(
+        self, walk: Walk, observer: Observer, arguments: list[Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """A result with a finalizer must die under the observer, so that the finalizer's effects are undone too."""
+        result = self._function(*args, **kwargs)
+        if (reason := unwatched(self._against_finalizers, result, walk, arguments)) is not None:
+            observer.refusal = observer.refusal or reason
+            raise Refusal(reason)
+        return result
+
+    def _against_finalizers(self, result: Any, walk: Walk, arguments: list[Any]) -> Reason | None:
+        older = walk.glimpsed | walk.reached.keys() | set(map(id, arguments))
+        return self._placed(finalizer_in(result, self.call.roles, older), walk)
+
     def _refuse_uncopied(self, arrays: Sequence[Any], walk: Walk) -> None:
         for array in arrays:
             not_copied = self._backend.arrays.not_copied
@@ -304,13 +351,6 @@ class Study:
                 if lost := (facts_of(code).names - facts_of(code).only_called) & not_copied(array, code):
                     message = f"it may read {min(lost)} of a tensor argument"
                     raise Refusal(blame("tensor_metadata", message, ("", "", min(lost)), walk.codes))
-
-    def _raced(self, changes: Changes, walk: Walk) -> bool:
-        """Whether another thread changed what the capture read, or may have made one of its apparent writes."""
-        carried, expected = self.history.carried, self._expected_writes
-        return any(
-            walk.is_read(change.watch, change.key) for change in changes.others if change.slot not in carried
-        ) or any(change.slot not in expected and change.slot not in carried for change in changes.own)
 
     def _explain(self, error: Exception, recording: Recording) -> Failure:
         known = recording.explain(error)
@@ -339,6 +379,18 @@ class Study:
 def _assign(slots: Sequence[Slot], values: Sequence[Any]) -> None:
     for slot, value in zip(slots, values, strict=True):
         slot.place.put(slot.key, value)
+
+
+def _put_back(slots: Sequence[Slot], at_entry: Sequence[Any], changes: Changes) -> None:
+    """But not where another thread has assigned since."""
+    theirs = {change.slot for change in changes.others}
+    for slot, value in zip(slots, at_entry, strict=True):
+        if (slot.place.identity, slot.key) not in theirs:
+            slot.place.put(slot.key, value)
+
+
+def _ids_of_copies(copies: dict[int, Any]) -> set[int]:
+    return {id(copy) for original, copy in copies.items() if id(copy) != original}
 
 
 def _assignments(slots: Sequence[Slot], at_entry: Sequence[Any]) -> list[Assignment]:

@@ -142,7 +142,7 @@ class CapturingGuide(Guide):
         return trees.join(returned.structure, iter(stand_ins), given)
 
     def _assignments(self) -> list[Assignment]:
-        changes = Changes(self._walk, self._observer.other_threads).own
+        changes = Changes(self._walk, self._observer.ownership).own
         return self._carried() + [
             (each.watch.place, each.key, dict(each.new) if each.key is WHOLE else each.new)
             for each in changes
@@ -157,7 +157,7 @@ class CapturingGuide(Guide):
             walk.add(tuple(args), "operands")
             with self._observer.also_feeding(walk):
                 result = watched(function, *args)
-            for change in Changes(walk, self._observer.other_threads).own:
+            for change in Changes(walk, self._observer.ownership.without_expectation()).own:
                 raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
             return result
         finally:

@@ -1,20 +1,26 @@
 """Runs a call under a profile hook, which tells the walk what code runs and catches host effects."""
 
 import contextlib
+import dataclasses
 import enum
+import gc
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from queue import Queue
 from types import CodeType, FrameType
 from typing import Any
 
 from graphreplay.backend import Arrays, Tracer, unwatched, watched
-from graphreplay.function.state import reads
+from graphreplay.function.state import hooks, reads
 from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.hooks import can_observe as can_observe
+from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.trust import trust_in_frame
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Path
-from graphreplay.graph import quiet
 from graphreplay.reasons import (
     GENERATED,
     Origin,
@@ -31,6 +37,9 @@ from graphreplay.reasons import (
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
 _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
 _WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
+# Undoing these would not put the threads that they wake back to sleep.
+_WAKERS = [each.__code__ for each in (threading.Event.set, Queue.put, Future.set_result, Future.set_exception)]
+_TOOL_FIX = "Start debuggers and profilers outside the graphed function."
 
 
 class _Mode(enum.Enum):
@@ -63,19 +72,14 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def can_observe() -> bool:
-    """False under a profiler written in C that could not be put back afterwards."""
-    profiler = sys.getprofile()
-    return profiler is None or callable(profiler) or hasattr(profiler, "enable")
-
-
 class Observer(Bystander):
     """With `stop`, the first thing that a replay could not repeat raises Refusal before it happens."""
 
-    def __init__(self, walk: Walk, tracer: Tracer, arrays: Arrays, stop: bool) -> None:
+    def __init__(self, walk: Walk, tracer: Tracer, arrays: Arrays, ownership: Ownership, stop: bool) -> None:
         self._walk, self._tracer, self._arrays, self._stop = walk, tracer, arrays, stop
         self.refusal: Reason | None = None
-        self.other_threads = threading.active_count() > 1
+        self.ownership, self._targets = ownership, ownership.targets
+        self._problems = 0  # how many of the walk's have been taken
         self._inert: set[tuple[int, int]] = set()  # code that needs no further attention
         self._held: list[CodeType] = []
         # Frames at which the mode changed, innermost last, each with the mode to go back to.
@@ -83,32 +87,50 @@ class Observer(Bystander):
         self._told = 0, 0, 0  # how many of the walk's modules, arrays and names the tracer knows
         self._switch: FrameType | None = None
         self._compiled: FrameType | None = None
+        self._collector: FrameType | None = None  # the frame that is in gc.collect()
         self._mode = _WATCHING
-        self._previous: Any = None
+        self._previous: Any = None  # the profiler from before the call
+        self._installed: Callable[..., None] | None = None
         self._inner_walks: list[Walk] = []
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._take_problems(None)
         for hook in (self._hook, self._chained_hook):
             self._arrays.keep_uncompiled(hook.__code__)
-        previous = sys.getprofile()
-        self._previous = previous if callable(previous) else None
-        this_thread.observer = self
+        ownership, self._previous = self.ownership, sys.getprofile()
+        if can_observe():
+            self._installed = self._chained_hook if callable(self._previous) else self._hook
+        else:
+            self._refuse_tool("it is called at a debugger's prompt, or in a trace function", sys._getframe())
+        this_thread.observer, ownership.tracer = self, self._tracer
         try:
-            # A collection runs other people's finalizers and callbacks, whose effects are not the call's.
-            with quiet.undisturbed(), self._tracer:
-                sys.setprofile(self._chained_hook if self._previous else self._hook)
+            with self._tracer:
+                ownership.is_running = True
+                if self._installed is not None:
+                    sys.setprofile(self._installed)
                 try:
                     return function(*args, **kwargs)
+                except BaseException as error:
+                    if self._stop:
+                        _drop_variables(error)
+                    raise
                 finally:
-                    sys.setprofile(self._previous)
+                    ownership.is_running, self._mode = False, _MUTED
+                    self._uninstall()
         finally:
-            this_thread.observer = None
+            this_thread.observer = self._installed = None
             self._switches.clear()
             self._switch = self._compiled = None
-            self.other_threads |= threading.active_count() > 1
-            if previous is not self._previous:
-                previous.enable()  # type: ignore[union-attr]
+
+    def _uninstall(self) -> None:
+        installed, self._installed, current = self._installed, None, sys.getprofile()
+        if installed is None:
+            return
+        if current is installed or current is None:
+            hooks.restore_profiler(self._previous)
+        if current is not installed and self.refusal is None:
+            message = "the hook that observes it was removed during the call"
+            self.refusal = dataclasses.replace(blame("profiler", message, "", self._walk.codes), fix=_TOOL_FIX)
 
     def join_keyed(self, name: str) -> None:
         if not self._walk.trust_extensions:
@@ -133,25 +155,47 @@ class Observer(Bystander):
         self._hook(frame, event, arg)
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
-        if event == "return":
-            if frame is self._switch:
-                self._mode = self._switches.pop()[1]
-                self._switch = self._switches[-1][0] if self._switches else None
-            elif frame is self._compiled:
-                self._compiled = None
-                self._tracer.after_compiled()
-        elif self._mode is not _WATCHING:
-            if event == "call" and frame.f_code is _WATCHED:
-                self._enter(frame, _WATCHING)
-            elif event == "call" and self._mode is _INTERNAL:
-                self._on_internal_call(frame)
-        elif event == "call":
-            if (id(frame.f_code), id(frame.f_globals)) not in self._inert:
-                self._on_call(frame)
-        elif event == "c_call":
-            self._on_builtin(frame, arg)
-        else:
-            self._tracer.after_builtin(arg)
+        has_read_variables = False
+        try:
+            if event == "return":
+                has_read_variables = self._mode is _WATCHING and self._targets.note_return(frame)
+                if frame is self._switch:
+                    self._leave()
+                elif frame is self._compiled:
+                    self._compiled = None
+                    self._tracer.after_compiled()
+            elif self._mode is not _WATCHING:
+                if event == "call" and frame.f_code is _WATCHED:
+                    self._enter(frame, _WATCHING)
+                elif event == "call" and self._mode is _INTERNAL:
+                    self._on_internal_call(frame)
+                elif arg is gc.collect and frame is self._collector:
+                    self._collector = None
+                    self._leave()
+            elif event == "call":
+                if (id(frame.f_code), id(frame.f_globals)) not in self._inert:
+                    self._on_call(frame)
+                    has_read_variables = True
+            elif event == "c_call":
+                has_read_variables = self._on_lookup(frame, arg)
+                self._on_builtin(frame, arg)
+            else:
+                self._targets.after_builtin()
+                self._tracer.after_builtin(arg)
+        except BaseException:
+            # The handlers that this unwinds must be observed too, so that their effects are undone or stopped.
+            if event == "call" and frame is self._switch:
+                self._leave()
+            if self._installed is not None:
+                hooks.reinstall(self._installed, frame)
+            raise
+        if has_read_variables and frame.f_code.co_freevars:
+            # Before 3.13 Python now writes its copy of them back, over what another thread has since put in a cell.
+            frame.f_locals  # noqa: B018
+
+    def _leave(self) -> None:
+        self._mode = self._switches.pop()[1]
+        self._switch = self._switches[-1][0] if self._switches else None
 
     def _enter(self, frame: FrameType, mode: _Mode) -> None:
         self._switches.append((frame, self._mode))
@@ -213,13 +257,29 @@ class Observer(Bystander):
                 each.enter(code, frame.f_globals)
         if (objection := reads.objection_to_call(frame)) is not None:
             self._refuse(*objection, frame)
+        elif code in _WAKERS:
+            if self._stop and (stopped := self.refusal or self._tracer.refusal):
+                raise Refusal(stopped)
         elif not any([reads.note_call(frame, each) for each in (walk, *self._inner_walks)]):  # noqa: C419
             self._inert.add(key)
         self._take_problems(frame)
 
+    def _on_lookup(self, frame: FrameType, builtin: Any) -> bool:
+        has_grown = any([reads.note_lookup(builtin, frame, each) for each in (self._walk, *self._inner_walks)])  # noqa: C419
+        if has_grown:
+            self._take_problems(frame)
+        return has_grown
+
     def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
-        found = reads.note_builtin(builtin, frame, self._walk)
-        if found is None:
+        self._targets.before_builtin(builtin, self._walk)
+        if hooks.starts_a_tool(builtin):
+            self._refuse_tool(f"it starts or consults a debugger or a profiler with {builtin.__name__}()", frame)
+            # The plain call must find the hooks that it would have found without us.
+            self._uninstall()
+        elif builtin is gc.collect:
+            self.ownership.was_interrupted, self._collector = True, frame
+            self._enter(frame, _MUTED)
+        elif (found := reads.note_builtin(builtin, frame, self._walk)) is None:
             self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
             self._refuse(*found, frame)
@@ -228,10 +288,16 @@ class Observer(Bystander):
         return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
-        if self.refusal is None:
-            self.refusal = reason_among(kind, message, stack_places(frame))
+        self._decline(self.refusal or reason_among(kind, message, stack_places(frame)))
+
+    def _decline(self, reason: Reason) -> None:
+        # What a handler does about an earlier refusal is not the cause.
+        self.refusal = self.refusal or (self._tracer.refusal if self._stop else None) or reason
         if self._stop:
             raise Refusal(self.refusal)
+
+    def _refuse_tool(self, message: str, frame: FrameType) -> None:
+        self._decline(dataclasses.replace(reason_among("profiler", message, stack_places(frame)), fix=_TOOL_FIX))
 
     def _take_problems(self, frame: FrameType | None) -> None:
         walk = self._walk
@@ -242,10 +308,22 @@ class Observer(Bystander):
             self._tracer.note_reach(new, walk.reached_arrays[arrays:], walk.reach.names)
         if walk.launches_kernels:
             self._tracer.expect_foreign_code()
-        if walk.problems and self.refusal is None:
-            self.refusal = blame(*walk.problems[0], walk.codes, frame)
-        if self.refusal is not None and self._stop:
-            raise Refusal(self.refusal)
+        # Each stops the call once. Stopping every later frame would keep `with` blocks from ending.
+        if len(walk.problems) > self._problems:
+            self._problems = len(walk.problems)
+            self._decline(self.refusal or blame(*walk.problems[0], walk.codes, frame))
+
+
+def _drop_variables(error: BaseException) -> None:
+    """Those of a stopped call, while their finalizers can still be observed and undone, or stopped in their turn."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda details: None if details.exc_type is Refusal else report(details)
+    try:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frame.f_locals  # noqa: B018  # Before 3.13 this is a copy, which only reading it brings up to date.
+    finally:
+        sys.unraisablehook = report
 
 
 def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:

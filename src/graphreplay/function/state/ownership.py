@@ -1,0 +1,165 @@
+"""Which changes over an observed call are its own, and which are those of other threads, handlers or finalizers."""
+
+import contextlib
+import copy
+import sys
+import threading
+from collections.abc import Container, Hashable
+from typing import Any
+
+from graphreplay.backend import Tracer, unwatched
+from graphreplay.function.shapes import EXACT_TYPES, MISSING, own_dict
+from graphreplay.function.state import signals
+from graphreplay.function.state.gil import thread_switches
+from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
+from graphreplay.function.state.targets import Targets
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Placement, same
+from graphreplay.graph import quiet
+
+
+class Ownership:
+    """A block that spans a call, from before its state is read until its changes are known, or undone.
+
+    If no other code ran, all changes are the call's own. Otherwise a capture owns those that the watched call made
+    from the same state, which are `expected`. With no such call to go by, it owns those that its code can make.
+    """
+
+    def __init__(self, is_undone: bool, expected: frozenset[Any] | None = None) -> None:
+        self._is_undone, self.expected = is_undone, expected
+        self.targets = Targets()
+        self.copies: Container[int] = ()  # the ids of objects that only a capture has
+        self.tracer: Tracer | None = None
+        self.is_running = self.was_interrupted = False
+
+    def __enter__(self) -> "Ownership":
+        with contextlib.ExitStack() as exits:
+            exits.enter_context(signals.postponed() if self._is_undone else signals.diverted(self._deliver))
+            # A collection runs other people's finalizers and callbacks.
+            exits.enter_context(quiet.undisturbed())
+            self._switches = thread_switches()
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.__exit__(*error)
+
+    def _deliver(self, delivery: signals.Delivery) -> None:
+        self.was_interrupted = True
+        unwatched(self._run_untraced, delivery)
+
+    def _run_untraced(self, delivery: signals.Delivery) -> None:
+        with self.tracer.suspended() if self.tracer and self.is_running else contextlib.nullcontext():
+            delivery()
+
+    @property
+    def is_sole(self) -> bool:
+        return not self.was_interrupted and thread_switches() == self._switches
+
+    def without_expectation(self) -> "Ownership":
+        """For state that the watched call's walk did not cover, such as the capture's local variables."""
+        other = copy.copy(self)
+        other.expected = None
+        return other
+
+    def split(self, walk: Walk, change: Change) -> tuple[Change | None, Change | None]:
+        """The call's own part of a change, and the rest."""
+        watch = change.watch
+        if not isinstance(watch, Contents):
+            # The watched call made no such change. But `.data = x` is one only if x is new, as a stand-in is.
+            is_own = self.expected is None or (type(watch) is Placement and "data" in walk.reach.values)
+            return (change, None) if is_own else (None, change)
+        if isinstance(watch.place, ContextValue | ThreadAttributes) and not self.was_interrupted:
+            return change, None
+        parts = _parts_of(change)
+        if change.key is WHOLE and (appended := self.targets.only_appended(watch.place.holder)) is not None:
+            kept = _without(list(change.new.values()), appended)
+            rest = Change(watch, WHOLE, change.old, dict(enumerate(kept)))
+            is_all_own = same(tuple(change.old.values()), tuple(kept))
+            return (change, None) if is_all_own else (Change(watch, WHOLE, rest.new, change.new), rest)
+        own = [part for part in parts if self._owns(walk, watch, part, change.key is WHOLE)]
+        if not own:
+            return None, change
+        if isinstance(watch.place, Items):
+            # Items shift, so a list that both sides have edited cannot be taken apart.
+            is_shared = self.expected is not None and not all(self._is_expected(walk, part) for part in parts)
+            return change, change if is_shared else None
+        if len(own) == len(parts):
+            return change, None
+        others = change.new | {part.key: part.old for part in own}
+        others = {key: value for key, value in others.items() if value is not MISSING}
+        return Change(watch, WHOLE, others, change.new), Change(watch, WHOLE, change.old, others)
+
+    def _owns(self, walk: Walk, watch: Contents, part: Change, is_of_whole: bool) -> bool:
+        if self._is_expected(walk, part):
+            return True
+        # The keys that a call adds may be new objects each time.
+        may_differ = self.expected is None or (is_of_whole and (watch.identity, WHOLE) in self.expected)
+        if may_differ or isinstance(watch.place, Linked):
+            return self.targets.include(walk, watch, part.key, part.new)
+        return False
+
+    def _is_expected(self, walk: Walk, part: Change) -> bool:
+        values = part.key, part.new, *(part.new if type(part.new) is tuple else ())
+        if any(id(each) in self.copies for each in values):
+            return True
+        return (part.slot, self._kind_of(walk, part.new)) in (self.expected or ())
+
+    def _kind_of(self, walk: Walk, value: Any) -> Hashable:
+        """What a value has in common with the one that the same code stores in another call."""
+        if issubclass(type(value), walk.arrays.array_types) and self.tracer is not None:
+            return "made" if self.tracer.may_have_made(value) else "older"
+        return (value,) if type(value) in EXACT_TYPES else (repr(value),) if type(value) is float else None
+
+    def expectation(self, walk: Walk, own: list[Change]) -> frozenset[Any]:
+        """The slots of these changes, both alone and each with the kind of its new value."""
+        found: set[Any] = {change.slot for change in own}
+        for change in own:
+            for part in _parts_of(change) if isinstance(change.watch, Contents) else ():
+                kind = self._kind_of(walk, part.new)
+                found.update((part.slot, each) for each in {kind, "made" if kind == "older" else kind})
+        return frozenset(found)
+
+    def handed_over(self, walk: Walk) -> Path | None:
+        """A queue that the call appends to, and from which another thread could take an item that a capture made."""
+        for watch in walk.watches if self.targets.appended else ():
+            if isinstance(watch, Contents) and (items := self.targets.only_appended(watch.place.holder)):
+                now = list(watch.place.read().values())
+                was_taken = not self.is_sole and len(_without(now, items)) > len(now) - len(items)
+                if was_taken or _is_named_by_other_threads(watch.place.holder):
+                    return watch.path
+        return None
+
+
+def _parts_of(change: Change) -> list[Change]:
+    """One for each key that differs. A change of order alone has no smaller parts."""
+    if change.key is not WHOLE:
+        return [change]
+    old, new = change.old, change.new
+    parts = [Change(change.watch, key, old.get(key, MISSING), new.get(key, MISSING)) for key in old | new]
+    return [part for part in parts if not same(part.old, part.new)] or [change]
+
+
+def _without(items: list[Any], appended: list[Any]) -> list[Any]:
+    """Each of the appended ones is taken out once, from the end."""
+    left, kept = list(appended), []
+    for item in reversed(items):
+        if left and item is left[-1]:
+            left.pop()
+        else:
+            kept.append(item)
+    return kept[::-1]
+
+
+def _is_named_by_other_threads(container: Any) -> bool:
+    """Whether a frame of theirs has it in a variable, or in an attribute of one that its code names."""
+    for thread, innermost in sys._current_frames().items():
+        frame = innermost if thread != threading.get_ident() else None
+        while frame is not None:
+            names = frame.f_code.co_names
+            values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+            values += [attributes.get(name) for attributes in filter(None, map(own_dict, values)) for name in names]
+            if id(container) in map(id, values):
+                return True
+            frame = frame.f_back
+    return False

@@ -1,0 +1,172 @@
+"""The objects that an observed call may have written, found from the frames and C functions that it ran."""
+
+import functools
+import gc
+import inspect
+from collections import defaultdict, deque
+from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
+from typing import Any
+
+from graphreplay.function.shapes import EXACT_TYPES, MISSING, own_dict
+from graphreplay.function.state.places import Cell, Items, Linked
+from graphreplay.function.state.stores import ANY, ATTRIBUTE_SLOTS, ITEM_SLOTS, MUTATORS, Route, Stores, stores_of
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import WHOLE, Contents
+
+_CONTAINERS = (dict, list, deque, set)
+_WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS
+# C functions that write to an argument, which no profile event shows.
+_WRITING_FUNCTIONS = {
+    **dict.fromkeys(("setattr", "delattr"), "attribute"),
+    **dict.fromkeys(("setitem", "delitem", "iadd", "iconcat", "ior", "_count_elements"), "item"),
+    **dict.fromkeys(("heappush", "heappop", "heapify", "heapreplace", "heappushpop"), "item"),
+    **dict.fromkeys(("insort_left", "insort_right"), "item"),
+}
+
+Scopes = tuple[Any, Any]  # a frame's local and global variables
+
+
+class Targets:
+    """It errs on the side of too many: a target that is not known stands for every object of its kind."""
+
+    def __init__(self) -> None:
+        # Keys and values, by the target's id, or by the kind of store where the target is not known.
+        self._stores: defaultdict[int | str, set[tuple[Any, Any]]] = defaultdict(set)
+        self._by_code: dict[int, tuple[Stores, object]] = {}
+        self._appending: tuple[Any, int] | None = None
+        self.appended: dict[int, tuple[Any, list[Any]]] = {}  # by id: an older list or deque, and its new items
+
+    def note_return(self, frame: FrameType) -> bool:
+        """True if it read the frame's variables. By now they hold what it wrote to, unless they were assigned twice."""
+        code = frame.f_code
+        if id(code) not in self._by_code:
+            self._by_code[id(code)] = stores_of(code), code
+        stores, unsteady = self._by_code[id(code)][0]
+        if not stores:
+            return False
+        scopes = frame.f_locals, frame.f_globals
+        for route, kind, key, value in stores:
+            key = _value(key, scopes, unsteady) if type(key) is Route else key
+            store = key if type(key) in (str, int) else ANY, value
+            if kind == "global" or route is None:
+                self._stores[id(scopes[1]) if kind == "global" else kind].add(store)
+            elif (target := _value(route, scopes, unsteady)) is not MISSING:
+                self._add(target, kind, store)
+            elif kind == "attribute" or _may_be_container(route, scopes):
+                self._stores[kind].add(store)
+        return True
+
+    def _add(self, target: Any, kind: str, store: tuple[Any, Any]) -> None:
+        self._stores[id(target)].add(store)
+        if kind == "attribute":
+            dicts = gc.get_referents(vars(target)) if issubclass(type(target), type) else [own_dict(target)]
+            self._stores[id(dicts[0])].add(store)
+
+    def before_builtin(self, builtin: Any, walk: Walk) -> None:
+        owner, name = builtin.__self__, builtin.__name__
+        if name == "append" and type(owner) in (list, deque) and id(owner) in walk.reached:
+            self._appending = owner, len(owner)
+        elif type(owner) is ModuleType:
+            if name in _WRITING_FUNCTIONS:
+                self._stores[_WRITING_FUNCTIONS[name]].add((ANY, ANY))
+        elif name in _WRITING_METHODS:
+            self._stores[id(owner)].add((ANY, ANY))
+
+    def after_builtin(self) -> None:
+        if self._appending is not None:
+            (owner, length), self._appending = self._appending, None
+            try:
+                item = owner[length]
+            except IndexError:
+                item = MISSING
+            if item is MISSING or len(owner) != length + 1:
+                self._stores[id(owner)].add((ANY, ANY))
+            else:
+                self.appended.setdefault(id(owner), (owner, []))[1].append(item)
+
+    def note_bound_builtins(self, walk: Walk) -> None:
+        """C code may call these unseen, as `map` and `partial` do."""
+        for value in walk.reached.values():
+            function, given = (value.func, value.args) if type(value) is functools.partial else (value, ())
+            name = function.__name__ if _is_native(function) else ""
+            if name in _WRITING_METHODS or name in _WRITING_FUNCTIONS:
+                for target in (getattr(function, "__self__", None), *given[:1]):
+                    if id(target) not in self.appended:
+                        self._add(target, "attribute", (ANY, ANY))
+
+    def only_appended(self, container: Any) -> list[Any] | None:
+        if id(container) not in self.appended or any(type(key) is not str for key, _ in self._stores[id(container)]):
+            return None
+        return self.appended[id(container)][1]
+
+    def include(self, walk: Walk, watch: Contents, key: Any, value: Any) -> bool:
+        """Whether the call ran code that can put this value at this key."""
+        place = watch.place
+        target = place.identity[1]
+        if isinstance(place, Items):
+            stores = self._stores[target] | self._stores["item"]
+            return target in self.appended or any(type(each) is not str for each, _ in stores)
+        if _match(self._stores[target], key, value):
+            return True
+        if isinstance(place.holder, defaultdict) and key not in watch.expected:
+            return True
+        if not walk.is_read(watch, key):
+            return False
+        # A backward pass assigns gradients without any Python.
+        if isinstance(place, Linked) and walk.reach.values & set(place.link.triggers) - {key}:
+            return True
+        kind = "cell" if isinstance(place, Cell) else "attribute" if place.by_name else "item"
+        return _match(self._stores[kind], key, value)
+
+
+def _match(stores: set[tuple[Any, Any]], key: Any, value: Any) -> bool:
+    keys = (ANY, key) if type(key) in EXACT_TYPES else (ANY,)
+    values = (ANY, value) if type(value) in EXACT_TYPES else (ANY,)
+    return bool(stores) if key is WHOLE else any((one, other) in stores for one in keys for other in values)
+
+
+def _is_native(function: Any) -> bool:
+    return type(function) in (BuiltinFunctionType, MethodWrapperType, type(list.append), type(list.__setitem__))
+
+
+def _may_be_container(route: Route, scopes: Scopes) -> bool:
+    """A variable that ends up holding a tensor or a number is taken to have held one all along."""
+    if route.variable not in scopes[route.is_global]:
+        return False
+    last = _value(route, scopes, frozenset())
+    return last is MISSING or issubclass(type(last), _CONTAINERS)
+
+
+def _value(route: Route, scopes: Scopes, unsteady: frozenset[str]) -> Any:
+    """Found without running any code. MISSING if that would take some, or if the route may lead elsewhere too."""
+    value = MISSING if route.variable in unsteady else scopes[route.is_global].get(route.variable, MISSING)
+    for is_item, key in route.steps:
+        key = _value(key, scopes, unsteady) if type(key) is Route else key
+        if value is MISSING or type(key) not in (str, int):
+            return MISSING
+        value = _item(value, key) if is_item else _attribute(value, key)
+    return value
+
+
+def _item(owner: Any, key: Any) -> Any:
+    if issubclass(type(owner), dict):
+        return dict.get(owner, key, MISSING)
+    is_there = type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner)
+    return owner[key] if is_there else MISSING
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if name == "__dict__":
+        return MISSING if (attributes := own_dict(owner)) is None else attributes
+    value = inspect.getattr_static(owner, name, MISSING)
+    if value is MISSING:
+        # A `__getattr__` usually serves the entries of a dict, as a module's does.
+        tables = [each for each in list((own_dict(owner) or {}).values()) if issubclass(type(each), dict)]
+        found = [dict.get(table, name) for table in tables if dict.__contains__(table, name)]
+        return found[0] if len(found) == 1 else MISSING
+    if type(value) is MemberDescriptorType and not issubclass(type(owner), type):
+        try:
+            return value.__get__(owner)
+        except AttributeError:
+            return MISSING
+    return MISSING if hasattr(type(value), "__get__") else value

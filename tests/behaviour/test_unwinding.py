@@ -1,0 +1,177 @@
+"""A capture that is stopped unwinds the body. What its handlers and finalizers do meanwhile has no effect."""
+
+import contextlib
+import io
+import logging
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import CALLS, assert_same, kinds
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning"),
+    pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+]
+
+SINK, QUIET = io.StringIO(), logging.Logger("quiet")
+QUIET.addHandler(logging.NullHandler())
+# Each is stopped in another way: at an op, at a C function, or as a Python function starts.
+REFUSED = {
+    "op": lambda x: x.sum().item(),
+    "method": lambda x: x.tolist(),
+    "builtin": lambda x: print(end="", file=SINK),
+    "function": lambda x: QUIET.error("text"),
+}
+
+
+def count(s):
+    s.nested.failures += 1
+
+
+def log(s):
+    s.log.error("failed")
+
+
+def write(s):
+    print("failed", file=s.text)
+
+
+def mark(s):
+    s.tensor.add_(1)
+
+
+@pytest.mark.parametrize("warmup", [0, 2])
+@pytest.mark.parametrize("on_failure", [count, log, write, mark])
+@pytest.mark.parametrize("refused", REFUSED)
+def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failure, warmup):
+    messages, text, cause = [], io.StringIO(), REFUSED[refused]
+    s = SimpleNamespace(nested=SimpleNamespace(failures=0), log=logging.Logger("app"), text=text)
+    s.tensor = torch.zeros(1, device=device)
+    s.log.addHandler(handler := logging.Handler())
+    handler.emit = messages.append
+
+    class Monitored:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, kind, *_):
+            if kind is not None:
+                on_failure(s)
+
+    @contextlib.contextmanager
+    def rolled_back():
+        try:
+            yield
+        except BaseException:
+            on_failure(s)
+            raise
+
+    def step(x):
+        has_failed = True
+        try:
+            with Monitored(), rolled_back(), torch.no_grad():
+                cause(x)
+            has_failed = False
+        finally:
+            if has_failed:
+                on_failure(s)
+        return x + 1
+
+    fast = graphed(step, warmup=warmup)
+    for _ in range(CALLS):
+        assert_same(fast(x := rand()), x + 1)
+    assert (s.nested.failures, messages, text.getvalue(), s.tensor.item()) == (0, [], "", 0)
+    assert kinds(fast) == ["host_read" if refused in ("op", "method") else "io"]
+    assert torch.is_grad_enabled()
+
+
+def test_a_handler_wakes_no_thread_and_locks_are_released(graphed, rand):
+    failed, condition, woken = threading.Event(), threading.Condition(threading.Lock()), []
+    thread = threading.Thread(target=lambda: woken.append(failed.wait() and is_over))
+
+    def step(x):
+        with condition:
+            try:
+                return x.tolist()
+            except BaseException:
+                failed.set()
+                raise
+
+    fast, is_over = graphed(step), False
+    thread.start()
+    for _ in range(CALLS):
+        fast(rand())
+        thread.join(0.01)
+    is_over = True
+    failed.set()
+    thread.join()
+    assert woken == [True]
+
+
+def test_the_users_trace_function_stays(graphed, rand):
+    lines, earlier = [], sys.gettrace()
+
+    def trace(frame, event, argument):
+        if frame.f_code is step.__code__:
+            lines.append(event)
+            return trace
+        return None
+
+    def step(x):
+        return x.tolist()
+
+    fast, x = graphed(step), rand()
+    sys.settrace(trace)
+    try:
+        for _ in range(CALLS):
+            fast(x)
+        assert sys.gettrace() is trace
+    finally:
+        sys.settrace(earlier)
+    assert lines.count("exception") == 1
+
+
+@pytest.mark.parametrize("warmup", [0, 2])
+@pytest.mark.parametrize("is_returned", [False, True], ids=["local", "returned"])
+def test_each_object_that_counts_is_finalized_once(graphed, rand, is_returned, warmup):
+    s = SimpleNamespace(open=0)
+
+    class Handle:
+        def __init__(self):
+            s.open += 1
+
+        def __del__(self):
+            s.open -= 1
+
+    def step(x):
+        handle = Handle()
+        return [x + 1, handle] if is_returned else x.tolist()
+
+    fast = graphed(step, warmup=warmup)
+    for _ in range(CALLS):
+        fast(rand())
+        assert s.open == 0
+    assert kinds(fast) == ["result" if is_returned else "host_read"]
+
+
+def test_a_started_generator_is_closed_once(graphed, rand):
+    text = io.StringIO()
+
+    def stream(y):
+        try:
+            yield
+            yield y
+        finally:
+            print(end="x", file=text)
+
+    def step(x):
+        next(items := stream(x + 1))
+        return items
+
+    fast = graphed(step)
+    for _ in range(CALLS):
+        assert_same(list(fast(x := rand())), [x + 1])
+    assert text.getvalue() == "x" * CALLS
