@@ -173,12 +173,19 @@ class AdaptedArrays:
         part = layout._replace(shape=tuple(sizes.get(axis, size) for axis, size in enumerate(layout.shape)))
         return array if part == layout else _copied(adapter_for(array), part)
 
-    def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
-        wanted = to_host(layout_of(want))
-        share = _usual_tolerance(wanted.dtype)
-        if not share or not (sizes := np.abs(wanted[np.isfinite(wanted)])).size:
-            return self.difference(got, want, 0, 0)
-        return self.difference(got, want, share, share * float(np.median(sizes) or sizes.max()))
+    def scale_of(self, array: Any) -> float:
+        values = to_host(layout_of(array))
+        is_numeric = values.dtype.kind in "biu" or _usual_tolerance(values.dtype)
+        if not is_numeric or not (sizes := np.abs(values[np.isfinite(values)] * 1.0)).size:
+            return 0.0
+        return float(np.median(sizes) or sizes.max())
+
+    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> None:
+        return None
+
+    def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None:
+        share = _usual_tolerance(np.dtype(layout_of(want).dtype))
+        return self.difference(got, want, share, share and share * max(self.scale_of(want), least_scale))
 
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None:
         if type(got) is not type(want):

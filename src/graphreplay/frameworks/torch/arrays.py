@@ -181,16 +181,28 @@ class TorchArrays:
     def write(self, array: Any, values: Any) -> None:
         array.copy_(values)
 
-    def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
+    def scale_of(self, array: Any) -> float:
+        if not (is_dense(array) and array.numel()):
+            return 0.0
+        sizes = (array if array.is_complex() else array.double()).detach().abs().nan_to_num(_MASKED, _MASKED)
+        unmasked = sizes[sizes < _MASKED]
+        sizes = unmasked if unmasked.numel() else sizes
+        typical, largest = float(sizes.median()), float(sizes.max())
+        return min(largest, _OUTLIER * typical or largest)
+
+    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> Any:
+        # That module builds on this one.
+        from graphreplay.frameworks.torch.training.comparison import GradientComparison
+
+        state, given = ([a for a in each if isinstance(a, _Tensor) and a.requires_grad] for each in (state, given))
+        return GradientComparison(state, given) if state or given else None
+
+    def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None:
         share = _usual_tolerance(want)
         share = share and max(share, tolerance)
         if not (share and want.numel()):
             return self.difference(got, want, 0, 0)
-        sizes = want.abs().double().nan_to_num(_MASKED, _MASKED)
-        unmasked = sizes[sizes < _MASKED]
-        sizes = unmasked if unmasked.numel() else sizes
-        typical, largest = float(sizes.median()), float(sizes.max())
-        return self.difference(got, want, share, share * min(largest, _OUTLIER * typical or largest))
+        return self.difference(got, want, share, share * max(self.scale_of(want), least_scale))
 
     def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None:
         usual = _usual_tolerance(want)

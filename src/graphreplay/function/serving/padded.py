@@ -1,23 +1,26 @@
 """A call that replays on padded arguments, once that has been seen to change nothing."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
-from graphreplay.function.outcome import Outcome, PlainCall, difference, leaves_of
+from graphreplay.function.outcome import Outcome, difference, leaves_of
 from graphreplay.function.plain import PlainCalls
+from graphreplay.function.serving.dry_runs import CheckedArrays, dry_runs
 from graphreplay.function.serving.padding import Padding
-from graphreplay.function.signature import Call, Roles
+from graphreplay.function.serving.schedule import Schedule
+from graphreplay.function.signature import ARRAY, Call, Roles
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason, Refusal, reason_here
 
-# A little padding can change a result by less than the tolerance, so this much more is checked again.
-_RECHECK_FACTOR = 4
+# A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
+_SHARE_OF_EARLIER_SCALE = 0.1
 _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
+_LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
+_NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
 _UNCUT = "Pad the arguments yourself, or graph only the parts without control flow."
 
 
@@ -30,7 +33,9 @@ class PaddedCall:
         self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainCalls, backend: Backend
     ) -> None:
         self._function, self._padding, self._bucket = function, padding, bucket
-        self._plain, self._backend = plain, backend
+        self._plain, self._backend, self._arrays = plain, backend, cast(CheckedArrays, backend.arrays)
+        self._is_blank = False  # whether the check saw only zeros
+        self._scales: dict[str, float] = {}
         self._added = {name: bucket[name] - size for name, size in padding.sizes.items() if size != bucket[name]}
 
     def plainly(self) -> Any:
@@ -39,7 +44,7 @@ class PaddedCall:
     def use(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> Any:
         # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
         padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
-        known = graph.paddings.get(padded, dict.fromkeys(self._added, 0))
+        known = graph.paddings.get(padded) or Schedule()
         if graph.program.has_flow:
             known = reason_here("padding", "padding could change the path that it takes", _UNCUT)
         elif not graph.program.accepts_unpadded(self._padding.unpadded(call.arrays)):
@@ -47,17 +52,21 @@ class PaddedCall:
         if isinstance(known, Reason):
             self._plain.tell(known)
             return self.plainly()
-        if all(added <= _RECHECK_FACTOR * known[name] for name, added in self._added.items()):
+        if known.skips(self._added):
             return self._padding.finish(replay())
 
-        checked = {name: max(known[name], added) for name, added in self._added.items()}
-        if graph.is_pure:
+        self._scales = known.scales
+        if graph.is_pure and graph.program.backward is None:
             result, refusal = self._compare_results(graph, call)
         elif self._plain.others_finish():
-            result, refusal = self._compare_dry_runs(graph, replay)
+            result, refusal = self._compare_dry_runs(graph, call, replay)
         else:
             return self.plainly()
-        graph.paddings[padded] = refusal or checked
+        if refusal is None:
+            known.note_pass(self._added, self._is_blank)
+        elif known.has_passed:
+            refusal = dataclasses.replace(refusal, message=refusal.message + _LATE)
+        graph.paddings[padded] = refusal or known
         if refusal is not None:
             self._plain.tell(refusal)
         return self.plainly() if result is _NOT_MADE else result
@@ -76,8 +85,10 @@ class PaddedCall:
         self._plain.count_as_replay(graph)
         return replayed, None
 
-    def _compare_dry_runs(self, graph: Replay, replay: Callable[[], Any]) -> tuple[Any, Reason | None]:
-        padding, outcomes = self._padding, []
+    def _compare_dry_runs(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> tuple[Any, Reason | None]:
+        padding = self._padding
+        given = [each for each in padding.unpadded(call.arrays) if id(each) not in graph.state_ids]
+        comparison = self._arrays.gradient_comparison(graph.state_arrays, given)
 
         def padded_call(*args: Any, **kwargs: Any) -> Any:
             again = padding.like(args, kwargs)
@@ -85,9 +96,8 @@ class PaddedCall:
             return again.finish(self._function(*args, **kwargs))
 
         try:
-            for run in (self._function, padded_call):
-                with PlainCall.dry(self._function, padding.arguments, self._backend, run) as call:
-                    outcomes.append(call.outcome(call.result, call.changes))
+            runs = self._function, padded_call
+            want, got = dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
         except Refusal as refusal:
             message = f"padding cannot be checked without an effect: {refusal.reason.message}"
             return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
@@ -96,18 +106,31 @@ class PaddedCall:
         except Exception as error:
             failure = reason_here("padding", f"checking the padding raised {type(error).__name__}")
         else:
-            found = self._verdict(graph, *outcomes)
+            found = self._verdict(graph, want.outcome, got.outcome)
+            if found is None and comparison is not None:
+                self._is_blank |= comparison.are_zero(want.gradients)
+                if changed := comparison.difference(got.gradients, want.gradients, graph.program.tolerance):
+                    found = self._reason(graph, changed, _NO_GRADIENTS if graph.program.backward else None)
             return _NOT_MADE if found else padding.finish(replay()), found
         # If the call itself is at fault, it raises here, with its effects, and the next call is checked.
         return self.plainly(), failure
 
     def _verdict(self, graph: Replay, want: Outcome, got: Outcome) -> Reason | None:
-        arrays = self._backend.arrays
-        compare = functools.partial(arrays.scaled_difference, tolerance=graph.program.tolerance)
-        found = difference(got, want, Roles(arrays), compare)
-        if found is None:
-            return None
+        arrays, roles = self._arrays, Roles(self._arrays)
+        scales = {path: arrays.scale_of(each) for path, each in want.items() if roles[type(each)] is ARRAY}
+        results = {scale for path, scale in scales.items() if path.startswith("the result")}
+        self._is_blank = results == {0} or not any(map(arrays.scale_of, self._padding.originals()))
+        floors = {id(want[path]): _SHARE_OF_EARLIER_SCALE * self._scales.get(path, 0) for path in scales}
+        self._scales.update({path: max(scale, self._scales.get(path, 0)) for path, scale in scales.items()})
+
+        def compare(first: Any, second: Any) -> str | None:
+            return arrays.scaled_difference(first, second, graph.program.tolerance, floors[id(second)])
+
+        found = difference(got, want, roles, compare)
+        return None if found is None else self._reason(graph, found)
+
+    def _reason(self, graph: Replay, found: str, fix: str | None = None) -> Reason:
         sizes = self._padding.sizes
         change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
         cause = ", and its random numbers depend on the shape" * graph.program.draws
-        return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}")
+        return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}", fix)

@@ -63,6 +63,10 @@ class Padding:
 
         return self._parameters.replaced(*self.arguments, self._map(resize))
 
+    def originals(self) -> list[Any]:
+        """The arrays that were resized."""
+        return [array for array, _, _ in self._copies]
+
     def unpadded(self, arrays: Sequence[Any]) -> list[Any]:
         originals = {id(copy): array for array, copy, _ in self._copies}
         return [originals.get(id(each), each) for each in arrays]

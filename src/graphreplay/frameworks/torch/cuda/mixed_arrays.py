@@ -30,7 +30,7 @@ class MixedArrays(TorchArrays):
     describe, copy, alias, write, resized, cut = map(
         _by_its_library, ("describe", "copy", "alias", "write", "resized", "cut")
     )
-    scaled_difference, difference = map(_by_its_library, ("scaled_difference", "difference"))
+    scale_of, scaled_difference, difference = map(_by_its_library, ("scale_of", "scaled_difference", "difference"))
 
     def __init__(self) -> None:
         self._adapted = AdaptedArrays()
