@@ -46,7 +46,8 @@ for _ in range(3):
 static = gr.StaticGraph(lambda: [new()], lambda inputs: [step(inputs[0])])
 assert all(torch.equal(static.run([x])[0], step(x)) for x in (new(), new()))
 """
-    start = START.format('PYTORCH_ALLOC_CONF="backend:cudaMallocAsync"')
+    # PyTorch warns whenever a graph's result is freed.
+    start = START.format('PYTORCH_ALLOC_CONF="backend:cudaMallocAsync", TORCH_CPP_LOG_LEVEL="ERROR"')
     run_python("-c", start + FALLS_BACK.format("native") + manual + UPDATES + DONE)
 
 

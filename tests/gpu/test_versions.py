@@ -98,7 +98,7 @@ def test_the_self_test_passes_once_and_leaves_the_generator_alone(release, untes
 
 def test_a_release_whose_graphs_do_not_replay(untested, monkeypatch):
     monkeypatch.setattr(recorders.TorchRecorder, "instantiate", lambda self: lambda stream: None)
-    assert "self-test" in pair(lambda x: x + 1).falls_back("unsupported", blamed=False).message
+    assert "self-test" in pair(lambda x: x + 1).falls_back("version", blamed=False).message
     with pytest.raises(gr.UnsupportedError, match="self-test"):
         gr.Graph().begin()
 
@@ -106,7 +106,7 @@ def test_a_release_whose_graphs_do_not_replay(untested, monkeypatch):
 def test_a_release_whose_draws_go_unnoticed(untested, monkeypatch):
     monkeypatch.setattr(recorders.TorchRecorder, "_would_seed", lambda self: False)
     for function in (noisy, torch.rand_like):
-        assert "self-test" in pair(lambda x, f=function: f(x)).falls_back("unsupported", blamed=False).message
+        assert "self-test" in pair(lambda x, f=function: f(x)).falls_back("version", blamed=False).message
     pair(lambda x: x + 1).replays()
     with pytest.raises(gr.CaptureError, match="self-test"), gr.capture(gr.Graph()):
         torch.rand(4, device="cuda")
@@ -151,7 +151,7 @@ def test_an_old_driver_replays_and_reports(old_driver):
     model = network("cuda")
     twins = pair(lambda x: model(x) + x.sin() + torch.rand_like(x))
     twins.replays()
-    assert "<svg" in twins.report._repr_html_()
+    assert "<svg" in twins.report.to_html()
 
 
 def test_an_old_driver_has_no_conditional_nodes(old_driver):

@@ -97,8 +97,9 @@ class TorchRecorder(DriverRecorder):
                         private.set_up_generators([default_generator(torch.device("cuda", device)), *self._generators])
                     streams.order(origin, stream)
                 except BaseException:
-                    with contextlib.suppress(RuntimeError):
-                        self._end_for_pytorch()
+                    if streams.capture_status(origin) != "none":
+                        with contextlib.suppress(RuntimeError):
+                            self._end_for_pytorch()
                     raise
             self._stream, self._ending = stream, ending.pop_all()
 
