@@ -13,6 +13,7 @@ import numpy as np
 
 from graphreplay.driver import about, api, conditionals, nodes
 from graphreplay.function.state import words
+from graphreplay.reasons import FIXES
 
 _IMPORT_SECONDS = 120
 _LABEL_WIDTH = 15
@@ -85,7 +86,6 @@ PACKAGES = BINDINGS, TORCH, CUPY, TRITON, NUMBA, CORE
 
 _OLDEST_TORCH = "2.11"
 _INSTALL_TORCH = 'pip install "torch>=2.11"'
-_OTHER_TORCH = "Use a release of PyTorch that graphreplay's README lists, or update graphreplay."
 _INSTALL_BINDINGS = 'pip install "cuda-bindings>=12.9.4,<14", which exists for Linux and Windows'
 _FIND_GPU = "Use an NVIDIA GPU that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES does not hide."
 _UPDATE_DRIVER = "Update the NVIDIA driver."
@@ -108,7 +108,7 @@ def _report() -> Iterator[str]:
         yield _row(package.name, _describe(package, installation), _package_problem(package, installation))
     if (faults := found[TORCH].faults) is not None and not no_capture:
         causes = "; ".join(dict.fromkeys(faults.values()))
-        yield _row("self-test", "failed", Problem(causes, _OTHER_TORCH)) if faults else _row("self-test", "passed")
+        yield _row("self-test", "failed", Problem(causes, FIXES["version"])) if faults else _row("self-test", "passed")
     yield ""
     for feature, problem in _features(no_capture, found[TORCH]).items():
         yield _row("unavailable" if problem else "available", feature, problem)
@@ -210,7 +210,7 @@ def _features(no_capture: Problem | None, torch: Installation) -> dict[str, Prob
     no_gpu = no_capture and Problem("it needs capture and replay", no_capture.fix)
     no_parameters = no_gpu or _ask(about.parameter_info_fault, _UPDATE_DRIVER)
     newer_bindings = 'pip install "cuda-bindings>=13.3.1,<14". It needs a driver and frameworks for CUDA 13.'
-    failed = {name: Problem(fault, _OTHER_TORCH) for name, fault in (torch.faults or {}).items()}
+    failed = {name: Problem(fault, FIXES["version"]) for name, fault in (torch.faults or {}).items()}
     no_passes = no_parameters or failed.get("history")
     no_torch_graphs = no_torch or _torch_gpu_problem(torch, no_gpu) or failed.get("capture")
     return {

@@ -13,6 +13,7 @@ from typing import Any
 FIXES = {
     "off": 'Choose backend="cuda" or "rehearsal", or unset GRAPHREPLAY_BACKEND.',
     "unsupported": 'See `python -m graphreplay doctor`, or use backend="rehearsal" to try PyTorch code without a GPU.',
+    "version": "Use a release of PyTorch that graphreplay's README lists, or update graphreplay.",
     "no_gpu_work": "Move the tensors and the model to the GPU, or remove the decorator.",
     "gradients": "Detach that value, or work on it outside the graphed function.",
     "collective": "Communicate outside the graphed function.",

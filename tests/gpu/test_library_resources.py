@@ -130,11 +130,14 @@ def test_a_graph_outlives_cupys_memo():
     def step(x):
         return cupy.cumsum(cupy.sin(x) * 2) + x.sum()
 
-    fast = gr.graphed(step)
-    for number in range(10):
-        if number == 5:
-            cupy.clear_memo(), reuse_freed_memory()
-        x = cupy.full(64, number, cupy.float32)
-        got = fast(x)
-        assert got.tolist() == step(x).tolist()
-    assert gr.report(fast).replays >= 5
+    def loaded():
+        return sum(type(each) is cupy.cuda.Function for each in gc.get_objects())
+
+    fast, fields = gr.graphed(step), [cupy.full(64, number, cupy.float32) for number in range(8)]
+    want = [step(x).tolist() for x in fields]
+    assert [fast(x).tolist() for x in fields[:4]] == want[:4]
+    gc.collect()
+    before = loaded()
+    cupy.clear_memo(), reuse_freed_memory()
+    assert loaded() == before > 0
+    assert [fast(x).tolist() for x in fields[4:]] == want[4:] and gr.report(fast).replays == 6

@@ -1,6 +1,7 @@
 """The adapter for CuPy."""
 
 import contextlib
+import gc
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -95,6 +96,10 @@ class CupyAdapter(Adapter):
         if cls.__name__.endswith(("Kernel", "Function")) and str(cls.__module__).startswith(("cupy.", "cupyx.")):
             return cls in (cupy.RawKernel, cuda.Function)
         return None
+
+    def _loaded_kernels(self) -> list[object]:
+        # `clear_memo` drops them, from caches that Python cannot reach.
+        return [each for each in gc.get_objects() if type(each) is cuda.Function]
 
     def _trim(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()

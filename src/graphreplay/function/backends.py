@@ -27,7 +27,7 @@ def find_backend(name: str) -> Backend | tuple[str, str]:
         return _with_torch(name, others_are_in_use)
     except (AttributeError, ImportError) as error:
         # We use private parts of PyTorch, which a release may drop.
-        return "unsupported", f"this release of PyTorch lacks something that graphreplay needs ({error})"
+        return "version", f"this release of PyTorch lacks something that graphreplay needs ({error})"
 
 
 def _with_torch(name: str, others_are_in_use: bool) -> Backend | tuple[str, str]:

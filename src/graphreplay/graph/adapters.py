@@ -77,6 +77,10 @@ class Adapter:
         """For a native callable that can be given a stream: whether each call of it launches something."""
         return None
 
+    def _loaded_kernels(self) -> list[object]:
+        """The objects that unload a kernel when they go, if the library's caches can be told to drop them."""
+        return []
+
     def _trim(self) -> None:
         """Give back the memory that the library caches."""
 

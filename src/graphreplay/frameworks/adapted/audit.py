@@ -65,7 +65,7 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
         if kind not in _KINDS:
             raise refuse("foreign_code", f"its graph has a {kind} node, which cannot be replayed safely")
         if kind == "kernel" and (fault := about.parameter_info_fault()):
-            raise refuse("unsupported", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
+            raise refuse("version", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each]
         strangers.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))

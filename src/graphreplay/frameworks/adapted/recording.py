@@ -122,7 +122,7 @@ class Recording(Tracer):
         results = visit.plan(inputs, self._arrays, outputs, lasting, state, writes)
 
         program, labels = Program(inputs, results, self._lane, self._sources, len(handles)), visit.supervision.labels
-        executable.keep_alive += [visit.lease.kept, self.guests.arrays]
+        executable.keep_alive += visit.kept()
         program.owner, program.launch, program.holdings = executable, executable.launch, visit.lease.arena.holdings
         program.is_pure = is_understood and not inputs.has_effects
         graph, drawn = executable.graph, handles

@@ -115,6 +115,10 @@ class Visit:
             raise refuse("tensor_metadata", "it changes the shape or the memory of an array argument")
         return [*self._layouts(reached), *(inputs.pinned.values() if inputs else ())]
 
+    def kept(self) -> list[object]:
+        """What the finished graph must hold."""
+        return [self.lease.kept, self._met.arrays, *(each._loaded_kernels() for each in self._hints.guests.adapters)]
+
     def audit(self, handles: Sequence[Any], known: Iterable[Span], types: tuple[type, ...]) -> None:
         with devices.on_device(self._device), streams.relaxed():
             region = Region([*known, *self.lease.spans])

@@ -97,7 +97,7 @@ class CudaWorkspace:
             if (obstacle := allocator.obstacle(device)) is not None:
                 raise Refusal(obstacle)
             if fault := self_test.faults(device).capture:
-                raise refuse("unsupported", fault, self_test.FIX)
+                raise refuse("version", fault)
             if hints is not None and hints.keeps_history:
                 # Other graphs would overwrite what it saves for its backward pass.
                 part = PrivateMemory(device)

@@ -14,6 +14,7 @@ from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libra
 from graphreplay.frameworks.torch.cuda.recorders import GeneratorsTaken, PooledDriverRecorder, TorchRecorder
 from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.graph.framework import Recorder
+from graphreplay.reasons import FIXES
 
 _PLANS_ARE_GONE = (
     "PyTorch may have freed a cuFFT plan that this graph launches, since its plan cache was cleared, shrunk or filled. "
@@ -37,7 +38,7 @@ class ManualRecorder:
         self._device, self._part, self._inside_capture = device, part, inside_capture
         self._faults = self_test.faults(device)
         if self._faults.capture:
-            raise UnsupportedError(f"{self._faults.capture}. {self_test.FIX}")
+            raise UnsupportedError(f"{self._faults.capture}. {FIXES['version']}")
         self._chosen: Recorder = TorchRecorder(device, part)
         self._modes = contextlib.ExitStack()
         self._graph = 0

@@ -124,7 +124,7 @@ class MixedRecording(CudaRecording):
         types = (torch.Tensor, *(each.array_type for each in adapters.active))
         visit.audit(self._foreign_nodes, [*self._known, *self._segments], types)
         self._labels[0] += visit.supervision.labels
-        executable.keep_alive += [visit.lease.kept, self.guests.arrays]
+        executable.keep_alive += visit.kept()
         others = [each.current_stream for each in self.hints.guests.adapters if each.current_stream() is not None]
         if staged is not None:
             return self._finish_staged(staged, outputs, lasting, reached, state, others)

@@ -17,7 +17,6 @@ from graphreplay.frameworks.torch.cuda.recorders import TorchRecorder, random_la
 from graphreplay.graph import quiet
 from graphreplay.graph.handles import private_stream
 
-FIX = "Use a release of PyTorch that graphreplay's README lists, or update graphreplay."
 _SIZE = 256
 
 

@@ -79,7 +79,7 @@ class CudaSessions(Recording):
         lane, hints, device = self._lane, self.hints, self._lane.device
         faults = self_test.faults(device)
         if faults.random and (hints.draws or hints.uses_foreign_code):
-            raise refuse("unsupported", f"it may draw random numbers, and {faults.random}", self_test.FIX)
+            raise refuse("version", f"it may draw random numbers, and {faults.random}")
         if not self.has_fft_plans(hints):
             raise Premature
         if hints.collects:
