@@ -1,29 +1,32 @@
 """What a piece of code can name, read from its bytecode."""
 
-import dis
 import functools
 import re
-import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 
-# Ways to reach an attribute without naming it. The first group takes the object as its first argument.
-_BY_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
-_BY_ATTRIBUTE = {"__dict__", "__getattribute__", "__setattr__", "__reduce_ex__", "__reduce__", "__getstate__"}
-_UNTRACEABLE = {"attrgetter", "methodcaller", "eval", "exec", "pickle", "dumps"}
-REFLECTION = _BY_ARGUMENT | _BY_ATTRIBUTE | _UNTRACEABLE
+from graphreplay.function.state.operands import UNKNOWN, Operand, Step, arguments_of, operands_before, steps_of
+
+# Ways to reach an attribute without naming it. The observer sees calls of the first group, but none of the second.
+BY_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
+_SLOTS = {"__getattribute__": 1, "__setattr__": 2, "__delattr__": 1}  # with the name's position from the end
+_UNTRACEABLE = {"attrgetter", "methodcaller", "eval", "exec"}
+REFLECTION = {*BY_ARGUMENT, *_SLOTS, *_UNTRACEABLE, "__dict__"}
 
 _ITEM_WRITERS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear"),
     *("update", "setdefault", "add", "discard", "sort", "reverse", "rotate", "move_to_end", "set", "reset"),
     *("heappush", "heappop", "setitem", "__setitem__"),
 }
-_VARIABLE_LOADS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL"}
 _NAMED_STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF")}
-_FILLER = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP", "CACHE"}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_NAMING = {
+    *(*_GLOBAL_LOADS, "LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_NAME", "IMPORT_FROM"),
+    *(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "NAME")),
+}
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
-
-Step = tuple[str, object]
 
 
 @dataclass
@@ -34,131 +37,133 @@ class CodeFacts:
     only_called: set[str] = field(default_factory=set)  # names that only ever stand for a method being called
     globals: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
-    # Objects whose attributes it reaches by computed names, as (variable, attribute, ...).
-    subjects: set[tuple[str, ...]] = field(default_factory=set)
-    unknown_subjects: bool = False
+    # Reflection that makes no visible call, as (object, name). Both have their values when the code starts.
+    lookups: list[tuple[Operand, Operand]] = field(default_factory=list)
+    module_keys: list[Operand] = field(default_factory=list)  # what it looks up in sys.modules, likewise
     writes_items: bool = False
-
-    @property
-    def reflects(self) -> bool:
-        return bool(self.subjects) or self.unknown_subjects
 
 
 @functools.lru_cache(maxsize=8192)
 def facts_of(code: CodeType) -> CodeFacts:
-    facts = CodeFacts()
-    _add_words(code.co_consts, facts.names, skip=code.co_consts[:1] if code.co_name[0] != "<" else ())
-    steps: list[Step] = []
-    reassigned: set[object] = set()
-    for instruction in dis.get_instructions(code):
-        line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
-        for operation, operand in _unfused(instruction):
-            steps.append((operation, operand))
-            if operation in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
-                reassigned.add(operand)
-            _note(facts, operation, operand, line)
-            if operation == "LOAD_METHOD":
-                facts.only_called.add(str(operand))
-            elif instruction.opcode in dis.hasname:
-                facts.names.add(str(operand))
-            facts.writes_items |= operation == "BINARY_OP" and instruction.argrepr.endswith("=")
+    facts, steps = CodeFacts(), steps_of(code)
+    for step in steps:
+        _note(facts, step)
     facts.only_called -= facts.names
     facts.names.update(code.co_names)
     facts.writes_items |= not _ITEM_WRITERS.isdisjoint(code.co_names)
     if not REFLECTION.isdisjoint(code.co_names):
-        _find_subjects(steps, reassigned, facts)
+        facts.lookups = [
+            (_at_entry(subject, steps), _at_entry(name, steps)) for subject, name in _find_lookups(code, steps)
+        ]
+    if "modules" in code.co_names:
+        facts.module_keys = [_at_entry(key, steps) for key in _find_module_keys(steps)]
     return facts
 
 
-def _add_words(constants: tuple[object, ...] | frozenset[object], names: set[str], skip: tuple[object, ...]) -> None:
+def words_in(text: str) -> list[str]:
+    return _IDENTIFIER.findall(text)
+
+
+def _add_words(constants: Iterable[object], names: set[str]) -> None:
     for constant in constants:
         if isinstance(constant, tuple | frozenset):
-            _add_words(constant, names, ())
-        elif isinstance(constant, str) and (constant.isidentifier() or _may_hold_names(constant, skip)):
-            names.update(_IDENTIFIER.findall(constant))
+            _add_words(constant, names)
+        # Dotted paths and format strings hold names. Prose would only add false ones.
+        elif isinstance(constant, str) and (" " not in constant or "{" in constant):
+            names.update(words_in(constant))
 
 
-def _may_hold_names(text: str, docstring: tuple[object, ...]) -> bool:
-    """Dotted paths and format strings do. Prose would only add false names."""
-    return text not in docstring and (" " not in text or "{" in text)
-
-
-def _unfused(instruction: dis.Instruction) -> list[Step]:
-    name, operand = instruction.opname, instruction.argval
-    if name in _FILLER:
-        return []
-    # From Python 3.12 on, the lowest bit marks a method.
-    if name == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1:
-        return [("LOAD_METHOD", operand)]
-    if "_FAST_" in name and isinstance(operand, tuple):
-        return [(f"{verb}_FAST", each) for verb, each in zip(re.findall("LOAD|STORE", name), operand, strict=True)]
-    return [(name, operand)]
-
-
-def _note(facts: CodeFacts, operation: str, operand: object, line: int) -> None:
-    if operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
+def _note(facts: CodeFacts, step: Step) -> None:
+    operation, operand = step.operation, step.operand
+    if operation in ("LOAD_CONST", "RETURN_CONST", "KW_NAMES"):  # a function's docstring is never loaded
+        _add_words([operand], facts.names)
+    elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
         facts.writes_items = True
-    if operation == "MATCH_CLASS":
+    elif operation == "BINARY_OP" and isinstance(operand, tuple):
+        facts.writes_items |= operand[0].endswith("=")
+    elif operation == "MATCH_CLASS":
         facts.names.add("__match_args__")
     if not isinstance(operand, str):
         return
-    facts.lines.setdefault(operand, line)
+    facts.lines.setdefault(operand, step.line)
+    if operation == "LOAD_METHOD":
+        facts.only_called.add(operand)
+    elif operation in _NAMING:
+        facts.names.add(operand)
     if operation in _NAMED_STORES:
-        facts.stores.setdefault(operand, line)
-    if operation.endswith("_GLOBAL") or operation == "LOAD_NAME":
+        facts.stores.setdefault(operand, step.line)
+    if operation.endswith("_GLOBAL") or operation in _GLOBAL_LOADS:
         facts.globals.add(operand)
     elif operation == "IMPORT_NAME":
         facts.imports.add(operand)
 
 
-def _find_subjects(steps: list[Step], reassigned: set[object], facts: CodeFacts) -> None:
-    for index, (operation, operand) in enumerate(steps):
-        if not operation.startswith("LOAD_") or operation == "LOAD_CONST" or operand not in REFLECTION:
+def _at_entry(operand: Operand, steps: list[Step]) -> Operand:
+    """Unknown if the code assigns any part of it."""
+    variable, attributes = operand.chain[:1], operand.chain[1:]
+    for step in steps if variable else ():
+        if step.operation.startswith("STORE_") and step.operand in (
+            attributes if step.operation == "STORE_ATTR" else variable
+        ):
+            return UNKNOWN
+    return operand
+
+
+def _calls_by_callee(steps: list[Step]) -> dict[int, list[Operand]]:
+    """The arguments of calls, by the last step of the expression that is called."""
+    calls = {}
+    for index, step in enumerate(steps):
+        if step.operation == "CALL":
+            arguments, start = arguments_of(steps, index)
+            if start > 0 and not steps[start].is_target:
+                calls[start - 1 - (steps[start - 1].operation == "PUSH_NULL")] = arguments
+    return calls
+
+
+def _find_lookups(code: CodeType, steps: list[Step]) -> Iterable[tuple[Operand, Operand]]:
+    calls = _calls_by_callee(steps)
+    for index, step in enumerate(steps):
+        name, is_attribute = step.operand, step.operation in _ATTRIBUTE_LOADS
+        if not (is_attribute or step.operation in _GLOBAL_LOADS) or name not in REFLECTION:
             continue
-        subject: tuple[str, ...] = ()
-        if operand in _BY_ARGUMENT and operation == "LOAD_GLOBAL":
-            subject = _chain(steps, index + 1)
-            after = steps[index + 1 + len(subject) :][:3]
-            if _names_a_constant(after):
-                continue
-            if not _is_whole_argument(after):
-                subject = ()
-        elif operand == "__dict__":
-            start = index - 1
-            while steps[start][0] == "LOAD_ATTR":
-                start -= 1
-            subject = _chain(steps, start)[: index - start]
-        elif operand in ("eval", "exec") and operation != "LOAD_GLOBAL":
-            continue
-        if subject and subject[0] not in reassigned:
-            facts.subjects.add(subject)
-        else:
-            facts.unknown_subjects = True
+        if name == "__dict__":
+            receiver = UNKNOWN if step.operation == "LOAD_SUPER_ATTR" else operands_before(steps, index, 1)[0][0]
+            yield receiver, UNKNOWN
+        elif name in _SLOTS:
+            arguments, position = calls.get(index, []), _SLOTS[str(name)]
+            key = arguments[-position] if len(arguments) >= position else UNKNOWN
+            if len(arguments) > position:
+                yield arguments[0], key
+            elif arguments and code.co_argcount and _follows_super(steps, index):
+                yield Operand(chain=code.co_varnames[:1]), key
+            else:
+                yield UNKNOWN, key
+        elif name in BY_ARGUMENT:
+            # A function that is passed on, as to map() or reduce(), is called from C.
+            is_called = step.effect == 2 or index in calls
+            if not is_called and (name == "getattr" or not is_attribute):
+                yield UNKNOWN, UNKNOWN
+        elif not (is_attribute and name in ("eval", "exec")):
+            yield UNKNOWN, UNKNOWN
 
 
-def _chain(steps: list[Step], start: int) -> tuple[str, ...]:
-    """The `variable.attribute...` that begins here, if one does."""
-    if steps[start][0] not in _VARIABLE_LOADS:
-        return ()
-    end = start + 1
-    while steps[end][0] == "LOAD_ATTR":
-        end += 1
-    return tuple(str(operand) for _, operand in steps[start:end])
+def _follows_super(steps: list[Step], index: int) -> bool:
+    """Whether the attribute is asked of `super()`."""
+    before = [step.operand for step in steps[max(index - 3, 0) : index]]
+    return before[-2:] == ["super", 0] or before[:2] == ["super", "__class__"]
 
 
-def _is_simple_load(step: Step) -> bool:
-    return step[0] in _VARIABLE_LOADS or step[0] in ("LOAD_CONST", "LOAD_SMALL_INT")
-
-
-def _names_a_constant(after: list[Step]) -> bool:
-    if len(after) < 3 or after[0][0] != "LOAD_CONST" or not isinstance(after[0][1], str):
-        return False
-    return after[1] == ("CALL", 2) or (_is_simple_load(after[1]) and after[2] == ("CALL", 3))
-
-
-def _is_whole_argument(after: list[Step]) -> bool:
-    """False if the expression goes on, as in `layers[i]` or `pick()`.
-
-    Longer ones pass, so the walk opens all that a subject leads to.
-    """
-    return after[0] == ("CALL", 1) or (_is_simple_load(after[0]) and after[1][0] not in ("BINARY_SUBSCR", "BINARY_OP"))
+def _find_module_keys(steps: list[Step]) -> Iterable[Operand]:
+    """One for each mention of `sys.modules`."""
+    calls, keys = _calls_by_callee(steps), {}
+    for index, step in enumerate(steps):
+        if step.operation == "BINARY_SUBSCR":
+            (key,), start = operands_before(steps, index, 1)
+            keys[start - 1] = key
+        elif step.operation == "CONTAINS_OP":
+            keys[index - 1] = operands_before(steps, index, 2)[0][0]
+        elif step.operand == "get" and calls.get(index):
+            keys[index - 1] = calls[index][0]
+    for index, step in enumerate(steps):
+        if step[:2] == ("LOAD_ATTR", "modules") and str(steps[index - 1].operand).endswith("sys"):
+            yield keys.get(index, UNKNOWN)

@@ -90,13 +90,7 @@ class Guards:
         return self._still_fails is not None
 
     def changes(self) -> list[Change]:
-        return [
-            change
-            for watch in self.watches
-            if not watch.holds()
-            for change in watch.changes()
-            if not (isinstance(watch, Contents) and change.key in watch.loose)
-        ]
+        return [change for watch in self.watches for change in _changes_of(watch)]
 
     def speed_up(self) -> None:
         """Worth it once the guards are known to be checked often."""
@@ -105,8 +99,12 @@ class Guards:
 
     def _all_hold(self, watches: Sequence[Watch]) -> bool:
         for watch in watches:
-            if not watch.holds():
-                self._still_fails = watch.witness()
+            try:
+                if not watch.holds():
+                    self._still_fails = watch.witness()
+                    return False
+            except Exception:  # State that can no longer be read has changed.
+                self._still_fails = lambda: False
                 return False
         return True
 
@@ -147,6 +145,14 @@ class Guards:
         # Asked again, in case another thread changed something before its words were read.
         self._armed = self._all_hold(self.watches)
         return self._armed
+
+
+def _changes_of(watch: Watch) -> list[Change]:
+    try:
+        loose = watch.loose if isinstance(watch, Contents) else ()
+        return [] if watch.holds() else [change for change in watch.changes() if change.key not in loose]
+    except Exception:
+        return []
 
 
 def _is_exact(watch: Watch) -> bool:

@@ -1,5 +1,6 @@
 """Watches for host objects whose state is not made of attributes and items."""
 
+import functools
 import pickle
 import random
 from typing import Any
@@ -16,7 +17,8 @@ def generator_watch(value: Any, path: Path) -> Snapshot | None:
     if issubclass(cls, random.Random):
         if issubclass(cls, random.SystemRandom):
             return None
-        return Snapshot(path, "host_random", value.getstate, value.setstate)
+        read, restore = (functools.partial(each, value) for each in (random.Random.getstate, random.Random.setstate))
+        return Snapshot(path, "host_random", read, restore)
     # By name, because importing numpy.random is slow and most programs have no use for it.
     bases = {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith("numpy.random")}
     if "RandomState" in bases:
@@ -25,20 +27,39 @@ def generator_watch(value: Any, path: Path) -> Snapshot | None:
         )
     if "Generator" in bases or "BitGenerator" in bases:
         bits = getattr(value, "bit_generator", value)
-        return Snapshot(
-            path, "host_random", lambda: _frozen(bits.state), lambda old: setattr(bits, "state", _thawed(old))
-        )
+        return Snapshot(path, "host_random", functools.partial(_state_of, bits), functools.partial(_set_state, bits))
     return None
+
+
+def _state_of(bits: Any) -> tuple[bytes, int]:
+    """Spawning a generator advances only the seed sequence."""
+    return _frozen(bits.state), getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)
+
+
+def _set_state(bits: Any, state: tuple[bytes, int]) -> None:
+    bits.state = _thawed(state[0])
+    if _state_of(bits)[1] != state[1]:
+        seeds = bits.seed_seq
+        seeds.__init__(**{**seeds.state, "n_children_spawned": state[1]})
 
 
 # Generator states hold arrays, which == does not compare as a whole.
 _frozen, _thawed = pickle.dumps, pickle.loads
 
 
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray)
+
+
+def _bare(array: Any) -> "np.ndarray[Any, Any]":
+    """The same memory, without what a subclass overrides."""
+    return np.asarray(array)
+
+
 def buffer_size(value: Any) -> int | None:
     """The size in bytes of an array, a bytearray or a ctypes value; None for other objects."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes
+    if is_array(value):
+        return _bare(value).nbytes
     try:
         with memoryview(value) as view:
             return view.nbytes
@@ -47,12 +68,13 @@ def buffer_size(value: Any) -> int | None:
 
 
 def objects_in(buffer: Any) -> tuple[Any, ...]:
-    return tuple(buffer.ravel().tolist()) if isinstance(buffer, np.ndarray) and buffer.dtype.hasobject else ()
+    return tuple(_bare(buffer).ravel().tolist()) if is_array(buffer) and _bare(buffer).dtype.hasobject else ()
 
 
 class _ArrayState:
     def __init__(self, array: Any) -> None:
-        self._key = array.shape, array.dtype, array.tobytes()
+        # Strings of any length lie outside the array.
+        self._key = array.shape, array.dtype, array.tolist() if array.dtype.kind == "T" else array.tobytes()
         # Bytes alone would not keep the objects alive.
         self._objects = array.copy() if array.dtype.hasobject else None
 
@@ -65,8 +87,8 @@ class _ArrayState:
 
 
 def buffer_watch(value: Any, path: Path) -> Snapshot:
-    if isinstance(value, np.ndarray):
-        return Snapshot(path, "host_array", lambda: _ArrayState(value), lambda old: old.write_to(value))
+    if is_array(value):
+        return Snapshot(path, "host_array", lambda: _ArrayState(_bare(value)), lambda old: old.write_to(_bare(value)))
 
     def restore(contents: bytes) -> None:
         with memoryview(value) as view:

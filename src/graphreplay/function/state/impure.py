@@ -1,18 +1,22 @@
 """C functions whose results or effects a replay would lose."""
 
+import atexit
 import datetime
 import functools
 import io
 import warnings
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
+from graphreplay.function.state.caches import LRU_CACHE
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 
 _CLOCK = ("clock", "it reads the clock")
 _RANDOM = ("host_random", "it draws a random number on the host")
 _IO = ("io", "it does input or output")
 _THREADS = ("io", "it hands work to another thread")
+_SIGNALLING = ("signal", "alarm", "setitimer", "raise_signal", "pthread_kill")
 
 _MODULES = {
     "time": _CLOCK,
@@ -29,6 +33,7 @@ _FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
     **dict.fromkeys([(module, name) for module in ("posix", "nt") for name in ("fspath", "_path_normpath")]),
     **dict.fromkeys([(module, name) for module in ("posix", "nt") for name in ("getpid", "cpu_count")]),
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
+    **dict.fromkeys([("_signal", name) for name in _SIGNALLING], ("io", "it sends signals or sets a handler")),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
 }
 _METHODS: dict[tuple[str, str], tuple[str, str] | None] = {
@@ -54,17 +59,22 @@ def impurity(builtin: Any) -> tuple[str, str] | None:
     cls: Any = type(owner)
     if cls is ModuleType:
         found = _FUNCTIONS.get((owner.__name__, name), _MODULES.get(owner.__name__))
-    elif name in ("now", "utcnow", "today") and isinstance(owner, type) and issubclass(owner, datetime.date):
+    elif name in ("now", "utcnow", "today") and issubclass(cls, type) and issubclass(owner, datetime.date):
         found = _CLOCK
     else:
-        found = _METHODS.get((cls.__name__, name), _methods_of(cls))
+        is_hashable = isinstance(cls, Hashable)
+        found = _METHODS.get((cls.__name__, name), _methods_of(cls) if is_hashable else None)
     return found and (found[0], f"{found[1]} with {name}()")
 
 
 def impurity_in_user_code(builtin: Any) -> tuple[str, str] | None:
     """Libraries warn only to be seen once, and release their locks whatever happens."""
-    if builtin is warnings.warn:
+    if builtin is warnings.warn or builtin is warnings.warn_explicit:
         return "io", "it issues a warning"
+    if builtin.__name__ in ("cache_info", "cache_clear") and type(builtin.__self__) is LRU_CACHE:
+        return "opaque_state", f"it calls {builtin.__name__}() on a cache, which a replay does not use"
+    if builtin is atexit.register:
+        return "io", "it registers an exit handler"
     if builtin.__name__ == "acquire" and type(builtin.__self__).__module__ == "_thread":
         return "lock", "it acquires a lock, which a capture that stops midway would leave held"
     return None

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import gc
+import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -26,6 +27,10 @@ def reference(value: object) -> Callable[[], Any]:
 def _at(holder: object, *offsets: int | None) -> Words | None:
     found = [id(holder) + offset for offset in offsets if offset is not None]
     return [found] if len(found) == len(offsets) else None
+
+
+def _is_ordered(holder: object) -> bool:
+    return issubclass(type(holder), OrderedDict)
 
 
 class Place:
@@ -64,13 +69,14 @@ class Attributes(Place):
     versioned = True
 
     def read(self) -> dict[Any, Any]:
-        return dict(dict.items(self.holder))
+        # A copy does not hash the keys again.
+        return self.holder.copy() if type(self.holder) is dict else dict(dict.items(self.holder))
 
     def get(self, key: Any) -> Any:
         return dict.get(self.holder, key, MISSING)
 
     def put(self, key: Any, value: Any) -> None:
-        base: Any = OrderedDict if isinstance(self.holder, OrderedDict) else dict
+        base: Any = OrderedDict if _is_ordered(self.holder) else dict
         if value is not MISSING:
             base.__setitem__(self.holder, key, value)
         elif dict.__contains__(self.holder, key):
@@ -86,15 +92,15 @@ class Entries(Attributes):
     ordered = True
 
     def read(self) -> dict[Any, Any]:
-        return dict(OrderedDict.items(self.holder)) if isinstance(self.holder, OrderedDict) else super().read()
+        return dict(OrderedDict.items(self.holder)) if _is_ordered(self.holder) else super().read()
 
     def replace(self, contents: dict[Any, Any]) -> None:
-        (OrderedDict if isinstance(self.holder, OrderedDict) else dict).clear(self.holder)
+        (OrderedDict if _is_ordered(self.holder) else dict).clear(self.holder)
         for key, value in contents.items():
             self.put(key, value)
 
     def words(self) -> Words | None:
-        if isinstance(self.holder, OrderedDict) and len(self.holder) > 1:
+        if _is_ordered(self.holder) and dict.__len__(self.holder) > 1:
             return _at(self.holder, words.dict_version(), words.ordered_dict_state())
         return super().words()
 
@@ -112,7 +118,7 @@ class Names(Attributes):
 
 class ClassAttributes(Attributes):
     def __init__(self, cls: type) -> None:
-        (attributes,) = gc.get_referents(vars(cls))
+        (attributes,) = gc.get_referents(vars(type)["__dict__"].__get__(cls))
         super().__init__(attributes)
         self._cls = cls
 
@@ -127,10 +133,13 @@ class ThreadAttributes(Place):
     """A `threading.local`, whose dict depends on who asks."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.holder.__dict__)
+        return dict(self._attributes())
 
     def put(self, key: Any, value: Any) -> None:
-        Attributes(self.holder.__dict__).put(key, value)
+        Attributes(self._attributes()).put(key, value)
+
+    def _attributes(self) -> Any:
+        return threading.local.__getattribute__(self.holder, "__dict__")
 
 
 class Items(Place):
@@ -142,7 +151,7 @@ class Items(Place):
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
-        self._base: Any = list if isinstance(holder, list) else deque
+        self._base: Any = list if issubclass(type(holder), list) else deque
 
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(self._base.__iter__(self.holder)))
@@ -173,7 +182,7 @@ class Members(Place):
     ordered = True
 
     def read(self) -> dict[Any, Any]:
-        return dict.fromkeys(set.__iter__(self.holder))
+        return dict.fromkeys(self.holder if type(self.holder) is set else set.__iter__(self.holder))
 
     def replace(self, contents: dict[Any, Any]) -> None:
         set.clear(self.holder)
@@ -230,7 +239,7 @@ class ContextValue(Place):
 
 
 class Fields(Place):
-    """Attributes that live outside a dict: a function's defaults."""
+    """Attributes that live outside a dict: a function's defaults, an exception's arguments."""
 
     def __init__(self, holder: Any, names: Iterable[str]) -> None:
         super().__init__(holder)

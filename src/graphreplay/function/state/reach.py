@@ -32,6 +32,13 @@ class Reach:
             (self._by_name if _can_be_called(value) else self._by_value)[name].append(action)
             self._by_owner[owner].append(action)
 
+    def when_called(self, name: str, action: Action) -> None:
+        """Run the action once code has this name, for a method or for a value."""
+        if name in self.names:
+            action()
+        else:
+            self._by_name[name].append(action)
+
     def when_named(self, name: str, action: Action) -> None:
         if name in self.values:
             action()
@@ -66,4 +73,4 @@ class Reach:
 
 
 def _can_be_called(value: Any) -> bool:
-    return callable(value) or hasattr(type(value), "__get__")
+    return callable(value) or any("__get__" in vars(base) for base in type(value).__mro__)

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import contextvars
+import decimal
 import functools
 import gc
 import inspect
@@ -20,11 +21,12 @@ from collections import namedtuple
 from typing import TYPE_CHECKING, Any
 
 from graphreplay.function.shapes import VALUE_TYPES, own_dict, shape_of
-from graphreplay.function.state import host, places
-from graphreplay.function.state.code import REFLECTION
+from graphreplay.function.state import host, places, process
+from graphreplay.function.state.caches import LRU_CACHE, FunctionCache
+from graphreplay.function.state.code import REFLECTION, words_in
 from graphreplay.function.state.impure import impurity
 from graphreplay.function.state.variables import is_module
-from graphreplay.function.state.watches import Memo, Path
+from graphreplay.function.state.watches import Memo, Path, Snapshot
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
@@ -33,7 +35,6 @@ from graphreplay.reasons import Origin, origin_of_module, within
 if TYPE_CHECKING:
     from graphreplay.function.state.walk import Walk
 
-_LRU_CACHE: Any = type(functools.cache(len))
 _CONTEXT_MANAGER = type(contextlib.contextmanager(lambda: iter(()))())
 # Extension types that only lead to other objects, for good.
 _LINKS: tuple[type, ...] = (
@@ -47,6 +48,7 @@ _STATELESS = (
     *(str, bytes, int, contextvars.Token, type(vars(namedtuple("Sample", "field"))["field"])),
     *(each for each in VALUE_TYPES if each.__module__ != "numpy"),
 )
+_STATE_READERS = ("getstate", "get_state", "bit_generator", "jumped", "deepcopy")
 _CYTHON_FUNCTION = "cython_function_or_method"
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
 
@@ -68,7 +70,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         walk.launches_kernels = True
     elif issubclass(cls, Graph | StaticGraph):
         walk.problem("foreign_code", "it uses {}, a manual graph, which cannot be launched inside another", path)
-    elif hasattr(cls, "__cuda_array_interface__") and origin_of_module(module) is not Origin.USER:
+    elif origin_of_module(module) is not Origin.USER and hasattr(cls, "__cuda_array_interface__"):
         walk.problem("foreign_code", "it uses {}, an array of a library that has no adapter", path)
     elif issubclass(cls, walk.arrays.state_types):
         if origin_of_module(module) is Origin.OURS:
@@ -76,7 +78,10 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         return False
     elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
-    elif any(value is each for each in (sys.modules, sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
+    elif value is sys.modules:
+        if not inside:
+            walk.globals.add_imported(None)
+    elif any(value is each for each in (sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
         pass  # The observer sees what is done with these.
     elif issubclass(cls, _CONTEXT_MANAGER):
         # As a decorator it makes a new generator for each call, and never starts its own.
@@ -84,9 +89,12 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     elif issubclass(cls, logging.Logger):
         # Setting any level clears this cache, and a logger that then writes is seen to do so.
         cache = vars(value).get("_cache", {})
-        walk.watches.append(Memo((path, "{}.{}", "level"), cache, cache))
-        walk.add_place(places.Names(vars(value), ["disabled"]), path, inside)
-    elif issubclass(cls, _LRU_CACHE):
+        walk.reached[id(cache)] = cache
+        walk.watches.append(Memo((path, "{}.{}", "level"), cache))
+        walk.add_instance(value, path, True)
+    elif issubclass(cls, logging.Manager):
+        walk.add_place(places.Names(vars(value), ["_disable"]), path, inside)
+    elif issubclass(cls, LRU_CACHE):
         _add_lru_cache(walk, value, path, inside)
     elif cls is contextvars.ContextVar:
         walk.add_place(places.ContextValue(value), path, inside)
@@ -96,10 +104,29 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
         _add_weak_reference(walk, value, path, inside)
     elif (generator := host.generator_watch(value, path)) is not None:
-        walk.unguarded.append(generator)
+        _add_generator(walk, value, generator, path, inside)
     else:
+        if issubclass(cls, BaseException):
+            walk.add_place(places.Fields(value, ["args"]), path, inside)
+        elif issubclass(cls, decimal.Decimal) and not inside:
+            process.add_decimal_context(walk)
         return shape_of(cls) is None and _add_extension(walk, value, path, inside)
     return True
+
+
+def _add_generator(walk: "Walk", value: Any, watch: Snapshot, path: Path, inside: bool) -> None:
+    """Others may draw from it between calls, unless the call can copy or read its state."""
+    walk.unguarded.append(watch)
+    if origin_of_module(type(value).__module__) is Origin.USER:
+        walk.add_instance(value, path, inside)
+
+    def guard() -> None:
+        if watch in walk.unguarded:
+            walk.unguarded.remove(watch)
+            walk.watches.append(watch)
+
+    for name in () if inside else _STATE_READERS:
+        walk.reach.when_called(name, guard)
 
 
 def _add_launcher(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
@@ -134,7 +161,7 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     if issubclass(cls, _LINKS):
         _add_links(walk, value, path, inside)
     elif issubclass(cls, io.IOBase):
-        if not (inside or value.closed):
+        if not inside:
             _add_file(walk, value, path)
         return True
     elif (size := host.buffer_size(value)) is not None:
@@ -143,7 +170,8 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
             walk.push(host.objects_in(value), path, inside)
         elif not walk.trust_extensions:
             walk.problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
-        return True
+        # A subclass has attributes too, such as a masked array's mask.
+        return bool(cls.__flags__ & IMMUTABLE_TYPE) or not host.is_array(value)
     elif type(inspect.getattr_static(cls, "__next__", None)) is types.WrapperDescriptorType:
         walk.problem("iterator", "it uses the iterator {}, which a replay would not advance", path)
     elif not _is_python_class(cls):
@@ -159,17 +187,25 @@ def _add_file(walk: "Walk", file: Any, path: Path) -> None:
     try:
         walk.unguarded.append(host.position_watch(file, path))
     except (OSError, ValueError):
-        if file.readable():
+        if not file.closed and file.readable():
             walk.problem("io", "it can read from the file {}", path)
 
 
 def _add_links(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
-    if isinstance(value, operator.attrgetter | operator.methodcaller):
-        walk.name(re.findall(r"\w+", repr(value)))
+    if type(value) in (operator.attrgetter, operator.methodcaller):
+        maker, arguments = value.__reduce__()
+        texts = [each for each in (*getattr(maker, "args", ()), *arguments) if type(each) is str]
+        names = {word for text in texts for word in words_in(text)}
+        walk.name(names)
+        if not REFLECTION.isdisjoint(names):
+            walk.reach.open_all()
     # A C function called from C is invisible to the observer.
     function = value.func if type(value) is functools.partial else None
-    if type(function) is types.BuiltinFunctionType and (found := impurity(function)):
-        walk.problem(*found, path)
+    if type(function) is types.BuiltinFunctionType:
+        if found := impurity(function):
+            walk.problem(*found, path)
+        elif not inside:
+            process.note_getter(function, walk)
     for each in gc.get_referents(value):
         walk.push(each, path, inside)
 
@@ -178,31 +214,35 @@ def _add_builtin(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     owner = value.__self__
     if owner is builtins and value.__name__ in REFLECTION and not inside:
         walk.reach.open_all()
+    elif type(owner) is str:
+        walk.name(words_in(owner) if "{" in owner else ())  # its `format`, which C may call
     elif not is_module(owner) and type(owner).__name__ != "PyCapsule":
         walk.push(owner, path, inside or "pybind11" in type(owner).__name__)
 
 
 def _add_weak_reference(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     try:
-        target = value() if issubclass(type(value), weakref.ref) else value.__repr__.__self__
+        is_proxy = not issubclass(type(value), weakref.ref)
+        target = value.__repr__.__self__ if is_proxy else weakref.ref.__call__(value)
     except ReferenceError:
         return
     walk.push(target, path, inside, weak=True)
+    if type(value) is weakref.WeakMethod:
+        walk.push(value._func_ref, path, inside)  # type: ignore[attr-defined]
 
 
 def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     attributes = vars(value)
-    if origin_of_module(attributes.get("__module__")) is Origin.STANDARD:
+    origin = origin_of_module(attributes.get("__module__"))
+    if inside and origin is Origin.STANDARD:
         return
-    referents = gc.get_referents(value)
-    for cache in [each for each in referents if type(each) is dict and each is not attributes][-1:]:
-        walk.watches.append(Memo(path, cache, value))
-        referents = [each for each in referents if each is not cache and each is not attributes]
-        referents.extend(each for each in cache.values() if "_lru_list_elem" not in type(each).__name__)
-    followed = (types.FunctionType, tuple, *walk.arrays.array_types) if inside else object
-    for each in referents:
-        if isinstance(each, followed):
-            walk.push(each, (path, "{}{}", "(...)"), inside)
+    is_users = origin is Origin.USER or not inside
+    walk.push(attributes.get("__wrapped__"), (path, "{}{}", "(...)"), not is_users)
+    dicts = [each for each in gc.get_referents(value) if type(each) is dict and each is not attributes]
+    watch = FunctionCache(path, value, dicts[-1], is_users)
+    walk.watches.append(watch)
+    for _, result in watch.entries:
+        walk.push(result, (path, "{}{}", "(...)"), not is_users)
 
 
 def _is_python_class(cls: type) -> bool:

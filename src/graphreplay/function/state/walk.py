@@ -4,16 +4,19 @@ Containers are followed wholly. Every attribute of an object is watched, but its
 once some code that ran has named it, or has used reflection on that object.
 """
 
+import decimal
 import functools
 import gc
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Set
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from graphreplay.backend import Arrays, Link
 from graphreplay.function.shapes import MISSING, is_constant_type, own_dict
-from graphreplay.function.state import places
+from graphreplay.function.state import places, process
+from graphreplay.function.state.caches import Awaited
 from graphreplay.function.state.code import CodeFacts, facts_of
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.special import add_special
@@ -24,6 +27,8 @@ from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 MAX_WATCHED = 1_000_000
 
+FUNCTION_PARTS = frozenset({"__closure__", "__defaults__", "__kwdefaults__"})
+_ANY_GLOBALS = "<globals>"  # stands among the names once the user's code asks a function for its globals
 _NEVER_FOLLOWED = {
     *("__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"),
     *("_abc_impl", "__orig_bases__", "__parameters__", "__type_params__"),
@@ -44,7 +49,9 @@ class Transparent:
 
 
 def _is_leaf(cls: type) -> bool:
-    """The members of a user's enum are constants that can have state."""
+    """The members of a user's enum are constants that can have state, and decimals read their context."""
+    if cls is decimal.Decimal:
+        return False
     return is_constant_type(cls) and not (cls.__dictoffset__ and origin_of_module(cls.__module__) is Origin.USER)
 
 
@@ -80,6 +87,8 @@ class Walk:
         self._nested: set[int] = set()
         self._linked: set[tuple[Any, str]] = set()
         self._inlines = False
+        self._met: set[Any] = set()
+        self._awaited: dict[int, Awaited] = {}
         for cls in arrays.array_types:
             self.push(cls, "", True)
 
@@ -91,7 +100,7 @@ class Walk:
     def add(self, value: Any, path: Path, weak: bool = False) -> None:
         """Start from this value. The watches of a weak root do not keep it alive."""
         self.push(value, path, False, weak)
-        self._drain()
+        self.drain()
 
     def add_unwatched(self, arrays: list[Any]) -> None:
         """Arrays that nobody else can get hold of."""
@@ -107,30 +116,50 @@ class Walk:
         self._nested.update(id(each) for each in code.co_consts if type(each) is CodeType)
         self._running.add(id(code))
         self.name(facts.names, facts.only_called)
-        if origin is not Origin.STANDARD:
+        if origin is Origin.STANDARD:
+            self.globals.add_standard_code(facts, module)
+        else:
             self.globals.add_code(facts, module, origin is not Origin.USER)
-        if origin is Origin.USER and facts.unknown_subjects:
-            self.reach.open_all()
+        if origin is Origin.USER:
+            self._enter_users(facts)
         if origin is Origin.USER and code.co_freevars and not self._idle_functions[id(code)]:
             self._find_closures(code)
         for edge in self._idle_functions.pop(id(code), ()):
             self._add_closure(*edge)
-        self._drain()
+        self.drain()
+
+    def _enter_users(self, facts: CodeFacts) -> None:
+        if not process.DECIMAL_NAMES.isdisjoint(facts.names):
+            process.add_decimal_context(self)
+        if not FUNCTION_PARTS.isdisjoint(facts.names):
+            self._add_all_closures()
+        if not facts.names.isdisjoint({"__globals__", "f_globals"}):
+            self.name([_ANY_GLOBALS])
 
     def _enter_compiled(self, original: CodeType, names: set[str], variables: set[str], module: dict[str, Any]) -> None:
         """The functions that a compiler inlined no longer run, but the state that they read still counts."""
         self.enter(original, module)
         self.globals.add_code(CodeFacts(names=names, globals=variables), module, False)
         self.name(names)
-        if not names.isdisjoint({"__closure__", "__defaults__", "__kwdefaults__", "__code__"}):
-            self._inlines = True
-            for code in list(self._idle_functions):
-                for edge in self._idle_functions.pop(code):
-                    self._add_closure(*edge)
+        if not names.isdisjoint({"__code__", *FUNCTION_PARTS}):
+            self._add_all_closures()
+
+    def _add_all_closures(self) -> None:
+        self._inlines = True
+        for code in list(self._idle_functions):
+            for edge in self._idle_functions.pop(code):
+                self._add_closure(*edge)
+
+    def inspect(self, functions: Iterable[FunctionType]) -> None:
+        """Code is about to read the defaults or the closures of these, which need not run."""
+        for function in functions:
+            for edge in self._idle_functions.pop(id(function.__code__), ()):
+                self._add_closure(*edge)
+        self.drain()
 
     def foresee(self, ran: list[Ran], reach: Reach) -> None:
         """Find ahead of the call all that an earlier walk found during one."""
-        for owner in reach.opened:
+        for owner in list(reach.opened):
             self.reach.open(owner)
         if reach.all_open:
             self.reach.open_all()
@@ -141,18 +170,46 @@ class Walk:
     def name(self, names: Iterable[str], only_called: Set[str] = frozenset()) -> None:
         if new := self.reach.add_names(names, only_called):
             self.globals.add_names(new)
-        self._drain()
+        self.drain()
 
     def open(self, value: Any) -> None:
         """Code is about to reach this object's attributes by computed names."""
         for owner in (value, *type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ())):
             if id(owner) in self.reached and id(owner) not in self.reach.opened:
                 self.reach.open(id(owner))
-        self._drain()
+        self.drain()
 
     def open_all(self) -> None:
         self.reach.open_all()
-        self._drain()
+        self.drain()
+        self._refuse_any_variable()
+
+    def add_imported(self, name: object) -> None:
+        """The user's code is about to look up this module. Anything but a string stands for an unknown name."""
+        self.globals.add_imported(name)
+        self.drain()
+        self._refuse_any_variable()
+
+    def _refuse_any_variable(self) -> None:
+        if self.reach.all_open and self.globals.any_module and self.is_first("any variable"):
+            self.problem("opaque_state", "it computes the names of both a module in {} and a variable", "sys.modules")
+
+    def add_from_module(self, module: ModuleType, name: str | None) -> None:
+        self.globals.add_from_module(module, name)
+        self.drain()
+
+    def expect(self, registry: dict[str, Any], key: str) -> None:
+        """The call may add this entry, and go on to read state in it."""
+        if id(registry) not in self._awaited:
+            self._awaited[id(registry)] = Awaited(registry)
+            self.watches.append(self._awaited[id(registry)])
+        self._awaited[id(registry)].add(key)
+
+    def is_first(self, identity: Any) -> bool:
+        """True once for each."""
+        is_new = identity not in self._met
+        self._met.add(identity)
+        return is_new
 
     @property
     def codes(self) -> list[CodeType]:
@@ -190,7 +247,7 @@ class Walk:
         if owner is not None:
             self._owners[watch] = owner
         for key, value in watch.expected.items():
-            if (place.identity, key) in self.carried:
+            if self.carried and (place.identity, key) in self.carried:
                 watch.loose.add(key)
             elif not _is_leaf(type(value)):
                 self.glimpsed.add(id(value))
@@ -201,17 +258,25 @@ class Walk:
                     self.reach.when_covered(owner, key, value, functools.partial(self._queue.append, edge))
         return watch
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         while self._queue:
             value, path, inside = self._queue.popleft()
             if self.overflowed:
                 self._queue.clear()
-            elif id(value) not in self.reached and not _is_leaf(type(value)):
-                self.reached[id(value)] = value
-                if id(value) not in self._weak:
-                    self.held.append(value)
-                if self._fits(1, path):
-                    self._visit(value, type(value), path, inside)
+            elif id(value) not in self.reached:
+                try:
+                    self._reach(value, path, inside)
+                except Exception as error:
+                    kind = type(error).__name__
+                    self.problem("opaque_state", f"it uses {{}}, which raises {kind} when a guard reads it", path)
+
+    def _reach(self, value: Any, path: Path, inside: bool) -> None:
+        if not _is_leaf(type(value)):
+            self.reached[id(value)] = value
+            if id(value) not in self._weak:
+                self.held.append(value)
+            if self._fits(1, path):
+                self._visit(value, type(value), path, inside)
 
     def _fits(self, count: int, path: Path) -> bool:
         self._size += count
@@ -228,6 +293,10 @@ class Walk:
         elif issubclass(cls, type):
             if not inside:
                 self.modules[str(value.__module__)] = None
+                if value is operator.attrgetter or value is operator.methodcaller:
+                    self.reach.open_all()
+                elif value is decimal.Decimal:
+                    process.add_decimal_context(self)
             self._add_class(value)
         elif is_module(value):
             self.globals.add_module(value, inside)
@@ -239,7 +308,7 @@ class Walk:
             self._add_items(value, cls, path, inside)
         elif not add_special(self, value, path, inside):
             self._add_items(value, cls, path, inside)
-            self._add_instance(value, cls, path, inside)
+            self.add_instance(value, path, inside)
 
     def _add_items(self, value: Any, cls: type, path: Path, inside: bool) -> None:
         if issubclass(cls, tuple) and self._fits(tuple.__len__(value), path):
@@ -262,8 +331,8 @@ class Walk:
         count = sum(size for identity, size in inner.items() if identity not in self.reached)
         return self._size + count <= MAX_WATCHED or self._fits(count, path)
 
-    def _add_instance(self, value: Any, cls: type, path: Path, inside: bool) -> None:
-        attributes = own_dict(value)
+    def add_instance(self, value: Any, path: Path, inside: bool) -> None:
+        cls, attributes = type(value), own_dict(value)
         if not cls.__flags__ & IMMUTABLE_TYPE:
             weak = id(value) in self._weak
             self.add_place(places.Instance(value, weak, attributes is not None), path, inside, owner=id(value))
@@ -314,7 +383,10 @@ class Walk:
             self._add_closure(function, path, inside)
         else:
             self._idle_functions[id(function.__code__)].append((function, path, inside))
-        if function.__dict__ or origin_of_file(function.__code__.co_filename) is Origin.USER:
+        is_users = origin_of_file(function.__code__.co_filename) is Origin.USER
+        if is_users:
+            self.reach.when_named(_ANY_GLOBALS, functools.partial(self.globals.add_namespace, function.__globals__))
+        if function.__dict__ or is_users:
             self._add_attributes(function, function.__dict__, function.__name__, inside)
 
     def _add_closure(self, function: FunctionType, path: Path, inside: bool) -> None:

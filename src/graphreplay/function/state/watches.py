@@ -1,22 +1,28 @@
 """A watch remembers one piece of state as a call found it."""
 
+import datetime
+import enum
 import functools
-import gc
 import operator
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, MethodType
 from typing import Any
+
+import numpy as np
 
 from graphreplay.backend import Arrays, Words
 from graphreplay.function.shapes import INEXACT_TYPES, MISSING, is_constant_type
 from graphreplay.function.state.places import Attributes, Names, Place
+from graphreplay.function.state.words import IMMUTABLE_TYPE
 
 # A name, or (parent, format, key). Only the few paths that reach a message are ever spelled out.
 Path = str | tuple[Any, str, Any]
 WHOLE: Any = object()
-_CODE_TYPES = (type, FunctionType, BuiltinFunctionType, ModuleType)
+_SPELLED_STEPS = 24
+# Equal ones may differ in their time zone, their unit or their bounds.
+_COMPARED_BY_TEXT = (*INEXACT_TYPES, datetime.date, datetime.time, range, np.datetime64)
 
 
 def spell(path: Path) -> str:
@@ -24,9 +30,10 @@ def spell(path: Path) -> str:
     while isinstance(path, tuple):
         steps.append(path[1:])
         path = path[0]
+    if len(steps) > _SPELLED_STEPS:
+        steps[_SPELLED_STEPS // 2 : -_SPELLED_STEPS // 2] = [("{}...", "")]
     for label, key in reversed(steps):
-        shown = key if is_constant_type(type(key)) else type(key).__name__
-        path = label.format(path, shown)
+        path = label.format(path, key if _can_show(key) else type(key).__name__)
     for inner in ("_modules", "_parameters", "_buffers"):
         while f".{inner}['" in path:
             before, _, rest = path.partition(f".{inner}['")
@@ -41,25 +48,63 @@ def same(old: Any, new: Any) -> bool:
     cls = type(old)
     if cls is not type(new):
         return False
-    if issubclass(cls, INEXACT_TYPES) and not cls.__dictoffset__:
-        return repr(old) == repr(new)
-    if issubclass(cls, tuple) and not cls.__dictoffset__:
-        return len(old) == len(new) and all(map(same, old, new))
+    if _is_bare_tuple(cls):
+        return _same_tuples(old, new)
     if cls is MethodType:
         return old.__self__ is new.__self__ and old.__func__ is new.__func__
-    return (is_constant_type(cls) or cls in constant_types) and bool(old == new)
+    if cls is BuiltinFunctionType:
+        return bool(old == new)
+    try:
+        if issubclass(cls, enum.Enum) or not (is_constant_type(cls) or cls in constant_types):
+            return False
+        return repr(old) == repr(new) if issubclass(cls, _COMPARED_BY_TEXT) else bool(old == new)
+    except Exception:  # from a subclass or a metaclass
+        return False
+
+
+def _is_bare_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and not cls.__dictoffset__
+
+
+def _same_tuples(old: Any, new: Any) -> bool:
+    """Without recursion, since tuples may nest to any depth."""
+    pending, seen = [(old, new)], set()
+    while pending:
+        old, new = pending.pop()
+        if tuple.__len__(old) != tuple.__len__(new):
+            return False
+        for one, other in zip(tuple.__iter__(old), tuple.__iter__(new), strict=True):
+            if one is other:
+                continue
+            if type(one) is not type(other) or not _is_bare_tuple(type(one)):
+                if not same(one, other):
+                    return False
+            elif (id(one), id(other)) not in seen:
+                seen.add((id(one), id(other)))
+                pending.append((one, other))
+    return True
+
+
+def is_immutable(value: Any) -> bool:
+    items = value if type(value) is tuple else (value,)
+    return all(is_constant_type(type(each)) or type(each) in constant_types for each in items)
 
 
 # Frameworks' value types, such as dtypes and devices.
 constant_types: set[type] = set()
 
 
+def _can_show(value: Any) -> bool:
+    try:
+        return (is_constant_type(type(value)) or type(value) in constant_types) and bool(f"{value}{value!r}")
+    except Exception:
+        return False
+
+
 def _brief(value: Any) -> str:
     if value is MISSING:
         return "unset"
-    if is_constant_type(type(value)) or type(value) in constant_types:
-        return reprlib.repr(value)
-    return f"a {type(value).__name__}"
+    return reprlib.repr(value) if _can_show(value) else f"a {type(value).__name__}"
 
 
 @dataclass
@@ -148,8 +193,12 @@ class Contents(Watch):
 
     def _changes(self, current: dict[Any, Any]) -> list[Change]:
         expected = self.expected
-        if self.place.ordered and not (len(current) == len(expected) and all(map(same, expected, current))):
-            return [Change(self, WHOLE, expected, current)]
+        if self.place.ordered:
+            if not (len(current) == len(expected) and all(map(same, expected, current))):
+                return [Change(self, WHOLE, expected, current)]
+            # By position, since looking a key up would run its __hash__ and __eq__.
+            pairs = zip(expected.items(), current.values(), strict=True)
+            return [Change(self, key, old, new) for (key, old), new in pairs if not same(old, new)]
         return [
             Change(self, key, old, new)
             for key in expected | current
@@ -165,7 +214,8 @@ class Contents(Watch):
         if key is not WHOLE:
             return lambda: not same(old, get(key))
         holder, length = self.place.holder, len(old)
-        return super().witness() if length == len(change.new) else lambda: len(holder) != length
+        size = next(base for base in type(holder).__mro__ if base.__flags__ & IMMUTABLE_TYPE).__len__  # type: ignore[attr-defined]
+        return super().witness() if length == len(change.new) else lambda: size(holder) != length
 
     def undo(self, change: Change) -> None:
         if change.key is WHOLE:
@@ -185,20 +235,27 @@ class Variables(Contents):
 
     place: Names
 
+    def __init__(self, path: Path, place: Names) -> None:
+        super().__init__(path, place)
+        self._absent: set[str] = set()
+
     def add(self, name: str) -> Any:
         self.place.names.add(name)
         value = self.place.get(name)
-        if value is not MISSING:
+        if value is MISSING:
+            self._absent.add(name)
+        else:
             self.expected[name] = value
         return value
 
     def holds(self) -> bool:
-        get, expected = self.place.holder.get, self.expected.get
-        for name in self.place.names:
-            old, new = expected(name, MISSING), get(name, MISSING)
+        variables = self.place.holder
+        for name, old in self.expected.items():
+            new = variables.get(name, MISSING)
             if old is not new and name not in self.loose and not same(old, new):
                 return False
-        return True
+        absent = self._absent
+        return not absent or variables.keys().isdisjoint(absent) or variables.keys() & absent <= self.loose
 
 
 class Placement(Watch):
@@ -245,16 +302,42 @@ class Snapshot(Watch):
         return functools.partial(self._restore, self._read())
 
 
+class Reading(Watch):
+    """What a function with no effects returns, such as the id of the thread."""
+
+    refusal_kind = "changing_state"
+
+    def __init__(self, path: Path, identity: Any, read: Callable[[], Any]) -> None:
+        super().__init__(path, identity)
+        self._read = read
+        self.expected = self._outcome()
+
+    def _outcome(self) -> Any:
+        try:
+            return self._read()
+        except Exception:
+            return MISSING
+
+    def holds(self) -> bool:
+        return same(self.expected, self._outcome())
+
+    def undo(self, change: Change) -> None:
+        """Nothing can set it."""
+
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return tuple
+
+
 class Memo(Watch):
     """A cache that may grow, but must keep what the call found in it."""
 
     change_text = "lost entries from its cache"
     versioned = True
 
-    def __init__(self, path: Path, cache: dict[Any, Any], owner: Any) -> None:
+    def __init__(self, path: Path, cache: dict[Any, Any]) -> None:
         super().__init__(path, id(cache))
-        self._cache, self._owner = cache, owner
-        self._expected = dict(cache)
+        self._cache = cache
+        self._expected = cache.copy()
 
     def holds(self) -> bool:
         return all(self._cache.get(key, MISSING) is value for key, value in self._expected.items())
@@ -269,19 +352,11 @@ class Memo(Watch):
         return len(self._cache) != len(self._expected) or not self.holds()
 
     def may_hold(self, classes: tuple[type, ...]) -> bool:
-        """Whether the cached values lead to an instance of these classes, short of functions and classes."""
-        layer = gc.get_referents(self._owner)
-        seen: set[int] = set()
-        while layer and len(seen) < 10_000:
-            if any(issubclass(type(each), classes) for each in layer):
-                return True
-            layer = [each for each in layer if id(each) not in seen and not isinstance(each, _CODE_TYPES)]
-            seen.update(map(id, layer))
-            layer = gc.get_referents(*layer)
-        return bool(layer)
+        """Whether new entries lead to an instance of these classes, or to other state that no watch covers."""
+        return False
 
     def clear(self) -> None:
-        getattr(self._owner, "cache_clear", self._cache.clear)()
+        """Drop the new entries."""
 
     def words(self) -> Words | None:
         return Attributes(self._cache).words()

@@ -1,0 +1,61 @@
+"""State of the process or the thread that only a function can tell. A guard calls that function again."""
+
+import decimal
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from graphreplay.function.state.watches import Reading, Snapshot
+
+if TYPE_CHECKING:
+    from graphreplay.function.state.walk import Walk
+
+# C functions with no arguments and no effects, by module.
+_GETTERS = {
+    "_thread": ("get_ident", "get_native_id", "_get_main_thread_ident"),
+    "posix": ("getpid",),
+    "nt": ("getpid",),
+    "sys": ("getrecursionlimit", "getswitchinterval", "get_int_max_str_digits", "is_finalizing"),
+    "gc": ("isenabled", "get_threshold"),
+    "_asyncio": ("get_running_loop", "_get_running_loop"),
+}
+BUILTINS = {"__subclasses__", *(name for names in _GETTERS.values() for name in names)}
+DECIMAL_NAMES = {"Decimal", "getcontext", "setcontext", "localcontext"}
+_DECIMAL_SETTINGS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+
+
+def note_getter(builtin: Any, walk: "Walk") -> None:
+    name, owner = builtin.__name__, builtin.__self__
+    if name == "__subclasses__" and issubclass(type(owner), type):
+        add_reading(walk, (name, id(owner)), f"the subclasses of {owner.__name__}", lambda: tuple(builtin()))
+    elif name in _GETTERS.get(builtin.__module__, ()):
+        add_reading(walk, name, f"the result of {name}()", builtin)
+
+
+def add_reading(walk: "Walk", identity: Any, path: str, read: Callable[[], Any]) -> None:
+    if walk.is_first(identity):
+        watch = Reading(path, identity, read)
+        walk.watches.append(watch)
+        walk.push(watch.expected, path, False)
+
+
+def add_subclass_check(walk: "Walk", cls: type, candidate: type) -> None:
+    """`register()` changes the answer of an abstract class, in a table that only C code sees."""
+    path = f"whether {candidate.__name__} is a {cls.__name__}"
+    add_reading(walk, (id(cls), id(candidate)), path, functools.partial(issubclass, candidate, cls))
+
+
+def add_decimal_context(walk: "Walk") -> None:
+    """All arithmetic on decimals reads it."""
+    if walk.is_first("decimal"):
+        walk.watches.append(Snapshot("the decimal context", "ambient", _decimal_settings, _set_decimal_settings))
+
+
+def _decimal_settings() -> tuple[Any, ...]:
+    context = decimal.getcontext()
+    return dict(context.traps), *(getattr(context, name) for name in _DECIMAL_SETTINGS)
+
+
+def _set_decimal_settings(settings: tuple[Any, ...]) -> None:
+    for name, value in zip(("traps", *_DECIMAL_SETTINGS), settings, strict=True):
+        setattr(decimal.getcontext(), name, value)
