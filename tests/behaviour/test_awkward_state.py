@@ -116,7 +116,8 @@ SURVIVED = {
         "c.g = 2",
     ),
     "unhashable class in a list": (
-        "class M(type):\n    def __eq__(cls, other): return cls is other\nclass C(list, metaclass=M): pass\nc = [C(), 1]",
+        "class M(type):\n    def __eq__(cls, other): return cls is other\n"
+        "class C(list, metaclass=M): pass\nc = [C(), 1]",
         "c[0].count(0) + c[1]",
         "c[:] = [C(), 2]",
     ),

@@ -168,7 +168,6 @@ STANDARD = {
     "decimal context": ("", "decimal.getcontext().prec", "decimal.getcontext().prec = 2"),
     "decimal arithmetic": ("one = decimal.Decimal(1)", "one / 3", "decimal.getcontext().prec = 1"),
     "decimal's alias": ("from decimal import Decimal as D", "D(1) / 3", "decimal.getcontext().prec = 1"),
-    "recursion limit": ("", "sys.getrecursionlimit()", "sys.setrecursionlimit(sys.getrecursionlimit() + 100)"),
     "temporary folder": (
         "import tempfile; tempfile.tempdir = '/a'",
         "len(tempfile.gettempdir())",
@@ -238,6 +237,7 @@ REFUSED = {
     "finalizer": ("", "weakref.finalize(Box(), int) and 1", "io"),
     "exit handler": ("import atexit", "atexit.register(int) and 1", "io"),
     "signal": ("import signal", "signal.raise_signal(signal.SIGWINCH) or 1", "io"),
+    "recursion limit": ("", "sys.getrecursionlimit() > 0", "ambient"),
     "log level set": (LOG, "log.setLevel(5) or 1", "ambient"),
     "extension object": ("import hashlib; h = hashlib.md5()", "h.update(b'a') or h.digest()[0]", "opaque_state"),
     "any variable of any module": ("G = 1", "getattr(sys.modules[__name__[:]], 'g'.upper())", "opaque_state"),
@@ -249,11 +249,10 @@ def _process_state(monkeypatch):
     monkeypatch.setattr(sys, "argv", sys.argv)
     monkeypatch.setattr(tempfile, "tempdir", tempfile.tempdir)
     monkeypatch.setattr(threading.current_thread(), "name", "main")
-    limit, level = sys.getrecursionlimit(), logging.root.level
+    level = logging.root.level
     with decimal.localcontext(), np.printoptions():
         yield
     os.environ.pop("HIDDEN", None)
-    sys.setrecursionlimit(limit)
     logging.root.setLevel(level)
     logging.disable(logging.NOTSET)
 
@@ -295,6 +294,19 @@ def test_a_known_name_opens_nothing_else(graphed, rand, install):
     setup = TREE + "root.stream = (each for each in [])"
     module = install(program(setup, "getattr(roots[1], NAME).gain", "leaf.gain = 2.0"))
     follows(graphed(module.step), module.step, module.change, rand)
+
+
+def test_a_known_subject_opens_nothing_else(graphed, rand, install):
+    setup = TREE + "net = torch.nn.Module(); net.inner = torch.nn.Module(); net.inner.part = leaf\n"
+    setup += "net.stream = iter([])"
+    module = install(program(setup, "getattr(net.inner, spelled('trap')).gain", "leaf.gain = 2.0"))
+    follows(graphed(module.step), module.step, module.change, rand)
+
+
+def test_the_number_of_threads(graphed, rand, install):
+    module = install(program("", "threading.active_count()", "pass"))
+    with ThreadPoolExecutor(1) as pool:
+        follows(graphed(module.step), module.step, lambda: pool.submit(int).result(), rand)
 
 
 def test_a_tensor_in_a_module_that_is_looked_up(graphed, rand, install):

@@ -14,11 +14,6 @@ _SLOTS = {"__getattribute__": 1, "__setattr__": 2, "__delattr__": 1}  # with the
 _UNTRACEABLE = {"attrgetter", "methodcaller", "eval", "exec"}
 REFLECTION = {*BY_ARGUMENT, *_SLOTS, *_UNTRACEABLE, "__dict__"}
 
-_ITEM_WRITERS = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear"),
-    *("update", "setdefault", "add", "discard", "sort", "reverse", "rotate", "move_to_end", "set", "reset"),
-    *("heappush", "heappop", "setitem", "__setitem__"),
-}
 _NAMED_STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF")}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -40,7 +35,6 @@ class CodeFacts:
     # Reflection that makes no visible call, as (object, name). Both have their values when the code starts.
     lookups: list[tuple[Operand, Operand]] = field(default_factory=list)
     module_keys: list[Operand] = field(default_factory=list)  # what it looks up in sys.modules, likewise
-    writes_items: bool = False
 
 
 @functools.lru_cache(maxsize=8192)
@@ -50,7 +44,6 @@ def facts_of(code: CodeType) -> CodeFacts:
         _note(facts, step)
     facts.only_called -= facts.names
     facts.names.update(code.co_names)
-    facts.writes_items |= not _ITEM_WRITERS.isdisjoint(code.co_names)
     if not REFLECTION.isdisjoint(code.co_names):
         facts.lookups = [
             (_at_entry(subject, steps), _at_entry(name, steps)) for subject, name in _find_lookups(code, steps)
@@ -77,10 +70,6 @@ def _note(facts: CodeFacts, step: Step) -> None:
     operation, operand = step.operation, step.operand
     if operation in ("LOAD_CONST", "RETURN_CONST", "KW_NAMES"):  # a function's docstring is never loaded
         _add_words([operand], facts.names)
-    elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-        facts.writes_items = True
-    elif operation == "BINARY_OP" and isinstance(operand, tuple):
-        facts.writes_items |= operand[0].endswith("=")
     elif operation == "MATCH_CLASS":
         facts.names.add("__match_args__")
     if not isinstance(operand, str):

@@ -4,6 +4,7 @@ import atexit
 import datetime
 import functools
 import io
+import sys
 import warnings
 from collections.abc import Hashable
 from types import ModuleType
@@ -73,6 +74,8 @@ def impurity_in_user_code(builtin: Any) -> tuple[str, str] | None:
         return "io", "it issues a warning"
     if builtin.__name__ in ("cache_info", "cache_clear") and type(builtin.__self__) is LRU_CACHE:
         return "opaque_state", f"it calls {builtin.__name__}() on a cache, which a replay does not use"
+    if builtin is sys.getrecursionlimit or builtin is sys.setrecursionlimit:
+        return "ambient", "it uses the recursion limit, which is raised while a call is studied"
     if builtin is atexit.register:
         return "io", "it registers an exit handler"
     if builtin.__name__ == "acquire" and type(builtin.__self__).__module__ == "_thread":

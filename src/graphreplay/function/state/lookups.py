@@ -3,7 +3,7 @@
 import builtins
 import inspect
 import weakref
-from types import FrameType, MemberDescriptorType, MethodType
+from types import FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from graphreplay.function.shapes import MISSING, own_dict
@@ -29,10 +29,10 @@ def note_start(frame: FrameType, walk: Walk) -> bool:
     lookups = () if frame.f_code in walk.arrays.attribute_code else facts.lookups
     keys = facts.module_keys if facts.module_keys and is_on_users_behalf(frame) else ()
     for subject, key in lookups:
-        _look_up(frame, walk, _resolve(subject, frame), _resolve(key, frame))
+        _look_up(frame, walk, _resolve(subject, frame, walk), _resolve(key, frame, walk))
     for key in keys:
         # The standard library looks up the modules of classes only to read their annotations.
-        if (name := _resolve(key, frame)) is not MISSING or trust_in_frame(frame) is Origin.USER:
+        if (name := _resolve(key, frame, walk)) is not MISSING or trust_in_frame(frame) is Origin.USER:
             walk.add_imported(name)
     return bool(lookups or keys)
 
@@ -90,10 +90,10 @@ def _resolve_argument(operand: Operand, site: CallSite, frame: FrameType, walk: 
     names = operand.chain[is_local:] if site.runs_code else ()
     if names and any(name in facts_of(code).stores for code in walk.codes for name in names):
         return MISSING
-    return _resolve(operand, frame)
+    return _resolve(operand, frame, walk)
 
 
-def _resolve(operand: Operand, frame: FrameType) -> Any:
+def _resolve(operand: Operand, frame: FrameType, walk: Walk) -> Any:
     """Evaluate it without running any code. MISSING if that would take some."""
     if not operand.chain:
         return MISSING if operand.constant is None else operand.constant
@@ -102,20 +102,22 @@ def _resolve(operand: Operand, frame: FrameType) -> Any:
     if value is MISSING:
         value = dict.get(frame.f_globals, variable, MISSING)
     for name in attributes:
-        value = MISSING if value is MISSING else _attribute(value, name)
+        value = MISSING if value is MISSING else _attribute(value, name, walk)
     return value
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: Any, name: str, walk: Walk) -> Any:
     cls = type(owner)
-    if inspect.isfunction(inspect.getattr_static(cls, "__getattribute__", None)):
+    if type(inspect.getattr_static(cls, "__getattribute__", None)) is FunctionType:
         return MISSING
     if name == "__class__":
         return MISSING if any(name in vars(base) for base in cls.__mro__[:-1]) else cls
     if name == "__module__" and issubclass(cls, type):
         return vars(owner).get(name, MISSING)
     value = inspect.getattr_static(owner, name, MISSING)
-    if type(value) is MemberDescriptorType and not issubclass(cls, type):
+    fallback = inspect.getattr_static(cls, "__getattr__", None) if value is MISSING else None
+    only_reads = type(fallback) is FunctionType and fallback.__code__ in walk.arrays.attribute_code
+    if only_reads or (type(value) is MemberDescriptorType and not issubclass(cls, type)):
         return getattr(owner, name, MISSING)
     is_own = not issubclass(cls, type) and (own_dict(owner) or {}).get(name, MISSING) is value
     return value if is_own or not any("__get__" in vars(base) for base in type(value).__mro__) else MISSING

@@ -58,8 +58,8 @@ def _normalized(instruction: dis.Instruction, code: CodeType) -> list[tuple[str,
     effect = -argument - 1 if name == "CALL" else dis.stack_effect(instruction.opcode, instruction.arg)
     if name == "LOAD_ATTR" and sys.version_info >= (3, 12) and argument & 1:
         name = "LOAD_METHOD"
-    elif name == "BINARY_OP":
-        name, operand = "BINARY_SUBSCR" if instruction.argrepr == "[]" else name, (instruction.argrepr,)
+    elif name == "BINARY_OP" and instruction.argrepr == "[]":
+        name = "BINARY_SUBSCR"
     elif instruction.opcode in dis.hasconst:
         operand = code.co_consts[argument]
     return [(name, operand, effect)]

@@ -15,9 +15,9 @@ _GETTERS = {
     "_thread": ("get_ident", "get_native_id", "_get_main_thread_ident"),
     "posix": ("getpid",),
     "nt": ("getpid",),
-    "sys": ("getrecursionlimit", "getswitchinterval", "get_int_max_str_digits", "is_finalizing"),
+    "sys": ("get_int_max_str_digits", "is_finalizing"),
     "gc": ("isenabled", "get_threshold"),
-    "_asyncio": ("get_running_loop", "_get_running_loop"),
+    "_asyncio": ("current_task", "get_running_loop", "_get_running_loop"),
 }
 BUILTINS = {"__subclasses__", *(name for names in _GETTERS.values() for name in names)}
 DECIMAL_NAMES = {"Decimal", "getcontext", "setcontext", "localcontext"}

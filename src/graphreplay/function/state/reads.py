@@ -118,6 +118,11 @@ def _current_thread(frame: FrameType, walk: Walk) -> None:
         process.add_reading(walk, "thread", "the current thread", threading.current_thread)
 
 
+def _thread_count(frame: FrameType, walk: Walk) -> None:
+    if is_on_users_behalf(frame):
+        process.add_reading(walk, "threads", "the number of threads", threading.active_count)
+
+
 def _abstract_check(frame: FrameType, walk: Walk) -> None:
     if origin_of_module(frame.f_back and frame.f_back.f_globals.get("__name__")) is Origin.USER:
         cls, other = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
@@ -135,6 +140,7 @@ _READERS: dict[CodeType, Callable[[FrameType, Walk], None]] = {
     _Manager.getLogger.__code__: _named_logger,
     importlib.import_module.__code__: _imported_module,
     threading.current_thread.__code__: _current_thread,
+    threading.active_count.__code__: _thread_count,
     abc.ABCMeta.__instancecheck__.__code__: _abstract_check,
     abc.ABCMeta.__subclasscheck__.__code__: _abstract_check,
 }
