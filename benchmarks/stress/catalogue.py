@@ -25,5 +25,6 @@ CHECKS = {
     "state_limit": Check("limits", "state"),
     "scaling": Check("scaling", "ten_times", timed=True),
     "never_slower": Check("overhead", "losing_graph", timed=True),
+    "growing_cache": Check("decoding", "growing_cache", timed=True),
     **{f"overhead_{kind}": Check("overhead", "fallback", (kind,), timed=True) for kind in FALLBACKS},
 }

@@ -1,19 +1,39 @@
 """The limit on slow calls, which keeps a function that never settles from thrashing."""
 
+from collections import deque
+from typing import Any
+
 _REPLAYS_PER_CREDIT = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 16_384
+# With a cause that is being followed, a retry only looks for what the readings cannot show.
+_PAUSE_WITH_READINGS = 1024
+STEADY_CALLS = 6
+_LONGEST_CYCLE = 16  # in calls
 
 
 class Budget:
-    """Watched and capturing calls cost a credit. Replays earn it back, and so does a pause that keeps growing."""
+    """Watched and capturing calls cost a credit. Replays earn it back, and so does a pause that keeps growing.
 
-    def __init__(self, size: int) -> None:
+    A pause ends early once the cause of the waste is gone, which a cheap reading shows by repeating: a reading of the
+    signature, or of the state that kept changing. `cycle` is how many different readings may take turns.
+    """
+
+    def __init__(self, size: int, cycle: int = 1, retry_credits: int = 3) -> None:
         self._size = self._credit = size
         self._replays_counted = 0
         self._pause = _FIRST_PAUSE
         self._resumes_at: int | None = None
+        self._readings: deque[tuple[Any, int]] = deque(maxlen=cycle)  # each with the count of plain calls
+        self._retry_credits = retry_credits
+        self._steady_since = self._replays_at_retry = 0
+        self._has_retried = False
+        self.patience = STEADY_CALLS  # the calls for which readings must repeat
 
-    def allows(self, replays: int, plain_calls: int) -> bool:
+    @property
+    def is_spent(self) -> bool:
+        return self._credit == 0
+
+    def allows(self, replays: int, plain_calls: int, reading: Any = None) -> bool:
         """Whether a slow call may be made now, given these totals so far."""
         earned = (replays - self._replays_counted) // _REPLAYS_PER_CREDIT
         if earned:
@@ -21,17 +41,44 @@ class Budget:
             self._credit = min(self._credit + earned, self._size)
             if self._credit == self._size:
                 self._pause = _FIRST_PAUSE
-        if self._credit == 0:
+        if self._credit == 0 and not (reading is not None and self._retries(reading, replays, plain_calls)):
             if self._resumes_at is None:
-                self._resumes_at = plain_calls + self._pause
+                self._resumes_at = plain_calls + max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS)
             if plain_calls < self._resumes_at:
                 return False
-            self._pause = min(4 * self._pause, _LONGEST_PAUSE)
+            self._pause = min(4 * max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS), _LONGEST_PAUSE)
         self._resumes_at = None
         return True
 
+    def _retries(self, reading: Any, replays: int, plain_calls: int) -> bool:
+        readings = self._readings
+        repeats = bool(readings) and readings[-1][0] == reading
+        repeats = repeats or any(plain_calls - when <= _LONGEST_CYCLE and each == reading for each, when in readings)
+        readings.append((reading, plain_calls))
+        if not repeats:
+            self._steady_since = plain_calls
+            return False
+        if replays - self._replays_at_retry >= self._retry_credits * _REPLAYS_PER_CREDIT:
+            self.patience = min(self.patience, STEADY_CALLS)
+        if plain_calls - self._steady_since < self.patience:
+            return False
+        # Until replays have paid for this retry, the next needs more evidence.
+        self.patience = min(max(4 * self.patience, STEADY_CALLS), _LONGEST_PAUSE)
+        self._credit, self._replays_at_retry, self._has_retried = self._retry_credits, replays, True
+        return True
+
+    def retry_promptly(self) -> None:
+        """The first retry needs only one repeat."""
+        if not self._has_retried:
+            self.patience = 1
+
+    def take_over(self, patience: int) -> None:
+        """Start out spent, as another budget is."""
+        self._credit, self.patience, self._has_retried = 0, patience, True
+
     def spend(self) -> None:
         self._credit = max(self._credit - 1, 0)
+        self._readings.clear()
 
     def refund(self, credits: int) -> None:
         self._credit += credits

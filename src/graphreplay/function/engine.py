@@ -117,9 +117,10 @@ class Engine:
         try:
             call.add(values)
         except Refusal as refusal:
+            self.journal.subject = None
             if phase == "replay":
                 raise self._no_graph_error(f"{refusal.reason.message}. {refusal.reason.fix}") from None
-            return plain.fall_back(args, kwargs, refusal.reason)
+            return plain.fall_back(args, kwargs, refusal.reason, len(call.tokens))
         key = self._key_of(call, args, kwargs, backend)
         with self._lock:
             history, graph, bound = self._find(key, call)
@@ -147,9 +148,16 @@ class Engine:
                 return self._replay(history, graph, bound, (args, kwargs))
             self.shortcut = None
         if isinstance(step, Reason):
-            return plain.fall_back(args, kwargs, step)
+            return plain.fall_back(args, kwargs, step, len(call.tokens))
         plain.fallbacks = 0
-        return plain.run(args, kwargs) if step is None else step.run()
+        return plain.run(args, kwargs) if step is None else self._study(step)
+
+    def _study(self, lesson: Lesson) -> Any:
+        try:
+            return lesson.run()
+        finally:
+            with self._lock:
+                self._policy.learn(lesson.study.history)
 
     def _key_of(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> tuple[Any, ...]:
         user_key = self._key and hashable_key(self._key(*args, **kwargs), "return something")
@@ -194,6 +202,7 @@ class Engine:
     def call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason | None) -> Any:
         """For a call that no graph is meant to fit."""
         if reason is not None:
+            self.journal.subject = None
             if phases.current().name == "replay":
                 raise self._no_graph_error(f"{reason.message}. {reason.fix}")
             self.plain.tell(reason)
@@ -264,6 +273,8 @@ class Engine:
     def _replay(self, history: History, graph: Replay, call: Call, given: Arguments) -> Any:
         journal = self.journal
         history.latest, self.plain.fallbacks = graph, 0
+        if journal.pending:
+            journal.overcome(history.family)
         if graph.path:
             graph.is_likeliest = True
             return self._router.travel(history, graph, given, call.arguments(), call.arrays)
@@ -304,6 +315,8 @@ class Engine:
             raise self._no_graph_error(self._policy.why_no_graph(key, self._facts(key)))
         else:
             decision = self._policy.obey(phase, key, call, backend, busy)
+        history = self.table.histories.get(key)
+        self.journal.subject = history and history.family
         if not isinstance(decision, Assignment):
             return decision
         study = Study(self.function, args, kwargs, call, decision.history, backend, self.options, self._heritage)

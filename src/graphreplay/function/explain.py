@@ -77,6 +77,9 @@ class Novelty:
     def reset(self) -> None:
         self._run, self.is_certain = self._first, False
 
+    def forget_reason(self) -> None:
+        self._reason = None
+
     def note(self, key: Any, replays: int) -> bool:
         """Count a new signature. True once the run is long enough to report."""
         if replays != self._replays:

@@ -1,17 +1,19 @@
 """All that is remembered about one signature, and what is learnt when its state changes."""
 
+import math
 from collections import Counter
 from typing import Any
 
 from graphreplay.function.budget import Budget
 from graphreplay.function.flow.forks import Forks
+from graphreplay.function.probe import Probe, probe_for
 from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
 from graphreplay.function.variants import Replay, Sighting, Slot, Variant, tokens_of
-from graphreplay.reasons import Reason
+from graphreplay.reasons import Reason, Refusal
 
 _SLOW_CALLS = 16
 _SIGHTINGS_KEPT = 5
@@ -19,9 +21,11 @@ _STRIKES = 3
 
 
 class History:
-    def __init__(self, roles: Roles) -> None:
-        self._roles = roles
-        self.budget = Budget(_SLOW_CALLS)
+    def __init__(self, roles: Roles, family: int) -> None:
+        self._roles, self.family = roles, family
+        self.budget = Budget(_SLOW_CALLS, cycle=_SIGHTINGS_KEPT)
+        self.token = object()  # stands for the signature where it must not be kept alive
+        self.probe: Probe | None = None  # reads the state that keeps changing
         self.graphs: list[Replay] = []
         self.sightings: list[Sighting] = []
         self.latest: Variant | None = None
@@ -35,7 +39,12 @@ class History:
         self.trouble: Reason | None = None  # the reason to give once the budget is spent
         self._strikes: Counter[Any] = Counter()
         self._drift: dict[Any, bool] = {}
+        self._outside_drift: dict[Any, bool] = {}
         self._unsettled_calls = 0
+
+    @property
+    def is_untried(self) -> bool:
+        return not (self.latest or self.trouble or self.replays)
 
     @property
     def replays(self) -> int:
@@ -47,6 +56,24 @@ class History:
             if bound is not None:
                 return graph, bound
         return None, None
+
+    def allows_slow_call(self, call: Call, plain_calls: int, raised_at: int) -> bool:
+        """`raised_at` is the number of the latest plain call that raised."""
+        reading, was_spent = None, self.budget.is_spent
+        if was_spent and self.trouble is not None and self.trouble.kind == "raises":
+            reading = raised_at
+        elif was_spent and self.probe is not None:
+            reading = self.probe.read(call)
+        if not self.budget.allows(self.replays, plain_calls, reading):
+            return False
+        if was_spent and not self.budget.is_spent:
+            self._unsettled_calls, self._outside_drift = 0, {}
+        return True
+
+    def suspect(self, reason: Reason, probe: Probe, patience: int) -> None:
+        """This state never settled for a similar signature."""
+        self.trouble, self.probe = reason, probe
+        self.budget.take_over(patience)
 
     def add_sighting(self, sighting: Sighting) -> None:
         self.sightings = [sighting, *self.sightings[: _SIGHTINGS_KEPT - 1]]
@@ -84,16 +111,16 @@ class History:
         for graph in [graph for graph in self.graphs if graph.path]:
             graph.is_likeliest = False
             self.drop(graph)
-        self.sightings, self.trouble, self.forks.reason = [], reason, None
+        self.sightings, self.trouble, self.forks.reason, self.probe = [], reason, None, None
         self.budget.allows(self.replays, plain_calls)
         self.budget.exhaust()
 
     def settled(self) -> None:
         self._unsettled_calls = 0
-        self._drift = {}
+        self._drift, self._outside_drift = {}, {}
 
     def learn_from_writes(self, writes: list[Change], variant: Variant, older: set[int]) -> None:
-        """A rebound array is carried from now on. A counter or a growing container will never repeat."""
+        """A rebound array is carried from now on. A counter, or a growing array or container, will never repeat."""
         for change in writes:
             if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
                 self._roles.treat_as_data(type(change.new))
@@ -103,13 +130,16 @@ class History:
             for change in rebound:
                 self._carry(change, variant)
         lasting = [change for change in writes if change.slot not in self.carried]
-        drift = {change.slot: grew for change in lasting if (grew := _direction(change)) is not None}
+        drift = {change.slot: grew for change in writes if (grew := self._direction(change)) is not None}
         counter = next(
-            (change for change in lasting if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
+            (change for change in writes if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
         )
         self._drift = drift
-        if lasting:
+        if counter is not None or lasting:
             self._blame(counter or lasting[0], variant, "each call changes state that it depends on")
+        if counter is not None:
+            # The call makes this change itself, so one call without it shows that it has ended.
+            self.budget.retry_promptly()
         self._unsettled_calls += 1
         if counter is not None or self._unsettled_calls > _SIGHTINGS_KEPT:
             self.budget.exhaust()
@@ -123,6 +153,8 @@ class History:
         self.cause = self._explain(variant, changes)
         if not changes:
             self.trouble = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
+            slot = variant.reshaped() if isinstance(variant, Sighting) else None
+            self.probe = probe_for(variant, slot.path, slot.place, slot.key) if slot else None
             return False
         outside = changes
         if isinstance(variant, Sighting):
@@ -135,6 +167,13 @@ class History:
                 loosened = True
             elif change is outside[0]:
                 self._blame(change, variant, "state that it depends on keeps changing")
+        drift = {change.slot: grew for change in outside if (grew := self._direction(change)) is not None}
+        for change in outside:
+            if self._outside_drift.get(change.slot, 0.5) == drift.get(change.slot) and not variant.is_unread(change):
+                self._blame(change, variant, "state that it depends on keeps changing")
+                self.budget.exhaust()
+                break
+        self._outside_drift = drift
         return loosened
 
     def _loosen(self, change: Change, variant: Variant) -> bool:
@@ -179,7 +218,37 @@ class History:
                 variant.carry(slot, change.old)
 
     def _blame(self, change: Change, variant: Variant, summary: str) -> None:
-        self.trouble = blame("changing_state", f"{summary}: {change}", change.path, variant.codes)
+        text, watch = str(change), change.watch
+        if change.slot in self.carried:
+            before, after = (tokens_of(each, self._roles) for each in (change.old, change.new))
+            text = self._difference(before, after, [spell(change.path)]) or text
+        self.trouble = blame("changing_state", f"{summary}: {text}", change.path, variant.codes)
+        # State that is about to be ignored or carried may go on changing without harm.
+        is_lasting = not variant.is_unread(change) and (change.slot in self.carried or not self._can_carry(change))
+        is_readable = change.key is not WHOLE or self._direction(change) is not None
+        self.probe = None
+        if isinstance(watch, Contents) and is_lasting and is_readable:
+            self.probe = probe_for(variant, change.path, watch.place, change.key)
+
+    def _direction(self, change: Change) -> bool | None:
+        """Whether a number, a container or carried data grew; None for any other change."""
+        if change.key is WHOLE:
+            old, new = (0, 0) if change.old is None else (len(change.old), len(change.new))
+        elif type(change.old) in (int, float) and type(change.new) in (int, float):
+            old, new = change.old, change.new
+        elif change.slot in self.carried and change.old is not None and change.new is not None:
+            old, new = self._size(change.old), self._size(change.new)
+        else:
+            return None
+        return None if old == new else new > old
+
+    def _size(self, data: Any) -> int:
+        call = Call(self._roles)
+        try:
+            call.add([data])
+        except Refusal:
+            return 0
+        return len(call.tokens) + sum(math.prod(array.shape) for array in call.arrays)
 
     def why_no_fit(self, graph: Replay) -> str:
         return self._explain(graph, graph.guards.changes())
@@ -195,18 +264,11 @@ class History:
             slots = [slot for slot, tokens in variant.carried if tokens]
             before = [token for _, tokens in variant.carried for token in tokens or ()]
         after = tokens_of(tuple(slot.get() for slot in slots), self._roles)
-        if after is not None:
-            names, arrays = [spell(slot.path) for slot in slots], self._roles.arrays
-            found = differences(describe(before, names, arrays), describe(after[1:], names, arrays))
-            if found:
-                return found[0]
-        return "its arguments share memory, with each other or with its state, in a new way"
+        found = self._difference(before, after and after[1:], [spell(slot.path) for slot in slots])
+        return found or "its arguments share memory, with each other or with its state, in a new way"
 
-
-def _direction(change: Change) -> bool | None:
-    """Whether a number or a container grew; None for any other change."""
-    if change.key is WHOLE and change.old is not None:
-        return None if len(change.old) == len(change.new) else len(change.new) > len(change.old)
-    if type(change.old) in (int, float) and type(change.new) in (int, float):
-        return bool(change.new > change.old)
-    return None
+    def _difference(self, before: list[Any] | None, after: list[Any] | None, names: list[str]) -> str:
+        if before is None or after is None:
+            return ""
+        found = differences(*(describe(tokens, names, self._roles.arrays) for tokens in (before, after)))
+        return found[0] if found else ""

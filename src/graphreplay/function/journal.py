@@ -13,6 +13,21 @@ from graphreplay.reasons import Origin, Reason, origin_of_file
 log = logging.getLogger("graphreplay")
 
 _MAX_REASONS = 100
+# A reason leaves the report after this many replays in a row, unless it has come back after longer runs before.
+_REPLAYS_TO_FORGET = 32
+# Over so few calls, the past is still the explanation of the counts.
+_FEW_PLAIN_CALLS = 48
+_ABOUT_ALL_SIGNATURES = ("changing_signature", "too_many_graphs", "no_gpu_work", "unsupported", "profiler")
+
+_Key = tuple[str, str, int]
+
+
+@dataclasses.dataclass(eq=False)
+class _Recency:
+    replays: int  # the count when the reason was last given
+    longest_gap: int = 0  # the most replays between two times that it was
+    subject: object = None  # the family of signatures that it was last given for; None if it is about them all
+    is_overcome: bool = False  # its subject has replayed since
 
 
 class Journal:
@@ -20,33 +35,61 @@ class Journal:
         self.name, self._strict = name, strict
         self.backend = "no backend"
         self.captures = self.replays = self.eager_calls = 0
-        self.reasons: dict[tuple[str, str, int], Reason] = {}
-        self._announced: set[tuple[str, str, int]] = set()
+        self.raised_at = 0  # the count of plain calls when one last raised
+        self.reasons: dict[_Key, Reason] = {}
+        self.subject: object = None  # the family of the latest call that fitted no graph
+        self.pending: list[_Recency] = []  # of reasons that a replay may yet overcome
+        self._recency: dict[_Key, _Recency] = {}
+        self._announced: set[_Key] = set()
+        self._forward: Journal | None = None
         self._home: Reason | None = None
 
     def for_backward(self, home: Reason) -> "Journal":
         """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
         journal = Journal(f"the backward pass of {self.name}", self._strict)
-        journal.reasons, journal._announced = self.reasons, self._announced
-        journal._home = home
+        journal._announced, journal._home, journal._forward = self._announced, home, self
         return journal
 
     def note(self, reason: Reason) -> Reason:
         """Put the reason in the report, once for each kind and place."""
         reason = reason if self._home is None else _at_home(reason, self._home)
         key = reason.kind, reason.file, reason.line
-        known = self.reasons.get(key)
+        keeper = self._forward or self
+        known = keeper.reasons.get(key)
         if known is None:
-            known = self._worded(reason)
-            if len(self.reasons) < _MAX_REASONS and self.reasons.setdefault(key, known) is known:
-                log.info("%s", known)
-                code_at(reason.file, reason.line)  # Reads the file now, as it may be edited before the report.
+            for oldest in list(keeper.reasons)[: 1 - _MAX_REASONS]:
+                keeper.reasons.pop(oldest, None)
+                keeper._recency.pop(oldest, None)
+            known = keeper.reasons.setdefault(key, self._worded(reason))
+            log.info("%s", known)
+            code_at(reason.file, reason.line)  # Reads the file now, as it may be edited before the report.
+        recency = keeper._recency.get(key) or keeper._recency.setdefault(key, _Recency(keeper.replays))
+        recency.longest_gap = max(recency.longest_gap, keeper.replays - recency.replays)
+        recency.replays, recency.is_overcome = keeper.replays, False
+        if keeper is self:
+            recency.subject = None if reason.kind in _ABOUT_ALL_SIGNATURES else self.subject or self
+            if recency not in self.pending:
+                self.pending = [*self.pending[-_MAX_REASONS:], recency]
         return known
+
+    def overcome(self, subject: object) -> None:
+        """A signature of this family is about to replay."""
+        for recency in self.pending:
+            recency.is_overcome = recency.subject is None or recency.subject == subject
+        self.pending = [each for each in self.pending if not each.is_overcome]
+
+    def _is_past(self, key: _Key) -> bool:
+        recency = self._recency.get(key)
+        if recency is None or self.replays <= self.eager_calls < _FEW_PLAIN_CALLS:
+            return False
+        since = self.replays - recency.replays
+        return since > 2 * recency.longest_gap and (recency.is_overcome or since >= _REPLAYS_TO_FORGET)
 
     def reasons_with(self, passing: Iterable[Reason]) -> list[Reason]:
         """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
         shown = {(each.kind, each.file, each.line): self._worded(each) for each in passing}
-        return list((self.reasons if self.replays > self.eager_calls else shown | self.reasons).values())
+        present = {key: reason for key, reason in list(self.reasons.items()) if not self._is_past(key)}
+        return list((present if self.replays > self.eager_calls else shown | present).values())
 
     def _worded(self, reason: Reason) -> Reason:
         return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
@@ -69,10 +112,10 @@ class Journal:
 
     def warn(self, reason: Reason) -> None:
         """Once, even under `strict`."""
-        key = reason.kind, reason.file, reason.line
+        key, noted = (reason.kind, reason.file, reason.line), self.note(reason)
         if key not in self._announced:
             self._announced.add(key)
-            warnings.warn_explicit(str(self.note(reason)), FallbackWarning, reason.file, reason.line)
+            warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
 
 
 def _at_home(reason: Reason, home: Reason) -> Reason:

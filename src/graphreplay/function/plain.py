@@ -6,13 +6,17 @@ import time
 from typing import Any
 
 from graphreplay.errors import InputError
+from graphreplay.function.budget import STEADY_CALLS
 from graphreplay.function.gate import PATIENCE_SECONDS
 from graphreplay.function.journal import Journal
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason
 
-# After this many fallbacks in a row, more and more calls run plainly without a look at their arguments.
-_FALLBACKS_BEFORE_SKIPPING, _MOST_SKIPPED = 32, 255
+# After this many fallbacks in a row, most calls run plainly without a look at their arguments. The looks are near
+# enough to each other that two of them, a watched call and a capture fit in 16 calls.
+_FALLBACKS_BEFORE_SKIPPING, _FEWEST_SKIPPED, _MOST_SKIPPED = 32, STEADY_CALLS - 1, 255
+# They are further apart only where the arguments are so many that looks would take more than this from each call.
+_SECONDS_PER_VALUE, _SECONDS_FOR_LOOKS, _SHARE_FOR_LOOKS = 0.5e-6, 5e-6, 0.02
 
 
 class PlainCalls:
@@ -30,6 +34,9 @@ class PlainCalls:
         self._threads.append(thread)
         try:
             return self._function(*args, **kwargs)
+        except Exception:
+            self._journal.raised_at = self._journal.eager_calls
+            raise
         finally:
             self._threads.remove(thread)
 
@@ -49,12 +56,18 @@ class PlainCalls:
         else:
             self._journal.announce(reason)
 
-    def fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason) -> Any:
+    def fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason, values: int = 0) -> Any:
+        """`values` is how many were looked at to find the reason."""
         self.tell(reason)
-        if self.fallbacks >= _FALLBACKS_BEFORE_SKIPPING:
-            self.skips = min(self.fallbacks // 4, _MOST_SKIPPED)
-        self.fallbacks += 1 + self.skips
-        return self.run(args, kwargs)
+        self.fallbacks += 1
+        if self.fallbacks <= _FALLBACKS_BEFORE_SKIPPING:
+            return self.run(args, kwargs)
+        start = time.perf_counter()
+        try:
+            return self.run(args, kwargs)
+        finally:
+            allowed = _SECONDS_FOR_LOOKS + _SHARE_FOR_LOOKS * (time.perf_counter() - start)
+            self.skips = min(max(int(values * _SECONDS_PER_VALUE / allowed), _FEWEST_SKIPPED), _MOST_SKIPPED)
 
     def others_finish(self) -> bool:
         """A plain call on another thread would see a capture's stand-ins, and PyTorch's captured generator."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from graphreplay.backend import Backend
 from graphreplay.function.budget import Budget
 from graphreplay.function.explain import Facts, Novelty, nearest_difference
+from graphreplay.function.families import Families
 from graphreplay.function.history import History
 from graphreplay.function.journal import Journal
 from graphreplay.function.newcomers import Newcomers
@@ -18,6 +19,10 @@ from graphreplay.function.variants import Sighting
 from graphreplay.reasons import Reason, reason_here
 
 _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
+
+# A signature is rare if this many calls were refused since its last one. Its graph would gain little, so it waits for
+# about as many calls as pay for a capture.
+_REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
 
 
 class Assignment(NamedTuple):
@@ -37,11 +42,17 @@ class Policy:
         self._budget = Budget(2 * options.max_graphs + 16)
         self._novelty = Novelty(count_of(options.buckets) if options.buckets else 0)
         self._newcomers = Newcomers()
+        self._families = Families()
+        # Under `strict` a reason raises, so it must be the signature's own.
+        self._generalizes = not options.strict
+        self._refused = 0
+        self._refused_before: dict[int, int] = {}  # by the hashes of signatures that are warming up
 
     def decide(self, key: Any, call: Call, backend: Backend, facts: Callable[[Any], Facts], busy: bool) -> Decision:
         """`busy` says that another thread is studying a call."""
         journal, novelty = self._journal, self._novelty
         count = self._table.count_call(key, call)
+        is_rare = self._refused and self._is_rare(key, count)
         if count == 1 and call.states:
             self._newcomers.note(call)
         if count == 1 and novelty.note(key, journal.replays):
@@ -57,20 +68,50 @@ class Policy:
             return None
 
         history = self._table.history(key, call.roles)
+        if is_rare and history.is_untried:
+            return None
+        decision = self._decide_by_history(key, call, history, backend, facts)
+        if isinstance(decision, Reason) and self._generalizes:
+            self._refused += 1
+        return decision
+
+    def _is_rare(self, key: Any, count: int) -> bool:
+        if count >= _WARM_UP_IF_RARE:
+            return False
+        if len(self._refused_before) > 1024:
+            self._refused_before.clear()
+        # The first refusals may have come after this signature's first call.
+        before = self._refused_before.get(hash(key), self._refused if count == 1 else 0)
+        self._refused_before[hash(key)] = self._refused
+        return self._refused - before >= _REFUSED_BETWEEN_RARE_CALLS
+
+    def _decide_by_history(
+        self, key: Any, call: Call, history: History, backend: Backend, facts: Callable[[Any], Facts]
+    ) -> Decision:
+        journal = self._journal
         if not history.graphs and not history.sightings:
             history.obstacle = history.obstacle or backend.obstacle()
         if history.obstacle is not None:
             return history.obstacle
+        if history.is_untried and (reason := self._families.objection(history, journal.eager_calls)):
+            return reason
         sighting = history.matching_sighting()
         is_new_work = sighting is None or (sighting.refusal is None and history.failures > 0)
-        if is_new_work and not history.budget.allows(history.replays, journal.eager_calls):
+        if is_new_work and not history.allows_slow_call(call, journal.eager_calls, journal.raised_at):
             return history.trouble
         if sighting is None:
-            if not self._budget.allows(journal.replays, journal.eager_calls):
-                return novelty.crowding(self._table.is_full(), facts, key)
+            if not self._budget.allows(journal.replays, journal.eager_calls, history.token):
+                return self._novelty.crowding(self._table.is_full(), facts, key)
             if history.learn_from_miss():
                 sighting = history.matching_sighting()
         return self._assign(key, history, sighting, sighting is not None or not (self._warmup or history.failures))
+
+    def learn(self, history: History) -> None:
+        """After a call that it assigned."""
+        if self._generalizes:
+            self._families.learn(history)
+        if history.graphs:
+            self._novelty.forget_reason()
 
     def obey(self, phase: str, key: Any, call: Call, backend: Backend, busy: bool) -> Decision:
         """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""

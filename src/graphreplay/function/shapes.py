@@ -69,6 +69,8 @@ class Layout(NamedTuple):
     """All of a container but its children: the values of its items, then those of its attributes."""
 
     length: int
+    # Ahead of the keys, so that a comparison ends here for keys that `==` does not tell apart, such as tensors.
+    hash_of_keys: int
     keys: tuple[Any, ...] | None
     key_types: tuple[type, ...] | None  # 1, 1.0 and True are equal keys
     attributes: tuple[str, ...]
@@ -109,7 +111,8 @@ class Shape:
             setting = _ITS_OWN_DICT
         attributes = self._attributes(value) if (self._has_dict or self._slots) and setting is not _ITS_OWN_DICT else {}
         children.extend(attributes.values())
-        return Layout(length, keys, keys and tuple(map(type, keys)), tuple(attributes), setting), children
+        key_types = keys and tuple(map(type, keys))
+        return Layout(length, hash(keys), keys, key_types, tuple(attributes), setting), children
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         attributes = dict(own_dict(value) or ())

@@ -167,6 +167,20 @@ def owner_of(state: Any) -> Any:
     return state.__self__ if type(state) in (MethodType, BuiltinMethodType) and state.__self__ is not None else state
 
 
+def family_of(key: Any) -> int:
+    """The same for signatures that differ only in shapes, in numbers, and in which objects they name."""
+    return hash((tuple(map(_kind_of, key[0])), key[1:]))
+
+
+def _kind_of(token: Any) -> Any:
+    tag = token[0]
+    if type(tag) is Shape:
+        return tag
+    if type(tag) is not Role:
+        return None
+    return token if tag is CONSTANT and token[1] is not int else token[:2]
+
+
 def argument_names(function: Callable[..., Any], positional: int, keywords: Iterable[str]) -> list[str]:
     try:
         parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from graphreplay.function.history import History
-from graphreplay.function.signature import ARRAY, Call, Roles, owner_of
+from graphreplay.function.signature import ARRAY, Call, Roles, family_of, owner_of
 from graphreplay.function.state.watches import Placement
 from graphreplay.function.variants import Replay
 
@@ -33,7 +33,7 @@ class Table:
         return count
 
     def history(self, key: Hashable, roles: Roles) -> History:
-        return self.histories.get(key) or self.histories.setdefault(key, History(roles))
+        return self.histories.get(key) or self.histories.setdefault(key, History(roles, family_of(key)))
 
     def graphs(self) -> list[tuple[History, Replay]]:
         return [(history, graph) for history in list(self.histories.values()) for graph in history.graphs]

@@ -10,6 +10,7 @@ from graphreplay.function.flow.guides import Returned
 from graphreplay.function.flow.stops import Stop
 from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
+from graphreplay.function.shapes import own_dict
 from graphreplay.function.signature import ARRAY, Call, Roles, owner_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.places import Place, reference
@@ -75,11 +76,36 @@ class Variant:
         self._states = [reference(owner_of(state)) for state in call.states]
         self.codes = walk.codes
 
+    @property
+    def states(self) -> list[Any]:
+        """The objects among its arguments, with None for those that have died."""
+        return [state() for state in self._states]
+
+    def argument_names(self) -> set[Path]:
+        """The names that start the paths into those objects."""
+        holders = {id(holder) for state in self.states for holder in (state, own_dict(state)) if holder is not None}
+        return {
+            watch.path
+            for watch in (self.guards.watches if holders else ())
+            if isinstance(watch, Contents) and watch.place.identity[1] in holders
+        }
+
+    def shared_watches(self) -> list[Watch]:
+        """Those that would be the same with other objects for arguments."""
+        names = self.argument_names()
+        return [watch for watch in self.guards.watches if _root_of(watch.path) not in names]
+
     def is_unread(self, change: Change) -> bool:
         return change.key in self._unread.get(change.watch, ())
 
     def _states_live(self) -> bool:
         return all(state() is not None for state in self._states)
+
+
+def _root_of(path: Path) -> Path:
+    while isinstance(path, tuple):
+        path = path[0]
+    return path
 
 
 def tokens_of(value: Any, roles: Roles) -> list[Any] | None:
@@ -105,9 +131,14 @@ class Sighting(Variant):
         self.carried.append((slot, tokens_of(value, self._roles)))
 
     def matches(self) -> bool:
-        if (self._states and not self._states_live()) or not self.guards.hold():
+        if self._states and not self._states_live():
             return False
-        return not self.carried or all(tokens_of(slot.get(), self._roles) == tokens for slot, tokens in self.carried)
+        # The guards come last, since they are cheap only while they fail.
+        return self.reshaped() is None and self.guards.hold()
+
+    def reshaped(self) -> Slot | None:
+        """The first carried state that no longer has the form in which the call found it."""
+        return next((slot for slot, tokens in self.carried if tokens_of(slot.get(), self._roles) != tokens), None)
 
 
 class Replay(Variant):

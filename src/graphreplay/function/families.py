@@ -1,0 +1,66 @@
+"""Sparing a new signature the watched calls that have already failed for others of its family."""
+
+import weakref
+from typing import Any
+
+from graphreplay.function.budget import Budget
+from graphreplay.function.history import History
+from graphreplay.function.probe import Probe
+from graphreplay.function.state.guards import Guards
+from graphreplay.function.variants import Sighting
+from graphreplay.reasons import Reason
+
+_MOST_FAMILIES = 16
+# A refusal may be due to one shape or one object, so a few are tried before the others are taken to be alike.
+_REFUSALS = 3
+
+
+class _Refusals:
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+        self.budget = Budget(_REFUSALS, retry_credits=1)
+        self.guards = Guards([], quick=True)
+        self.refused: weakref.WeakSet[History] = weakref.WeakSet()
+
+
+class Families:
+    def __init__(self) -> None:
+        self._changing: dict[int, tuple[Reason, Probe, int]] = {}
+        self._refusals: dict[int, _Refusals] = {}
+
+    def learn(self, history: History) -> None:
+        """From a signature's latest watched or capturing call."""
+        family, latest = history.family, history.latest
+        if history.graphs:
+            self._changing.pop(family, None)
+            self._refusals.pop(family, None)
+        elif history.budget.is_spent and history.trouble and history.probe and history.probe.is_portable:
+            _put(self._changing, family, (history.trouble, history.probe, history.budget.patience))
+        elif isinstance(latest, Sighting) and latest.refusal is not None:
+            known = self._refusals.get(family)
+            if known is None or known.reason != latest.refusal:
+                _put(self._refusals, family, known := _Refusals(latest.refusal))
+            if history not in known.refused:
+                known.refused.add(history)
+                known.budget.spend()
+                known.guards = Guards(latest.shared_watches() if known.budget.is_spent else [], quick=True)
+
+    def objection(self, history: History, plain_calls: int) -> Reason | None:
+        """For a signature that was never watched. State that changed for its family is probed before it is watched."""
+        if not (self._changing or self._refusals):
+            return None
+        family = history.family
+        if family in self._changing:
+            history.suspect(*self._changing[family])
+        elif (known := self._refusals.get(family)) is not None:
+            if not known.guards.hold():
+                del self._refusals[family]
+            elif not known.budget.allows(0, plain_calls, history.token):
+                return known.reason
+        return None
+
+
+def _put(table: dict[int, Any], family: int, value: Any) -> None:
+    if family not in table and len(table) >= _MOST_FAMILIES:
+        del table[next(iter(table))]
+    table[family] = value

@@ -1,0 +1,80 @@
+"""Reading the one piece of state that keeps changing, in microseconds, where watching costs dozens of calls."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.function.shapes import MISSING, own_dict, slots_of
+from graphreplay.function.signature import Call, owner_of
+from graphreplay.function.state.places import Place
+from graphreplay.function.state.watches import WHOLE, Contents, Path
+from graphreplay.function.variants import Variant, tokens_of
+
+_SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The way to a value. It starts as far out as it can, so that it also leads into each new cache or episode."""
+
+    start: Place | int  # a place, or the position of an object among the arguments
+    keys: tuple[Any, ...]
+    is_portable: bool = True  # it holds on to no argument of one signature
+
+    def read(self, call: Call) -> Any:
+        if isinstance(self.start, int):
+            value = _follow(owner_of(call.states[self.start]), self.keys)
+        elif self.keys[0] is WHOLE:
+            value = len(self.start.read())
+        else:
+            value = _follow(self.start.get(self.keys[0]), self.keys[1:])
+        return tokens_of(value, call.roles) or ()
+
+
+def probe_for(variant: Variant, path: Path, place: Place, key: Any) -> Probe:
+    """For the value at this key, which the variant found by this path. For WHOLE, it reads the container's length."""
+    starts, keys = ([path], [key]) if key is WHOLE else ([], [])
+    while isinstance(path, tuple):
+        path, _, step = path
+        starts, keys = [path, *starts], [step, *keys]
+    for position, state in enumerate(variant.states):
+        if _holds(_follow(state, keys[:-1]), place):
+            return Probe(position, tuple(keys))
+    is_portable = path not in variant.argument_names()
+    for depth, start in enumerate(starts[:-1]):
+        for watch in variant.guards.watches:
+            if isinstance(watch, Contents) and (watch.path is start or (type(start) is str and watch.path == start)):
+                first = watch.expected.get(keys[depth], MISSING)
+                if _holds(_follow(first, keys[depth + 1 : -1]), place):
+                    return Probe(watch.place, tuple(keys[depth:]), is_portable)
+    return Probe(place, (key,), is_portable)
+
+
+def _holds(owner: Any, place: Place) -> bool:
+    return place.identity[1] in (id(owner), id(own_dict(owner)))
+
+
+def _follow(value: Any, keys: Sequence[Any]) -> Any:
+    for key in keys:
+        value = _child(value, key)
+    return value
+
+
+def _child(owner: Any, key: Any) -> Any:
+    """Runs none of the owner's code."""
+    cls = type(owner)
+    if type(key) is str and key in (attributes := own_dict(owner) or {}):
+        return attributes[key]
+    if issubclass(cls, dict):
+        return dict.__len__(owner) if key is WHOLE else dict.get(owner, key, MISSING)
+    if issubclass(cls, set) and key is WHOLE:
+        return set.__len__(owner)
+    for base in _SEQUENCES:
+        if issubclass(cls, base) and (key is WHOLE or type(key) is int):
+            length = base.__len__(owner)
+            return length if key is WHOLE else base.__getitem__(owner, key) if key < length else MISSING
+    try:
+        return slots_of(cls)[key].__get__(owner)
+    except (KeyError, AttributeError):
+        return MISSING

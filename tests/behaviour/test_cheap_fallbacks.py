@@ -1,0 +1,184 @@
+"""A function that cannot replay is watched only a few times, and replays soon after the cause is gone."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_same, counts, kinds
+
+import graphreplay as gr
+from graphreplay.function import study
+
+pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+
+SOON = 16
+
+
+@pytest.fixture
+def slow_calls(monkeypatch):
+    """One item for each call that is watched or captured."""
+    made, original = [], study.Study.__init__
+
+    def init(*args, **kwargs):
+        made.append(None)
+        original(*args, **kwargs)
+
+    monkeypatch.setattr(study.Study, "__init__", init)
+    return made
+
+
+class Cache:
+    def __init__(self, first):
+        self.layers = [SimpleNamespace(keys=first)]
+
+    def attend(self, x, window=None):
+        layer = self.layers[0]
+        keys = torch.cat([layer.keys, x])
+        layer.keys = keys[-window:].clone() if window else keys
+        return layer.keys.sum(0)
+
+
+def replays_soon(fast, call):
+    """`call()` makes one call, and checks its result."""
+    before = counts(fast)[1]
+    for _ in range(SOON):
+        call()
+    assert counts(fast)[1] >= before + 2, gr.report(fast)
+    assert kinds(fast) == []
+
+
+@pytest.mark.parametrize("where", ["argument", "attribute"])
+def test_a_new_growing_cache_for_each_request(graphed, rand, slow_calls, where):
+    app = SimpleNamespace()
+    fast = graphed(lambda x, cache: (cache or app.cache).attend(x))
+    for _ in range(20):
+        first = rand(1, 4)
+        app.cache, plain = Cache(first), Cache(first)
+        for _ in range(30):
+            x = rand(1, 4)
+            assert_same(fast(x, app.cache if where == "argument" else None), plain.attend(x))
+    assert len(slow_calls) == 2
+    (reason,) = gr.report(fast).reasons
+    assert "cache.layers[0].keys shape went from" in reason.message
+
+
+def test_the_first_step_of_each_request_waits_until_its_capture_would_pay(graphed, rand, slow_calls):
+    fast = graphed(lambda x, cache: x * 2 if cache is None else cache.attend(x))
+    for request in range(40):
+        x, cache = rand(1, 4), Cache(rand(1, 4))
+        assert_same(fast(x, None), x * 2)
+        for _ in range(12):
+            fast(rand(1, 4), cache)
+        assert request > 20 or len(slow_calls) == 2
+    assert counts(fast)[1] >= 2
+    assert kinds(fast) == ["changing_state"]
+
+
+@pytest.mark.parametrize("window", [5, 100, 303])
+def test_a_cache_that_stops_growing(graphed, rand, slow_calls, window):
+    first = rand(1, 4)
+    fast, plain = graphed(Cache(first).attend), Cache(first)
+
+    def call():
+        x = rand(1, 4)
+        assert_same(fast(x, window), plain.attend(x, window))
+
+    for _ in range(window - 1):
+        call()
+    assert len(slow_calls) == 2
+    replays_soon(fast, call)
+
+
+def test_a_fixed_cache_after_growing_ones(graphed, rand):
+    fast = graphed(lambda x, cache, window: cache.attend(x, window))
+    for _ in range(10):
+        cache = Cache(rand(1, 4))
+        for _ in range(20):
+            fast(rand(1, 4), cache, 50)
+    first = rand(50, 4)
+    cache, plain = Cache(first), Cache(first)
+    replays_soon(fast, lambda: assert_same(fast(x := rand(1, 4), cache, 50), plain.attend(x, 50)))
+
+
+@pytest.mark.parametrize("calls", [500, 503])
+@pytest.mark.parametrize("cause", ["counter", "append", "schedule", "print", "raises", "shape", "number"])
+def test_a_cause_that_goes_away(graphed, rand, slow_calls, capsys, cause, calls):
+    state = SimpleNamespace(cause=cause, count=0, log=[], rate=1.0)
+
+    @graphed
+    def step(x, gain):
+        if state.cause == "counter":
+            state.count += 1
+        elif state.cause == "append":
+            state.log.append(None)
+        elif state.cause == "print":
+            print("step")
+        elif state.cause == "raises":
+            raise LookupError
+        return x * gain * state.rate
+
+    for n in range(calls):
+        state.rate = 1 / (n + 1) if cause == "schedule" else 1.0
+        x, gain = rand(n + 1 if cause == "shape" else 3), n / 7 if cause == "number" else 2.0
+        if cause == "raises":
+            with pytest.raises(LookupError):
+                step(x, gain)
+        else:
+            assert_same(step(x, gain), x * gain * state.rate)
+    assert state.count + len(state.log) + capsys.readouterr().out.count("step") in (0, calls)
+    assert len(slow_calls) <= (16 if cause == "raises" else 3)
+    assert kinds(step)
+    state.cause = None
+    replays_soon(step, lambda: assert_same(step(x := rand(), 2.0), x * 2.0 * state.rate))
+
+
+def test_a_steady_shape_after_more_shapes_than_max_graphs(graphed, rand):
+    fast = graphed(lambda x: x + 1, max_graphs=2)
+    for n in range(1500):
+        fast(rand(1 + n % 7))
+    assert kinds(fast) == ["too_many_graphs"]
+    replays_soon(fast, lambda: assert_same(fast(x := rand()), x + 1))
+
+
+@pytest.mark.parametrize("new", ["shape", "object"])
+def test_a_refusal_is_not_found_anew_for_each_request(graphed, rand, slow_calls, capsys, new):
+    settings = SimpleNamespace(verbose=True)
+
+    @graphed
+    def step(x, cache):
+        if settings.verbose:
+            print("step")
+        return x * 2
+
+    for request in range(40):
+        cache = Cache(rand()) if new == "object" else None
+        for _ in range(15):
+            x = rand(request + 1 if new == "shape" else 3)
+            assert_same(step(x, cache), x * 2)
+    assert capsys.readouterr().out.count("step") == 600
+    assert len(slow_calls) <= 5
+    settings.verbose, cache = False, cache and Cache(rand())
+    replays_soon(step, lambda: assert_same(step(x := rand(), cache), x * 2))
+
+
+def test_a_refusal_for_some_shapes_spares_the_others(graphed, rand):
+    fast = graphed(lambda x: x * len(x.tolist()) if len(x) > 1 else x * 2)
+    for size in range(2, 30):
+        for _ in range(3):
+            fast(rand(size))
+    assert kinds(fast) == ["host_read"]
+    for _ in range(SOON):
+        assert_same(fast(x := rand(1)), x * 2)
+    assert counts(fast)[1] >= 2
+
+
+def test_a_reason_that_keeps_coming_back_stays_in_the_report(graphed, rand):
+    settings = SimpleNamespace(verbose=False)
+    fast = graphed(lambda x: x * len(x.tolist()) if settings.verbose else x * 2)
+    for n in range(400):
+        settings.verbose = n % 40 == 0
+        fast(rand())
+    assert kinds(fast) == ["host_read"]
+    for _ in range(100):
+        fast(rand())
+    assert kinds(fast) == []
