@@ -57,7 +57,7 @@ def test_a_new_growing_cache_for_each_request(graphed, rand, slow_calls, where):
         for _ in range(30):
             x = rand(1, 4)
             assert_same(fast(x, app.cache if where == "argument" else None), plain.attend(x))
-    assert len(slow_calls) == 2
+    assert len(slow_calls) == 1
     (reason,) = gr.report(fast).reasons
     assert "cache.layers[0].keys shape went from" in reason.message
 
@@ -69,7 +69,7 @@ def test_the_first_step_of_each_request_waits_until_its_capture_would_pay(graphe
         assert_same(fast(x, None), x * 2)
         for _ in range(12):
             fast(rand(1, 4), cache)
-        assert request > 20 or len(slow_calls) == 2
+        assert request > 20 or len(slow_calls) == 1
     assert counts(fast)[1] >= 2
     assert kinds(fast) == ["changing_state"]
 
@@ -85,7 +85,7 @@ def test_a_cache_that_stops_growing(graphed, rand, slow_calls, window):
 
     for _ in range(window - 1):
         call()
-    assert len(slow_calls) == 2
+    assert len(slow_calls) == 1
     replays_soon(fast, call)
 
 

@@ -46,6 +46,7 @@ class Budget:
                 self._resumes_at = plain_calls + max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS)
             if plain_calls < self._resumes_at:
                 return False
+            self._credit = 1
             self._pause = min(4 * max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS), _LONGEST_PAUSE)
         self._resumes_at = None
         return True

@@ -24,6 +24,7 @@ from graphreplay.function.probation import Probation, could_lose
 from graphreplay.function.report import GraphSummary, Report
 from graphreplay.function.shortcut import MISS, Entry, shortcut_for
 from graphreplay.function.signature import Arguments, Call, Roles
+from graphreplay.function.skipping import Skipping
 from graphreplay.function.state import watches
 from graphreplay.function.state.observer import blame, this_thread
 from graphreplay.function.study import Study
@@ -58,7 +59,7 @@ class Engine:
             self.table = Table(self.options.max_graphs)
             self._policy = Policy(self.options, self.table, self.journal)
             self.shortcut: Entry | None = None
-            self.plain.fallbacks = self.plain.skips = 0
+            self._skipping = self.plain.skipping = Skipping()
 
     def report(self) -> Report:
         journal = self.journal
@@ -100,13 +101,12 @@ class Engine:
         shortcut = self.shortcut
         if shortcut is not None and (result := shortcut(args, kwargs)) is not MISS:
             return result
-        plain, phase = self.plain, phases.current().name
-        if (self.journal.captures or plain.skips <= 0) and self._may_be_in_checkpoint() and not in_checkpoint:
+        plain, skipping, phase = self.plain, self._skipping, phases.current().name
+        if (self.journal.captures or skipping.skips <= 0) and self._may_be_in_checkpoint() and not in_checkpoint:
             return self._call_in_checkpoint(args, kwargs)
         if phase == "off":
             return plain.run(args, kwargs)
-        if plain.skips > 0 and phase is None:
-            plain.skips -= 1
+        if skipping.skips > 0 and phase is None and skipping.skip(args, kwargs):
             return plain.run(args, kwargs)
         backend = self._backend
         if backend is None:
@@ -148,8 +148,10 @@ class Engine:
                 return self._replay(history, graph, bound, (args, kwargs))
             self.shortcut = None
         if isinstance(step, Reason):
-            return plain.fall_back(args, kwargs, step, len(call.tokens))
-        plain.fallbacks = 0
+            can_peek = skipping.is_routine and self._key is None
+            peek = self._policy.peek_for(key, step, self.roles) if can_peek else None
+            return plain.fall_back(args, kwargs, step, len(call.tokens), peek)
+        skipping.fallbacks = 0
         return plain.run(args, kwargs) if step is None else self._study(step)
 
     def _study(self, lesson: Lesson) -> Any:
@@ -272,7 +274,7 @@ class Engine:
 
     def _replay(self, history: History, graph: Replay, call: Call, given: Arguments) -> Any:
         journal = self.journal
-        history.latest, self.plain.fallbacks = graph, 0
+        history.latest, self._skipping.fallbacks = graph, 0
         if journal.pending:
             journal.overcome(history.family)
         if graph.path:
@@ -307,7 +309,8 @@ class Engine:
     ) -> Reason | Lesson | None:
         backend, busy = self._backend, self._gate.student is not None
         assert backend is not None
-        if detour is None and (history := self.table.histories.get(key)) is not None:
+        history = self.table.histories.get(key)
+        if detour is None and history is not None:
             history.forget_dry_refusals()
         if phase is None:
             decision = self._policy.decide(key, call, backend, self._facts, busy)
@@ -315,7 +318,7 @@ class Engine:
             raise self._no_graph_error(self._policy.why_no_graph(key, self._facts(key)))
         else:
             decision = self._policy.obey(phase, key, call, backend, busy)
-        history = self.table.histories.get(key)
+        history = history or self.table.histories.get(key)
         self.journal.subject = history and history.family
         if not isinstance(decision, Assignment):
             return decision

@@ -1,6 +1,7 @@
 """All that is remembered about one signature, and what is learnt when its state changes."""
 
 import math
+import operator
 from collections import Counter
 from typing import Any
 
@@ -31,6 +32,7 @@ class History:
         self.latest: Variant | None = None
         self._replays_of_dropped = 0
         self.failures = 0
+        self.has_run_plainly = False
         self.forks = Forks()
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
@@ -66,7 +68,7 @@ class History:
             reading = self.probe.read(call)
         if not self.budget.allows(self.replays, plain_calls, reading):
             return False
-        if was_spent and not self.budget.is_spent:
+        if was_spent and reading is not None:
             self._unsettled_calls, self._outside_drift = 0, {}
         return True
 
@@ -134,6 +136,9 @@ class History:
         counter = next(
             (change for change in writes if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
         )
+        if counter is None and self.has_run_plainly:
+            # What grows only once has done so by now.
+            counter = next((change for change in writes if drift.get(change.slot) and self._was_extended(change)), None)
         self._drift = drift
         if counter is not None or lasting:
             self._blame(counter or lasting[0], variant, "each call changes state that it depends on")
@@ -241,6 +246,13 @@ class History:
         else:
             return None
         return None if old == new else new > old
+
+    def _was_extended(self, change: Change) -> bool:
+        """Whether a carried array grew along one axis, as a cache does."""
+        if not all(self._roles[type(each)] is ARRAY for each in (change.old, change.new)):
+            return False
+        old, new = change.old.shape, change.new.shape
+        return len(old) == len(new) and 0 not in old and sum(map(operator.ne, old, new)) == 1
 
     def _size(self, data: Any) -> int:
         call = Call(self._roles)

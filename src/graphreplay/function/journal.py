@@ -32,7 +32,7 @@ class _Recency:
 
 class Journal:
     def __init__(self, name: str, strict: bool) -> None:
-        self.name, self._strict = name, strict
+        self.name, self.strict = name, strict
         self.backend = "no backend"
         self.captures = self.replays = self.eager_calls = 0
         self.raised_at = 0  # the count of plain calls when one last raised
@@ -46,7 +46,7 @@ class Journal:
 
     def for_backward(self, home: Reason) -> "Journal":
         """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
-        journal = Journal(f"the backward pass of {self.name}", self._strict)
+        journal = Journal(f"the backward pass of {self.name}", self.strict)
         journal._announced, journal._home, journal._forward = self._announced, home, self
         return journal
 
@@ -104,7 +104,7 @@ class Journal:
     def announce(self, reason: Reason) -> None:
         """Warn once, or under `strict` raise every time."""
         reason = reason if self._home is None else _at_home(reason, self._home)
-        if self._strict:
+        if self.strict:
             self.note(reason)
             message = f"{self.name}() cannot be graphed because {reason.message}"
             raise CaptureError(str(dataclasses.replace(reason, message=message)))

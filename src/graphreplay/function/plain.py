@@ -6,17 +6,11 @@ import time
 from typing import Any
 
 from graphreplay.errors import InputError
-from graphreplay.function.budget import STEADY_CALLS
 from graphreplay.function.gate import PATIENCE_SECONDS
 from graphreplay.function.journal import Journal
+from graphreplay.function.skipping import Peek, Skipping
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason
-
-# After this many fallbacks in a row, most calls run plainly without a look at their arguments. The looks are near
-# enough to each other that two of them, a watched call and a capture fit in 16 calls.
-_FALLBACKS_BEFORE_SKIPPING, _FEWEST_SKIPPED, _MOST_SKIPPED = 32, STEADY_CALLS - 1, 255
-# They are further apart only where the arguments are so many that looks would take more than this from each call.
-_SECONDS_PER_VALUE, _SECONDS_FOR_LOOKS, _SHARE_FOR_LOOKS = 0.5e-6, 5e-6, 0.02
 
 
 class PlainCalls:
@@ -25,8 +19,9 @@ class PlainCalls:
     def __init__(self, function: Function, journal: Journal, expected: tuple[str, ...]) -> None:
         self._function, self._journal, self._expected = function, journal, expected
         self._threads: list[int] = []
-        self.fallbacks = self.skips = 0
+        self.skipping = Skipping()
         self.told: Reason | None = None
+        self._last_fallback: Reason | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._journal.eager_calls += 1
@@ -56,18 +51,28 @@ class PlainCalls:
         else:
             self._journal.announce(reason)
 
-    def fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason, values: int = 0) -> Any:
-        """`values` is how many were looked at to find the reason."""
-        self.tell(reason)
-        self.fallbacks += 1
-        if self.fallbacks <= _FALLBACKS_BEFORE_SKIPPING:
+    def fall_back(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reason: Reason,
+        values: int = 0,
+        peek: Peek | None = None,
+    ) -> Any:
+        """`values` is how many the arguments hold."""
+        skipping = self.skipping
+        is_routine = skipping.is_routine
+        if not is_routine or reason is not self._last_fallback or self._journal.strict:
+            self.tell(reason)
+        self._last_fallback = reason
+        skipping.fallbacks += 1
+        if not is_routine:
             return self.run(args, kwargs)
         start = time.perf_counter()
         try:
             return self.run(args, kwargs)
         finally:
-            allowed = _SECONDS_FOR_LOOKS + _SHARE_FOR_LOOKS * (time.perf_counter() - start)
-            self.skips = min(max(int(values * _SECONDS_PER_VALUE / allowed), _FEWEST_SKIPPED), _MOST_SKIPPED)
+            skipping.plan(reason, values, time.perf_counter() - start, peek)
 
     def others_finish(self) -> bool:
         """A plain call on another thread would see a capture's stand-ins, and PyTorch's captured generator."""

@@ -12,11 +12,12 @@ from graphreplay.function.journal import Journal
 from graphreplay.function.newcomers import Newcomers
 from graphreplay.function.options import Options
 from graphreplay.function.serving.buckets import count_of
-from graphreplay.function.signature import Call
+from graphreplay.function.signature import Call, Roles
+from graphreplay.function.skipping import Peek
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Sighting
-from graphreplay.reasons import Reason, reason_here
+from graphreplay.reasons import Reason, Refusal, reason_here
 
 _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
 
@@ -52,7 +53,7 @@ class Policy:
         """`busy` says that another thread is studying a call."""
         journal, novelty = self._journal, self._novelty
         count = self._table.count_call(key, call)
-        is_rare = self._refused and self._is_rare(key, count)
+        is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
         if count == 1 and call.states:
             self._newcomers.note(call)
         if count == 1 and novelty.note(key, journal.replays):
@@ -70,14 +71,13 @@ class Policy:
         history = self._table.history(key, call.roles)
         if is_rare and history.is_untried:
             return None
+        history.has_run_plainly = count > 1
         decision = self._decide_by_history(key, call, history, backend, facts)
         if isinstance(decision, Reason) and self._generalizes:
             self._refused += 1
         return decision
 
     def _is_rare(self, key: Any, count: int) -> bool:
-        if count >= _WARM_UP_IF_RARE:
-            return False
         if len(self._refused_before) > 1024:
             self._refused_before.clear()
         # The first refusals may have come after this signature's first call.
@@ -105,6 +105,26 @@ class Policy:
             if history.learn_from_miss():
                 sighting = history.matching_sighting()
         return self._assign(key, history, sighting, sighting is not None or not (self._warmup or history.failures))
+
+    def peek_for(self, key: Any, reason: Reason, roles: Roles) -> Peek | None:
+        """For signatures that never repeat, and for state that a probe follows."""
+        history, journal, tokens = self._table.histories.get(key), self._journal, list(key[0])
+        if history is not None and (history.graphs or history.probe is None or reason.kind != "changing_state"):
+            return None
+
+        def peek(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+            nonlocal tokens
+            call = Call(roles)
+            try:
+                call.add((*args, *kwargs.values()))
+            except Refusal:
+                return False
+            repeats, tokens = call.tokens == tokens, call.tokens
+            if history is None:
+                return repeats
+            return not repeats or history.allows_slow_call(call, journal.eager_calls, journal.raised_at)
+
+        return peek
 
     def learn(self, history: History) -> None:
         """After a call that it assigned."""

@@ -24,6 +24,8 @@ class Role(enum.Enum):
     STATE = enum.auto()
     EXTENSION = enum.auto()
 
+    __hash__ = object.__hash__  # Enum's is written in Python, and every signature is hashed.
+
 
 ARRAY, CONSTANT, NUMBER, METHOD, STATE, EXTENSION = Role
 REPEAT, HIDDEN = "repeat", "hidden"
