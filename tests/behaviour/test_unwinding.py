@@ -11,6 +11,8 @@ import pytest
 import torch
 from helpers import CALLS, assert_same, kinds
 
+from graphreplay.backend import unwatched
+
 pytestmark = [
     pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning"),
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
@@ -43,10 +45,18 @@ def mark(s):
     s.tensor.add_(1)
 
 
+def let_a_thread_run():
+    thread = threading.Thread()
+    thread.start()
+    thread.join()
+
+
 @pytest.mark.parametrize("warmup", [0, 2])
-@pytest.mark.parametrize("on_failure", [count, log, write, mark])
+@pytest.mark.parametrize(
+    ("on_failure", "meanwhile"), [(each, int) for each in (count, log, write, mark)] + [(count, let_a_thread_run)]
+)
 @pytest.mark.parametrize("refused", REFUSED)
-def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failure, warmup):
+def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failure, meanwhile, warmup):
     messages, text, cause = [], io.StringIO(), REFUSED[refused]
     s = SimpleNamespace(nested=SimpleNamespace(failures=0), log=logging.Logger("app"), text=text)
     s.tensor = torch.zeros(1, device=device)
@@ -70,6 +80,7 @@ def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failur
             raise
 
     def step(x):
+        unwatched(meanwhile)
         has_failed = True
         try:
             with Monitored(), rolled_back(), torch.no_grad():

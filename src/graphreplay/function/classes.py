@@ -77,7 +77,8 @@ def _is_importable(definition: Any) -> bool:
 
 def _is_reserved(name: Any, value: Any) -> bool:
     is_special = type(name) is str and name.startswith("_") and name.endswith(("_", "_field_defaults", "_abc_impl"))
-    return type(value) not in (FunctionType, classmethod, staticmethod) and is_special
+    is_method = type(value) in (FunctionType, classmethod, staticmethod) and name != "__annotate_func__"
+    return is_special and not is_method
 
 
 def _is_native_descriptor(cls: type) -> bool:

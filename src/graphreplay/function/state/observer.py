@@ -111,11 +111,13 @@ class Observer(Bystander):
                 try:
                     return function(*args, **kwargs)
                 except BaseException as error:
+                    ownership.was_stopped = True
                     if self._stop:
                         _drop_variables(error)
                     raise
                 finally:
                     ownership.is_running, self._mode = False, _MUTED
+                    ownership.was_stopped |= bool(self.refusal or self._tracer.refusal)
                     self._uninstall()
         finally:
             this_thread.observer = self._installed = None

@@ -31,6 +31,7 @@ class Ownership:
         self.copies: Container[int] = ()  # the ids of objects that only a capture has
         self.tracer: Tracer | None = None
         self.is_running = self.was_interrupted = False
+        self.was_stopped = False  # so that error handlers ran, which the watched call skipped
 
     def __enter__(self) -> "Ownership":
         with contextlib.ExitStack() as exits:
@@ -56,6 +57,10 @@ class Ownership:
     def is_sole(self) -> bool:
         return not self.was_interrupted and thread_switches() == self._switches
 
+    @property
+    def _is_unforeseen(self) -> bool:
+        return self.expected is None or self.was_stopped
+
     def without_expectation(self) -> "Ownership":
         """For state that the watched call's walk did not cover, such as the capture's local variables."""
         other = copy.copy(self)
@@ -67,7 +72,7 @@ class Ownership:
         watch = change.watch
         if not isinstance(watch, Contents):
             # The watched call made no such change. But `.data = x` is one only if x is new, as a stand-in is.
-            is_own = self.expected is None or (type(watch) is Placement and "data" in walk.reach.values)
+            is_own = self._is_unforeseen or (type(watch) is Placement and "data" in walk.reach.values)
             return (change, None) if is_own else (None, change)
         if isinstance(watch.place, ContextValue | ThreadAttributes) and not self.was_interrupted:
             return change, None
@@ -82,7 +87,7 @@ class Ownership:
             return None, change
         if isinstance(watch.place, Items):
             # Items shift, so a list that both sides have edited cannot be taken apart.
-            is_shared = self.expected is not None and not all(self._is_expected(walk, part) for part in parts)
+            is_shared = not self._is_unforeseen and not all(self._is_expected(walk, part) for part in parts)
             return change, change if is_shared else None
         if len(own) == len(parts):
             return change, None
@@ -94,7 +99,7 @@ class Ownership:
         if self._is_expected(walk, part):
             return True
         # The keys that a call adds may be new objects each time.
-        may_differ = self.expected is None or (is_of_whole and (watch.identity, WHOLE) in self.expected)
+        may_differ = self._is_unforeseen or (is_of_whole and (watch.identity, WHOLE) in (self.expected or ()))
         if may_differ or isinstance(watch.place, Linked):
             return self.targets.include(walk, watch, part.key, part.new)
         return False
