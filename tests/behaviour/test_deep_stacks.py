@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from types import SimpleNamespace
 
 import pytest
 from helpers import CALLS, assert_same, counts, kinds
@@ -38,6 +39,20 @@ def test_a_very_deep_result(graphed, rand, kind):
         assert_same(innermost(fast(x := rand())), x + 1)
     assert kinds(fast) == ["limit"]
     gr.check(fast, [(rand(),)])
+
+
+@pytest.mark.parametrize("holds_a_tensor", [False, True])
+def test_a_very_deep_tuple_is_stored(graphed, rand, holds_a_tensor):
+    s = SimpleNamespace(last=None)
+
+    def step(x):
+        s.last = nested(x + 1 if holds_a_tensor else 1, 3000)
+        return x + 1
+
+    fast = graphed(step)
+    for _ in range(CALLS):
+        y = fast(rand())
+        assert_same(innermost(s.last), y if holds_a_tensor else 1)
 
 
 def test_a_very_deep_key(graphed, rand):

@@ -19,6 +19,7 @@ from helpers import CALLS, assert_same, counts, kinds
 
 import graphreplay as gr
 from graphreplay.backend import unwatched
+from graphreplay.function.effects import Effects
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
@@ -233,6 +234,22 @@ def test_a_container_that_both_add_to(graphed, rand, kind, warmup, moment):
         assert sorted(log) == ["ours"] + ["theirs"] * (number == moment)
         log.clear()
     assert counts(fast)[1]
+
+
+@pytest.mark.parametrize("kind", [list, set, dict])
+def test_a_replay_keeps_what_another_thread_adds_meanwhile(graphed, rand, monkeypatch, kind):
+    log = kind()
+    add = {list: list.append, set: set.add, dict: dict.setdefault}[kind]
+    fast = graphed(lambda x: (add(log, "ours"), x + 1)[1])
+    for _ in range(CALLS):
+        fast(rand())
+        log.clear()
+    apply, replays = Effects.apply, counts(fast)[1]
+    # After the guards have passed, while the graph is launched.
+    monkeypatch.setattr(Effects, "apply", lambda *args: (on_a_thread(lambda: add(log, "theirs")), apply(*args)))
+    fast(rand())
+    assert sorted(log) == ["ours", "theirs"]
+    assert counts(fast)[1] == replays + 1
 
 
 def by_helper(items):

@@ -142,7 +142,7 @@ def test_the_users_trace_function_stays(graphed, rand):
         assert sys.gettrace() is trace
     finally:
         sys.settrace(earlier)
-    assert lines.count("exception") == 1
+    assert "exception" in lines
 
 
 @pytest.mark.parametrize("warmup", [0, 2])

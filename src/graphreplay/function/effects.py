@@ -1,14 +1,16 @@
 """A call's Python effects: which changes are its own, undoing them, and repeating them."""
 
 import dataclasses
+import operator
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from graphreplay.function.rebuild import Blueprint, Builder
-from graphreplay.function.shapes import Layout, Shape, shape_of
+from graphreplay.function.shapes import MISSING, Layout, Shape, shape_of
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.ownership import Ownership
-from graphreplay.function.state.places import Place
+from graphreplay.function.state.places import Items, Members, Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, same, spell
 from graphreplay.reasons import Reason
@@ -59,7 +61,10 @@ class Changes:
 
     def undo(self, keep_caches: bool = False) -> None:
         for change in reversed(self.own):
-            change.watch.undo(change)
+            if change.key is WHOLE and isinstance(change.watch, Contents):
+                _rewrite(change.watch.place, change.new, change.old)
+            else:
+                change.watch.undo(change)
         # An array that was cached during a capture holds no values.
         for memo in () if keep_caches else self._with_arrays:
             memo.clear()
@@ -85,7 +90,10 @@ class ArgumentContainers:
 
 
 class Effects:
-    """Repeats a captured call's assignments, with each replay's own values."""
+    """Repeats a captured call's assignments, with each replay's own values.
+
+    The value for the key WHOLE is a container's contents before the call, and after it.
+    """
 
     def __init__(
         self,
@@ -94,11 +102,12 @@ class Effects:
         containers: Sequence[tuple[int, Shape, Layout, list[Any]]],
     ) -> None:
         self._keys: list[tuple[Place, Any, Builder]] = []
-        self._wholes: list[tuple[Place, dict[Any, Builder]]] = []
+        self._wholes: list[tuple[Place, dict[Any, Any], dict[Any, Builder]]] = []
         for place, key, value in assignments:
             if key is WHOLE:
-                blueprint.check_keys(list(value))
-                self._wholes.append((place, {name: blueprint.builder(item) for name, item in value.items()}))
+                old, new = value
+                blueprint.check_keys(list(new))
+                self._wholes.append((place, old, {name: blueprint.builder(item) for name, item in new.items()}))
             else:
                 self._keys.append((place, key, blueprint.builder(value)))
         self._containers = []
@@ -112,7 +121,29 @@ class Effects:
     def apply(self, arguments: Sequence[Any], outputs: Sequence[Any], made: dict[int, Any]) -> None:
         for place, key, build in self._keys:
             place.put(key, build(arguments, outputs, made))
-        for place, builders in self._wholes:
-            place.replace({key: build(arguments, outputs, made) for key, build in builders.items()})
+        for place, old, builders in self._wholes:
+            _rewrite(place, old, {key: build(arguments, outputs, made) for key, build in builders.items()})
         for position, shape, layout, parts in self._containers:
             shape.fill(arguments[position], layout, [build(arguments, outputs, made) for build in parts])
+
+
+def _rewrite(place: Place, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+    """Touches only what differs where it can, so that what another thread puts in meanwhile stays."""
+    holder = place.holder
+    if isinstance(place, Members):
+        set.difference_update(holder, old.keys() - new.keys())
+        set.update(holder, [key for key in new if key not in old])
+    elif isinstance(place, Items):
+        base: Any = list if issubclass(type(holder), list) else deque
+        if not all(map(operator.is_, old.values(), new.values())) or (base is deque and len(new) < len(old)):
+            place.replace(new)
+        elif len(new) < len(old):
+            list.__delitem__(holder, slice(len(new), len(old)))
+        else:
+            base.extend(holder, list(new.values())[len(old) :])
+    elif all(map(operator.is_, (key for key in old if key in new), new)):
+        for key in old | new:
+            if old.get(key, MISSING) is not (value := new.get(key, MISSING)):
+                place.put(key, value)
+    else:
+        place.replace(new)

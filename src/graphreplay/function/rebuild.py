@@ -105,7 +105,8 @@ class Blueprint:
         """An object's class, or a defaultdict's factory, is the capture's own on every replay."""
         if id(definition) not in self._stateless and holds_state(definition, self._roles, self._older):
             name = getattr(definition, "__name__", type(definition).__name__)
-            raise refuse("result", f"it returns or stores an object whose {name} holds values of that one call")
+            message = f"it returns or stores an object that uses {name}, which each call defines with new values"
+            raise refuse("result", message)
         self._stateless[id(definition)] = definition
 
     def _composite(self, value: Any, depth: int) -> Builder:

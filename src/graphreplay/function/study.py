@@ -25,7 +25,7 @@ from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import Contents
+from graphreplay.function.state.watches import WHOLE, Contents
 from graphreplay.function.variants import Function, Heritage, Lead, Replay, Sighting, Slot, tokens_of
 from graphreplay.reasons import Reason, Refusal, reason_among, refuse
 
@@ -257,6 +257,8 @@ class Study:
         carried, arguments = functools.partial(_assignments, slots, placed), [*arguments, *call.states]
         returns = lead.returns if lead else None
         guide = CapturingGuide(recording, observer, walk, call.roles, arguments, containers, carried, returns)
+        if _assignments(slots, at_entry):  # by another thread, since they were read
+            raise Unsettled
         try:
             try:
                 _assign(slots, placed)
@@ -291,7 +293,9 @@ class Study:
                 raise Retry(hints)
             raise Unsettled
         assignments += [
-            (change.watch.place, change.key, change.new) for change in writes if isinstance(change.watch, Contents)
+            (change.watch.place, change.key, (change.old, change.new) if change.key is WHOLE else change.new)
+            for change in writes
+            if isinstance(change.watch, Contents)
         ]
         try:
             blueprint = Blueprint(call.roles, arguments, walk.glimpsed | walk.reached.keys())

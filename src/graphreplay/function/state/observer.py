@@ -105,7 +105,7 @@ class Observer(Bystander):
         this_thread.observer, ownership.tracer = self, self._tracer
         try:
             with self._tracer:
-                ownership.is_running = True
+                ownership.is_running, self._mode = True, _WATCHING
                 if self._installed is not None:
                     sys.setprofile(self._installed)
                 try:
