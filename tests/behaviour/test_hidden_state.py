@@ -139,6 +139,11 @@ MODULES = {
         "M.G = 2.0",
     ),
     "named like a standard one": ("module = types.ModuleType('code')", "getattr(module, 'G', 1)", "module.G = 2"),
+    "imported later": (
+        "del sys.modules['settings']",
+        "('settings' in sys.modules) + 1",
+        "sys.modules['settings'] = abc",
+    ),
     "module replaced": (
         "def read():\n    import settings\n    return settings.GAIN",
         "read()",
@@ -216,6 +221,23 @@ STANDARD = {
         "np.set_printoptions(precision=3)",
     ),
     "strings in an array": ("a = np.array(['1' * 20], dtype='T')", "a[0][0]", "a[0] = '2' * 20"),
+    "level's name": ("logging.addLevelName(7, 'a')", "len(logging.getLevelName(7))", "logging.addLevelName(7, 'ab')"),
+    "default factory": (
+        "d = collections.defaultdict(lambda: 1)",
+        "d.default_factory()",
+        "d.default_factory = lambda: 2",
+    ),
+    "numpy's errors": ("np.seterr(divide='warn')", "len(np.geterr()['divide'])", "np.seterr(divide='ignore')"),
+    "generator's state": ("random.seed(0)", "random.getstate()[1][-1]", "random.random()"),
+    "buffer's attribute": ("class S(bytearray): pass\ns = S(); s.g = 1", "s.g", "s.g = 2"),
+    "file's attribute": ("import io\nclass S(io.StringIO): pass\ns = S(); s.g = 1", "s.g", "s.g = 2"),
+    "reference's attribute": ("class S(weakref.ref): pass\ns = S(Box); s.g = 1", "s.g", "s.g = 2"),
+    "cached function's attribute": ("s = functools.cache(int); s.g = 1", "s.g", "s.g = 2"),
+    "gradient": (
+        "p = torch.ones(1, requires_grad=True)",
+        "(getattr(p, spelled('darg')) is None) + 1",
+        "p.grad = torch.ones(1)",
+    ),
     "evicted entry": (
         "@functools.lru_cache(1)\ndef f(n): return made.pop()\nmade = [3.0, 2.0, 1.0]",
         "f(0)",
@@ -238,6 +260,8 @@ REFUSED = {
     "exit handler": ("import atexit", "atexit.register(int) and 1", "io"),
     "signal": ("import signal", "signal.raise_signal(signal.SIGWINCH) or 1", "io"),
     "recursion limit": ("", "sys.getrecursionlimit() > 0", "ambient"),
+    "locale": ("import locale", "len(locale.localeconv())", "ambient"),
+    "all context variables": ("", "len(contextvars.copy_context().keys()) + 1", "opaque_state"),
     "log level set": (LOG, "log.setLevel(5) or 1", "ambient"),
     "extension object": ("import hashlib; h = hashlib.md5()", "h.update(b'a') or h.digest()[0]", "opaque_state"),
     "any variable of any module": ("G = 1", "getattr(sys.modules[__name__[:]], 'g'.upper())", "opaque_state"),
@@ -250,7 +274,7 @@ def _process_state(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", tempfile.tempdir)
     monkeypatch.setattr(threading.current_thread(), "name", "main")
     level = logging.root.level
-    with decimal.localcontext(), np.printoptions():
+    with decimal.localcontext(), np.printoptions(), np.errstate():
         yield
     os.environ.pop("HIDDEN", None)
     logging.root.setLevel(level)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import operator
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -70,21 +71,31 @@ class FunctionCache(Memo):
 
 
 class Awaited(Memo):
-    """Entries that a registry lacks, such as modules that are yet to be imported. No walk has seen their state."""
+    """Entries that a registry lacks, such as modules that are yet to be imported.
 
-    def __init__(self, registry: dict[Any, Any]) -> None:
-        super().__init__("", {})
-        self._registry = registry
+    If the call adds one, no walk has seen the state in it. After the call, the entries must stay as they are.
+    """
+
+    change_text = "gained or lost an entry"
+
+    def __init__(self, path: Path, registry: dict[Any, Any]) -> None:
+        super().__init__(path, {})
+        self._cache = registry
         self._before: dict[str, Any] = {}
+        self._after: list[Any] | None = None
 
     def add(self, key: str) -> None:
-        self._before.setdefault(key, self._registry.get(key))
+        self._before.setdefault(key, self._cache.get(key))
+        self._after = None
 
     def holds(self) -> bool:
-        return True
+        now = list(map(self._cache.get, self._before))
+        if self._after is None:
+            self._after = now
+        return all(map(operator.is_, now, self._after))
 
     def grew(self) -> bool:
-        return any(self._registry.get(key) is not old for key, old in self._before.items())
+        return any(self._cache.get(key) is not old for key, old in self._before.items())
 
     def may_hold(self, classes: tuple[type, ...]) -> bool:
         return True

@@ -1,6 +1,7 @@
 """C functions whose results or effects a replay would lose."""
 
 import atexit
+import contextvars
 import datetime
 import functools
 import io
@@ -35,6 +36,7 @@ _FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
     **dict.fromkeys([(module, name) for module in ("posix", "nt") for name in ("getpid", "cpu_count")]),
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
     **dict.fromkeys([("_signal", name) for name in _SIGNALLING], ("io", "it sends signals or sets a handler")),
+    **dict.fromkeys([("_locale", "setlocale"), ("_locale", "localeconv")], ("ambient", "it uses the locale")),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
 }
 _METHODS: dict[tuple[str, str], tuple[str, str] | None] = {
@@ -76,6 +78,8 @@ def impurity_in_user_code(builtin: Any) -> tuple[str, str] | None:
         return "opaque_state", f"it calls {builtin.__name__}() on a cache, which a replay does not use"
     if builtin is sys.getrecursionlimit or builtin is sys.setrecursionlimit:
         return "ambient", "it uses the recursion limit, which is raised while a call is studied"
+    if builtin.__name__ in ("keys", "values", "items") and type(builtin.__self__) is contextvars.Context:
+        return "opaque_state", "it lists the context variables"
     if builtin is atexit.register:
         return "io", "it registers an exit handler"
     if builtin.__name__ == "acquire" and type(builtin.__self__).__module__ == "_thread":

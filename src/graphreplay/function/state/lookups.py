@@ -74,6 +74,8 @@ def _look_up(frame: FrameType, walk: Walk, subject: Any, name: Any) -> None:
         walk.name([name])
     elif subject is not MISSING and not issubclass(type(subject), _PROXIES):
         walk.open(subject)
+        if is_users and issubclass(type(subject), walk.arrays.array_types):
+            walk.name(link.name for link in walk.arrays.linked(subject) if link.writable)
     elif is_users:
         walk.open_all()
     else:

@@ -2,6 +2,7 @@
 
 import decimal
 import functools
+import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ _GETTERS = {
     "gc": ("isenabled", "get_threshold"),
     "_asyncio": ("current_task", "get_running_loop", "_get_running_loop"),
 }
-BUILTINS = {"__subclasses__", *(name for names in _GETTERS.values() for name in names)}
+BUILTINS = {"__subclasses__", "getstate", *(name for names in _GETTERS.values() for name in names)}
 DECIMAL_NAMES = {"Decimal", "getcontext", "setcontext", "localcontext"}
 _DECIMAL_SETTINGS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
@@ -28,6 +29,8 @@ def note_getter(builtin: Any, walk: "Walk") -> None:
     name, owner = builtin.__name__, builtin.__self__
     if name == "__subclasses__" and issubclass(type(owner), type):
         add_reading(walk, (name, id(owner)), f"the subclasses of {owner.__name__}", lambda: tuple(builtin()))
+    elif name == "getstate" and issubclass(type(owner), random.Random):
+        add_reading(walk, (name, id(owner)), "the state of a host generator", builtin)
     elif name in _GETTERS.get(builtin.__module__, ()):
         add_reading(walk, name, f"the result of {name}()", builtin)
 

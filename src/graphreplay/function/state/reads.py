@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+import numpy as np
+
 from graphreplay.function.shapes import MISSING
 from graphreplay.function.state import lookups, process
 from graphreplay.function.state.code import facts_of
@@ -35,6 +37,11 @@ _OBJECTIONS: dict[CodeType, Objection] = {
 _OBJECTIONS_TO_USERS: dict[CodeType, Objection] = {
     _Manager._clear_cache.__code__: ("ambient", "it sets a log level"),
     weakref.finalize.__init__.__code__: ("io", "it registers a finalizer"),
+}
+_PYTHON_GETTERS: dict[CodeType, tuple[str, Callable[[], Any]]] = {
+    threading.current_thread.__code__: ("the current thread", threading.current_thread),
+    threading.active_count.__code__: ("the number of threads", threading.active_count),
+    np.geterr.__code__: ("NumPy's handling of errors", lambda: tuple(np.geterr().items())),
 }
 _BUILTINS = lookups.BUILTINS | process.BUILTINS
 
@@ -89,18 +96,13 @@ def _own_logger(frame: FrameType, walk: Walk) -> None:
     walk.push(frame.f_locals["self"], "logger", True)
 
 
-def _root_logger(frame: FrameType, walk: Walk) -> None:
-    if is_on_users_behalf(frame):
-        walk.push(logging.root, "logging.root", True)
-
-
 def _named_logger(frame: FrameType, walk: Walk) -> None:
     name, loggers = frame.f_locals["name"], frame.f_locals["self"].loggerDict
     if type(name) is str and is_on_users_behalf(frame):
         if isinstance(loggers.get(name), logging.Logger):
             walk.push(loggers[name], f"getLogger({name!r})", False)
         else:
-            walk.expect(loggers, name)
+            walk.expect(loggers, name, "the table of loggers")
 
 
 def _imported_module(frame: FrameType, walk: Walk) -> None:
@@ -113,14 +115,9 @@ def _imported_module(frame: FrameType, walk: Walk) -> None:
             return  # The call raises it too.
 
 
-def _current_thread(frame: FrameType, walk: Walk) -> None:
-    if is_on_users_behalf(frame):
-        process.add_reading(walk, "thread", "the current thread", threading.current_thread)
-
-
-def _thread_count(frame: FrameType, walk: Walk) -> None:
-    if is_on_users_behalf(frame):
-        process.add_reading(walk, "threads", "the number of threads", threading.active_count)
+def _python_getter(frame: FrameType, walk: Walk) -> None:
+    if is_on_users_behalf(frame.f_back):
+        process.add_reading(walk, frame.f_code, *_PYTHON_GETTERS[frame.f_code])
 
 
 def _abstract_check(frame: FrameType, walk: Walk) -> None:
@@ -136,11 +133,9 @@ def _abstract_check(frame: FrameType, walk: Walk) -> None:
 _READERS: dict[CodeType, Callable[[FrameType, Walk], None]] = {
     _Environment.__getitem__.__code__: _environment_variable,
     logging.Logger.isEnabledFor.__code__: _own_logger,
-    logging.getLogger.__code__: _root_logger,
     _Manager.getLogger.__code__: _named_logger,
     importlib.import_module.__code__: _imported_module,
-    threading.current_thread.__code__: _current_thread,
-    threading.active_count.__code__: _thread_count,
+    **dict.fromkeys(_PYTHON_GETTERS, _python_getter),
     abc.ABCMeta.__instancecheck__.__code__: _abstract_check,
     abc.ABCMeta.__subclasscheck__.__code__: _abstract_check,
 }

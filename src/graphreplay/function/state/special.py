@@ -103,6 +103,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         walk.push(cls, path, inside)
     elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
         _add_weak_reference(walk, value, path, inside)
+        _add_own_attributes(walk, value, path, inside)
     elif (generator := host.generator_watch(value, path)) is not None:
         _add_generator(walk, value, generator, path, inside)
     else:
@@ -163,6 +164,7 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     elif issubclass(cls, io.IOBase):
         if not inside:
             _add_file(walk, value, path)
+        _add_own_attributes(walk, value, path, inside)
         return True
     elif (size := host.buffer_size(value)) is not None:
         if size <= host.MAX_BUFFER_BYTES:
@@ -170,8 +172,10 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
             walk.push(host.objects_in(value), path, inside)
         elif not walk.trust_extensions:
             walk.problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
-        # A subclass has attributes too, such as a masked array's mask.
-        return bool(cls.__flags__ & IMMUTABLE_TYPE) or not host.is_array(value)
+        if host.is_array(value):
+            return bool(cls.__flags__ & IMMUTABLE_TYPE)  # A subclass has attributes too, such as a mask.
+        _add_own_attributes(walk, value, path, inside)
+        return True
     elif type(inspect.getattr_static(cls, "__next__", None)) is types.WrapperDescriptorType:
         walk.problem("iterator", "it uses the iterator {}, which a replay would not advance", path)
     elif not _is_python_class(cls):
@@ -180,6 +184,12 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         elif not (inside or walk.trust_extensions):
             walk.problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
     return False
+
+
+def _add_own_attributes(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+    """Those of the user's subclass of an extension type."""
+    if origin_of_module(type(value).__module__) is Origin.USER and (attributes := own_dict(value)) is not None:
+        walk.add_attributes(value, attributes, path, inside)
 
 
 def _add_file(walk: "Walk", file: Any, path: Path) -> None:
@@ -241,6 +251,8 @@ def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     dicts = [each for each in gc.get_referents(value) if type(each) is dict and each is not attributes]
     watch = FunctionCache(path, value, dicts[-1], is_users)
     walk.watches.append(watch)
+    if is_users:
+        walk.add_attributes(value, attributes, path, False)
     for _, result in watch.entries:
         walk.push(result, (path, "{}{}", "(...)"), not is_users)
 

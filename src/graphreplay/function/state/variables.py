@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _STANDARD_BOOKKEEPING = (
     *("abc", "ast", "collections", "_collections_abc", "contextlib", "copy", "copyreg", "dataclasses", "dis", "enum"),
     *("fnmatch", "functools", "importlib", "inspect", "annotationlib", "os", "pathlib", "posixpath", "re", "threading"),
-    *("tokenize", "traceback", "types", "typing", "weakref", "_weakrefset", "logging", "concurrent", "ctypes"),
+    *("tokenize", "traceback", "types", "typing", "weakref", "_weakrefset", "concurrent", "ctypes"),
 )
 _IMPORT_SYSTEM = {"__builtins__", "__spec__", "__loader__", "__path__", "__name__", "__package__", "__file__"}
 
@@ -102,7 +102,7 @@ class Globals:
         """An entry of sys.modules. A library's is taken to stay."""
         module = sys.modules.get(name)
         if module is None:
-            self._walk.expect(sys.modules, name)
+            self._walk.expect(sys.modules, name, "sys.modules")
         elif not is_module(module) or always or _origin(module) is Origin.USER:
             self._add_variable(sys.modules, name, "sys.modules", False, follow_modules=False)
         return module

@@ -198,10 +198,10 @@ class Walk:
         self.globals.add_from_module(module, name)
         self.drain()
 
-    def expect(self, registry: dict[str, Any], key: str) -> None:
+    def expect(self, registry: dict[str, Any], key: str, path: str) -> None:
         """The call may add this entry, and go on to read state in it."""
         if id(registry) not in self._awaited:
-            self._awaited[id(registry)] = Awaited(registry)
+            self._awaited[id(registry)] = Awaited(path, registry)
             self.watches.append(self._awaited[id(registry)])
         self._awaited[id(registry)].add(key)
 
@@ -324,6 +324,8 @@ class Walk:
                     self._queue.extend((key, path, inside) for key in watch.expected)
         if issubclass(cls, defaultdict):
             self.push(value.default_factory, path, inside)
+            factory = places.Fields(value, ["default_factory"])
+            self.reach.when_called("default_factory", functools.partial(self.add_place, factory, path, inside))
 
     def _nested_items_fit(self, value: Any, base: Any, path: Path) -> bool:
         """Give up on a huge list of lists before watching most of it."""
@@ -337,9 +339,9 @@ class Walk:
             weak = id(value) in self._weak
             self.add_place(places.Instance(value, weak, attributes is not None), path, inside, owner=id(value))
         if attributes is not None:
-            self._add_attributes(value, attributes, path, inside)
+            self.add_attributes(value, attributes, path, inside)
 
-    def _add_attributes(self, value: Any, attributes: dict[str, Any], path: Path, inside: bool) -> None:
+    def add_attributes(self, value: Any, attributes: dict[str, Any], path: Path, inside: bool) -> None:
         if id(attributes) in self._dicts:
             # Reflection on this object would not open the other's watch.
             self.reach.when_covered(
@@ -352,7 +354,7 @@ class Walk:
         self.reached_arrays.append(array)
         self.watches.append(Placement(path, array, self.arrays))
         if (attributes := own_dict(array)) is not None:
-            self._add_attributes(array, attributes, path, inside)
+            self.add_attributes(array, attributes, path, inside)
         self.push(type(array), path, inside)
         for link in self.arrays.linked(array):
             for trigger in link.triggers:
@@ -387,7 +389,7 @@ class Walk:
         if is_users:
             self.reach.when_named(_ANY_GLOBALS, functools.partial(self.globals.add_namespace, function.__globals__))
         if function.__dict__ or is_users:
-            self._add_attributes(function, function.__dict__, function.__name__, inside)
+            self.add_attributes(function, function.__dict__, function.__name__, inside)
 
     def _add_closure(self, function: FunctionType, path: Path, inside: bool) -> None:
         code = function.__code__
