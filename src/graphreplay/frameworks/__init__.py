@@ -40,6 +40,12 @@ def is_being_compiled() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
+def is_symbolic(values: Sequence[Any]) -> bool:
+    """Whether torch.fx is tracing a call with these arguments."""
+    fx = sys.modules.get("torch.fx")
+    return fx is not None and any(issubclass(type(each), fx.Proxy) for each in values)
+
+
 def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
     """A stand-in for `target` whose forward pass is wrapped, or None if it is no framework's module."""
     torch = sys.modules.get("torch")

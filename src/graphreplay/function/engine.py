@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from graphreplay import frameworks
 from graphreplay.backend import Backend, Backward, Workspace
 from graphreplay.errors import CaptureError
-from graphreplay.function import phases
+from graphreplay.function import phases, stack
 from graphreplay.function.backends import find_backend
 from graphreplay.function.checkpoints import Checkpoints
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
@@ -42,6 +43,8 @@ class Engine:
         self._is_profiling: Callable[[], object] = bool
         self.function, self.options, self.journal = function, options, journal
         self._key = options.key
+        self.slow_calls = 0
+        self.of_gone_instances = Journal(journal.name, options.strict)  # for a method
         self.backend_name = options.chosen_backend()
         self._backend: Backend | None = None
         self.roles: Roles
@@ -156,7 +159,8 @@ class Engine:
 
     def _study(self, lesson: Lesson) -> Any:
         try:
-            return lesson.run()
+            with stack.Headroom(stack.FRAMES_TO_WATCH):
+                return lesson.run()
         finally:
             with self._lock:
                 self._policy.learn(lesson.study.history)
@@ -199,7 +203,7 @@ class Engine:
                 self.shortcut = None
         if isinstance(step, Reason):
             self.plain.tell(step)
-        return step.run() if isinstance(step, Lesson) else detour.plainly()
+        return self._study(step) if isinstance(step, Lesson) else detour.plainly()
 
     def call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: Reason | None) -> Any:
         """For a call that no graph is meant to fit."""
@@ -243,7 +247,7 @@ class Engine:
         if self._key is not None and this_thread.observer:
             this_thread.observer.join_keyed(self.journal.name)
         self.journal.eager_calls += 1
-        return self.function(*args, **kwargs)
+        return stack.call_beyond_own_frames(self.function, args, kwargs)
 
     def _connect(self) -> Backend | None:
         with self._lock:
@@ -309,6 +313,8 @@ class Engine:
     ) -> Reason | Lesson | None:
         backend, busy = self._backend, self._gate.student is not None
         assert backend is not None
+        if call.states and frameworks.is_symbolic(call.states):
+            return None
         history = self.table.histories.get(key)
         if detour is None and history is not None:
             history.forget_dry_refusals()
@@ -325,6 +331,7 @@ class Engine:
         study = Study(self.function, args, kwargs, call, decision.history, backend, self.options, self._heritage)
         settled = decision.sighting is not None
         adopt = functools.partial(self._adopt, key, study, settled, detour) if decision.captures else None
+        self.slow_calls += 1
         self._gate.close()
         return Lesson(study, decision.sighting, self._workspace, self.plain, self.journal, self._gate, adopt, detour)
 

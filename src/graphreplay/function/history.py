@@ -3,12 +3,13 @@
 import math
 import operator
 from collections import Counter
+from types import MethodType
 from typing import Any
 
 from graphreplay.function.budget import Budget
 from graphreplay.function.flow.forks import Forks
 from graphreplay.function.probe import Probe, probe_for
-from graphreplay.function.shapes import Shape
+from graphreplay.function.shapes import Shape, is_constant_type
 from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
@@ -18,7 +19,7 @@ from graphreplay.reasons import Reason, Refusal
 
 _SLOW_CALLS = 16
 _SIGHTINGS_KEPT = 5
-_STRIKES = 3
+_STRIKES, _MOST_STRIKES_KEPT = 3, 10_000
 
 
 class History:
@@ -33,6 +34,7 @@ class History:
         self._replays_of_dropped = 0
         self.failures = 0
         self.has_run_plainly = False
+        self._has_lost_objects = False  # its state once held an object that it no longer does
         self.forks = Forks()
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
@@ -100,6 +102,19 @@ class History:
         self.add_sighting(sighting)
         self.settled()
 
+    def prepare_capture(self, sighting: Sighting) -> None:
+        """Carry the state of the model that the sighting saw, and not that of others."""
+        if self._has_lost_objects:
+            own = {(slot.place.identity, slot.key): slot for slot, _ in sighting.carried}
+            self.carried = sighting.reached_among(self.carried | own)
+
+    def forget(self, variant: Variant) -> None:
+        if isinstance(variant, Replay):
+            self.drop(variant)
+        self.sightings = [each for each in self.sightings if each is not variant]
+        if self.latest is variant:
+            self.latest = None
+
     def drop(self, graph: Replay) -> None:
         if graph not in self.graphs:
             return
@@ -123,6 +138,11 @@ class History:
 
     def learn_from_writes(self, writes: list[Change], variant: Variant, older: set[int]) -> None:
         """A rebound array is carried from now on. A counter, or a growing array or container, will never repeat."""
+        if self._has_lost_objects:
+            self.carried = variant.reached_among(self.carried)
+            if isinstance(variant, Sighting):
+                kept = set(map(id, self.carried.values()))
+                variant.carried = [each for each in variant.carried if id(each[0]) in kept]
         for change in writes:
             if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
                 self._roles.treat_as_data(type(change.new))
@@ -164,6 +184,9 @@ class History:
         outside = changes
         if isinstance(variant, Sighting):
             outside = [change for change in changes if change.slot not in variant.lead.written]
+        self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
+        if len(self._strikes) > _MOST_STRIKES_KEPT:
+            self._strikes.clear()
         loosened = False
         for change in outside:
             # Changing twice in a row is proof enough that it will go on.
@@ -284,3 +307,22 @@ class History:
             return ""
         found = differences(*(describe(tokens, names, self._roles.arrays) for tokens in (before, after)))
         return found[0] if found else ""
+
+
+def lost_objects(change: Change) -> set[int]:
+    """The ids of the objects that would have to come back for the change to be undone."""
+    return _identities(change.old, change.key is WHOLE) - _identities(change.new, change.key is WHOLE)
+
+
+def _identities(value: Any, is_whole: bool) -> set[int]:
+    pending = [*value, *value.values()] if is_whole and value is not None else [value]
+    found = set()
+    while pending:
+        # An equal tuple or method serves as well as the same one.
+        if issubclass(type(value := pending.pop()), tuple):
+            pending.extend(tuple.__iter__(value))
+        elif type(value) is MethodType:
+            pending.append(value.__self__)
+        elif not is_constant_type(type(value)):
+            found.add(id(value))
+    return found

@@ -12,6 +12,7 @@ from graphreplay.reasons import Origin, Reason, origin_of_file
 
 log = logging.getLogger("graphreplay")
 
+_NO_BACKEND = "no backend"
 _MAX_REASONS = 100
 # A reason leaves the report after this many replays in a row, unless it has come back after longer runs before.
 _REPLAYS_TO_FORGET = 32
@@ -33,7 +34,7 @@ class _Recency:
 class Journal:
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self.strict = name, strict
-        self.backend = "no backend"
+        self.backend = _NO_BACKEND
         self.captures = self.replays = self.eager_calls = 0
         self.raised_at = 0  # the count of plain calls when one last raised
         self.reasons: dict[_Key, Reason] = {}
@@ -49,6 +50,16 @@ class Journal:
         journal = Journal(f"the backward pass of {self.name}", self.strict)
         journal._announced, journal._home, journal._forward = self._announced, home, self
         return journal
+
+    def absorb(self, other: "Journal") -> None:
+        """Add the record of a wrapper that is gone."""
+        self.captures, self.replays = self.captures + other.captures, self.replays + other.replays
+        self.eager_calls += other.eager_calls
+        if other.backend != _NO_BACKEND:
+            self.backend = other.backend
+        for reason in other.reasons_with(())[: max(_MAX_REASONS - len(self.reasons), 0)]:
+            key = reason.kind, reason.file, reason.line
+            self.reasons[key], self._recency[key] = reason, _Recency(self.replays)
 
     def note(self, reason: Reason) -> Reason:
         """Put the reason in the report, once for each kind and place."""

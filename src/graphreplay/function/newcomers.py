@@ -1,6 +1,7 @@
 """Noticing arguments that are a new object on every call, such as a batch, and treating those as data."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,6 @@ from graphreplay.function.state.places import reference
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.
 _RUN_OF_DEAD, _RUN_OF_LIVING = 2, 6
-# Our own reference, the variable that holds it, and the argument of getrefcount.
-_OWN_REFERENCES = 3
 
 
 class Newcomers:
@@ -35,5 +34,11 @@ class Newcomers:
 
 
 def _is_dead(held: Callable[[], Any]) -> bool:
-    value = held()
-    return value is None or (not type(value).__weakrefoffset__ and sys.getrefcount(value) <= _OWN_REFERENCES)
+    if type(held) is weakref.ref:
+        return held() is None
+    # How many references the counting itself makes differs between versions of Python.
+    return _count_references(held) <= _count_references(reference(object()))
+
+
+def _count_references(held: Callable[[], Any]) -> int:
+    return sys.getrefcount(held())

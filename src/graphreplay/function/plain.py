@@ -6,11 +6,16 @@ import time
 from typing import Any
 
 from graphreplay.errors import InputError
+from graphreplay.function import stack
 from graphreplay.function.gate import PATIENCE_SECONDS
 from graphreplay.function.journal import Journal
 from graphreplay.function.skipping import Peek, Skipping
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason
+
+# The wrappers' frames are made up for once this many calls are under way, as in a recursion.
+_SHALLOW = 4
+_under_way: list[None] = []
 
 
 class PlainCalls:
@@ -27,12 +32,16 @@ class PlainCalls:
         self._journal.eager_calls += 1
         thread = threading.get_ident()
         self._threads.append(thread)
+        _under_way.append(None)
         try:
+            if len(_under_way) > _SHALLOW:
+                return stack.call_beyond_own_frames(self._function, args, kwargs)
             return self._function(*args, **kwargs)
         except Exception:
             self._journal.raised_at = self._journal.eager_calls
             raise
         finally:
+            _under_way.pop()
             self._threads.remove(thread)
 
     def count_as_replay(self, graph: Replay) -> None:

@@ -152,6 +152,9 @@ class Policy:
         if not can_observe():
             self._journal.warn(reason_here("profiler", _UNOBSERVABLE))
             return None
+        self._table.drop_orphans(history)
+        if sighting is not None:
+            history.prepare_capture(sighting)
         self._budget.spend()
         self._novelty.studied = key
         return Assignment(history, sighting, captures)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,3 +90,20 @@ class Report:
                 lines.append(f"    > {code}")
             lines.append(f"    fix: {reason.fix}")
         return "\n".join(map(printable, lines))
+
+
+def combined(reports: Sequence[Report]) -> Report:
+    """One report for a method's instances, under the name of the first."""
+    used = [each for each in reports if each.replays or each.eager_calls] or reports
+    reasons = {(reason.kind, reason.file, reason.line): reason for each in reports for reason in each.reasons}
+    graphs = [graph for each in reports for graph in each.graphs]
+    return Report(
+        reports[0].name,
+        used[-1].backend,
+        sum(each.captures for each in reports),
+        sum(each.replays for each in reports),
+        sum(each.eager_calls for each in reports),
+        list(reasons.values()),
+        [dataclasses.replace(graph, number=number) for number, graph in enumerate(graphs, 1)],
+        sum(each.bytes_held for each in reports),
+    )

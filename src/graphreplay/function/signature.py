@@ -145,7 +145,12 @@ class Call:
             raise refuse("limit", f"its arguments hold more than {MAX_LEAVES:,} values")
         self.tokens.append((shape, layout))
         self._open = (*enclosing, identity)
-        self.add(children, in_mapping or hides_extensions(shape))
+        try:
+            self.add(children, in_mapping or hides_extensions(shape))
+        except RecursionError:
+            if enclosing:
+                raise
+            raise refuse("limit", "its arguments are nested too deep for what is left of the recursion limit") from None
         self._open = enclosing
 
 

@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from graphreplay.function.history import History
+from graphreplay.function.history import History, lost_objects
+from graphreplay.function.orphans import orphans
 from graphreplay.function.signature import ARRAY, Call, Roles, family_of, owner_of
 from graphreplay.function.state.watches import Placement
-from graphreplay.function.variants import Replay
+from graphreplay.function.variants import Replay, Variant
 
 # Each holds on to arrays that the user has since replaced, and may never bring back.
 _GRAPHS_OF_REPLACED_ARRAYS = 3
@@ -19,6 +20,7 @@ class Table:
         self._max_signatures = max(256, 4 * max_graphs)
         self.histories: dict[Hashable, History] = {}
         self._calls: dict[Hashable, int] = {}
+        self._outdated_in_use = 0
         self._watchers: dict[Hashable, list[Any]] = {}
 
     def count_call(self, key: Hashable, call: Call) -> int:
@@ -47,6 +49,34 @@ class Table:
         for owner, graph in graphs[self._max_graphs - 1 :]:
             owner.drop(graph)
 
+    def drop_orphans(self, history: History) -> None:
+        """Drop the graphs and sightings of objects that the program has let go, such as replaced models.
+
+        Those of objects that it still has are kept, since it may be alternating between them.
+        """
+        newest = history.latest or self._newest()
+        if newest is None:
+            return
+        others = [
+            (owner, variant)
+            for owner in list(self.histories.values())
+            for variant in (*owner.graphs, *owner.sightings)
+            if not variant.identities <= newest.identities
+        ]
+        # The search takes as long as their state is large, so it waits until their number has doubled.
+        self._outdated_in_use = min(self._outdated_in_use, len(others))
+        if len(others) < 2 * self._outdated_in_use + 2:
+            return
+        needs = [_needs_back(variant) for _, variant in others]
+        gone = orphans(set().union(*needs))
+        self._outdated_in_use = sum(gone.isdisjoint(needed) for needed in needs)
+        for (owner, variant), needed in zip(others, needs, strict=True):
+            if not gone.isdisjoint(needed):
+                owner.forget(variant)
+
+    def _newest(self) -> Variant | None:
+        return next((each.latest for each in reversed(list(self.histories.values())) if each.latest), None)
+
     def is_full(self) -> bool:
         return len(self.graphs()) >= self._max_graphs
 
@@ -69,6 +99,12 @@ class Table:
 
         owners = map(owner_of, states)
         self._watchers[key] = [weakref.ref(owner, forget) for owner in owners if type(owner).__weakrefoffset__]
+
+
+def _needs_back(variant: Variant) -> set[int]:
+    """The ids of objects that are not in its state now, or are arguments, and without which it never fits again."""
+    needed = {id(state) for state in variant.states if state is not None}
+    return needed.union(*map(lost_objects, variant.guards.changes()))
 
 
 def _misses_arrays(graph: Replay, roles: Roles) -> bool:

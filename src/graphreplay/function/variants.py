@@ -1,6 +1,6 @@
 """What is known about one signature in one state: that it was seen, that it must run plainly, or its graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from graphreplay.backend import Program
 from graphreplay.function.effects import Effects
 from graphreplay.function.flow.guides import Returned
 from graphreplay.function.flow.stops import Stop
+from graphreplay.function.orphans import Holder
 from graphreplay.function.probation import Probation
 from graphreplay.function.rebuild import Builder
 from graphreplay.function.shapes import own_dict
@@ -62,7 +63,7 @@ class Tally:
     last_used: int = 0
 
 
-class Variant:
+class Variant(Holder):
     def __init__(self, walk: Walk, call: Call, ignored: set[Any], quick: bool) -> None:
         self._unread: dict[Watch, set[Any]] = {}
         for watch in walk.watches:
@@ -75,6 +76,20 @@ class Variant:
         # The signature has their ids, which only mean something while they live.
         self._states = [reference(owner_of(state)) for state in call.states]
         self.codes = walk.codes
+        self.state_ids = frozenset(map(id, walk.held))
+        self.identities = self.state_ids.union(walk.glimpsed, (id(owner_of(state)) for state in call.states))
+        super().__init__()
+
+    def holds_any(self, identities: Set[int]) -> bool:
+        return not self.identities.isdisjoint(identities)
+
+    def reached_among(self, slots: dict[Any, Slot]) -> dict[Any, Slot]:
+        places = {watch.identity for watch in self.guards.watches}
+        return {
+            name: slot
+            for name, slot in slots.items()
+            if slot.place.identity in places or id(slot.place.holder) in self.state_ids
+        }
 
     @property
     def states(self) -> list[Any]:
@@ -161,7 +176,6 @@ class Replay(Variant):
         self.slot_tokens = whole.tokens if slots else []
         self._slot_states = whole.states if slots else []
         # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
-        self.state_ids = frozenset(map(id, walk.held))
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
         self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)

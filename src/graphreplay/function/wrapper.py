@@ -11,11 +11,11 @@ from typing import Any, Literal, TypeVar, overload
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
-from graphreplay.function import at_exit
+from graphreplay.function import at_exit, methods
 from graphreplay.function.engine import Engine
 from graphreplay.function.journal import Journal
 from graphreplay.function.options import Options
-from graphreplay.function.report import Report
+from graphreplay.function.report import Report, combined
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.serving.frontend import Frontend
 from graphreplay.function.shapes import own_dict
@@ -36,7 +36,17 @@ class Graphed(Transparent):
     _entry: Entry
     _slotted: dict[int, "Graphed"]
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        if cls is not Graphed or len(args) != 2 or type(args[1]) is Options:
+            return object.__new__(cls)
+        # `weakref.WeakMethod` remakes a method by calling its type with its function and its instance.
+        method = MethodType(*args)
+        known = [each for each in methods.wrappers_of(args[1]).values() if each.__wrapped__ == method]
+        return known[0] if known else method
+
     def __init__(self, function: Callable[..., Any], options: Options, journal: Journal | None = None) -> None:
+        if type(options) is not Options:
+            return  # `__new__` found the wrapper
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         engine = Engine(function, options, journal or Journal(name, options.strict))
         at_exit.remember(engine)
@@ -51,26 +61,37 @@ class Graphed(Transparent):
         return self._entry(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """A method has graphs per instance. They are stored on the instance, so that they go with it."""
+        """A method has graphs per instance."""
+        engine = self._engine
+        bound = methods.wrappers_of(instance).get(engine)
+        if bound is not None:
+            return bound
         function = self.__wrapped__
         if instance is None or not hasattr(type(function), "__get__") or type(function) is MethodType:
             return self
-        options, attributes = self._engine.options, own_dict(instance)
+        attributes = own_dict(instance)
         if attributes is None:
-            # With nowhere to store it, the instance is passed as an argument, which graphs do not keep alive.
+            # The instance is passed as an argument, which graphs do not keep alive.
             if id(instance) not in self._slotted and type(instance).__weakrefoffset__:
-                self._slotted[id(instance)] = Graphed(function, options)
-                weakref.finalize(instance, self._slotted.pop, id(instance), None)
+                self._slotted[id(instance)] = Graphed(function, engine.options)
+                weakref.finalize(instance, self._forget_slotted, id(instance))
             return MethodType(self._slotted.get(id(instance), self), instance)
-        store = attributes.get(_Methods.NAME)
-        if store is None:
-            store = attributes.setdefault(_Methods.NAME, _Methods(id(attributes)))
-        elif store.owner != id(attributes):
-            store = attributes[_Methods.NAME] = _Methods(id(attributes))
-        bound = store.bound.get(id(self))
-        if bound is None:
-            bound = store.bound.setdefault(id(self), Graphed(function.__get__(instance, owner), options))
-        return bound
+        attributes.pop(_Methods.NAME, None)
+
+        def make() -> tuple[Graphed, Engine]:
+            wrapper = Graphed(function.__get__(instance, owner), engine.options)
+            return wrapper, wrapper._engine
+
+        return methods.add(instance, engine, make)
+
+    def _forget_slotted(self, identity: int) -> None:
+        self._engine.of_gone_instances.absorb(self._slotted.pop(identity)._engine.journal)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`inspect`, TorchScript and torch.fx ask `isinstance` before they read a function's code."""
+        cls = type(self.__wrapped__)
+        return cls if cls in (FunctionType, MethodType) else type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__wrapped__", "_engine", "_entry"):
@@ -106,16 +127,9 @@ class Graphed(Transparent):
 
 
 class _Methods:
-    """An instance's graphed methods. A copy of the instance starts without any."""
+    """Stored pickles of instances with graphed methods have an empty one among their attributes."""
 
     NAME = "_graphreplay_methods"
-
-    def __init__(self, owner: int = 0) -> None:
-        self.owner = owner
-        self.bound: dict[int, Graphed] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Methods, ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,11 +223,11 @@ def wrap(target: Any, options: Options) -> Any:
     return Graphed(target, options) if module is None else module
 
 
-def engine_of(wrapper: Any) -> Engine | None:
+def _graphed_behind(wrapper: Any) -> Graphed | None:
     """Also finds the wrapper behind a module's `forward`, a class method, or other decorators."""
     for _ in range(16):
         if isinstance(wrapper, Graphed):
-            return wrapper._engine
+            return wrapper
         if type(wrapper) is MethodType:
             wrapper = wrapper.__func__
         else:
@@ -221,18 +235,40 @@ def engine_of(wrapper: Any) -> Engine | None:
     return None
 
 
-def required_engine(wrapper: Any) -> Engine:
-    engine = engine_of(wrapper)
-    if engine is None:
+def _required(wrapper: Any) -> Graphed:
+    found = _graphed_behind(wrapper)
+    if found is None:
         raise InputError(f"Expected what graphed() returned, not a {type(wrapper).__name__}.")
-    return engine
+    return found
+
+
+def engine_of(wrapper: Any) -> Engine | None:
+    found = _graphed_behind(wrapper)
+    return None if found is None else found._engine
+
+
+def required_engine(wrapper: Any) -> Engine:
+    return _required(wrapper)._engine
+
+
+def _engines_of(wrapper: Any) -> list[Engine]:
+    """Its own, and for a class's method those of the instances."""
+    found = _required(wrapper)
+    slotted = [each._engine for each in list(found._slotted.values())]
+    return [found._engine, *methods.engines_of(found._engine), *slotted]
 
 
 def report(wrapper: Callable[..., Any]) -> Report:
-    """How the calls of a graphed function, bound method or module have run so far."""
-    return required_engine(wrapper).report()
+    """How the calls of a graphed function, method or module have run so far. `Class.method` sums its instances."""
+    engines = _engines_of(wrapper)
+    reports, gone = [engine.report() for engine in engines], engines[0].of_gone_instances
+    if gone.replays or gone.eager_calls:
+        counts = gone.captures, gone.replays, gone.eager_calls
+        reports.append(Report(gone.name, gone.backend, *counts, gone.reasons_with(()), []))
+    return reports[0] if len(reports) == 1 else combined(reports)
 
 
 def release(wrapper: Callable[..., Any]) -> None:
     """Free the wrapper's graphs and their memory. It stays usable, and warms up anew."""
-    required_engine(wrapper).release()
+    for engine in _engines_of(wrapper):
+        engine.release()

@@ -79,6 +79,7 @@ class _Unregistered:
 
 def _class_for(link: _Link) -> type:
     base: Any = type(link.module)
+    plain_call, global_hooks = base.__call__, private.GLOBAL_HOOKS
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         # PyTorch makes further instances of a module's type, for slices and replicas. Those are plain.
@@ -87,7 +88,10 @@ def _class_for(link: _Link) -> type:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return link.module(*args, **kwargs)
-        if _has_hooks(self.__dict__):
+        if base.__call__ is not plain_call:
+            # torch.fx patches it while it traces, to record calls of modules.
+            return base.__call__(self, *args, **kwargs)
+        if any(_hooks_of(self.__dict__)) or any(global_hooks):
             return private.call_with_hooks(self, *args, **kwargs)
         # With no hooks to run, PyTorch's way to `forward` only costs time.
         link.forward()

@@ -1,0 +1,91 @@
+"""Each instance's own wrappers of its graphed methods.
+
+They are kept here, so that the instance's attributes stay the user's. Their guards keep the instance alive, so it is
+let go when nothing else does: that is looked for before each full collection, and as instances add up.
+"""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Set
+from typing import Any
+
+from graphreplay.function.engine import Engine
+from graphreplay.function.orphans import Holder, orphans
+from graphreplay.function.state.observer import this_thread
+
+_FULL_COLLECTION = 2
+_MOST_COLLECTIONS_UNCHECKED = 16
+
+
+class _Instance(Holder):
+    def __init__(self, instance: object) -> None:
+        self._instance = instance
+        # By the engine of the class's wrapper.
+        self.wrappers: dict[Engine, Any] = {}
+        self.engines: dict[Engine, Engine] = {}
+        self._counts_when_in_use: set[tuple[int, ...]] = set()
+        self._sweeps = 0
+        super().__init__()
+
+    def holds_any(self, identities: Set[int]) -> bool:
+        return id(self._instance) in identities
+
+    def may_be_orphaned(self) -> bool:
+        """The search takes as long as the instance is large, so it is seldom repeated for the same counts."""
+        references = map(sys.getrefcount, [self._instance, *self.wrappers.values()])
+        counts = (*references, *(engine.slow_calls for engine in list(self.engines.values())))
+        self._sweeps += 1
+        if self._sweeps % _MOST_COLLECTIONS_UNCHECKED == 0:
+            self._counts_when_in_use.clear()
+        is_new = counts not in self._counts_when_in_use
+        self._counts_when_in_use.add(counts)
+        return is_new
+
+
+_instances: dict[int, _Instance] = {}
+_sweeping = threading.Lock()
+_sweep_at = 2
+
+
+def wrappers_of(instance: object) -> dict[Engine, Any]:
+    known = _instances.get(id(instance))
+    return {} if known is None else known.wrappers
+
+
+def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]) -> Any:
+    """The instance's wrapper of this method. `make` gives a new one, with its engine."""
+    if len(_instances) >= _sweep_at:
+        _sweep()
+    if _on_collection not in gc.callbacks:
+        gc.callbacks.append(_on_collection)
+    known = _instances.get(id(instance)) or _instances.setdefault(id(instance), _Instance(instance))
+    wrapper, engine = make()
+    if known.wrappers.setdefault(method, wrapper) is wrapper:
+        known.engines[method] = engine
+    return known.wrappers[method]
+
+
+def engines_of(method: Engine) -> list[Engine]:
+    """Those of its instances."""
+    return [engine for each in list(_instances.values()) if (engine := each.engines.get(method)) is not None]
+
+
+def _on_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "start" and info["generation"] == _FULL_COLLECTION and _instances and not sys.is_finalizing():
+        _sweep()
+
+
+def _sweep() -> None:
+    global _sweep_at
+    if this_thread.observer or not _sweeping.acquire(blocking=False):
+        return
+    try:
+        suspects = [each.may_be_orphaned() for each in list(_instances.values())]
+        # One instance may be all that holds another, so all are searched together.
+        for identity in orphans(set(_instances)) if any(suspects) else ():
+            for method, engine in _instances.pop(identity).engines.items():
+                method.of_gone_instances.absorb(engine.journal)
+        _sweep_at = 2 * len(_instances) + 2
+    finally:
+        _sweeping.release()
