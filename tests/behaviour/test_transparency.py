@@ -13,6 +13,8 @@ from torch import nn
 
 import graphreplay as gr
 
+CONVERTERS = {"fx": torch.fx.symbolic_trace} | ({"script": torch.jit.script} if hasattr(torch.jit, "script") else {})
+
 
 def replays(fast, plain, rand, wrapper=None):
     for _ in range(CALLS):
@@ -77,7 +79,7 @@ def test_the_report_of_a_classs_method_sums_its_instances(graphed, rand, slots):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace], ids=["script", "fx"])
+@pytest.mark.parametrize("convert", CONVERTERS.values(), ids=CONVERTERS)
 @pytest.mark.parametrize("nested", [False, True], ids=["root", "child"])
 @pytest.mark.parametrize("how", ["module", "forward", "class"])
 def test_scripting_and_symbolic_tracing(graphed, device, rand, convert, nested, how):
@@ -121,12 +123,23 @@ def test_recursion_goes_as_deep_as_plain_code(graphed, rand):
         return descend(x + 1, depth - 1) if depth else x
 
     limit = sys.getrecursionlimit()
-    depth = min(limit - len(inspect.stack(0)) - 150, 800)
+    depth = min(limit - len(inspect.stack(0)) - 150, 600)  # Python 3.12 also limits calls through C
     for _ in range(4):
         assert_same(descend(x := rand().round(), depth), x + depth)
         with pytest.raises(RecursionError):
             descend(rand(), -1)
     assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+def test_a_recursive_function_replays_from_its_third_call(graphed, rand):
+    @graphed
+    def descend(x, depth):
+        return descend(x + 1, depth - 1) if depth else x
+
+    for _ in range(4):
+        assert_same(descend(x := rand().round(), 100), x + 100)
+    assert counts(descend)[:2] == (1, 2)
 
 
 def test_a_recursion_limit_that_the_body_sets_stays(graphed, rand):

@@ -155,7 +155,11 @@ class Engine:
             peek = self._policy.peek_for(key, step, self.roles) if can_peek else None
             return plain.fall_back(args, kwargs, step, len(call.tokens), peek)
         skipping.fallbacks = 0
-        return plain.run(args, kwargs) if step is None else self._study(step)
+        try:
+            return plain.run(args, kwargs) if step is None else self._study(step)
+        finally:
+            # The inner calls of a recursion may have started a run of fallbacks, which is not this call's.
+            skipping.fallbacks = skipping.skips = 0
 
     def _study(self, lesson: Lesson) -> Any:
         try:
