@@ -1,5 +1,7 @@
 """The padding check covers gradients, leaves no trace, and recurs."""
 
+import signal
+import threading
 import types
 
 import pytest
@@ -8,6 +10,7 @@ from helpers import assert_same, falls_back, kinds
 from torch import nn
 
 import graphreplay as gr
+from graphreplay.function.outcome import PlainCall
 from graphreplay.function.serving.schedule import Schedule
 
 from .loops import STEPS, compare, gradients, replays, replays_both_passes, trainable
@@ -322,3 +325,27 @@ def test_a_step_that_converges_goes_on_replaying(graphed, device, rand):
     for _ in range(300):
         fast(rand(301, 4), torch.ones(301, device=device))
     assert model.weight.grad.abs().max() < 1e-5 and gr.report(fast).replays > 290
+
+
+def test_a_timeout_during_a_check_reaches_the_caller(graphed, device, rand, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    def interrupted(*arguments, outcome=PlainCall.outcome):
+        signal.raise_signal(signal.SIGINT)
+        return outcome(*arguments)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread handles signals")
+    model = trainable(device)
+    fast, handler = graphed(lambda x: model(x), buckets=ROWS), signal.signal(signal.SIGINT, time_out)
+    try:
+        for _ in range(3):
+            fast(rand(5, 4))
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(PlainCall, "outcome", interrupted)
+            fast(rand(5, 4))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_same(fast(x := rand(5, 4)), model(x))
+    assert gr.report(fast).replays == 2 and not kinds(fast)

@@ -12,6 +12,7 @@ from graphreplay.function.serving.dry_runs import CheckedArrays, dry_runs
 from graphreplay.function.serving.padding import Padding
 from graphreplay.function.serving.schedule import Schedule
 from graphreplay.function.signature import ARRAY, Call, Roles
+from graphreplay.function.state import signals
 from graphreplay.function.variants import Function, Replay
 from graphreplay.reasons import Reason, Refusal, reason_here
 
@@ -95,25 +96,27 @@ class PaddedCall:
             args, kwargs = again.resized(self._bucket)
             return again.finish(self._function(*args, **kwargs))
 
-        try:
-            runs = self._function, padded_call
-            want, got = dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
-        except Refusal as refusal:
-            message = f"padding cannot be checked without an effect: {refusal.reason.message}"
-            return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
-        except InputError:
-            raise
-        except Exception as error:
-            failure = reason_here("padding", f"checking the padding raised {type(error).__name__}")
-        else:
-            found = self._verdict(graph, want.outcome, got.outcome)
-            if found is None and comparison is not None:
-                self._is_blank |= comparison.are_zero(want.gradients)
-                if changed := comparison.difference(got.gradients, want.gradients, graph.program.tolerance):
-                    found = self._reason(graph, changed, _NO_GRADIENTS if graph.program.backward else None)
-            return _NOT_MADE if found else padding.finish(replay()), found
-        # If the call itself is at fault, it raises here, with its effects, and the next call is checked.
-        return self.plainly(), failure
+        runs, failure = (self._function, padded_call), None
+        # What a signal handler raises, such as a timeout, is no failure of the check.
+        with signals.postponed():
+            try:
+                want, got = dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
+            except Refusal as refusal:
+                message = f"padding cannot be checked without an effect: {refusal.reason.message}"
+                return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
+            except InputError:
+                raise
+            except Exception as error:
+                failure = reason_here("padding", f"checking the padding raised {type(error).__name__}")
+        if failure is not None:
+            # If the call itself is at fault, it raises here, with its effects, and the next call is checked.
+            return self.plainly(), failure
+        found = self._verdict(graph, want.outcome, got.outcome)
+        if found is None and comparison is not None:
+            self._is_blank |= comparison.are_zero(want.gradients)
+            if changed := comparison.difference(got.gradients, want.gradients, graph.program.tolerance):
+                found = self._reason(graph, changed, _NO_GRADIENTS if graph.program.backward else None)
+        return _NOT_MADE if found else padding.finish(replay()), found
 
     def _verdict(self, graph: Replay, want: Outcome, got: Outcome) -> Reason | None:
         arrays, roles = self._arrays, Roles(self._arrays)
