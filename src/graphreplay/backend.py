@@ -174,6 +174,7 @@ class Program(Protocol):
     nodes: int
     passes: list[str]  # what each pass did, or why not
     picky: bool  # whether `accepts` can say no
+    conditions: dict[str, Callable[[], bool]]  # tests that are part of `accepts`, by what it means if one fails
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None

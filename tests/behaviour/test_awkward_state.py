@@ -175,3 +175,18 @@ def step(x): return x * len(state)
         x = rand()
         assert torch.equal(fast(x), x * 4)
     assert counts(fast)[1] > CALLS and module.calls == []
+
+
+def test_an_argument_of_a_class_that_cannot_be_hashed(graphed, rand):
+    class Comparable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    class Options(metaclass=Comparable):
+        scale = 2
+
+    fast, options = graphed(lambda x, options: x * options.scale), Options()
+    with pytest.warns(match="the class Options cannot be hashed"):
+        for options.scale in range(CALLS):
+            x = rand()
+            assert torch.equal(fast(x, options), x * options.scale)

@@ -48,6 +48,7 @@ def test_the_dtype_of_an_autocast_that_the_body_enters(pair, device):
             torch.set_autocast_dtype(device, dtype)
             assert twins.replays()[0].dtype == dtype
     assert twins.report.captures == 2
+    assert "the setting 'autocast" in twins.report.graphs[1].cause
 
 
 def test_a_setting_that_the_body_leaves_changed(graphed, rand):

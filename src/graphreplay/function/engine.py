@@ -163,8 +163,7 @@ class Engine:
 
     def _study(self, lesson: Lesson) -> Any:
         try:
-            with stack.Headroom(stack.FRAMES_TO_WATCH):
-                return lesson.run()
+            return lesson.run()
         finally:
             with self._lock:
                 self._policy.learn(lesson.study.history)

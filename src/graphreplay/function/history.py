@@ -228,13 +228,13 @@ class History:
             isinstance(change.watch, Contents)
             and isinstance(change.watch.place, Linked)
             and all(
-                each is None or (self._roles[type(each)] is ARRAY and self._is_data(each))
+                each is None or (self._roles.of(each) is ARRAY and self._is_data(each))
                 for each in (change.old, change.new)
             )
         )
 
     def _is_data(self, value: Any) -> bool:
-        role = self._roles[type(value)]
+        role = self._roles.of(value)
         return self._roles.describe(value) is not None if role is ARRAY else type(role) is Shape
 
     def _carry(self, change: Change, variant: Variant) -> None:
@@ -272,7 +272,7 @@ class History:
 
     def _was_extended(self, change: Change) -> bool:
         """Whether a carried array grew along one axis, as a cache does."""
-        if not all(self._roles[type(each)] is ARRAY for each in (change.old, change.new)):
+        if not all(self._roles.of(each) is ARRAY for each in (change.old, change.new)):
             return False
         old, new = change.old.shape, change.new.shape
         return len(old) == len(new) and 0 not in old and sum(map(operator.ne, old, new)) == 1
@@ -294,6 +294,8 @@ class History:
         slots: list[Slot] = []
         before: list[Any] = []
         if isinstance(variant, Replay):
+            if unmet := [meaning for meaning, holds in variant.program.conditions.items() if not holds()]:
+                return unmet[0]
             slots, before = list(variant.slots), variant.slot_tokens
         elif isinstance(variant, Sighting):
             slots = [slot for slot, tokens in variant.carried if tokens]

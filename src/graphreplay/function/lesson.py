@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from graphreplay.backend import Workspace
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
-from graphreplay.function.headroom import headroom
 from graphreplay.function.journal import Journal, log
 from graphreplay.function.plain import PlainCalls
 from graphreplay.function.signature import Call
+from graphreplay.function.stack import Headroom
 from graphreplay.function.study import Failure, Study, Unsettled
 from graphreplay.function.variants import Replay, Sighting
 from graphreplay.reasons import Refusal, reason_here
@@ -48,7 +48,7 @@ class Lesson:
     detour: Detour | None
 
     def run(self) -> Any:
-        with headroom:
+        with Headroom():
             try:
                 return self._watch() if self.adopt is None else self._capture(self.adopt)
             finally:

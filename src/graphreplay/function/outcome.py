@@ -7,9 +7,9 @@ from typing import Any
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.effects import Changes
-from graphreplay.function.headroom import headroom
 from graphreplay.function.shapes import shape_of
 from graphreplay.function.signature import ARRAY, CONSTANT, NUMBER, Arguments, Call, Roles
+from graphreplay.function.stack import Headroom
 from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
@@ -62,7 +62,7 @@ class PlainCall:
         cls, function: Callable[..., Any], example: Arguments, backend: Backend, run: Callable[..., Any]
     ) -> Iterator["PlainCall"]:
         """The call's effects last only for the block. `run` calls the function."""
-        with headroom, Ownership(is_undone=True) as ownership:
+        with Headroom(), Ownership(is_undone=True) as ownership:
             call = cls(function, example, backend, ownership, stop=True)
             try:
                 call.run(run)
@@ -73,7 +73,7 @@ class PlainCall:
 
     @classmethod
     def real(cls, function: Callable[..., Any], example: Arguments, backend: Backend) -> "PlainCall":
-        with headroom, Ownership(is_undone=False) as ownership:
+        with Headroom(), Ownership(is_undone=False) as ownership:
             call = cls(function, example, backend, ownership, stop=False)
             call.run(function)
         return call
@@ -92,7 +92,7 @@ def leaves_of(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[t
     pending = [(path, value)]
     while pending:
         path, value = pending.pop()
-        role, shape = roles[type(value)], shape_of(type(value))
+        role, shape = roles.of(value), shape_of(type(value))
         if role is ARRAY:
             yield path, roles.arrays.copy(value)
         elif role is CONSTANT or role is NUMBER:
@@ -109,7 +109,7 @@ def difference(got: Outcome, want: Outcome, roles: Roles, compare: Callable[[Any
     for path in want | got:
         if path not in want or path not in got:
             return f"{path}, which only the {'plain' if path in want else 'graphed'} call has."
-        if roles[type(want[path])] is ARRAY and roles[type(got[path])] is ARRAY:
+        if roles.of(want[path]) is ARRAY and roles.of(got[path]) is ARRAY:
             if found := compare(got[path], want[path]):
                 return f"{path}: {found}"
         elif not same(got[path], want[path]):

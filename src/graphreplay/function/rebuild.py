@@ -6,7 +6,6 @@ from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 from graphreplay.function.classes import holds_state, is_older
-from graphreplay.function.headroom import headroom
 from graphreplay.function.shapes import Shape, shape_of
 from graphreplay.function.signature import (
     ARRAY,
@@ -18,6 +17,7 @@ from graphreplay.function.signature import (
     hides_extensions,
     is_hidden,
 )
+from graphreplay.function.stack import Headroom
 from graphreplay.reasons import Reason, reason_here, refuse
 
 # Makes one value from the caller's objects, the program's outputs, and the objects made so far in this replay.
@@ -47,7 +47,7 @@ def substitute(value: Any, roles: Roles, copies: dict[int, Any], in_mapping: boo
     """Copy the containers in `value`. `copies` gives replacements by id, and receives the mutable copies."""
     if id(value) in copies:
         return copies[id(value)]
-    shape = roles[type(value)]
+    shape = roles.of(value)
     if in_mapping and is_hidden(value, roles):
         return Tripwire(value)
     if type(shape) is not Shape:
@@ -82,7 +82,7 @@ class Blueprint:
         self._seen.append(value)
         if depth > MAX_DEPTH or len(self._seen) > MAX_LEAVES:
             raise refuse("limit", f"its result is over {MAX_DEPTH} deep or holds over {MAX_LEAVES:,} values")
-        if self._roles[type(value)] is ARRAY:
+        if self._roles.of(value) is ARRAY:
             position = len(self.outputs)
             self.outputs.append(value)
             build = self._builders[id(value)] = lambda arguments, outputs, made: outputs[position]
@@ -165,7 +165,7 @@ def _kind_of(value: Any) -> str:
 
 
 def _with_headroom(build: Builder, *sources: Any) -> Any:
-    with headroom:
+    with Headroom():
         return build(*sources)
 
 

@@ -40,8 +40,15 @@ _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
 _ITS_OWN_DICT = "a dict whose items are its attributes"
 
 
+def is_exact(value: Any) -> bool:
+    """A class with a metaclass of its own may be unhashable, so it is not looked up."""
+    return type(type(value)) is type and type(value) in EXACT_TYPES
+
+
 def is_constant_type(cls: type) -> bool:
     """Whether equal instances are interchangeable. A subclass that adds attributes is more than its value."""
+    if type(cls).__hash__ is None:
+        return False
     if cls in EXACT_TYPES or issubclass(cls, enum.Enum):
         return True
     return issubclass(cls, VALUE_TYPES) and not cls.__dictoffset__ and cls is not np.void

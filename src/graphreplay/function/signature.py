@@ -46,6 +46,12 @@ class Roles(dict[type, Role | Shape]):
             del self[cls]
         return cls in self._data
 
+    def of(self, value: Any) -> Role | Shape:
+        try:
+            return self[type(value)]
+        except TypeError:  # its metaclass makes the class unhashable
+            return EXTENSION
+
     def __missing__(self, cls: type) -> Role | Shape:
         if len(self) > 1024:
             self.clear()
@@ -97,7 +103,10 @@ class Call:
         roles, tokens, positions = self.roles, self.tokens, self.positions
         for value in values:
             cls = type(value)
-            role = roles[cls]
+            try:
+                role = roles[cls]
+            except TypeError:
+                raise refuse("opaque_state", f"the class {cls.__name__} cannot be hashed") from None
             if role is ARRAY:
                 if id(value) in positions:
                     tokens.append((REPEAT, positions[id(value)]))
@@ -165,8 +174,8 @@ def hides_extensions(shape: Shape) -> bool:
 def is_hidden(value: Any, roles: Roles) -> bool:
     """For a value inside such a mapping. A list of them is hidden whole, since its length is the batch's."""
     if type(value) is list and value:
-        return all(roles[type(each)] is EXTENSION for each in value)
-    return roles[type(value)] is EXTENSION
+        return all(roles.of(each) is EXTENSION for each in value)
+    return roles.of(value) is EXTENSION
 
 
 def owner_of(state: Any) -> Any:

@@ -248,7 +248,7 @@ class Study:
             {
                 position: copy
                 for position, copy in enumerate(arguments)
-                if call.roles[type(copy)] is not ARRAY and id(copy) not in pinned
+                if call.roles.of(copy) is not ARRAY and id(copy) not in pinned
             }
         )
 

@@ -109,5 +109,5 @@ def _needs_back(variant: Variant) -> set[int]:
 
 def _misses_arrays(graph: Replay, roles: Roles) -> bool:
     return any(
-        isinstance(change.watch, Placement) or roles[type(change.old)] is ARRAY for change in graph.guards.changes()
+        isinstance(change.watch, Placement) or roles.of(change.old) is ARRAY for change in graph.guards.changes()
     )

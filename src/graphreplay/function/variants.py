@@ -194,7 +194,7 @@ class Replay(Variant):
         self.path = tuple(stops[cut].outcome if cut in stops else outcome for cut, outcome in outcomes)
         self.next_path: Sighting | None = None
         self.stops, self.is_likeliest = stops, False
-        self.containers = [index for index, each in enumerate(whole.objects) if call.roles[type(each)] is not ARRAY]
+        self.containers = [index for index, each in enumerate(whole.objects) if call.roles.of(each) is not ARRAY]
         # By the dimensions that were padded: what the checks of that padding have found.
         self.paddings: dict[frozenset[tuple[str, bool]], Any] = {}
         self.facts: dict[str, str] = {}

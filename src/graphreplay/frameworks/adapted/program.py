@@ -28,6 +28,7 @@ class Program:
     def __init__(self, inputs: Inputs, results: Results, lane: Lane, sources: StreamSources, nodes: int) -> None:
         self._inputs, self._results, self._lane, self._sources, self.nodes = inputs, results, lane, sources, nodes
         self.picky, self.accepts, self.accepts_unpadded = inputs.picky, inputs.accepts, inputs.accepts_unpadded
+        self.conditions: dict[str, Callable[[], bool]] = {}
         self.passes: list[str] = []
         self.kernel_seconds: float | None = None
         self.unused_settings: frozenset[str] = frozenset()

@@ -78,6 +78,7 @@ class Program:
         self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
         self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
         self.picky, self.accepts = inputs.picky, inputs.accepts
+        self.conditions: dict[str, Callable[[], bool]]
         require(self, plan.conditions)
         self.run = _specialized(plan, inputs)
         self.unused_inputs = inputs.unused
@@ -106,6 +107,7 @@ class Program:
 def require(program: Any, conditions: dict[str, Callable[[], bool]]) -> None:
     """Have the program accept inputs only while these hold."""
     tests, accepts = list(conditions.values()), program.accepts if program.picky else None
+    program.conditions = conditions
     if tests:
         program.picky = True
         program.accepts = lambda arrays: all(map(operator.call, tests)) and (accepts is None or accepts(arrays))

@@ -9,12 +9,12 @@ from graphreplay.backend import Backend, Diverged, Resumption
 from graphreplay.function.flow.forks import MOST_PATHS
 from graphreplay.function.flow.guides import unguided
 from graphreplay.function.flow.trip import ResumingGuide, Surprise, Trip
-from graphreplay.function.headroom import headroom
 from graphreplay.function.history import History
 from graphreplay.function.journal import Journal
 from graphreplay.function.options import Options
 from graphreplay.function.shortcut import MISS
 from graphreplay.function.signature import Arguments, Call, Roles
+from graphreplay.function.stack import Headroom
 from graphreplay.function.state.hooks import can_observe
 from graphreplay.function.study import Study
 from graphreplay.function.variants import Function, Replay, Sighting
@@ -66,7 +66,7 @@ class Router:
                 if found := self._graph_for(path, history, call, *start):
                     graph, arguments, arrays = found[0], found[1].arguments(), found[1].arrays
                     continue
-            with headroom:
+            with Headroom():
                 return self._go_on_plainly(history, first, graph, given, call, path, stop, surprise)
 
         graph.tally.last_used = journal.replays = journal.replays + 1

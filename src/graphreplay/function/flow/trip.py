@@ -52,7 +52,7 @@ class Surprise:
     def _pair(self, old: Any, new: Any, twins: dict[int, Any]) -> None:
         if type(old) is MethodType:
             self._pair(old.__self__, new.__self__, twins)
-        elif old is not new and id(old) not in twins and (id(old) in self._before or self._roles[type(old)] is ARRAY):
+        elif old is not new and id(old) not in twins and (id(old) in self._before or self._roles.of(old) is ARRAY):
             twins[id(old)] = new
             if id(old) in self._before:
                 for pair in zip(self._before[id(old)][1][1], _parts_of(new)[1], strict=False):
@@ -99,7 +99,7 @@ class Trip:
         if not is_quiet:
             return None
         roles = self._roles
-        if stop.returns_one_array and roles[type(result)] is ARRAY:
+        if stop.returns_one_array and roles.of(result) is ARRAY:
             return [result] if roles.describe(result) == stop.outcome[1] else None
         returned = Returned.of(result, roles.arrays, arrays_given(args, kwargs, roles.arrays))
         return returned.arrays if returned.outcome(roles.arrays) == stop.outcome else None

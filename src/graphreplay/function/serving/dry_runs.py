@@ -98,7 +98,7 @@ def _handed_out(call: PlainCall, arguments: Arguments, roles: Roles) -> list[Any
     seen = call.walk.glimpsed - given.positions.keys()
     while pending:
         value = pending.pop()
-        if roles[type(value)] is ARRAY:
+        if roles.of(value) is ARRAY:
             arrays.append(value)
         elif (shape := shape_of(type(value))) is not None and not (shape.mutable and id(value) in seen):
             seen.add(id(value))

@@ -120,7 +120,7 @@ class PaddedCall:
 
     def _verdict(self, graph: Replay, want: Outcome, got: Outcome) -> Reason | None:
         arrays, roles = self._arrays, Roles(self._arrays)
-        scales = {path: arrays.scale_of(each) for path, each in want.items() if roles[type(each)] is ARRAY}
+        scales = {path: arrays.scale_of(each) for path, each in want.items() if roles.of(each) is ARRAY}
         results = {scale for path, scale in scales.items() if path.startswith("the result")}
         self._is_blank = results == {0} or not any(map(arrays.scale_of, self._padding.originals()))
         floors = {id(want[path]): _SHARE_OF_EARLIER_SCALE * self._scales.get(path, 0) for path in scales}

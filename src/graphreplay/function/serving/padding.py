@@ -22,7 +22,7 @@ class Padding:
         self._copies: list[tuple[Any, Any, int]] = []
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
-            if roles[type(value)] is not ARRAY and type(roles[type(value)]) is not Shape:
+            if roles.of(value) is not ARRAY and type(roles.of(value)) is not Shape:
                 raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
         self._map(self._measure)
         if not self.sizes:

@@ -63,7 +63,7 @@ class Mapper:
         self._done: dict[tuple[int, int], Any] = {}
 
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
-        role = self._roles[type(value)]
+        role = self._roles.of(value)
         if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is Shape):
             return value
         key = id(value), hash(spec) if type(spec) is Spec else id(spec)

@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable
 from typing import Any
 
 from graphreplay.backend import Tracer, unwatched
-from graphreplay.function.shapes import EXACT_TYPES, MISSING, own_dict
+from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state import signals
 from graphreplay.function.state.gil import thread_switches
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
@@ -114,7 +114,7 @@ class Ownership:
         """What a value has in common with the one that the same code stores in another call."""
         if issubclass(type(value), walk.arrays.array_types) and self.tracer is not None:
             return "made" if self.tracer.may_have_made(value) else "older"
-        return (value,) if type(value) in EXACT_TYPES else (repr(value),) if type(value) is float else None
+        return (value,) if is_exact(value) else (repr(value),) if type(value) is float else None
 
     def expectation(self, walk: Walk, own: list[Change]) -> frozenset[Any]:
         """The slots of these changes, both alone and each with the kind of its new value."""

@@ -6,7 +6,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from graphreplay.function.shapes import EXACT_TYPES
+from graphreplay.function.shapes import is_exact
 
 ANY: Any = object()
 
@@ -131,7 +131,7 @@ def _loads_method(instruction: dis.Instruction) -> bool:
 
 
 def _constant(value: Any) -> Any:
-    return value.value if type(value) is _Constant and type(value.value) in EXACT_TYPES else ANY
+    return value.value if type(value) is _Constant and is_exact(value.value) else ANY
 
 
 def _key(value: Any) -> Any:

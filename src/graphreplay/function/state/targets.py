@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any
 
-from graphreplay.function.shapes import EXACT_TYPES, MISSING, own_dict
+from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.stores import ANY, ATTRIBUTE_SLOTS, ITEM_SLOTS, MUTATORS, Route, Stores, stores_of
 from graphreplay.function.state.walk import Walk
@@ -120,8 +120,8 @@ class Targets:
 
 
 def _match(stores: set[tuple[Any, Any]], key: Any, value: Any) -> bool:
-    keys = (ANY, key) if type(key) in EXACT_TYPES else (ANY,)
-    values = (ANY, value) if type(value) in EXACT_TYPES else (ANY,)
+    keys = (ANY, key) if is_exact(key) else (ANY,)
+    values = (ANY, value) if is_exact(value) else (ANY,)
     return bool(stores) if key is WHOLE else any((one, other) in stores for one in keys for other in values)
 
 
