@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from types import FunctionType, MethodType
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import graphreplay as gr
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 CALLS = 8  # warm-up, a few more for state to settle, the capture, and replays
 BLAMED = "# blamed"  # ends the line at which a fallback's reason must point
 

@@ -59,3 +59,36 @@ def test_the_gradients_are_the_plain_ones(graphed, device, way):
     (want, _), (got, fast) = run(lambda function: function), run(graphed)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert gr.report(fast).replays
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_a_custom_op_that_returns_the_seeds(warmup):
+    aten, schema = torch.ops.aten, "(Tensor h) -> (Tensor, Tensor, Tensor, Tensor)"
+
+    @torch.library.custom_op(f"graphreplay_attention::attend{warmup}", mutates_args=(), schema=schema)
+    def attend(h):
+        return tuple(aten._scaled_dot_product_efficient_attention(h, h, h, None, True, 0.3))
+
+    def differentiate(ctx, gradient, *_):
+        h, *results = ctx.saved_tensors
+        wanted = [True, True, True, False]
+        return sum(
+            aten._scaled_dot_product_efficient_attention_backward(gradient, h, h, h, None, *results, 0.3, wanted)[:3]
+        )
+
+    attend.register_autograd(
+        differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output)
+    )
+    weight = (torch.randn(32, 32, device="cuda") / 8).requires_grad_()
+
+    def forward(x):
+        return attend(x @ weight)[0] * 2
+
+    def run(function):
+        torch.manual_seed(0)
+        return [torch.autograd.grad(function(x).sin().sum(), weight) for x in torch.randn(6, 2, 2, 32, 32).cuda()]
+
+    fast = gr.graphed(forward, warmup=warmup)
+    torch.testing.assert_close(run(fast), run(forward), rtol=1e-4, atol=1e-4)
+    assert "seed" in gr.report(fast).reasons[0].message

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 
 import graphreplay as gr
@@ -280,7 +281,13 @@ def test_results_that_share_memory_can_be_changed_in_place(graphed, device, rand
 
 @quiet
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("prepare", [torch.jit.script, lambda module: torch.compile(module, backend="aot_eager")])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        pytest.param(lambda module: torch.jit.script(module), marks=needs_torchscript),
+        lambda module: torch.compile(module, backend="aot_eager"),
+    ],
+)
 def test_scripted_and_compiled_modules_keep_their_gradients(graphed, device, rand, prepare):
     def loop(wrap):
         model = nn.Sequential(trainable(device), prepare(trainable(device)))

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 import torch
 
+import graphreplay as gr
+
 
 @contextlib.contextmanager
 def restoring(read, write):
@@ -49,6 +51,22 @@ def test_the_dtype_of_an_autocast_that_the_body_enters(pair, device):
             assert twins.replays()[0].dtype == dtype
     assert twins.report.captures == 2
     assert "the setting 'autocast" in twins.report.graphs[1].cause
+
+
+def test_a_setting_that_an_eager_function_changes(graphed, rand):
+    values = iter([False] * 6 + [True] * 2)
+    switch = gr.eager(lambda: torch.set_warn_always(next(values)))
+
+    def step(x):
+        switch()
+        return x * (2 if torch.is_warn_always_enabled() else 3)
+
+    fast = graphed(step)
+    with restoring(torch.is_warn_always_enabled, torch.set_warn_always):
+        for factor in [3] * 6 + [2] * 2:
+            x = rand()
+            assert torch.equal(fast(x), x * factor)
+    assert gr.report(fast).replays
 
 
 def test_a_setting_that_the_body_leaves_changed(graphed, rand):

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, counts
+from helpers import CALLS, counts, needs_torchscript
 from torch import nn
 
 import graphreplay as gr
@@ -78,6 +78,7 @@ def test_a_dict_whose_items_are_its_attributes(pair, rand):
     assert vars(result) is result
 
 
+@needs_torchscript
 def test_an_attribute_of_a_scripted_module(twins, device):
     class Scaled(nn.Module):
         def __init__(self):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import graphreplay as gr
 from graphreplay.frameworks.torch import inputs
 
 DTYPES = [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
@@ -39,3 +40,22 @@ def test_a_write_by_someone_else_between_the_copies_stays(device):
     staged.stand_ins[0][0], x[1] = 1, 2
     staged.storer([0], None)([x], 0)
     assert x.tolist() == [[1] * 4, [2] * 4]
+
+
+@pytest.mark.gpu
+def test_a_skipped_overwrite_leaves_another_streams_write():
+    def step(slots, x):
+        gr.cond(x[0] > 99, lambda x: slots.copy_(x.expand(2, 8))[0] * 1, torch.neg, x)
+        torch.cuda._sleep(100_000_000)
+        return slots[0] + x
+
+    fast, slots, side = gr.graphed(step, strict=True), torch.zeros(2, 8, device="cuda"), torch.cuda.Stream()
+    for turn in range(6):
+        x = torch.randn(8, device="cuda")
+        y = fast(slots, x)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            slots[1].fill_(turn)
+        torch.cuda.synchronize()
+        assert torch.equal(y, x) and slots[1].tolist() == [turn] * 8
+    assert gr.report(fast).replays == 4

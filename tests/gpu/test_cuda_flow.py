@@ -164,3 +164,29 @@ def test_release_returns_the_memory_of_pieces_and_bodies():
 
     gc.collect()
     assert reserved_after_use() == reserved_after_use()
+
+
+@torch.library.custom_op("graphreplay_flow::waiting", mutates_args=())
+def waiting(x: torch.Tensor) -> torch.Tensor:
+    torch.cuda.current_stream().synchronize()
+    return x.clone()
+
+
+def waits_in_a_body(x):
+    return gr.cond(x.sum() > 99, waiting, torch.sin, x)
+
+
+def waits_in_a_nested_body(x):
+    return gr.cond(x.sum() > 0, lambda y: waits_in_a_body(y + 1) * 2, torch.cos, x)
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.parametrize("function", [waits_in_a_body, waits_in_a_nested_body])
+def test_a_body_whose_capture_is_invalidated(function, assert_healthy):
+    agrees(fast := gr.graphed(function), function)
+    assert gr.report(fast).reasons and not gr.report(fast).replays
+    x = rand()
+    with pytest.raises(RuntimeError), gr.capture(gr.Graph()):
+        function(x)
+    assert_healthy()
+    agrees(gr.graphed(settle, strict=True), settle)

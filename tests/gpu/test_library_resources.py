@@ -59,7 +59,22 @@ def test_a_graph_is_replaced_once_its_fft_plan_is_freed(plans, function, free):
     twins.replays(signal)
     free(plans), reuse_freed_memory()
     twins.replays(signal)
-    assert twins.report.captures == 2
+    assert twins.report.captures == 2 and "cuFFT" in twins.report.graphs[1].cause
+
+
+def test_an_eager_function_frees_the_plans_in_mid_replay(plans):
+    clears = iter([False] * 7 + [True] + [False] * 6)
+
+    @gr.eager
+    def maintain(x):
+        if next(clears):
+            plans.clear(), reuse_freed_memory()
+
+    fast = gr.graphed(lambda x: (maintain(x), spectrum(x))[1])
+    for _ in range(14):
+        (x,) = signal()
+        torch.testing.assert_close(fast(x), spectrum(x))
+    assert gr.report(fast).captures == 2
 
 
 def test_a_full_cache_of_fft_plans_stops_the_replays(plans):
@@ -83,6 +98,8 @@ def test_a_manual_graph_says_that_its_fft_plan_is_gone(plans):
     plans.clear()
     with pytest.raises(gr.GraphError, match="cuFFT"):
         graph.replay()
+    with pytest.raises(gr.GraphError, match="cuFFT"):
+        graph.to_dot()
     other.replay()
     assert torch.equal(z, x + 1)
 

@@ -24,7 +24,7 @@ def pair(function, **options):
 
 @pytest.fixture(params=[None, *later_torch.RELEASES])
 def release(request, monkeypatch):
-    if request.param:
+    if request.param and not request.config.getoption("--as-torch"):
         later_torch.imitate(monkeypatch, request.param)
 
 

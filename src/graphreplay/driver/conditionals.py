@@ -1,10 +1,9 @@
-"""Conditional nodes, added to a stream that is being captured, and the kernel that steers them."""
+"""Conditional nodes, and the kernel that steers them."""
 
 import ctypes
 import functools
 from typing import Any
 
-from graphreplay.driver import streams
 from graphreplay.driver.api import DriverError, bindings, call, driver_version, version_text
 from graphreplay.driver.modules import load_kernel
 
@@ -64,8 +63,8 @@ def unsupported_cause(kind: str, device: int) -> str | None:
     return None
 
 
-def create_handle(stream: int) -> Any:
-    return call("cuGraphConditionalHandleCreate", streams.graph_under_capture(stream), call("cuCtxGetCurrent"), 0, 0)
+def create_handle(graph: int) -> Any:
+    return call("cuGraphConditionalHandleCreate", graph, call("cuCtxGetCurrent"), 0, 0)
 
 
 def steer(device: int, stream: int, handle: Any, choice: int, width: int, counter: int) -> None:
@@ -75,8 +74,13 @@ def steer(device: int, stream: int, handle: Any, choice: int, width: int, counte
     call("cuLaunchKernel", _kernel(device), 1, 1, 1, 1, 1, 1, 0, stream, ctypes.addressof(places), 0)
 
 
-def add_node(stream: int, handle: Any, kind: str, size: int) -> list[int]:
-    """Returns the bodies, which the node owns."""
+def _no_edge_data() -> list[None]:
+    """cuda-bindings 13 takes edge data beside each list of nodes, and 12 does not. Our edges have none."""
+    return [] if hasattr(bindings(), "cuGraphAddNode_v2") else [None]
+
+
+def add_node(graph: int, after: list[Any], handle: Any, kind: str, size: int) -> tuple[Any, list[int]]:
+    """Returns the node and its bodies, which it owns."""
     driver = bindings()
     parameters = driver.CUgraphNodeParams()
     parameters.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
@@ -84,10 +88,14 @@ def add_node(stream: int, handle: Any, kind: str, size: int) -> list[int]:
     parameters.conditional.type = getattr(driver.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
     parameters.conditional.size = size
     parameters.conditional.ctx = call("cuCtxGetCurrent")
-    # cuda-bindings 13 has edge data beside each list of nodes, and 12 does not. The edge from `steer` has none.
-    _, _, graph, before, *edge_data, count = call("cuStreamGetCaptureInfo", stream)
-    no_data = [None] * len(edge_data)
-    node = call("cuGraphAddNode", graph, before, *no_data, count, parameters)
-    replace = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    call("cuStreamUpdateCaptureDependencies", stream, [node], *no_data, 1, int(replace))
-    return [int(each) for each in parameters.conditional.phGraph_out[:size]]
+    node = call("cuGraphAddNode", graph, after, *_no_edge_data(), len(after), parameters)
+    return node, [int(each) for each in parameters.conditional.phGraph_out[:size]]
+
+
+def capture_node(stream: int, handle: Any, kind: str, size: int) -> list[int]:
+    """As `add_node`, at the end of what the stream has captured."""
+    _, _, graph, after, *_, count = call("cuStreamGetCaptureInfo", stream)
+    node, bodies = add_node(graph, list(after[:count]), handle, kind, size)
+    replace = bindings().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    call("cuStreamUpdateCaptureDependencies", stream, [node], *_no_edge_data(), 1, int(replace))
+    return bodies

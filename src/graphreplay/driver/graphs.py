@@ -4,12 +4,18 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call
 
 
 def node_count(graph: int) -> int:
     return int(call("cuGraphGetNodes", graph, 0)[1])
+
+
+def add_child(graph: int, after: list[Any], child: int) -> Any:
+    """The node gets a copy of the child."""
+    return call("cuGraphAddChildGraphNode", graph, after or None, len(after), child)
 
 
 def instantiate(graph: int, use_node_priority: bool = False, frees_its_allocations: bool = False) -> int:

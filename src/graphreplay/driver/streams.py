@@ -73,10 +73,6 @@ def begin_capture(stream: int, mode: str) -> None:
     call("cuStreamBeginCapture", stream, _mode(mode))
 
 
-def begin_capture_into(stream: int, graph: int) -> None:
-    call("cuStreamBeginCaptureToGraph", stream, graph, None, None, 0, _mode("relaxed"))
-
-
 def end_capture(stream: int) -> int:
     return int(call("cuStreamEndCapture", stream))
 

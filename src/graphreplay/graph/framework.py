@@ -28,6 +28,9 @@ class Recorder(Protocol):
     def instantiate(self) -> Callable[[int], None]:
         """Return a function that launches the graph on a stream."""
 
+    def require_kernels(self) -> None:
+        """Raise if a library may have unloaded one of the graph's kernels."""
+
     def close(self) -> None: ...
 
 
@@ -89,6 +92,9 @@ class DriverRecorder:
     def instantiate(self) -> Callable[[int], None]:
         self._executable = graphs.instantiate(self._graph)
         return graphs.launcher(self._executable)
+
+    def require_kernels(self) -> None:
+        """The driver alone cannot tell."""
 
     def close(self) -> None:
         executable, graph, self._executable, self._graph = self._executable, self._graph, 0, 0

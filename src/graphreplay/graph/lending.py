@@ -86,6 +86,7 @@ class _LendingRecorder:
         self._recorder, self._adapters, self._lease = recorder, to, lease
         self._lent = contextlib.ExitStack()
         self.launch_detached, self.instantiate = recorder.launch_detached, recorder.instantiate
+        self.require_kernels = recorder.require_kernels
 
     def begin(self, stream: int, mode: str) -> None:
         lease = self._lease

@@ -100,6 +100,7 @@ class Graph:
         """The graph in Graphviz's DOT language, also written to `path` if there is one."""
         if self._executable is None:
             raise self._emptiness("draw")
+        self._executable.require_kernels()
         with devices.on_device(self._device):
             text = graphs.to_dot(self._executable.graph)
         if path is not None:

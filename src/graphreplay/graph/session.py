@@ -37,7 +37,7 @@ class Executable(quiet.Finalized):
         self.keep_alive: list[object] = []
         self.graph = graph
         self.closers: list[Callable[[], None]] = [recorder.close]
-        self.launch = recorder.instantiate()
+        self.launch, self.require_kernels = recorder.instantiate(), recorder.require_kernels
 
     def finalize(self) -> None:
         closers, wait, keep_alive = self.closers, self.wait, self.keep_alive

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.ops import op_of
+from graphreplay.frameworks.torch.ops import op_of, tensors_in
 
 FORWARD = ("_scaled_dot_product_efficient_attention", "_efficient_attention_forward")
 _BACKWARD = ("_scaled_dot_product_efficient_attention_backward", "_efficient_attention_backward")
 _RESULTS, _ARGUMENTS = slice(2, 4), ("philox_seed", "philox_offset")
+FIX = "Call scaled_dot_product_attention instead, or graph the whole step with no branch on a tensor."
 
 # As the latest plain call showed, in case a release keeps them on the device throughout.
 _plainly_on_host = True
@@ -23,6 +24,14 @@ _plainly_on_host = True
 
 def seeds_in(results: Any) -> list[torch.Tensor]:
     return list(results[_RESULTS])
+
+
+def may_be_seeds(results: Any, device_type: str) -> bool:
+    """For a custom op, inside which the attention cannot be seen."""
+    return any(
+        each.dim() == 0 and each.dtype in (torch.int64, torch.uint64) and each.device.type == device_type
+        for each in tensors_in([results])
+    )
 
 
 def note_plain(results: Any) -> None:

@@ -23,7 +23,7 @@ from graphreplay.frameworks.torch.ops import Op, tensors_in
 from graphreplay.frameworks.torch.tracing import Step, Tracer, belongs_to_torch, is_constructor
 from graphreplay.frameworks.torch.training import collectives, parallel
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.reasons import Reason, Refusal, stack_places
+from graphreplay.reasons import Reason, Refusal, reason_here, stack_places
 
 # These read sizes out of integer tensors with no op, from this argument on.
 _SIZE_READERS = {"ctc_loss": 2} | dict.fromkeys(
@@ -84,6 +84,7 @@ class Capture(Tracer):
         self._buckets: list[torch.Tensor] = []
         self._seeing_literals = contextlib.ExitStack()
         self.has_attention_seeds = False
+        self.hidden_seeds: Reason | None = None  # the objection, should plain code come to use them
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         raise NotImplementedError
@@ -297,7 +298,11 @@ class Capture(Tracer):
             has_gaps(step.args[0]) or op.argument("storage_offset", step.args, step.kwargs) is not None
         ):
             self.refuse("tensor_metadata", "as_strided may reach beyond an argument's own elements")
-        return self.perform(step)
+        result = self.perform(step)
+        if op.is_foreign and step.overload not in self.hints.seedless_ops and attention.may_be_seeds(result, "cuda"):
+            message = f"{op.name} may return the seed of an attention's dropout, which a capture moves to the device"
+            self.hidden_seeds = self.hidden_seeds or reason_here("foreign_code", message, attention.FIX)
+        return result
 
     def perform(self, step: Step) -> Any:
         """Fold the op, or record it."""

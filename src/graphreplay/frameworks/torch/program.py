@@ -56,6 +56,7 @@ class Plan:
     needs_warm_up: bool = False
     copied_bytes_per_second: float = math.inf
     picture: Callable[[], Picture] = tuple
+    has_its_kernels: Callable[[], bool] = lambda: True  # asking the driver about one that was unloaded crashes
     holdings: Callable[[], dict[int, int]] = dict
     can_rebind: bool = True
     lends_results: bool = False
@@ -88,7 +89,7 @@ class Program:
         self.backward: Backward | None = None
         self.cuts: Cuts | None = None
         self._inputs = inputs
-        self.picture = functools.cache(plan.picture)
+        self.picture = functools.cache(lambda: plan.picture() if plan.has_its_kernels() else ())
 
     def to_dot(self) -> str:
         return self.plan.to_dot()

@@ -63,6 +63,8 @@ class Recording(Cutting):
             functools.partial(attention.backward_pass, self.exclusive) if self.has_attention_seeds else self.exclusive
         )
         outputs = [*outputs, *self._autograd.inspect(outputs, around)]
+        if self.hidden_seeds is not None and self.hints.draws and (self._autograd.retained or self.cut_count):
+            self.decline(self.hidden_seeds)
         self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
@@ -92,7 +94,8 @@ class Recording(Cutting):
             self.inputs.keep_only(self._used_inputs | set(map(private.storage_id, outputs)))
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
-            self.overwritten_inputs,
+            # With control flow, a replay may skip the op that overwrites an argument.
+            set() if self.cut_count or self.hints.depth else self.overwritten_inputs,
             Region([*map(storage_span, storages), *self.other_state]),
             Region([*map(storage_span, writable), *self.other_state]),
         )

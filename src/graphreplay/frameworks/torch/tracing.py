@@ -76,6 +76,7 @@ class Tracer:
         self.only_dense_math = True
         self.settings = AskedSettings()
         self.fft_plans_are_kept: Callable[[], bool] | None = None
+        self.seedless_ops: set[Any] = set()  # custom ops whose plain call returned no seed on the host
         self.makes_hidden_literals = False  # from lists, by a way that does not show their items
         self.in_compiled_code = self._in_constructor = False
         self.reads: dict[reads.Site, list[Any]] = {}  # the values that were read on the host, in order
@@ -294,6 +295,8 @@ class Tracer:
         result = step.run()
         if step.op.name in attention.FORWARD and step.op.draws(step.args, step.kwargs):
             attention.note_plain(result)
+        elif step.op.is_foreign and not attention.may_be_seeds(result, "cpu"):
+            self.seedless_ops.add(step.overload)
         return result
 
 

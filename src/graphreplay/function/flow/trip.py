@@ -89,6 +89,8 @@ class Trip:
 
         redo = self._take_back(slots) if slots else []
         is_quiet = graph.guards.hold() or self._forgive()
+        if graph.program.conditions:
+            is_quiet &= all(map(operator.call, graph.program.conditions.values()))
         is_quiet &= error is None and not (
             redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
         )

@@ -41,6 +41,7 @@ class CudaNode:
         self._left = None if limit is None else torch.full((), limit, dtype=torch.int64, device=choice.device)
         counter = 0 if self._left is None else self._left.data_ptr()
         self._node = Conditional(lane.device, outer, branches, choice.data_ptr(), choice.itemsize, counter)
+        self.pieces = self._node.pieces
 
     @contextlib.contextmanager
     def body(self, index: int) -> Iterator[None]:

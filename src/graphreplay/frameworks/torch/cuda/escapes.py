@@ -51,6 +51,13 @@ class Escapes:
         before, self.nodes = self.nodes, graphs.node_count(self._graph)
         return range(before, self.nodes)
 
+    def follow(self, stream: int) -> int:
+        """The stream's capture goes on in a new graph. Returns the number of nodes in the old one."""
+        count = self.count_own().stop
+        self._graph, self.nodes = streams.graph_under_capture(stream), 0
+        self.unknown_ranges, self.custom_op_ranges = [], []
+        return count
+
     def handles(self, ranges: list[range]) -> list[Any]:
         found = nodes.nodes_of(self._graph) if ranges else []
         return [found[index] for each in ranges for index in each]

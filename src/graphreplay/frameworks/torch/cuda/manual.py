@@ -42,6 +42,7 @@ class ManualRecorder:
         self._chosen: Recorder = TorchRecorder(device, part)
         self._modes = contextlib.ExitStack()
         self._graph = 0
+        self._has_fft_plans: Callable[[], bool] = lambda: True
 
     def begin(self, stream: int, mode: str) -> None:
         # A cached cast would be read at an address that autocast frees, or be cached without its values.
@@ -85,13 +86,17 @@ class ManualRecorder:
         # Nothing can be told of a cache that was full from the start.
         if not any("fft" in name.lower() for name in names) or not (are_kept := fft_plans.are_kept(self._device))():
             return launch
+        self._has_fft_plans = are_kept
 
         def checked_launch(stream: int) -> None:
-            if not are_kept():
-                raise GraphError(_PLANS_ARE_GONE)
+            self.require_kernels()
             launch(stream)
 
         return checked_launch
+
+    def require_kernels(self) -> None:
+        if not self._has_fft_plans():
+            raise GraphError(_PLANS_ARE_GONE)
 
     def close(self) -> None:
         self._chosen.close()

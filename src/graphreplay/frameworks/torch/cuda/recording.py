@@ -70,7 +70,7 @@ class CudaRecording(CudaCapture):
         plan.picture = functools.partial(_picture, device, pieces, self._labels)
         plan.holdings = self._part.holdings
         if self.fft_plans_are_kept is not None:
-            plan.conditions["PyTorch may have freed a cuFFT plan"] = self.fft_plans_are_kept
+            plan.has_its_kernels = plan.conditions["PyTorch may have freed a cuFFT plan"] = self.fft_plans_are_kept
         return plan
 
     def improve(

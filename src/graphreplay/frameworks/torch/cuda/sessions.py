@@ -25,6 +25,7 @@ from graphreplay.frameworks.torch.flow.brancher import Node
 from graphreplay.frameworks.torch.flow.cuts import Launch
 from graphreplay.frameworks.torch.recording import Recording
 from graphreplay.frameworks.torch.tracing import Tracer, default_generator
+from graphreplay.graph.conditional import Pieces
 from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.pictures import Label
@@ -70,6 +71,7 @@ class CudaSessions(Recording):
         self._workspaces: list[Span] = []
         self._foreign_nodes: list[Any] = []  # of all pieces and bodies, as are the next
         self._custom_op_nodes: list[Any] = []
+        self._body_pieces: list[Pieces] = []  # in which some of those lie
 
     @staticmethod
     def exclusive() -> contextlib.AbstractContextManager[object]:
@@ -161,11 +163,16 @@ class CudaSessions(Recording):
 
     def add_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
         self._escapes.count_foreign()
+        if self._body_stream is not None:
+            self._check_nodes()
         try:
             node = CudaNode(self._lane, self._part, choice, branches, limit, self._in_body)
         except UnsupportedError as error:
             raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
+        self._body_pieces.append(node.pieces)
         self._escapes.labels.append(Label(self._escapes.count_own(), "switch" if branches else "while", source_here()))
+        if self._body_stream is not None:
+            self._other_nodes += self._escapes.follow(self._body_stream) + 1
         return node
 
     def close_loop(self, node: Node, flag: torch.Tensor) -> None:
