@@ -79,6 +79,10 @@ class Trip:
         edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()
         before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
 
+        # Those on settings may be unmet even now, since the call is made in the modes that were around it.
+        conditions = graph.program.conditions.values()
+        held = conditions and list(map(operator.call, conditions))
+
         result, error, outer = None, None, this_thread.observer
         this_thread.observer = BYSTANDER
         try:
@@ -89,8 +93,8 @@ class Trip:
 
         redo = self._take_back(slots) if slots else []
         is_quiet = graph.guards.hold() or self._forgive()
-        if graph.program.conditions:
-            is_quiet &= all(map(operator.call, graph.program.conditions.values()))
+        if conditions:
+            is_quiet &= held == list(map(operator.call, conditions))
         is_quiet &= error is None and not (
             redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
         )
