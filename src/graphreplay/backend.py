@@ -338,7 +338,10 @@ class Arrays(Protocol):
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         """The result tells which of them code has kept since, and whether it has used their gradients."""
 
-    def write(self, array: Any, values: Any) -> None: ...
+    def before_writes(self, array: Any) -> Any:
+        """What `write` needs to leave alone the elements that have not changed since. None if it cannot."""
+
+    def write(self, array: Any, values: Any, before: Any) -> None: ...
 
     def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
         """A copy that is padded or cut at the end of these axes."""

@@ -4,6 +4,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from graphreplay import frameworks
@@ -13,6 +14,7 @@ from graphreplay.function import phases, stack
 from graphreplay.function.backends import find_backend
 from graphreplay.function.checkpoints import Checkpoints
 from graphreplay.function.explain import facts_of_call, nearest_difference, summary
+from graphreplay.function.families import Changing
 from graphreplay.function.flow.router import Router
 from graphreplay.function.gate import Gate
 from graphreplay.function.history import History
@@ -28,6 +30,7 @@ from graphreplay.function.signature import Arguments, Call, Roles
 from graphreplay.function.skipping import Skipping
 from graphreplay.function.state import watches
 from graphreplay.function.state.observer import blame, this_thread
+from graphreplay.function.state.places import reference
 from graphreplay.function.study import Study
 from graphreplay.function.table import Table
 from graphreplay.function.variants import Function, Heritage, Replay, tokens_of
@@ -55,12 +58,23 @@ class Engine:
         self._may_be_absent = self.backend_name in ("auto", "off")
         expected = ("raises", "off", "unsupported", "no_gpu_work") if self._may_be_absent else ("raises",)
         self.plain = PlainCalls(function, journal, expected)
+        self._instance = reference(function.__self__ if type(function) is MethodType else None)
+        self._changing: Changing = {}
         self.release()
 
+    def share_findings(self, sibling: "Engine") -> None:
+        """For an instance's wrapper of a method, before its first call."""
+        self._changing = sibling._changing
+        self._start()
+
     def release(self) -> None:
+        self._changing.clear()
+        self._start()
+
+    def _start(self) -> None:
         with self._lock:
-            self.table = Table(self.options.max_graphs)
-            self._policy = Policy(self.options, self.table, self.journal)
+            self.table = Table(self.options.max_graphs, self._instance)
+            self._policy = Policy(self.options, self.table, self.journal, self._changing)
             self.shortcut: Entry | None = None
             self._skipping = self.plain.skipping = Skipping()
 

@@ -14,6 +14,9 @@ _MOST_FAMILIES = 16
 # A refusal may be due to one shape or one object, so a few are tried before the others are taken to be alike.
 _REFUSALS = 3
 
+# By family: the reason, the probe and its patience. The instances of a method share this.
+Changing = dict[int, tuple[Reason, Probe, int]]
+
 
 class _Refusals:
     def __init__(self, reason: Reason) -> None:
@@ -24,8 +27,8 @@ class _Refusals:
 
 
 class Families:
-    def __init__(self) -> None:
-        self._changing: dict[int, tuple[Reason, Probe, int]] = {}
+    def __init__(self, changing: Changing) -> None:
+        self._changing = changing
         self._refusals: dict[int, _Refusals] = {}
 
     def learn(self, history: History) -> None:

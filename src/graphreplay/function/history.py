@@ -3,13 +3,14 @@
 import math
 import operator
 from collections import Counter
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from graphreplay.function.budget import Budget
 from graphreplay.function.flow.forks import Forks
 from graphreplay.function.probe import Probe, probe_for
-from graphreplay.function.shapes import Shape, is_constant_type
+from graphreplay.function.shapes import Shape, is_constant_type, is_exact
 from graphreplay.function.signature import ARRAY, Call, Roles, describe, differences
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
@@ -23,8 +24,8 @@ _STRIKES, _MOST_STRIKES_KEPT = 3, 10_000
 
 
 class History:
-    def __init__(self, roles: Roles, family: int) -> None:
-        self._roles, self.family = roles, family
+    def __init__(self, roles: Roles, family: int, instance: Callable[[], Any]) -> None:
+        self._roles, self.family, self._instance = roles, family, instance
         self.budget = Budget(_SLOW_CALLS, cycle=_SIGHTINGS_KEPT)
         self.token = object()  # stands for the signature where it must not be kept alive
         self.probe: Probe | None = None  # reads the state that keeps changing
@@ -67,7 +68,7 @@ class History:
         if was_spent and self.trouble is not None and self.trouble.kind == "raises":
             reading = raised_at
         elif was_spent and self.probe is not None:
-            reading = self.probe.read(call)
+            reading = self.probe.read(call, self._instance())
         if not self.budget.allows(self.replays, plain_calls, reading):
             return False
         if was_spent and reading is not None:
@@ -179,7 +180,7 @@ class History:
         if not changes:
             self.trouble = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
             slot = variant.reshaped() if isinstance(variant, Sighting) else None
-            self.probe = probe_for(variant, slot.path, slot.place, slot.key) if slot else None
+            self.probe = probe_for(variant, self._instance(), slot.path, slot.place, slot.key) if slot else None
             return False
         outside = changes
         if isinstance(variant, Sighting):
@@ -253,10 +254,11 @@ class History:
         self.trouble = blame("changing_state", f"{summary}: {text}", change.path, variant.codes)
         # State that is about to be ignored or carried may go on changing without harm.
         is_lasting = not variant.is_unread(change) and (change.slot in self.carried or not self._can_carry(change))
-        is_readable = change.key is not WHOLE or self._direction(change) is not None
         self.probe = None
-        if isinstance(watch, Contents) and is_lasting and is_readable:
-            self.probe = probe_for(variant, change.path, watch.place, change.key)
+        if not isinstance(watch, Contents):
+            self.probe = None if watch.sample() is None else Probe(watch, (), is_portable=False)
+        elif is_lasting and (change.key is not WHOLE or _changes_its_end(change)):
+            self.probe = probe_for(variant, self._instance(), change.path, watch.place, change.key)
 
     def _direction(self, change: Change) -> bool | None:
         """Whether a number, a container or carried data grew; None for any other change."""
@@ -309,6 +311,14 @@ class History:
             return ""
         found = differences(*(describe(tokens, names, self._roles.arrays) for tokens in (before, after)))
         return found[0] if found else ""
+
+
+def _changes_its_end(change: Change) -> bool:
+    """Whether a probe would show this change of a whole container."""
+    if len(change.old) != len(change.new):
+        return True
+    old, new = (next(reversed(each), None) for each in (change.old, change.new))
+    return is_exact(old) and is_exact(new) and old != new and isinstance(change.watch.place.holder, dict)  # type: ignore[attr-defined]
 
 
 def lost_objects(change: Change) -> set[int]:

@@ -7,7 +7,8 @@ let go when nothing else does: that is looked for before each full collection, a
 import gc
 import sys
 import threading
-from collections.abc import Callable, Set
+import time
+from collections.abc import Callable
 from typing import Any
 
 from graphreplay.function.engine import Engine
@@ -16,20 +17,18 @@ from graphreplay.function.state.observer import this_thread
 
 _FULL_COLLECTION = 2
 _MOST_COLLECTIONS_UNCHECKED = 16
+_SHARE_FOR_SWEEPS = 0.1  # of the time, where instances come and go
 
 
 class _Instance(Holder):
     def __init__(self, instance: object) -> None:
-        self._instance = instance
+        self._instance, self.identities = instance, {id(instance)}
         # By the engine of the class's wrapper.
         self.wrappers: dict[Engine, Any] = {}
         self.engines: dict[Engine, Engine] = {}
         self._counts_when_in_use: set[tuple[int, ...]] = set()
         self._sweeps = 0
         super().__init__()
-
-    def holds_any(self, identities: Set[int]) -> bool:
-        return id(self._instance) in identities
 
     def may_be_orphaned(self) -> bool:
         """The search takes as long as the instance is large, so it is seldom repeated for the same counts."""
@@ -45,7 +44,7 @@ class _Instance(Holder):
 
 _instances: dict[int, _Instance] = {}
 _sweeping = threading.Lock()
-_sweep_at = 2
+_sweep_at, _rests_until = 2, 0.0
 
 
 def wrappers_of(instance: object) -> dict[Engine, Any]:
@@ -55,7 +54,7 @@ def wrappers_of(instance: object) -> dict[Engine, Any]:
 
 def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]) -> Any:
     """The instance's wrapper of this method. `make` gives a new one, with its engine."""
-    if len(_instances) >= _sweep_at:
+    if len(_instances) >= _sweep_at and time.process_time() >= _rests_until:
         _sweep()
     if _on_collection not in gc.callbacks:
         gc.callbacks.append(_on_collection)
@@ -77,15 +76,17 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
 
 
 def _sweep() -> None:
-    global _sweep_at
+    global _sweep_at, _rests_until
     if this_thread.observer or not _sweeping.acquire(blocking=False):
         return
     try:
+        start = time.process_time()
         suspects = [each.may_be_orphaned() for each in list(_instances.values())]
         # One instance may be all that holds another, so all are searched together.
         for identity in orphans(set(_instances)) if any(suspects) else ():
             for method, engine in _instances.pop(identity).engines.items():
                 method.of_gone_instances.absorb(engine.journal)
         _sweep_at = 2 * len(_instances) + 2
+        _rests_until = start + (time.process_time() - start) / _SHARE_FOR_SWEEPS
     finally:
         _sweeping.release()

@@ -8,28 +8,29 @@ so is all that it leads to. A wrong answer costs memory or a capture, and never 
 import gc
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Set
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from graphreplay.function.shapes import is_lasting, own_dict
 from graphreplay.function.state.walk import Transparent
 
-# The search ends after this many objects, and this many more for each holder. What it missed counts as in use.
-_MOST_OBJECTS, _OBJECTS_PER_HOLDER = 300_000, 100_000
-# These lead to the whole program.
-_NOT_FOLLOWED = (type, ModuleType, FrameType, CodeType)
+# The search ends after this many objects, and this many more for each that is guarded. What it missed counts as in use.
+_MOST_OBJECTS, _OBJECTS_PER_GUARDED = 30_000, 50
+# These lead to the whole program, as do imported modules and their classes.
+_NOT_FOLLOWED = (FrameType, CodeType)
+_SIZED = set(map(id, (list, dict, deque, set, tuple)))
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
 class Holder:
     """Keeps objects of the user's alive, without being a reason for them to live."""
 
+    identities: Set[int]  # of those that it guards
+
     def __init__(self) -> None:
         _holders[id(self)] = self
-
-    def holds_any(self, identities: Set[int]) -> bool:
-        raise NotImplementedError
 
 
 _holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()
@@ -50,7 +51,7 @@ def orphans(identities: Set[int]) -> set[int]:
 
 def _holders_of(identities: Set[int]) -> list[Holder]:
     holders = (reference() for reference in _holders.valuerefs())
-    return [holder for holder in holders if holder is not None and holder.holds_any(identities)]
+    return [holder for holder in holders if holder is not None and not holder.identities.isdisjoint(identities)]
 
 
 def _reach(roots: Iterable[Holder], wanted: Set[int]) -> tuple[dict[int, Any], Counter[int]]:
@@ -58,9 +59,10 @@ def _reach(roots: Iterable[Holder], wanted: Set[int]) -> tuple[dict[int, Any], C
     objects: dict[int, Any] = {id(root): root for root in roots}
     explained: Counter[int] = Counter()
     layer = list(objects.values())
-    most = _MOST_OBJECTS + _OBJECTS_PER_HOLDER * len(layer)
+    most = _MOST_OBJECTS + _OBJECTS_PER_GUARDED * sum(len(root.identities) for root in layer)
     while layer and len(objects) < most:
-        referents = gc.get_referents(*layer)
+        # One huge container, such as a replay buffer, would take it all.
+        referents = gc.get_referents(*(each for each in layer if id(type(each)) not in _SIZED or len(each) < most))
         explained.update(map(id, referents))
         found = dict(zip(map(id, referents), referents, strict=True))
         layer = [found[each] for each in found.keys() - objects.keys() if each in wanted or _is_followed(found[each])]
@@ -71,7 +73,12 @@ def _reach(roots: Iterable[Holder], wanted: Set[int]) -> tuple[dict[int, Any], C
 def _is_followed(value: Any) -> bool:
     cls = type(value)
     if cls is dict:
-        return "__builtins__" not in value and "__loader__" not in value
+        name = value.get("__name__")
+        return type(name) is not str or own_dict(sys.modules.get(name)) is not value
+    if issubclass(cls, ModuleType):
+        return _is_followed(own_dict(value))
+    if issubclass(cls, type):
+        return not is_lasting(value)
     return cls is tuple or (gc.is_tracked(value) and not issubclass(cls, _NOT_FOLLOWED))
 
 

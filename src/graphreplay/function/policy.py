@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from graphreplay.backend import Backend
 from graphreplay.function.budget import Budget
 from graphreplay.function.explain import Facts, Novelty, nearest_difference
-from graphreplay.function.families import Families
+from graphreplay.function.families import Changing, Families
 from graphreplay.function.history import History
 from graphreplay.function.journal import Journal
 from graphreplay.function.newcomers import Newcomers
@@ -21,8 +21,8 @@ from graphreplay.reasons import Reason, Refusal, reason_here
 
 _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
 
-# A signature is rare if this many calls were refused since its last one. Its graph would gain little, so it waits for
-# about as many calls as pay for a capture.
+# A signature is rare if, since its last call, this many were refused or brought yet another signature to a crowded
+# table. Its graph would gain little, so it waits for about as many calls as pay for a capture.
 _REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
 
 
@@ -38,12 +38,12 @@ Decision = Assignment | Reason | None
 
 
 class Policy:
-    def __init__(self, options: Options, table: Table, journal: Journal) -> None:
+    def __init__(self, options: Options, table: Table, journal: Journal, changing: Changing) -> None:
         self._warmup, self._table, self._journal = options.warmup, table, journal
         self._budget = Budget(2 * options.max_graphs + 16)
         self._novelty = Novelty(count_of(options.buckets) if options.buckets else 0)
         self._newcomers = Newcomers()
-        self._families = Families()
+        self._families = Families(changing)
         # Under `strict` a reason raises, so it must be the signature's own.
         self._generalizes = not options.strict
         self._refused = 0
@@ -54,6 +54,8 @@ class Policy:
         journal, novelty = self._journal, self._novelty
         count = self._table.count_call(key, call)
         is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
+        if count == 1 and self._generalizes and self._table.is_crowded():
+            self._refused += 1
         if count == 1 and call.states:
             self._newcomers.note(call)
         if count == 1 and novelty.note(key, journal.replays):

@@ -7,10 +7,12 @@ import enum
 import fractions
 import functools
 import pathlib
+import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType, MappingProxyType, MemberDescriptorType, NoneType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,7 +39,33 @@ VALUE_TYPES = (
 )
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
 _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
+_HEAP_TYPE, _MOST_CLASSES = 1 << 9, 1024
+T = TypeVar("T")
 _ITS_OWN_DICT = "a dict whose items are its attributes"
+
+
+def is_lasting(cls: Any) -> bool:
+    """Whether its module holds it. Another class may be one model's, as a parametrization's is, and keep that alive."""
+    module, name = (vars(type)[each].__get__(cls) for each in ("__module__", "__name__"))
+    is_native = not vars(type)["__flags__"].__get__(cls) & _HEAP_TYPE
+    return is_native or (type(module) is str and (own_dict(sys.modules.get(module)) or {}).get(name) is cls)
+
+
+def class_cache(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers the results for lasting classes."""
+    known: dict[Any, T] = {}
+
+    @functools.wraps(function)
+    def cached(cls: Any) -> T:
+        if (result := known.get(cls, MISSING)) is MISSING:
+            result = function(cls)
+            if len(known) > _MOST_CLASSES:
+                known.clear()
+            if is_lasting(cls):
+                known[cls] = result
+        return result
+
+    return cached
 
 
 def is_exact(value: Any) -> bool:
@@ -197,4 +225,11 @@ def _find_shape(cls: Any) -> Shape | None:
     return Shape(cls, base)
 
 
-shape_of: Callable[[Any], Shape | None] = functools.lru_cache(maxsize=1024)(_find_shape)
+# Tokens compare shapes by identity, so each is found again for as long as anything holds it.
+_shapes: weakref.WeakValueDictionary[int, Shape] = weakref.WeakValueDictionary()
+
+
+@class_cache
+def shape_of(cls: Any) -> Shape | None:
+    shape = _shapes.get(id(cls)) or _find_shape(cls)
+    return shape and _shapes.setdefault(id(cls), shape)

@@ -7,7 +7,7 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 from graphreplay.backend import Arrays
-from graphreplay.function.shapes import EXACT_TYPES, INEXACT_TYPES, Shape, is_constant_type, shape_of
+from graphreplay.function.shapes import EXACT_TYPES, INEXACT_TYPES, Shape, is_constant_type, is_lasting, shape_of
 from graphreplay.reasons import refuse
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # as a call was given them
@@ -47,19 +47,21 @@ class Roles(dict[type, Role | Shape]):
         return cls in self._data
 
     def of(self, value: Any) -> Role | Shape:
+        """Unlike a lookup, it does not keep alive a class that was made for this object."""
         try:
-            return self[type(value)]
+            cls = type(value)
+            return self[cls] if cls in self or is_lasting(cls) else self._classify(cls)
         except TypeError:  # its metaclass makes the class unhashable
             return EXTENSION
 
     def __missing__(self, cls: type) -> Role | Shape:
         if len(self) > 1024:
             self.clear()
-        self.arrays.refresh()
         role = self[cls] = self._classify(cls)
         return role
 
     def _classify(self, cls: type) -> Role | Shape:
+        self.arrays.refresh()
         if issubclass(cls, self.arrays.array_types):
             return ARRAY
         if is_constant_type(cls) or issubclass(cls, self.arrays.constant_types):

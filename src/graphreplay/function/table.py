@@ -1,7 +1,7 @@
 """One function's signatures and graphs, within their limits."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from graphreplay.function.history import History, lost_objects
@@ -12,11 +12,13 @@ from graphreplay.function.variants import Replay, Variant
 
 # Each holds on to arrays that the user has since replaced, and may never bring back.
 _GRAPHS_OF_REPLACED_ARRAYS = 3
+_MANY_SIGNATURES = 64
 
 
 class Table:
-    def __init__(self, max_graphs: int) -> None:
-        self._max_graphs = max_graphs
+    def __init__(self, max_graphs: int, instance: Callable[[], Any]) -> None:
+        """`instance` gives the object whose method the function is, or None."""
+        self._max_graphs, self._instance = max_graphs, instance
         self._max_signatures = max(256, 4 * max_graphs)
         self.histories: dict[Hashable, History] = {}
         self._calls: dict[Hashable, int] = {}
@@ -35,7 +37,7 @@ class Table:
         return count
 
     def history(self, key: Hashable, roles: Roles) -> History:
-        return self.histories.get(key) or self.histories.setdefault(key, History(roles, family_of(key)))
+        return self.histories.get(key) or self.histories.setdefault(key, History(roles, family_of(key), self._instance))
 
     def graphs(self) -> list[tuple[History, Replay]]:
         return [(history, graph) for history in list(self.histories.values()) for graph in history.graphs]
@@ -76,6 +78,10 @@ class Table:
 
     def _newest(self) -> Variant | None:
         return next((each.latest for each in reversed(list(self.histories.values())) if each.latest), None)
+
+    def is_crowded(self) -> bool:
+        """Whether it has met more signatures than it can keep graphs for."""
+        return len(self._calls) > max(self._max_graphs, _MANY_SIGNATURES)
 
     def is_full(self) -> bool:
         return len(self.graphs()) >= self._max_graphs

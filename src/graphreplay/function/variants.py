@@ -1,6 +1,6 @@
 """What is known about one signature in one state: that it was seen, that it must run plainly, or its graph."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,9 +79,6 @@ class Variant(Holder):
         self.state_ids = frozenset(map(id, walk.held))
         self.identities = self.state_ids.union(walk.glimpsed, (id(owner_of(state)) for state in call.states))
         super().__init__()
-
-    def holds_any(self, identities: Set[int]) -> bool:
-        return not self.identities.isdisjoint(identities)
 
     def reached_among(self, slots: dict[Any, Slot]) -> dict[Any, Slot]:
         places = {watch.identity for watch in self.guards.watches}

@@ -80,6 +80,7 @@ class Graphed(Transparent):
 
         def make() -> tuple[Graphed, Engine]:
             wrapper = Graphed(function.__get__(instance, owner), engine.options)
+            wrapper._engine.share_findings(engine)
             return wrapper, wrapper._engine
 
         return methods.add(instance, engine, make)

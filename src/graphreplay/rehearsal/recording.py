@@ -83,7 +83,8 @@ class RehearsalRecording(Recording):
     def fill_stand_ins(self, stand_ins: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
         for stand_in, value in zip(stand_ins, values, strict=True):
             if stand_in is not value:
-                collapsed(stand_in).copy_(collapsed(value))
+                # Through `.data`, since a new version would count as the call's own write.
+                collapsed(stand_in.data).copy_(collapsed(value))
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         exits.callback(self._backups.restore)

@@ -140,6 +140,9 @@ class AdaptedArrays:
     def understands(self, value: object) -> bool:
         return raw.is_handle(value) or any(each._understands(value) for each in adapters.active)
 
+    def before_writes(self, array: Any) -> Any:
+        return None
+
     def write_count(self, array: Any) -> int:
         """Nothing counts the writes, so each look finds one more."""
         return next(_writes)
@@ -158,7 +161,7 @@ class AdaptedArrays:
         before = list(map(sys.getrefcount, arrays))
         return lambda: (list(map(operator.gt, map(sys.getrefcount, arrays), before)), False)
 
-    def write(self, array: Any, values: Any) -> None:
+    def write(self, array: Any, values: Any, before: Any) -> None:
         arrays.copy(layout_of(array), layout_of(values), stream_of(adapter_for(array)))
 
     def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:

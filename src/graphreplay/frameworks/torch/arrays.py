@@ -178,8 +178,15 @@ class TorchArrays:
 
         return finish
 
-    def write(self, array: Any, values: Any) -> None:
-        array.copy_(values)
+    def before_writes(self, array: Any) -> Any:
+        return None if array.requires_grad or array.is_conj() else array.clone()
+
+    def write(self, array: Any, values: Any, before: Any) -> None:
+        if before is None or values.requires_grad:
+            array.copy_(values)
+        else:
+            new, old = (each.reshape(-1).contiguous().view(torch.uint8) for each in (values, before))
+            torch.where((new != old).view(*array.shape, array.itemsize).any(-1), values, array, out=array)
 
     def scale_of(self, array: Any) -> float:
         if not (is_dense(array) and array.numel()):

@@ -23,6 +23,7 @@ class Frontend:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._buckets = engine, engine.options.buckets
         self._numbers = Parameters(engine.function, engine.options.dynamic, "dynamic")
+        self._written: set[str] = set()
         self._placer = Placer(engine.function)
         self._padded = Parameters(engine.function, self._buckets._inputs if self._buckets else (), "buckets")
 
@@ -41,7 +42,7 @@ class Frontend:
 
     def padding_for(self, arguments: Arguments) -> Padding:
         assert self._buckets is not None
-        return Padding(self._buckets, self._padded, self.engine.roles, arguments)
+        return Padding(self._buckets, self._padded, self.engine.roles, self._written, arguments)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.engine.needs_label():

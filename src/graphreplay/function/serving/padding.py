@@ -1,7 +1,7 @@
 """One call's arguments padded up to their bucket, and its result cut back."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
@@ -11,15 +11,29 @@ from graphreplay.function.shapes import Shape
 from graphreplay.function.signature import ARRAY, Arguments, Roles
 
 
-class Padding:
-    """`sizes` has the true size of each named dimension that the arguments have."""
+class _Copy(NamedTuple):
+    original: Any
+    padded: Any
+    write_count: int
+    path: str
+    before: Any
 
-    def __init__(self, buckets: Buckets, parameters: Parameters, roles: Roles, arguments: Arguments) -> None:
+
+class Padding:
+    """`sizes` has the true size of each named dimension that the arguments have.
+
+    `written` has the paths of the arrays that calls of this function have written, and is added to.
+    """
+
+    def __init__(
+        self, buckets: Buckets, parameters: Parameters, roles: Roles, written: set[str], arguments: Arguments
+    ) -> None:
+        self._written = written
         self._buckets, self._parameters, self._roles, self.arguments = buckets, parameters, roles, arguments
         self._given = {name: value for name, value in parameters.given(*arguments).items() if value is not None}
         self.sizes: dict[str, int] = {}
         self.paths: dict[str, str] = {}  # where each dimension was first seen
-        self._copies: list[tuple[Any, Any, int]] = []
+        self._copies: list[_Copy] = []
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
             if roles.of(value) is not ARRAY and type(roles.of(value)) is not Shape:
@@ -29,7 +43,7 @@ class Padding:
             raise InputError(f"The buckets pad {list(buckets._inputs)}, but the call has no array by such a name.")
 
     def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
-        return Padding(self._buckets, self._parameters, self._roles, (args, kwargs))
+        return Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs))
 
     def _map(self, change: Any) -> dict[str, Any]:
         mapper = Mapper(self._roles, change)
@@ -58,31 +72,33 @@ class Padding:
                     raise
                 cause = str(error).partition("\n")[0]
                 raise InputError(f"The buckets cannot pad {path} with {spec.fill!r}: {cause}") from error
-            self._copies.append((array, copy, arrays.write_count(copy)))
+            before = arrays.before_writes(array) if path in self._written else None
+            self._copies.append(_Copy(array, copy, arrays.write_count(copy), path, before))
             return copy
 
         return self._parameters.replaced(*self.arguments, self._map(resize))
 
     def originals(self) -> list[Any]:
         """The arrays that were resized."""
-        return [array for array, _, _ in self._copies]
+        return [each.original for each in self._copies]
 
     def unpadded(self, arrays: Sequence[Any]) -> list[Any]:
-        originals = {id(copy): array for array, copy, _ in self._copies}
+        originals = {id(each.padded): each.original for each in self._copies}
         return [originals.get(id(each), each) for each in arrays]
 
     def finish(self, result: Any) -> Any:
         """After a call on the resized arguments: hands its writes to the true ones, and cuts its result."""
         arrays = self._roles.arrays
-        for array, copy, count in self._copies:
+        for array, copy, count, path, before in self._copies:
             if arrays.write_count(copy) != count:
-                arrays.write(array, arrays.cut(copy, dict(enumerate(array.shape))))
+                arrays.write(array, arrays.cut(copy, dict(enumerate(array.shape))), before)
+                self._written.add(path)
         return Mapper(self._roles, self._cut)(self._buckets._outputs, result, "the result")
 
     def _cut(self, array: Any, spec: Spec, path: str) -> Any:
-        for original, copy, _ in self._copies:
-            if array is copy:
-                return original
+        for each in self._copies:
+            if array is each.padded:
+                return each.original
         sizes = {}
         for axis, name in spec.axes(array.shape, path):
             if array.shape[axis] != self._bucket.get(name):

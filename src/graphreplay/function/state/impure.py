@@ -3,7 +3,7 @@
 import atexit
 import contextvars
 import datetime
-import functools
+import gc
 import io
 import sys
 import warnings
@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
+from graphreplay.function.shapes import class_cache
 from graphreplay.function.state.caches import LRU_CACHE
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 
@@ -18,6 +19,7 @@ _CLOCK = ("clock", "it reads the clock")
 _RANDOM = ("host_random", "it draws a random number on the host")
 _IO = ("io", "it does input or output")
 _THREADS = ("io", "it hands work to another thread")
+_STATISTICS = ("opaque_state", "it uses the statistics of the process")
 _SIGNALLING = ("signal", "alarm", "setitimer", "raise_signal", "pthread_kill")
 
 _MODULES = {
@@ -25,6 +27,7 @@ _MODULES = {
     "_random": _RANDOM,
     "_uuid": _RANDOM,
     "_queue": _THREADS,
+    "_tracemalloc": _STATISTICS,
     **dict.fromkeys(("posix", "nt", "io", "_io", "_socket", "socket", "_ssl", "select", "mmap", "fcntl"), _IO),
     **dict.fromkeys(("sqlite3", "_sqlite3", "_csv", "_posixsubprocess", "_multiprocessing", "syslog"), _IO),
 }
@@ -37,6 +40,9 @@ _FUNCTIONS: dict[tuple[str, str], tuple[str, str] | None] = {
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
     **dict.fromkeys([("_signal", name) for name in _SIGNALLING], ("io", "it sends signals or sets a handler")),
     **dict.fromkeys([("_locale", "setlocale"), ("_locale", "localeconv")], ("ambient", "it uses the locale")),
+    ("_signal", "getsignal"): ("ambient", "it asks for a signal's handler, which is replaced while a call is studied"),
+    **dict.fromkeys([("sys", "getallocatedblocks"), ("resource", "getrusage")], _STATISTICS),
+    **dict.fromkeys([("gc", name) for name in ("get_count", "get_stats", "get_objects")], _STATISTICS),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
 }
 _METHODS: dict[tuple[str, str], tuple[str, str] | None] = {
@@ -48,7 +54,7 @@ _METHODS: dict[tuple[str, str], tuple[str, str] | None] = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@class_cache
 def _methods_of(cls: type) -> tuple[str, str] | None:
     if issubclass(cls, io.IOBase):
         return _IO
@@ -78,6 +84,8 @@ def impurity_in_user_code(builtin: Any) -> tuple[str, str] | None:
         return "opaque_state", f"it calls {builtin.__name__}() on a cache, which a replay does not use"
     if builtin is sys.getrecursionlimit or builtin is sys.setrecursionlimit:
         return "ambient", "it uses the recursion limit, which is raised while a call is studied"
+    if builtin is gc.isenabled:
+        return "ambient", "it asks whether the garbage collector is on, which is paused while a call is studied"
     if builtin.__name__ in ("keys", "values", "items") and type(builtin.__self__) is contextvars.Context:
         return "opaque_state", "it lists the context variables"
     if builtin is atexit.register:

@@ -285,6 +285,8 @@ class Observer(Bystander):
             self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
             self._refuse(*found, frame)
+            if found[0] == "ambient":
+                self.ownership.step_aside()
 
     def _is_machinery(self, frame: FrameType) -> bool:
         return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import sys
 import threading
 from collections.abc import Container, Hashable
+from types import FunctionType
 from typing import Any
 
 from graphreplay.backend import Tracer, unwatched
@@ -44,6 +46,12 @@ class Ownership:
 
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
+
+    def step_aside(self) -> None:
+        """A plain call that is refused anyway gets the signal handlers and the collector as it would find them."""
+        if not self._is_undone:
+            self.was_interrupted = True
+            self._exits.close()
 
     def _deliver(self, delivery: signals.Delivery) -> None:
         self.was_interrupted = True
@@ -100,9 +108,13 @@ class Ownership:
             return True
         # The keys that a call adds may be new objects each time.
         may_differ = self._is_unforeseen or (is_of_whole and (watch.identity, WHOLE) in (self.expected or ()))
-        if may_differ or isinstance(watch.place, Linked):
-            return self.targets.include(walk, watch, part.key, part.new)
-        return False
+        if not (may_differ or isinstance(watch.place, Linked)):
+            return False
+        if self.targets.include(walk, watch, part.key, part.new):
+            return True
+        # The watched call did not make this change, so another thread that has the object is the likelier cause.
+        is_theirs = self.was_stopped and self.expected is not None and _is_named_by_other_threads(watch.place.holder)
+        return not is_theirs and self.targets.might_include(walk, watch, part.key, part.new)
 
     def _is_expected(self, walk: Walk, part: Change) -> bool:
         values = part.key, part.new, *(part.new if type(part.new) is tuple else ())
@@ -157,14 +169,17 @@ def _without(items: list[Any], appended: list[Any]) -> list[Any]:
 
 
 def _is_named_by_other_threads(container: Any) -> bool:
-    """Whether a frame of theirs has it in a variable, or in an attribute of one that its code names."""
+    """Whether a frame of theirs has it in a variable, in a closure, or in an attribute of one that its code names."""
     for thread, innermost in sys._current_frames().items():
         frame = innermost if thread != threading.get_ident() else None
         while frame is not None:
             names = frame.f_code.co_names
             values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+            values += gc.get_referents(
+                *(cell for each in values if type(each) is FunctionType for cell in each.__closure__ or ())
+            )
             values += [attributes.get(name) for attributes in filter(None, map(own_dict, values)) for name in names]
-            if id(container) in map(id, values):
+            if id(container) in map(id, [*values, *map(own_dict, values)]):
                 return True
             frame = frame.f_back
     return False

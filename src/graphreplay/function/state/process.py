@@ -3,6 +3,7 @@
 import decimal
 import functools
 import random
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,21 +17,30 @@ _GETTERS = {
     "_thread": ("get_ident", "get_native_id", "_get_main_thread_ident"),
     "posix": ("getpid",),
     "nt": ("getpid",),
-    "sys": ("get_int_max_str_digits", "is_finalizing"),
-    "gc": ("isenabled", "get_threshold"),
+    "sys": ("get_int_max_str_digits", "is_finalizing", "gettrace", "getswitchinterval"),
+    "gc": ("get_threshold",),
     "_asyncio": ("current_task", "get_running_loop", "_get_running_loop"),
 }
-BUILTINS = {"__subclasses__", "getstate", *(name for names in _GETTERS.values() for name in names)}
+BUILTINS = {
+    "__subclasses__",
+    "getstate",
+    "exc_info",
+    "exception",
+    *(name for names in _GETTERS.values() for name in names),
+}
 DECIMAL_NAMES = {"Decimal", "getcontext", "setcontext", "localcontext"}
 _DECIMAL_SETTINGS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
-def note_getter(builtin: Any, walk: "Walk") -> None:
+def note_getter(builtin: Any, walk: "Walk", is_direct: bool) -> None:
+    """`is_direct` if the user's own code calls it."""
     name, owner = builtin.__name__, builtin.__self__
     if name == "__subclasses__" and issubclass(type(owner), type):
         add_reading(walk, (name, id(owner)), f"the subclasses of {owner.__name__}", lambda: tuple(builtin()))
     elif name == "getstate" and issubclass(type(owner), random.Random):
         add_reading(walk, (name, id(owner)), "the state of a host generator", builtin)
+    elif builtin in (sys.exc_info, sys.exception) and is_direct:
+        add_reading(walk, "exception", "the exception that is being handled", sys.exception)
     elif name in _GETTERS.get(builtin.__module__, ()):
         add_reading(walk, name, f"the result of {name}()", builtin)
 

@@ -41,6 +41,7 @@ _OBJECTIONS_TO_USERS: dict[CodeType, Objection] = {
 _PYTHON_GETTERS: dict[CodeType, tuple[str, Callable[[], Any]]] = {
     threading.current_thread.__code__: ("the current thread", threading.current_thread),
     threading.active_count.__code__: ("the number of threads", threading.active_count),
+    threading.enumerate.__code__: ("the threads", lambda: tuple(threading.enumerate())),
     np.geterr.__code__: ("NumPy's handling of errors", lambda: tuple(np.geterr().items())),
 }
 _BUILTINS = lookups.BUILTINS | process.BUILTINS
@@ -82,7 +83,7 @@ def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> bool:
     if builtin.__name__ in lookups.BUILTINS:
         lookups.note_builtin(builtin, frame, walk)
     elif is_on_users_behalf(frame):
-        process.note_getter(builtin, walk)
+        process.note_getter(builtin, walk, trust_in_frame(frame) is Origin.USER)
         walk.drain()
     return True
 
@@ -124,7 +125,8 @@ def _abstract_check(frame: FrameType, walk: Walk) -> None:
     if origin_of_module(frame.f_back and frame.f_back.f_globals.get("__name__")) is Origin.USER:
         cls, other = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
         candidate = type(other) if frame.f_code.co_name == "__instancecheck__" else other
-        is_users = origin_of_module(cls.__module__) is Origin.USER and issubclass(type(candidate), type)
+        is_class = issubclass(type(candidate), type)
+        is_users = is_class and Origin.USER in (origin_of_module(each.__module__) for each in (cls, candidate))
         # Any other answer comes from the bases, or from Python code that the observer sees.
         if is_users and type(cls) is abc.ABCMeta and not type.__subclasscheck__(cls, candidate):
             process.add_subclass_check(walk, cls, candidate)

@@ -16,6 +16,7 @@ import struct
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections import namedtuple
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,7 @@ _STATELESS = (
     *(re.Pattern, struct.Struct, type(threading.Lock()), type(threading.RLock()), types.CodeType, BaseException),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.UnionType, types.NotImplementedType),
     *(str, bytes, int, contextvars.Token, type(vars(namedtuple("Sample", "field"))["field"])),
+    *(typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple),
     *(each for each in VALUE_TYPES if each.__module__ != "numpy"),
 )
 _STATE_READERS = ("getstate", "get_state", "bit_generator", "jumped", "deepcopy")
@@ -215,7 +217,7 @@ def _add_links(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
         if found := impurity(function):
             walk.problem(*found, path)
         elif not inside:
-            process.note_getter(function, walk)
+            process.note_getter(function, walk, True)
     for each in gc.get_referents(value):
         walk.push(each, path, inside)
 

@@ -50,6 +50,13 @@ MUTATORS = frozenset({
 # No profile event shows a call of these.
 ITEM_SLOTS = frozenset({"__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "__iand__", "__isub__"})
 ATTRIBUTE_SLOTS = frozenset({"__setattr__", "__delattr__", "__set__", "__delete__"})
+# C functions that write to an argument, which no profile event shows.
+WRITING_FUNCTIONS = {
+    **dict.fromkeys(("setattr", "delattr"), "attribute"),
+    **dict.fromkeys(("setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "ixor", "isub"), "item"),
+    **dict.fromkeys(("heappush", "heappop", "heapify", "heapreplace", "heappushpop"), "item"),
+    **dict.fromkeys(("insort_left", "insort_right", "_count_elements"), "item"),
+}
 
 _VARIABLE = re.compile("(LOAD|STORE|DELETE)_(FAST|DEREF|GLOBAL|NAME)")
 _NO_EFFECT = {"EXTENDED_ARG", "NOP", "RESUME", "NOT_TAKEN", "KW_NAMES"}
@@ -104,6 +111,8 @@ def _stores_at(instruction: dis.Instruction, stack: list[Any], code: CodeType) -
             return [Store(owner, "item" if operand in ITEM_SLOTS else "attribute", ANY)]
         if operand in MUTATORS and name == "LOAD_ATTR" and not _loads_method(instruction):
             return [Store(top, "item", ANY)]  # C code may call it, as map() does.
+        if operand in WRITING_FUNCTIONS and name == "LOAD_ATTR" and not _loads_method(instruction):
+            return [Store(None, WRITING_FUNCTIONS[operand], ANY)]
     return []
 
 

@@ -3,25 +3,28 @@
 import functools
 import gc
 import inspect
+import operator
 from collections import defaultdict, deque
 from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any
 
 from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state.places import Cell, Items, Linked
-from graphreplay.function.state.stores import ANY, ATTRIBUTE_SLOTS, ITEM_SLOTS, MUTATORS, Route, Stores, stores_of
+from graphreplay.function.state.stores import (
+    ANY,
+    ATTRIBUTE_SLOTS,
+    ITEM_SLOTS,
+    MUTATORS,
+    WRITING_FUNCTIONS,
+    Route,
+    Stores,
+    stores_of,
+)
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
 
 _CONTAINERS = (dict, list, deque, set)
 _WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS
-# C functions that write to an argument, which no profile event shows.
-_WRITING_FUNCTIONS = {
-    **dict.fromkeys(("setattr", "delattr"), "attribute"),
-    **dict.fromkeys(("setitem", "delitem", "iadd", "iconcat", "ior", "_count_elements"), "item"),
-    **dict.fromkeys(("heappush", "heappop", "heapify", "heapreplace", "heappushpop"), "item"),
-    **dict.fromkeys(("insort_left", "insort_right"), "item"),
-}
 
 Scopes = tuple[Any, Any]  # a frame's local and global variables
 
@@ -57,7 +60,8 @@ class Targets:
         return True
 
     def _add(self, target: Any, kind: str, store: tuple[Any, Any]) -> None:
-        self._stores[id(target)].add(store)
+        # A method that is taken from its class, as `list.append` is, writes to an argument.
+        self._stores["item" if any(target is each for each in _CONTAINERS) else id(target)].add(store)
         if kind == "attribute":
             dicts = gc.get_referents(vars(target)) if issubclass(type(target), type) else [own_dict(target)]
             self._stores[id(dicts[0])].add(store)
@@ -67,8 +71,8 @@ class Targets:
         if name == "append" and type(owner) in (list, deque) and id(owner) in walk.reached:
             self._appending = owner, len(owner)
         elif type(owner) is ModuleType:
-            if name in _WRITING_FUNCTIONS:
-                self._stores[_WRITING_FUNCTIONS[name]].add((ANY, ANY))
+            if name in WRITING_FUNCTIONS:
+                self._stores[WRITING_FUNCTIONS[name]].add((ANY, ANY))
         elif name in _WRITING_METHODS:
             self._stores[id(owner)].add((ANY, ANY))
 
@@ -87,9 +91,11 @@ class Targets:
     def note_bound_builtins(self, walk: Walk) -> None:
         """C code may call these unseen, as `map` and `partial` do."""
         for value in walk.reached.values():
+            if type(value) is operator.methodcaller:
+                self._stores["item"].add((ANY, ANY))
             function, given = (value.func, value.args) if type(value) is functools.partial else (value, ())
             name = function.__name__ if _is_native(function) else ""
-            if name in _WRITING_METHODS or name in _WRITING_FUNCTIONS:
+            if name in _WRITING_METHODS or name in WRITING_FUNCTIONS:
                 for target in (getattr(function, "__self__", None), *given[:1]):
                     if id(target) not in self.appended:
                         self._add(target, "attribute", (ANY, ANY))
@@ -104,19 +110,22 @@ class Targets:
         place = watch.place
         target = place.identity[1]
         if isinstance(place, Items):
-            stores = self._stores[target] | self._stores["item"]
-            return target in self.appended or any(type(each) is not str for each, _ in stores)
+            return target in self.appended or any(type(each) is not str for each, _ in self._stores[target])
         if _match(self._stores[target], key, value):
             return True
         if isinstance(place.holder, defaultdict) and key not in watch.expected:
             return True
-        if not walk.is_read(watch, key):
-            return False
         # A backward pass assigns gradients without any Python.
-        if isinstance(place, Linked) and walk.reach.values & set(place.link.triggers) - {key}:
-            return True
+        is_linked = isinstance(place, Linked) and walk.reach.values & set(place.link.triggers) - {key}
+        return bool(is_linked) and walk.is_read(watch, key)
+
+    def might_include(self, walk: Walk, watch: Contents, key: Any, value: Any) -> bool:
+        """The same, for the code whose target is not known."""
+        place = watch.place
+        if isinstance(place, Items):
+            return any(type(each) is not str for each, _ in self._stores["item"])
         kind = "cell" if isinstance(place, Cell) else "attribute" if place.by_name else "item"
-        return _match(self._stores[kind], key, value)
+        return walk.is_read(watch, key) and _match(self._stores[kind], key, value)
 
 
 def _match(stores: set[tuple[Any, Any]], key: Any, value: Any) -> bool:

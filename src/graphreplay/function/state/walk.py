@@ -135,6 +135,8 @@ class Walk:
             self._add_all_closures()
         if not facts.names.isdisjoint({"__globals__", "f_globals"}):
             self.name([_ANY_GLOBALS])
+        if "f_locals" in facts.names and not facts.names.isdisjoint({"f_back", "_getframe", "stack"}):
+            self.problem("opaque_state", "it may read {} of its callers", "the local variables")
 
     def _enter_compiled(self, original: CodeType, names: set[str], variables: set[str], module: dict[str, Any]) -> None:
         """The functions that a compiler inlined no longer run, but the state that they read still counts."""

@@ -151,6 +151,9 @@ class Watch:
     def changes(self) -> list[Change]:
         return [] if self.holds() else [Change(self, WHOLE, None, None)]
 
+    def sample(self) -> Any:
+        """Equal from one call to the next if the state stayed as it was. None if that cannot be told."""
+
     def witness(self) -> Callable[[], bool]:
         """For a watch that just failed: a cheap test that is true only while it still fails."""
         return lambda: not self.holds()
@@ -272,6 +275,9 @@ class Placement(Watch):
     def holds(self) -> bool:
         return self._arrays.placement(self._array) == self._expected
 
+    def sample(self) -> Any:
+        return self._arrays.placement(self._array)
+
     def undo(self, change: Change) -> None:
         self._arrays.put_back(self._array, self._expected)
 
@@ -294,6 +300,9 @@ class Snapshot(Watch):
 
     def holds(self) -> bool:
         return bool(self._read() == self._expected)
+
+    def sample(self) -> Any:
+        return self._read()
 
     def undo(self, change: Change) -> None:
         self._restore(self._expected)

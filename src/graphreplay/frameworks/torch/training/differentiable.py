@@ -212,9 +212,11 @@ def _is_of(node: Any, ticket: Ticket) -> bool:
 
 
 def _note_hook(node: Any) -> None:
-    _, ticket, stage, _ = node.call
+    owner, ticket, stage, _ = node.call
     if ticket.deferred is not None:
         ticket.deferred.hooked.add(stage)
+        for running in list(ticket.deferred.passes.values()) if stage < len(owner.retained.stages) else ():
+            running.observed.update(owner.retained.stages[stage].makes)
 
 
 _apply_stage = private.quick_apply(GraphedCall)
