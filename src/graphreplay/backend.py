@@ -338,7 +338,7 @@ class Arrays(Protocol):
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         """The result tells which of them code has kept since, and whether it has used their gradients."""
 
-    def before_writes(self, array: Any) -> Any:
+    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
         """What `write` needs to leave alone the elements that have not changed since. None if it cannot."""
 
     def write(self, array: Any, values: Any, before: Any) -> None: ...

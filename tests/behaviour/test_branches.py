@@ -375,19 +375,21 @@ def test_an_argument_with_history_under_autocast(graphed, device, rand, signed):
 
 
 def test_ops_that_change_with_unseen_state_raise_once(graphed, rand):
+    flags = sys.getdlopenflags()
+
     def step(x):
-        y = x.sin() if sys.getswitchinterval() < 1 else x.cos()
+        y = x.sin() if sys.getdlopenflags() == flags else x.cos()
         return y * 2 if x.sum() > 0 else y
 
-    fast, interval = graphed(step), sys.getswitchinterval()
+    fast = graphed(step)
     for _ in range(4):
         fast(rand().abs())
     x = -rand().abs()
-    sys.setswitchinterval(2)
+    sys.setdlopenflags(flags ^ 3)
     try:
         with pytest.raises(gr.GraphError, match=r"came to aten\.cos"):
             fast(x)
         with falls_back(fast, "opaque_state", blamed=False):
             assert_same(fast(x), x.cos())
     finally:
-        sys.setswitchinterval(interval)
+        sys.setdlopenflags(flags)

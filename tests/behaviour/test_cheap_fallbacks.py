@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same, counts, kinds
@@ -182,3 +183,47 @@ def test_a_reason_that_keeps_coming_back_stays_in_the_report(graphed, rand):
     for _ in range(100):
         fast(rand())
     assert kinds(fast) == []
+
+
+CHANGES = {
+    "host array": lambda state, n: state.array.fill(n),
+    "keys": lambda state, n: (state.table.clear(), state.table.update({n: n})),
+    "moved tensor": lambda state, n: (state.old.append(state.bias.data), setattr(state.bias, "data", state.bias + 1)),
+    "new object": lambda state, n: setattr(state, "scale", lambda x: x * n),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_outside_state_that_settles(graphed, rand, name):
+    state = SimpleNamespace(array=np.zeros(2), table={}, bias=rand(), old=[], scale=torch.sin)
+
+    def step(x):
+        return state.scale(x) * float(state.array[0] + sum(state.table.values()) + 1) + state.bias
+
+    fast = graphed(step)
+    for n in range(500):
+        CHANGES[name](state, n)
+        assert_same(fast(x := rand()), step(x))
+    replays_soon(fast, lambda: assert_same(fast(x := rand()), step(x)))
+
+
+def test_a_new_instance_with_a_growing_cache_for_each_request(graphed, rand, slow_calls):
+    class Session(Cache):
+        step = graphed(Cache.attend)
+
+    for window in [None] * 10 + [2]:
+        first = rand(1, 4)
+        session, plain = Session(first), Cache(first)
+        assert len(slow_calls) <= 2
+        for _ in range(30):
+            x = rand(1, 4)
+            assert_same(session.step(x, window), plain.attend(x, window))
+    assert counts(session.step)[1] >= 30 - SOON
+
+
+def test_more_shapes_than_graphs_that_seldom_come_back(graphed, rand):
+    fast = graphed(lambda x: x * 2)
+    for request in range(20):
+        for step in range(30):
+            assert_same(fast(x := rand(1 + request * 73 % 200 + step)), x * 2)
+    assert counts(fast)[0] <= 16

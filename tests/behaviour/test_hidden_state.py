@@ -159,6 +159,11 @@ MODULES = {
 LOG = "log = logging.getLogger('hidden.child'); log.setLevel(0); logging.getLogger('hidden').setLevel(10)"
 SET_LEVEL = "logging.getLogger('hidden').setLevel(20)"
 STANDARD = {
+    "registered as a sequence": (
+        "class C: pass",
+        "isinstance(C(), collections.abc.Sequence) + 1",
+        "collections.abc.Sequence.register(C)",
+    ),
     "effective level": (LOG, "log.getEffectiveLevel()", SET_LEVEL),
     "level": (LOG, "log.parent.level", SET_LEVEL),
     "level assigned": (LOG, "log.level + 1", "log.level = 5"),
@@ -260,6 +265,11 @@ REFUSED = {
     "exit handler": ("import atexit", "atexit.register(int) and 1", "io"),
     "signal": ("import signal", "signal.raise_signal(signal.SIGWINCH) or 1", "io"),
     "recursion limit": ("", "sys.getrecursionlimit() > 0", "ambient"),
+    "use of resources": ("import resource", "resource.getrusage(0).ru_maxrss > 0", "opaque_state"),
+    "traced memory": ("import tracemalloc", "len(tracemalloc.get_traced_memory())", "opaque_state"),
+    "collector": ("import gc", "gc.isenabled() + 1", "ambient"),
+    "signal handler": ("import signal", "callable(signal.getsignal(signal.SIGINT))", "ambient"),
+    "caller's variables": ("", "(sys._getframe().f_back.f_locals is not None) + 1", "opaque_state"),
     "locale": ("import locale", "len(locale.localeconv())", "ambient"),
     "all context variables": ("", "len(contextvars.copy_context().keys()) + 1", "opaque_state"),
     "log level set": (LOG, "log.setLevel(5) or 1", "ambient"),
@@ -401,3 +411,14 @@ def test_a_reason_names_the_line_that_is_easiest_to_edit(graphed, rand, install)
     (inner,), (outer,) = gr.report(direct).reasons, gr.report(indirect).reasons
     assert (inner.file, outer.file) == (module.__file__, __file__)
     assert f"(inside application.py:{inner.line})" in outer.message
+
+
+def test_the_exception_that_the_caller_is_handling(graphed, rand):
+    fast = graphed(lambda x: x * (2 if sys.exc_info()[0] else 3))
+    for _ in range(CALLS):
+        assert torch.equal(fast(x := rand()), x * 3)
+    assert counts(fast)[1]
+    try:
+        raise KeyError
+    except KeyError:
+        assert torch.equal(fast(x), x * 2)

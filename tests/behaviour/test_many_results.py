@@ -296,3 +296,16 @@ def test_observing_all_of_very_many_results(graphed, device, rand, observed_call
     else:
         (reason,) = compare(graphed, loop, tolerance=1e-3).reasons
         assert (reason.kind, reason.file) == ("gradients", __file__) and "retain_grad" in reason.fix
+
+
+def test_a_hook_that_is_added_during_the_backward_pass(graphed, device, rand):
+    def loop(wrap):
+        function, cell = recurrent(device, MANY)
+        fast = wrap(function)
+        for _ in range(CALLS):
+            states = fast(rand())
+            states[-2].register_hook(lambda _, earlier=states[-4]: earlier.register_hook(torch.neg) and None)
+            states[-1].sum().backward()
+            yield gradients(cell)
+
+    assert compare(graphed, loop).replays

@@ -7,6 +7,7 @@ import functools
 import gc
 import heapq
 import operator
+import queue
 import signal
 import threading
 import weakref
@@ -295,11 +296,11 @@ def test_its_own_write_happens_once_beside_a_thread(graphed, rand, name, is_busy
 
 
 def test_a_write_that_cannot_be_attributed_runs_plainly(graphed, rand):
-    items = []
+    items, name = [], "append"
 
     def step(x):
         BUSY()
-        list(map(list.append, [items], [x.sum()]))
+        list(map(getattr(items, name), [x.sum()]))
         return x * 2
 
     fast = graphed(step)
@@ -445,3 +446,46 @@ def test_a_finalizer_of_older_garbage_runs_once(graphed, rand, collects, warmup,
         closed, s.closed = closed + s.closed, False
     assert closed == 1
     assert counts(fast)[1]
+
+
+def test_a_refused_capture_with_a_computed_store_leaves_a_workers_write(graphed, rand):
+    settings, orders, done = {"gain": 1.0}, queue.SimpleQueue(), queue.SimpleQueue()
+
+    def work():
+        while orders.get():
+            settings["gain"] += 1
+            done.put(None)
+
+    interrupt, actions = interruption(lambda order: (orders.put(order), done.get()))
+
+    @graphed
+    def step(x):
+        found = {}
+        for name in "ab":
+            inner = found.setdefault(name, {})
+            inner[name] = x * settings["gain"]
+        interrupt()
+        return x.sum().item()
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    try:
+        step(rand()), step(rand()), actions.append(True), step(rand())
+    finally:
+        orders.put(False), worker.join()
+    assert settings == {"gain": 2.0}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        operator.methodcaller("append", 1),
+        lambda log: list(map(list.append, [log], [1])),
+        lambda log: functools.reduce(operator.iconcat, [[1]], log),
+    ],
+    ids=["methodcaller", "map", "reduce"],
+)
+def test_a_write_that_c_code_makes_with_no_warm_up(graphed, rand, write):
+    log = []
+    graphed(lambda x: (write(log), BUSY(), x * 2)[2], warmup=0)(rand())
+    assert log == [1]

@@ -19,7 +19,9 @@ def alive(references):
     return sum(each() is not None for each in references)
 
 
-@pytest.mark.parametrize("variation", ["plain", "cycle", "new shape", "in a list", "refused", "two functions"])
+@pytest.mark.parametrize(
+    "variation", ["plain", "cycle", "new shape", "in a list", "refused", "two functions", "own class"]
+)
 def test_replaced_models(graphed, device, rand, variation):
     app, weights = SimpleNamespace(models=[None]), []
 
@@ -32,7 +34,9 @@ def test_replaced_models(graphed, device, rand, variation):
         app.model = app.models[0] = network(device)
         if variation == "cycle":
             app.model[0].owner = [app.model]
-        weights.append(weakref.ref(app.model[0].weight))
+        if variation == "own class":
+            nn.utils.parametrizations.weight_norm(app.model[0]).requires_grad_(False)
+        weights.append(weakref.ref(app.model[0].bias))
         for fast in wrappers:
             for _ in range(CALLS if number < 4 else 70):
                 x = rand(number + 1 if variation == "new shape" else 3, 4)

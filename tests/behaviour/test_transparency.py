@@ -123,7 +123,8 @@ def test_recursion_goes_as_deep_as_plain_code(graphed, rand):
         return descend(x + 1, depth - 1) if depth else x
 
     limit = sys.getrecursionlimit()
-    depth = min(limit - len(inspect.stack(0)) - 150, 600)  # Python 3.12 also limits calls through C
+    # Python 3.12 also limits calls through C.
+    depth = min(limit - len(inspect.stack(0)) - 150, 400 if sys.version_info[:2] == (3, 12) else 800)
     for _ in range(4):
         assert_same(descend(x := rand().round(), depth), x + depth)
         with pytest.raises(RecursionError):

@@ -5,6 +5,7 @@ import torch
 
 import graphreplay as gr
 from graphreplay.frameworks.torch import inputs
+from graphreplay.function.serving.padding import Padding
 
 DTYPES = [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 VIEWS = {
@@ -59,3 +60,23 @@ def test_a_skipped_overwrite_leaves_another_streams_write():
         torch.cuda.synchronize()
         assert torch.equal(y, x) and slots[1].tolist() == [turn] * 8
     assert gr.report(fast).replays == 4
+
+
+def test_a_write_through_data_leaves_the_version(graphed, rand):
+    fast = graphed(lambda x: x.data.mul_(2) + 1)
+    for _ in range(6):
+        before = (x := rand()).clone()
+        assert torch.equal(fast(x), before * 2 + 1) and torch.equal(x, before * 2) and x._version == 0
+    assert gr.report(fast).replays
+
+
+def test_a_padded_argument_gets_back_only_its_changes(graphed, rand, monkeypatch):
+    fast = graphed(lambda x: x[:, 0].mul_(2) + 1, buckets=gr.Buckets({"n": (8,)}, {"x": "n _"}, "n"))
+    for _ in range(12):
+        fast(rand(5, 2))
+    x, finish = rand(5, 2), Padding.finish
+    want = torch.stack([x[:, 0] * 2, torch.full_like(x[:, 1], 7)], 1)
+    monkeypatch.setattr(Padding, "finish", lambda *args: (x.data[:, 1].fill_(7), finish(*args))[1])
+    replays = gr.report(fast).replays
+    fast(x)
+    assert torch.equal(x, want) and gr.report(fast).replays == replays + 1

@@ -7,7 +7,6 @@ let go when nothing else does: that is looked for before each full collection, a
 import gc
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,8 @@ from graphreplay.function.state.observer import this_thread
 
 _FULL_COLLECTION = 2
 _MOST_COLLECTIONS_UNCHECKED = 16
-_SHARE_FOR_SWEEPS = 0.1  # of the time, where instances come and go
+# A search costs less than studying a call, but more than a plain one. So instances that were never studied may add up.
+_MOST_UNSTUDIED = 32
 
 
 class _Instance(Holder):
@@ -44,7 +44,7 @@ class _Instance(Holder):
 
 _instances: dict[int, _Instance] = {}
 _sweeping = threading.Lock()
-_sweep_at, _rests_until = 2, 0.0
+_sweep_at = 2
 
 
 def wrappers_of(instance: object) -> dict[Engine, Any]:
@@ -54,7 +54,7 @@ def wrappers_of(instance: object) -> dict[Engine, Any]:
 
 def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]) -> Any:
     """The instance's wrapper of this method. `make` gives a new one, with its engine."""
-    if len(_instances) >= _sweep_at and time.process_time() >= _rests_until:
+    if (extra := len(_instances) - _sweep_at) >= 0 and (extra >= _MOST_UNSTUDIED or _any_was_studied()):
         _sweep()
     if _on_collection not in gc.callbacks:
         gc.callbacks.append(_on_collection)
@@ -63,6 +63,12 @@ def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]
     if known.wrappers.setdefault(method, wrapper) is wrapper:
         known.engines[method] = engine
     return known.wrappers[method]
+
+
+def _any_was_studied() -> bool:
+    """Of the newer half, which came since the last search."""
+    newer = list(_instances.values())[_sweep_at // 2 - 1 :]
+    return any(engine.slow_calls for each in newer for engine in list(each.engines.values()))
 
 
 def engines_of(method: Engine) -> list[Engine]:
@@ -76,17 +82,15 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
 
 
 def _sweep() -> None:
-    global _sweep_at, _rests_until
+    global _sweep_at
     if this_thread.observer or not _sweeping.acquire(blocking=False):
         return
     try:
-        start = time.process_time()
         suspects = [each.may_be_orphaned() for each in list(_instances.values())]
         # One instance may be all that holds another, so all are searched together.
         for identity in orphans(set(_instances)) if any(suspects) else ():
             for method, engine in _instances.pop(identity).engines.items():
                 method.of_gone_instances.absorb(engine.journal)
         _sweep_at = 2 * len(_instances) + 2
-        _rests_until = start + (time.process_time() - start) / _SHARE_FOR_SWEEPS
     finally:
         _sweeping.release()

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,12 @@ class Newcomers:
     """Follows a run of calls whose signatures are new. Holding their objects also keeps ids from coming back."""
 
     def __init__(self) -> None:
+        self._earlier: deque[object] = deque(maxlen=_RUN_OF_DEAD + 1)
         self.reset()
 
     def reset(self) -> None:
         self._previous: list[tuple[type, Callable[[], Any]]] = []
+        self._earlier.clear()
         self._run = self._run_of_dead = 0
 
     def note(self, call: Call) -> None:
@@ -30,6 +33,7 @@ class Newcomers:
         if self._run_of_dead >= _RUN_OF_DEAD or self._run >= _RUN_OF_LIVING:
             for cls, _ in new:
                 call.roles.treat_as_data(cls)
+        self._earlier.append(self._previous)
         self._previous = [(type(state), reference(owner_of(state))) for state in call.states]
 
 

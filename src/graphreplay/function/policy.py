@@ -24,6 +24,7 @@ _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or un
 # A signature is rare if, since its last call, this many were refused or brought yet another signature to a crowded
 # table. Its graph would gain little, so it waits for about as many calls as pay for a capture.
 _REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
+_FEW_REPLAYS = 2  # of each graph, with the call that captured it
 
 
 class Assignment(NamedTuple):
@@ -54,7 +55,7 @@ class Policy:
         journal, novelty = self._journal, self._novelty
         count = self._table.count_call(key, call)
         is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
-        if count == 1 and self._generalizes and self._table.is_crowded():
+        if count == 1 and self._generalizes and self._table.is_crowded() and self._captures_in_vain():
             self._refused += 1
         if count == 1 and call.states:
             self._newcomers.note(call)
@@ -78,6 +79,9 @@ class Policy:
         if isinstance(decision, Reason) and self._generalizes:
             self._refused += 1
         return decision
+
+    def _captures_in_vain(self) -> bool:
+        return self._journal.captures > 1 and self._journal.replays < _FEW_REPLAYS * self._journal.captures
 
     def _is_rare(self, key: Any, count: int) -> bool:
         if len(self._refused_before) > 1024:

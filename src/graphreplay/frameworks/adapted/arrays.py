@@ -140,7 +140,7 @@ class AdaptedArrays:
     def understands(self, value: object) -> bool:
         return raw.is_handle(value) or any(each._understands(value) for each in adapters.active)
 
-    def before_writes(self, array: Any) -> Any:
+    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
         return None
 
     def write_count(self, array: Any) -> int:

@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -178,8 +178,8 @@ class TorchArrays:
 
         return finish
 
-    def before_writes(self, array: Any) -> Any:
-        return None if array.requires_grad or array.is_conj() else array.clone()
+    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
+        return None if padded.requires_grad else self.cut(padded, sizes).clone()
 
     def write(self, array: Any, values: Any, before: Any) -> None:
         if before is None or values.requires_grad:

@@ -72,7 +72,7 @@ class Padding:
                     raise
                 cause = str(error).partition("\n")[0]
                 raise InputError(f"The buckets cannot pad {path} with {spec.fill!r}: {cause}") from error
-            before = arrays.before_writes(array) if path in self._written else None
+            before = arrays.before_writes(copy, dict(enumerate(array.shape))) if path in self._written else None
             self._copies.append(_Copy(array, copy, arrays.write_count(copy), path, before))
             return copy
 

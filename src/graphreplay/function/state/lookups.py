@@ -66,6 +66,8 @@ def _note_call(function: str, site: CallSite, frame: FrameType, walk: Walk) -> N
 
 def _look_up(frame: FrameType, walk: Walk, subject: Any, name: Any) -> None:
     """Either may be MISSING, for unknown."""
+    if is_module(subject) and frame.f_code is inspect.get_annotations.__code__:
+        return  # It takes a module's variables only to evaluate annotations, which is code that the observer sees.
     is_users = trust_in_frame(frame) is Origin.USER
     is_named = type(name) is str and name not in REFLECTION
     if is_module(subject) and is_on_users_behalf(frame):

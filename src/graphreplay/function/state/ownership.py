@@ -12,6 +12,7 @@ from typing import Any
 from graphreplay.backend import Tracer, unwatched
 from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state import signals
+from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.gil import thread_switches
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
 from graphreplay.function.state.targets import Targets
@@ -80,7 +81,7 @@ class Ownership:
         watch = change.watch
         if not isinstance(watch, Contents):
             # The watched call made no such change. But `.data = x` is one only if x is new, as a stand-in is.
-            is_own = self._is_unforeseen or (type(watch) is Placement and "data" in walk.reach.values)
+            is_own = self._is_unforeseen or (type(watch) is Placement and _may_assign_data(walk))
             return (change, None) if is_own else (None, change)
         if isinstance(watch.place, ContextValue | ThreadAttributes) and not self.was_interrupted:
             return change, None
@@ -146,6 +147,13 @@ class Ownership:
                 if was_taken or _is_named_by_other_threads(watch.place.holder):
                     return watch.path
         return None
+
+
+def _may_assign_data(walk: Walk) -> bool:
+    return "data" in walk.reach.values and any(
+        "data" in facts.stores or (not facts.names.isdisjoint({"setattr", "__setattr__"}) and "data" in facts.names)
+        for facts in map(facts_of, walk.codes)
+    )
 
 
 def _parts_of(change: Change) -> list[Change]:

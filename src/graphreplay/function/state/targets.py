@@ -1,5 +1,6 @@
 """The objects that an observed call may have written, found from the frames and C functions that it ran."""
 
+import builtins
 import functools
 import gc
 import inspect
@@ -149,6 +150,8 @@ def _may_be_container(route: Route, scopes: Scopes) -> bool:
 def _value(route: Route, scopes: Scopes, unsteady: frozenset[str]) -> Any:
     """Found without running any code. MISSING if that would take some, or if the route may lead elsewhere too."""
     value = MISSING if route.variable in unsteady else scopes[route.is_global].get(route.variable, MISSING)
+    if value is MISSING and route.is_global and route.variable not in unsteady:
+        value = vars(builtins).get(route.variable, MISSING)
     for is_item, key in route.steps:
         key = _value(key, scopes, unsteady) if type(key) is Route else key
         if value is MISSING or type(key) not in (str, int):
