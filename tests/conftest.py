@@ -22,6 +22,8 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def _as_later_torch(request, monkeypatch):
     if (release := request.config.getoption("--as-torch")) and request.node.get_closest_marker("gpu"):
+        if request.node.get_closest_marker("shares_generators"):
+            pytest.skip("2.11 cannot imitate a generator that has a state for each capture")
         later_torch.imitate(monkeypatch, release)
 
 

@@ -9,6 +9,8 @@ import torch
 from helpers import CALLS, assert_same, counts, network
 from torch import nn
 
+import graphreplay as gr
+
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 ROUNDS, FEW = 12, 4
@@ -158,5 +160,22 @@ def test_instances_go_without_a_full_collection(graphed, rand):
             references.append(weakref.ref(request))
         gc.collect(0)
         assert sum(each() is not None for each in references) < 50
+    finally:
+        gc.enable()
+
+
+def test_release_needs_no_collection_after_captures_that_were_tried_again(graphed, rand):
+    def step(x):
+        y = gr.cond(x.sum() > 0, torch.sin, torch.cos, x)
+        return y * 2 if x[0, 0] > 0 else y
+
+    fast = graphed(step, strict=True)
+    gc.disable()
+    try:
+        for _ in range(30):
+            fast(rand())
+        plans = [weakref.ref(graph.program.plan) for _, graph in fast._engine.table.graphs()]
+        gr.release(fast)
+        assert [each() for each in plans] == [None, None]
     finally:
         gc.enable()

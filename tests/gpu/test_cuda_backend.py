@@ -209,6 +209,7 @@ def test_a_kernel_on_the_default_stream_falls_back_and_acts_once(alone):
 
 
 def test_an_address_sent_to_another_stream_falls_back():
+    torch.cuda.synchronize()  # which makes a context current
     other = streams.create_stream()
 
     def escaping(x):
@@ -236,6 +237,7 @@ def test_a_triton_kernel_replays():
     assert_replays(launch)
 
 
+@pytest.mark.shares_generators
 def test_other_threads_can_draw_random_numbers_during_a_capture():
     drawn, capturing, done = [], threading.Lock(), threading.Lock()
     capturing.acquire(), done.acquire()

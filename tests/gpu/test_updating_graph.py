@@ -169,6 +169,7 @@ def test_beside_a_blocking_capture_the_block_runs_uncaptured(graph):
     assert (out.tolist(), graph.last_step) == ([5], "uncaptured")
 
 
+@pytest.mark.shares_generators
 def test_guards_on_different_streams_nest(graph, stream, assert_healthy):
     inner, other, x, y = gr.UpdatingGraph(), torch.cuda.Stream(), zeros(), zeros()
     torch.manual_seed(2)
@@ -243,6 +244,7 @@ def test_the_current_capture_is_this_threads(graph, stream):
     assert [*seen, gr.current_capture()] == [None, graph, None]
 
 
+@pytest.mark.shares_generators
 def test_threads_step_their_own_graphs_at_once():
     def work(x, stream):
         own = gr.UpdatingGraph()
@@ -276,6 +278,9 @@ def test_a_scheduled_synchronize_waits_until_the_outermost_capture_has_ended(gra
 
 
 def test_reset_drops_it_all(graph, stream):
+    with graph.capture_guard(stream):
+        zeros()  # The first capture on a stream may give it a cuBLAS workspace, which stays.
+    graph.reset()
     torch.cuda.empty_cache()
     x, before = zeros(), torch.cuda.memory_reserved()
     with graph.capture_guard(stream):

@@ -105,7 +105,7 @@ class CupyAdapter(Adapter):
         cupy.get_default_memory_pool().free_all_blocks()
 
     def _understands(self, value: object) -> bool:
-        return isinstance(value, _HANDLES) or type(value).__module__ == _FFT
+        return issubclass(type(value), _HANDLES) or type(value).__module__ == _FFT
 
     def _footprint(self, kernel: str, parameters: Sequence[Sequence[int]]) -> tuple[list[int], list[int]] | None:
         if kernel.startswith(_CUB):

@@ -236,6 +236,8 @@ class Observer(Bystander):
         if self._is_none_of_its_business(frame, origin, module):
             self._enter(frame, _MUTED)
             return
+        if module == "contextlib" and _serves_our_block(frame):
+            return
         walk.modules[module] = None
         if within(module, self._arrays.internals):
             self._take_problems(frame)
@@ -318,13 +320,21 @@ class Observer(Bystander):
             self._decline(self.refusal or blame(*walk.problems[0], walk.codes, frame))
 
 
+def _serves_our_block(frame: FrameType | None) -> bool:
+    """A refusal that is raised while contextlib enters or leaves one of our own blocks would leave that open."""
+    while frame is not None and frame.f_globals is vars(contextlib) and frame.f_code.co_name != "inner":
+        frame = frame.f_back
+    return frame is not None and trust_in_frame(frame) is Origin.OURS
+
+
 def _drop_variables(error: BaseException) -> None:
     """Those of a stopped call, while their finalizers can still be observed and undone, or stopped in their turn."""
     report = sys.unraisablehook
     sys.unraisablehook = lambda details: None if details.exc_type is Refusal else report(details)
     try:
         traceback.clear_frames(error.__traceback__)
-        for frame, _ in traceback.walk_tb(error.__traceback__):
+        # Not the frame that is handling it, whose copy would hold the error in a cycle.
+        for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
             frame.f_locals  # noqa: B018  # Before 3.13 this is a copy, which only reading it brings up to date.
     finally:
         sys.unraisablehook = report

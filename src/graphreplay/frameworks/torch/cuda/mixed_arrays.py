@@ -27,8 +27,8 @@ class MixedArrays(TorchArrays):
     placement, put_back, words, linked, not_copied, write_count = map(
         _by_its_library, ("placement", "put_back", "words", "linked", "not_copied", "write_count")
     )
-    describe, copy, alias, write, resized, cut = map(
-        _by_its_library, ("describe", "copy", "alias", "write", "resized", "cut")
+    describe, copy, alias, before_writes, write, resized, cut = map(
+        _by_its_library, ("describe", "copy", "alias", "before_writes", "write", "resized", "cut")
     )
     scale_of, scaled_difference, difference = map(_by_its_library, ("scale_of", "scaled_difference", "difference"))
 
