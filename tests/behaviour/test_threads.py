@@ -171,3 +171,11 @@ def test_the_collector_and_the_users_profiler_come_back(pair):
     finally:
         sys.setprofile(earlier)
     assert gc.isenabled()
+
+
+def test_a_graphed_backward_pass_registers_no_thread(graphed, device, rand):
+    before, weight = threading.enumerate(), rand().requires_grad_()
+    fast = graphed(lambda x: (x * weight).sin())
+    for _ in range(6):
+        fast(rand()).sum().backward()
+    assert gr.report(fast).graphs[0].backward_replays and set(threading.enumerate()) <= set(before)

@@ -1,5 +1,7 @@
 """Triton's kernels, and functions that use PyTorch, CuPy and Triton on shared memory."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -207,7 +209,7 @@ class Square(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         (x,) = context.saved_tensors
-        return as_tensor(2 * cp.asarray(x.detach()) * cp.asarray(gradient.contiguous()))
+        return as_tensor(2 * cp.asarray(x.detach()) * cp.asarray(gradient.detach().contiguous()))
 
 
 @pytest.mark.parametrize("whole_step", [True, False])
@@ -230,6 +232,36 @@ def test_a_cupy_kernel_under_autograd(whole_step):
         runs.append(weight.detach())
     assert_same(*runs)
     assert gr.report(outer if whole_step else inner).replays >= 5
+
+
+class SquareByTorch(Square):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("function", [Square, SquareByTorch])
+def test_a_cupy_kernel_in_a_backward_pass_that_is_on_another_stream(function, create_graph):
+    """The forward pass is captured by a lone thread, and so on another stream than a later capture may be."""
+    weight, done = torch.full((32,), 0.5, device="cuda", requires_grad=True), threading.Event()
+
+    def loss_of(x):
+        return function.apply((weight * x).sin() - 1).cos().sum()
+
+    fast, thread = gr.graphed(loss_of), threading.Thread(target=done.wait)
+    try:
+        for seed in range(7):
+            x = tensor(np.random.default_rng(seed))
+            losses = fast(x), loss_of(x)
+            if seed == 2 and function is Square:
+                thread.start()
+            got, want = (torch.autograd.grad(each, weight, create_graph=create_graph)[0].detach() for each in losses)
+            assert_same(got, want)
+    finally:
+        done.set()
+    assert gr.report(fast).replays == 5
 
 
 def test_each_librarys_current_stream_is_respected():

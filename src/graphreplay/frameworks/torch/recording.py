@@ -17,6 +17,7 @@ from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan, Program
 from graphreplay.frameworks.torch.results import plan_outputs
 from graphreplay.frameworks.torch.tracing import default_generator
+from graphreplay.frameworks.torch.training.retained import Exclusive
 from graphreplay.passes.spans import Region, Span
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
@@ -49,19 +50,18 @@ class Recording(Cutting):
         """Whether it is on guarded memory, but came by way of another library, and so has a storage of its own."""
         return False
 
-    @staticmethod
-    def exclusive() -> contextlib.AbstractContextManager[object]:
-        """Held while ops run plainly on the stream that they were captured on."""
-        return contextlib.nullcontext()
+    def around_backward(self) -> Exclusive:
+        """Gives the context for a backward pass through this capture's own autograd graph."""
+        return contextlib.nullcontext
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Program:
         self.check_handed_out(outputs, "returns or stores")
         self.check_not_left_behind(outputs)
-        around = (
-            functools.partial(attention.backward_pass, self.exclusive) if self.has_attention_seeds else self.exclusive
-        )
+        around = self.around_backward()
+        if self.has_attention_seeds:
+            around = functools.partial(attention.backward_pass, around)
         outputs = [*outputs, *self._autograd.inspect(outputs, around)]
         if self.hidden_seeds is not None and self.hints.draws and (self._autograd.retained or self.cut_count):
             self.decline(self.hidden_seeds)

@@ -35,6 +35,7 @@ from graphreplay.reasons import (
 
 # What these do happens once per process, not once per call.
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
+_HELPERS = ("contextlib", "traceback")
 _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
 _WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
 # Undoing these would not put the threads that they wake back to sleep.
@@ -236,7 +237,7 @@ class Observer(Bystander):
         if self._is_none_of_its_business(frame, origin, module):
             self._enter(frame, _MUTED)
             return
-        if module == "contextlib" and _serves_our_block(frame):
+        if module in _HELPERS and _cleans_up_for_us(frame):
             return
         walk.modules[module] = None
         if within(module, self._arrays.internals):
@@ -320,9 +321,9 @@ class Observer(Bystander):
             self._decline(self.refusal or blame(*walk.problems[0], walk.codes, frame))
 
 
-def _serves_our_block(frame: FrameType | None) -> bool:
-    """A refusal that is raised while contextlib enters or leaves one of our own blocks would leave that open."""
-    while frame is not None and frame.f_globals is vars(contextlib) and frame.f_code.co_name != "inner":
+def _cleans_up_for_us(frame: FrameType | None) -> bool:
+    """A refusal that is raised there would leave one of our own blocks open. `inner` is a user's decorated function."""
+    while frame is not None and frame.f_globals.get("__name__") in _HELPERS and frame.f_code.co_name != "inner":
         frame = frame.f_back
     return frame is not None and trust_in_frame(frame) is Origin.OURS
 

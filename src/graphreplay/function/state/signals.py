@@ -34,7 +34,8 @@ class _Diversion:
 def diverted(receive: Callable[[Delivery], object]) -> Iterator[None]:
     """In the block, `receive` gets each handler's call to make."""
     with contextlib.ExitStack() as exits:
-        for number in _NUMBERS if threading.current_thread() is threading.main_thread() else ():
+        # On autograd's thread, `current_thread` would register a thread that the program then sees.
+        for number in _NUMBERS if threading.get_ident() == threading.main_thread().ident else ():
             handler = signal.getsignal(number)
             # The default for Ctrl-C only raises, which undoes a capture like any other error.
             if callable(handler) and handler is not signal.default_int_handler:

@@ -1,6 +1,7 @@
 """The CUDA captures that one call is recorded into: its pieces, and the bodies of its conditional nodes."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ from graphreplay.frameworks.torch.flow.brancher import Node
 from graphreplay.frameworks.torch.flow.cuts import Launch
 from graphreplay.frameworks.torch.recording import Recording
 from graphreplay.frameworks.torch.tracing import Tracer, default_generator
+from graphreplay.frameworks.torch.training.retained import Exclusive
+from graphreplay.graph import adapters, current
 from graphreplay.graph.conditional import Pieces
 from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
@@ -36,6 +39,22 @@ from graphreplay.picture import source_here
 from graphreplay.reasons import refuse
 
 CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
+
+
+@contextlib.contextmanager
+def _backward_on(device: int, stream: int) -> Iterator[None]:
+    """Autograd runs a node on the stream of its forward pass, so other libraries must launch there too."""
+    with exclusive:
+        if all(each == stream for each in current.library_streams()):
+            yield
+            return
+        callers = private.current_raw_stream(device)
+        if callers != stream:
+            streams.order(callers, stream)
+        with current.lending(stream, adapters.active):
+            yield
+        if callers != stream:
+            streams.order(stream, callers)
 
 
 class CudaSessions(Recording):
@@ -73,9 +92,8 @@ class CudaSessions(Recording):
         self._custom_op_nodes: list[Any] = []
         self._body_pieces: list[Pieces] = []  # in which some of those lie
 
-    @staticmethod
-    def exclusive() -> contextlib.AbstractContextManager[object]:
-        return exclusive
+    def around_backward(self) -> Exclusive:
+        return functools.partial(_backward_on, self._lane.device, self._stream)
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         lane, hints, device = self._lane, self.hints, self._lane.device
