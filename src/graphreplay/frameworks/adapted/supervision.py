@@ -53,6 +53,8 @@ class Supervision:
 
     def __init__(self, hints: Any, lease: Lease, stream: int, back_up: Callable[[], object]) -> None:
         self._guests: Guests = hints.guests
+        # A library that is met later was lent no stream. The capture is then tried again, and must not be refused.
+        self._lent_to = list(self._guests.adapters)
         self._is_warm, self.lease, self._stream, self.back_up = hints.has_run, lease, stream, back_up
         self._expected: tuple[object, int] | None = None  # a call that must add to this many nodes
         self.labels: list[Label] = []
@@ -123,7 +125,7 @@ class Supervision:
             self._label()
             self._source = Source(code.co_filename, line)
         # A second refusal would keep a `with` block from ending.
-        for adapter in self._guests.adapters if self.refusal is None else ():
+        for adapter in self._lent_to if self.refusal is None else ():
             self._require_captured(adapter.current_stream(), "it works")
 
     def _on_leaving(self, code: CodeType, offset: int, result: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature, Retry
+from graphreplay.backend import Premature, Retry, unwatched
 from graphreplay.driver import memory, streams
 from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.adapted.visit import is_alone
@@ -50,11 +50,11 @@ def _backward_on(device: int, stream: int) -> Iterator[None]:
             return
         callers = private.current_raw_stream(device)
         if callers != stream:
-            streams.order(callers, stream)
+            unwatched(streams.order, callers, stream)
         with current.lending(stream, adapters.active):
             yield
         if callers != stream:
-            streams.order(stream, callers)
+            unwatched(streams.order, stream, callers)
 
 
 class CudaSessions(Recording):
