@@ -269,6 +269,8 @@ def test_results_are_freed_without_the_collector(graphed, device, rand):
         for _ in range(4):
             results = fast(rand())
             loss_of(results).backward()
+        # Autograd's device thread lets go of a pass only after the caller has returned, but before it takes the next.
+        rand().requires_grad_().sum().backward()
         ticket = weakref.ref(results[0].grad_fn.call[1])
         assert not ticket().deferred.passes
         del results
