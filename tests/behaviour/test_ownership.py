@@ -19,8 +19,9 @@ import torch
 from helpers import CALLS, assert_same, counts, kinds
 
 import graphreplay as gr
-from graphreplay.backend import unwatched
+from graphreplay.backend import Retry, unwatched
 from graphreplay.function.effects import Effects
+from graphreplay.rehearsal.recording import RehearsalRecording
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
@@ -446,6 +447,33 @@ def test_a_finalizer_of_older_garbage_runs_once(graphed, rand, collects, warmup,
         closed, s.closed = closed + s.closed, False
     assert closed == 1
     assert counts(fast)[1]
+
+
+def test_a_backend_can_stop_a_capture_before_the_body_collects(monkeypatch):
+    """The CUDA backend does, because freeing another graph would break the capture."""
+    original, stopped = RehearsalRecording.before_builtin, []
+
+    def before_builtin(recording, builtin, frame):
+        if builtin is gc.collect and not recording.hints.collects:
+            recording.hints.collects = True
+            stopped.append(garbage() is not None)
+            raise Retry(recording.hints)
+        original(recording, builtin, frame)
+
+    def step(x):
+        gc.collect(1)
+        return x * 2
+
+    monkeypatch.setattr(RehearsalRecording, "before_builtin", before_builtin)
+    fast = gr.graphed(step, backend="rehearsal", strict=True)
+    gc.disable()
+    try:
+        for _ in range(CALLS):
+            x, garbage = torch.randn(3), weakref.ref(Cycle())
+            assert torch.equal(fast(x), x * 2)
+    finally:
+        gc.enable()
+    assert stopped == [True] and counts(fast)[1] >= CALLS - 3
 
 
 def test_a_refused_capture_with_a_computed_store_leaves_a_workers_write(graphed, rand):

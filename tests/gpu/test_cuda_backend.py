@@ -1,6 +1,7 @@
 """What only a real capture can show: streams, the host and the device apart, and foreign kernels."""
 
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -274,3 +275,25 @@ def test_one_functions_graphs_share_memory_and_release_returns_it():
     held = torch.cuda.memory_reserved()
     gr.release(fast)
     assert torch.cuda.memory_reserved() <= held - big
+
+
+def test_a_collection_in_the_body_frees_no_graph_during_the_capture(either_capture):
+    def step(x):
+        y = x.sin()
+        gc.collect()
+        return y + x
+
+    fast = gr.graphed(step, strict=True)
+    gc.disable()
+    try:
+        for _ in range(8):
+            x, graph = sample(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                x + 1
+            garbage = [graph]
+            garbage.append(garbage)
+            del graph, garbage
+            torch.testing.assert_close(fast(x), x.sin() + x)
+    finally:
+        gc.enable()
+    assert gr.report(fast).replays >= 4

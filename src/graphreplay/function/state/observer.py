@@ -282,6 +282,7 @@ class Observer(Bystander):
             # The plain call must find the hooks that it would have found without us.
             self._uninstall()
         elif builtin is gc.collect:
+            self._tracer.before_builtin(builtin, frame)
             self.ownership.was_interrupted, self._collector = True, frame
             self._enter(frame, _MUTED)
         elif (found := reads.note_builtin(builtin, frame, self._walk)) is None:
