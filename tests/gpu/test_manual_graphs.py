@@ -51,7 +51,10 @@ def test_raw_launches_on_a_stream_handle():
 
 
 def test_graphs_in_one_pool_share_memory_which_goes_with_them():
-    x, pool = torch.ones(1 << 23, device="cuda"), gr.Pool()
+    x, pool, first = torch.ones(1 << 23, device="cuda"), gr.Pool(), gr.Graph()
+    # After PyTorch 2.11, the first capture on a stream gives it a cuBLAS workspace.
+    with gr.capture(first):
+        x.add_(1)
     torch.cuda.empty_cache()
     before, graphs, sums = torch.cuda.memory_reserved(), [gr.Graph() for _ in range(4)], []
     for number, graph in enumerate(graphs):
