@@ -64,5 +64,5 @@ def floor_of(units, nodes, events):
 def measure(chain, device):
     """`chain` is a graphed function whose one graph was not rewired, so its nodes run in their own order."""
     ((_, graph),) = engine_of(chain).table.graphs()
-    program = graph.program
+    program = graph.executable
     return floor_of(program.plan.units, program.nodes, profile_launches(program.plan, device))

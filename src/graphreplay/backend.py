@@ -22,7 +22,7 @@ class Retry(BaseException):
         self.hints = hints
 
 
-class Premature(BaseException):
+class NeedsWarmup(BaseException):
     """The call cannot be captured yet, but can be after more plain calls."""
 
 
@@ -32,8 +32,8 @@ class Diverged(BaseException):
     All that came before has taken effect on the device. `progress` holds the values that the rest can need.
     """
 
-    def __init__(self, cut: int, outcome: Hashable, progress: Any) -> None:
-        self.cut, self.outcome, self.progress = cut, outcome, progress
+    def __init__(self, index: int, outcome: Hashable, progress: Any) -> None:
+        self.index, self.outcome, self.progress = index, outcome, progress
 
 
 class Link(NamedTuple):
@@ -103,7 +103,7 @@ class Tracer(Protocol):
         """After the call, given the arrays that it could reach: a reason if it left the device alone."""
 
 
-class Trial(Tracer, Protocol):
+class DryRun(Tracer, Protocol):
     """Traces a plain call so that its device effects can be listed and undone."""
 
     def written(self) -> dict[str, Any]:
@@ -138,16 +138,16 @@ class Resumption(Tracer, Brancher, Protocol):
 
 
 # Makes the eager call at a cut, given its arrays. Returns those of its result, or None if it went another way.
-Visit = Callable[[int, list[Any]], list[Any] | None]
+EagerCallback = Callable[[int, list[Any]], list[Any] | None]
 
 
-class Cuts(Protocol):
+class Breaks(Protocol):
     """Where a program stops for the host: to read a value, or to make an eager call."""
 
     outcomes: list[Hashable]  # of the reads, and None for the calls
     reasons: list[Reason]  # to give if the outcomes never repeat
     # For the next run.
-    visit: Visit | None
+    on_eager_call: EagerCallback | None
     start: tuple[Diverged, list[Any] | None] | None
 
     def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
@@ -168,12 +168,12 @@ class Backward(Protocol):
     give_up: Callable[[Reason], None] | None  # makes later forward passes run plainly
 
 
-class Program(Protocol):
+class Executable(Protocol):
     """A captured call."""
 
     nodes: int
     passes: list[str]  # what each pass did, or why not
-    picky: bool  # whether `accepts` can say no
+    checks_inputs: bool  # whether `accepts` can say no
     conditions: dict[str, Callable[[], bool]]  # tests that are part of `accepts`, by what it means if one fails
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
@@ -188,7 +188,7 @@ class Program(Protocol):
     tolerance: float  # that suits the coarsest arithmetic in it
     needs_warm_up: bool  # as code does that compiles or tunes itself for each shape
     backward: Backward | None
-    cuts: Cuts | None
+    breaks: Breaks | None
 
     @property
     def to_dot(self) -> Callable[[], str]: ...
@@ -218,20 +218,20 @@ class Program(Protocol):
 class Recording(Tracer, Brancher, Protocol):
     """A capture. Its device work takes no effect until the program runs."""
 
-    stand_ins: list[Any]
+    static_inputs: list[Any]
 
     @property
-    def cut_count(self) -> int: ...
+    def break_count(self) -> int: ...
 
-    def prepare_cut(self) -> None:
+    def prepare_break(self) -> None:
         """Raises unless the graph can be cut here."""
 
-    def cut_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
+    def break_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         """Each replay makes an eager call here, which can use these arrays. Returns stand-ins for its results."""
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
-    ) -> Program:
+    ) -> Executable:
         """`lasting` says which outputs must survive the next call; `reached` lists all guarded objects.
 
         The outputs that are `gradients` come and go together, so they may share one allocation.
@@ -241,7 +241,7 @@ class Recording(Tracer, Brancher, Protocol):
         """The kind and message for an error that capturing caused, or None if it may be the body's own."""
 
 
-class Workspace(Protocol):
+class CaptureContext(Protocol):
     """The memory that one function's graphs share."""
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
@@ -387,13 +387,13 @@ class Backend(Protocol):
 
     def tracer(self) -> Tracer: ...
 
-    def trial(self, stop: bool) -> Trial:
+    def dry_run(self, stop: bool) -> DryRun:
         """With `stop`, what could not be undone raises Refusal before it happens."""
 
     def resumption(self, progress: Any) -> Resumption: ...
 
-    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> Workspace:
-        """`in_haste` shortens the timing of passes, for a function that will have many graphs."""
+    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> CaptureContext:
+        """`short_trials` shortens the timing of passes, for a function that will have many graphs."""
 
     def synchronize(self) -> None:
         """Wait for the work queued on the current stream."""

@@ -174,7 +174,7 @@ def test_release_needs_no_collection_after_captures_that_were_tried_again(graphe
     try:
         for _ in range(30):
             fast(rand())
-        plans = [weakref.ref(graph.program.plan) for _, graph in fast._engine.table.graphs()]
+        plans = [weakref.ref(graph.executable.plan) for _, graph in fast._engine.table.graphs()]
         gr.release(fast)
         assert [each() for each in plans] == [None, None]
     finally:

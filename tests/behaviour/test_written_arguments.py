@@ -38,7 +38,7 @@ def test_a_write_by_someone_else_between_the_copies_stays(device):
     staged = inputs.Inputs([x], set(), x.device)
     staged.plan(set(staged.members), set(), staged.reached, staged.reached)
     staged.loader([0], None)([x], 0)
-    staged.stand_ins[0][0], x[1] = 1, 2
+    staged.static_inputs[0][0], x[1] = 1, 2
     staged.storer([0], None)([x], 0)
     assert x.tolist() == [[1] * 4, [2] * 4]
 

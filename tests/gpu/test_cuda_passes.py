@@ -171,7 +171,7 @@ def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
         for _ in range(6):
             x = sample()
             torch.testing.assert_close(fast(x), model(x))
-    assert all(graph.program.early for _, graph in engine_of(fast).table.graphs())
+    assert all(graph.executable.early for _, graph in engine_of(fast).table.graphs())
     assert gr.report(fast).captures == 3
 
 

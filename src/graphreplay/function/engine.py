@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any
 
 from graphreplay import frameworks
-from graphreplay.backend import Backend, Backward, Workspace
+from graphreplay.backend import Backend, Backward, CaptureContext
 from graphreplay.errors import CaptureError
 from graphreplay.function import phases, stack
 from graphreplay.function.backends import find_backend
@@ -51,7 +51,7 @@ class Engine:
         self.backend_name = options.chosen_backend()
         self._backend: Backend | None = None
         self.roles: Roles
-        self._workspace: Workspace
+        self._context: CaptureContext
         self._absence: tuple[tuple[str, str], Reason] | None = None
         self._gate = Gate()
         self._lock = self._gate.lock
@@ -96,7 +96,7 @@ class Engine:
     def _holdings(self) -> dict[int, int]:
         held: dict[int, int] = {}
         for _, graph in self.table.graphs():
-            held |= graph.program.holdings() | (graph.backward_engine._holdings() if graph.backward_engine else {})
+            held |= graph.executable.holdings() | (graph.backward_engine._holdings() if graph.backward_engine else {})
         return held
 
     def needs_label(self) -> bool:
@@ -155,7 +155,7 @@ class Engine:
                 if graph.shortcut is MISS and self._key is None and not in_checkpoint:
                     if graph.slots and graph.drops_its_slots:
                         # The gradients of the warm-up are gone by now, and those of a replay do not fit in their place.
-                        self._workspace.trim()
+                        self._context.trim()
                     weakly = functools.partial(self._router.from_shortcut, weakref.ref(history), weakref.ref(graph))
                     travel = weakly if graph.path else None
                     graph.shortcut = shortcut_for(
@@ -273,7 +273,7 @@ class Engine:
                 if not isinstance(found, tuple):
                     watches.constant_types.update(found.arrays.constant_types)
                     options, self.roles = self.options, Roles(found.arrays)
-                    self._workspace = found.workspace(options.optimize, options.pool, options.buckets is not None)
+                    self._context = found.capture_context(options.optimize, options.pool, options.buckets is not None)
                     found.arrays.keep_uncompiled(Engine.call.__code__)
                     self._may_be_in_checkpoint, self._is_profiling = found.may_be_in_checkpoint, found.is_profiling
                     self._router = Router(self.function, self.options, self.journal, found, self.roles)
@@ -350,7 +350,7 @@ class Engine:
         adopt = functools.partial(self._adopt, key, study, settled, detour) if decision.captures else None
         self.slow_calls += 1
         self._gate.close()
-        return Lesson(study, decision.sighting, self._workspace, self.plain, self.journal, self._gate, adopt, detour)
+        return Lesson(study, decision.sighting, self._context, self.plain, self.journal, self._gate, adopt, detour)
 
     def _no_graph_error(self, cause: str) -> CaptureError:
         return CaptureError(f"No graph of {self.journal.name}() fits this call: {cause}")
@@ -367,16 +367,16 @@ class Engine:
             history.settled()
             history.failures = 0
         is_forced = self.options.strict or phases.current().name is not None or self._heritage is not None
-        if graph.program.kernel_seconds is not None and not is_forced:
+        if graph.executable.kernel_seconds is not None and not is_forced:
             guard_seconds = self._guard_seconds(study, graph)
-            if could_lose(graph.program, call.arrays, guard_seconds):
+            if could_lose(graph.executable, call.arrays, guard_seconds):
                 graph.probation = Probation(guard_seconds)
-        if graph.program.backward is not None:
-            self._graph_backward(history, graph, graph.program.backward)
+        if graph.executable.backward is not None:
+            self._graph_backward(history, graph, graph.executable.backward)
         held, cause = len(self.table.graphs()), graph.cause or summary(graph.facts)
         log.info("%s(): graph %d of %d; %s.", journal.name, held, self.options.max_graphs, cause)
         if self.options.dot_path is not None:
-            journal.write(self.options.dot_path, graph.program.to_dot())
+            journal.write(self.options.dot_path, graph.executable.to_dot())
         return self._use(history, graph, call, (study.args, study.kwargs), detour)
 
     def _graph_backward(self, history: History, graph: Replay, backward: Backward) -> None:
@@ -428,16 +428,16 @@ def _give_up(forward: Any, history: Any, graph: Any, reason: Reason) -> None:
 
 
 def _summary_of(graph: Replay) -> GraphSummary:
-    program, backward = graph.program, graph.backward_engine
+    executable, backward = graph.executable, graph.backward_engine
     backward_graphs = [each for _, each in backward.table.graphs()] if backward else []
     return GraphSummary(
         graph.number,
         summary(graph.facts),
         graph.cause,
-        program.nodes,
+        executable.nodes,
         graph.tally.replays,
-        program.passes,
+        executable.passes,
         backward.journal.replays if backward else 0,
-        program.picture(),
-        backward_graphs[0].program.picture() if backward_graphs else (),
+        executable.picture(),
+        backward_graphs[0].executable.picture() if backward_graphs else (),
     )

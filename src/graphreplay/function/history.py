@@ -296,7 +296,7 @@ class History:
         slots: list[Slot] = []
         before: list[Any] = []
         if isinstance(variant, Replay):
-            if unmet := [meaning for meaning, holds in variant.program.conditions.items() if not holds()]:
+            if unmet := [meaning for meaning, holds in variant.executable.conditions.items() if not holds()]:
                 return unmet[0]
             slots, before = list(variant.slots), variant.slot_tokens
         elif isinstance(variant, Sighting):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from graphreplay.backend import Workspace
+from graphreplay.backend import CaptureContext
 from graphreplay.function import phases
 from graphreplay.function.gate import Gate
 from graphreplay.function.journal import Journal, log
@@ -40,7 +40,7 @@ class Lesson:
 
     study: Study
     sighting: Sighting | None
-    workspace: Workspace
+    context: CaptureContext
     plain: PlainCalls
     journal: Journal
     gate: Gate
@@ -83,7 +83,7 @@ class Lesson:
         try:
             if not self.plain.others_finish():
                 raise Unsettled
-            outcome = study.capture(self.workspace, sighting.lead if sighting else None)
+            outcome = study.capture(self.context, sighting.lead if sighting else None)
         except Refusal as refusal:
             outcome = Failure(refusal.reason, certain=True)
         except Unsettled:

@@ -39,7 +39,7 @@ class PlainCall:
         self.walk.add(example[1], "kwargs")
         self._arguments = Call(self._roles)
         self._arguments.add([example])
-        self.trial = backend.trial(stop)
+        self.trial = backend.dry_run(stop)
         self._observer = Observer(self.walk, self.trial, backend.arrays, ownership, stop)
         self.result: Any = None
 

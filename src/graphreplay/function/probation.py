@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.backend import Backend, Program
+from graphreplay.backend import Backend, Executable
 
 # A graph loses if it is slower by more than both of these.
 _RATIO, _SECONDS = 1.2, 50e-6
@@ -17,11 +17,11 @@ def _loses(graphed: float, plain: float) -> bool:
     return graphed > _RATIO * plain and graphed > plain + _SECONDS
 
 
-def could_lose(program: Program, arrays: Sequence[Any], guard_seconds: float) -> bool:
+def could_lose(executable: Executable, arrays: Sequence[Any], guard_seconds: float) -> bool:
     """A graph can lose only through its copies and its guards. Most have too little of both, and are not timed."""
-    copy_seconds = program.copy_seconds(arrays)
-    kernel_seconds = program.kernel_seconds or 0.0
-    best_plain = max(kernel_seconds, _SECONDS_PER_LAUNCH * program.nodes)
+    copy_seconds = executable.copy_seconds(arrays)
+    kernel_seconds = executable.kernel_seconds or 0.0
+    best_plain = max(kernel_seconds, _SECONDS_PER_LAUNCH * executable.nodes)
     return _loses(kernel_seconds + copy_seconds + guard_seconds, best_plain)
 
 

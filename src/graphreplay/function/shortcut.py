@@ -50,10 +50,10 @@ def shortcut_for(
     # Carried state, the places of arrays and of plain values, a test of the arrays, and stand-ins for unused ones.
     whole = getters, positions, fixed, arrays_match, ()
     short = (), own, own_fixed, own_match, (None,) * (len(positions) - len(own))
-    ambient_matches = backend.ambient_matcher(graph.program.unused_settings)
+    ambient_matches = backend.ambient_matcher(graph.executable.unused_settings)
     is_capturing, lock = backend.is_capturing, gate.lock
-    guards, state_ids, program, finish = graph.guards, graph.state_ids, graph.program, graph.finish
-    hold, early, accepts = guards.hold, program.early, program.accepts if program.picky else None
+    guards, state_ids, executable, finish = graph.guards, graph.state_ids, graph.executable, graph.finish
+    hold, early, accepts = guards.hold, executable.early, executable.accepts if executable.checks_inputs else None
     tally, single = graph.tally, graph.returns_one_array
     phase, phase_key = phases.current, phases.current().key
     wasted = 0
@@ -86,14 +86,14 @@ def shortcut_for(
             if accepts and not accepts(arrays):
                 return MISS
             if early and wasted < _WASTED_LAUNCHES and not guards.failed_last_time and early():
-                outputs = program.run(arrays)
+                outputs = executable.run(arrays)
                 if not (ambient_matches() and hold()):
                     wasted += 1
                     return MISS
             elif ambient_matches() and hold():
                 if travel:
                     return travel((args, kwargs), arrays)
-                outputs = program.run(arrays)
+                outputs = executable.run(arrays)
             else:
                 return MISS
             tally.last_used = journal.replays = journal.replays + 1

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Backend, Premature, Recording, Retry, Tracer, Workspace, unwatched
+from graphreplay.backend import Backend, CaptureContext, NeedsWarmup, Recording, Retry, Tracer, unwatched
 from graphreplay.function.effects import ArgumentContainers, Changes, Effects
 from graphreplay.function.flow.guides import DryGuide, Returned, WatchingGuide
 from graphreplay.function.flow.stops import Assignment, CapturingGuide
@@ -123,7 +123,7 @@ class Study:
 
     def _watch_dry(self, ownership: Ownership, may_raise: bool) -> None:
         backend, roles, walk = self._backend, self.call.roles, self._walk()
-        at_entry, trial, ambient = self._carried_tokens(), backend.trial(stop=True), backend.ambient()
+        at_entry, trial, ambient = self._carried_tokens(), backend.dry_run(stop=True), backend.ambient()
         observer = Observer(walk, trial, backend.arrays, ownership, stop=True)
         values = [slot.get() for slot in self._slots]
         self.history.budget.spend()
@@ -201,7 +201,7 @@ class Study:
             history.add_sighting(sighting)
         return sighting
 
-    def capture(self, workspace: Workspace, lead: Lead | None) -> Replay | Failure:
+    def capture(self, context: CaptureContext, lead: Lead | None) -> Replay | Failure:
         """Record the call, with no effect. Raises Refusal or Unsettled, also with no effect."""
         hints = lead and lead.hints
         self._expected_writes = lead.written if lead else None
@@ -210,11 +210,11 @@ class Study:
                 # A handler would see the stand-ins, or the memory that a trial launch has written.
                 with signals.postponed(), contextlib.ExitStack() as until_undone:
                     ownership = until_undone.enter_context(Ownership(True, self._expected_writes))
-                    outcome = self._attempt(workspace, lead, hints, ownership, until_undone.close)
+                    outcome = self._attempt(context, lead, hints, ownership, until_undone.close)
             except Retry as retry:
                 hints = retry.hints
                 continue
-            except Premature:
+            except NeedsWarmup:
                 break
             if len(self.history.carried) == len(self._slots):
                 return outcome
@@ -224,7 +224,12 @@ class Study:
         raise Unsettled
 
     def _attempt(
-        self, workspace: Workspace, lead: Lead | None, hints: Any, ownership: Ownership, on_undone: Callable[[], None]
+        self,
+        context: CaptureContext,
+        lead: Lead | None,
+        hints: Any,
+        ownership: Ownership,
+        on_undone: Callable[[], None],
     ) -> Replay | Failure:
         backend, call, slots, walk = self._backend, self.call, self._slots, self._walk()
         at_entry = [slot.get() for slot in slots]
@@ -235,10 +240,10 @@ class Study:
             walk.foresee(lead.ran, lead.reach)
         pinned = {id(value) for value in whole.objects if id(value) in walk.reached}
         pinned_arrays = {index for index, array in enumerate(whole.arrays) if id(array) in pinned}
-        recording = workspace.record(whole.arrays, pinned_arrays, walk.reached_arrays, hints)
+        recording = context.record(whole.arrays, pinned_arrays, walk.reached_arrays, hints)
 
         copies = {id(value): value for value in whole.objects if id(value) in pinned}
-        copies.update(zip(map(id, whole.arrays), recording.stand_ins, strict=True))
+        copies.update(zip(map(id, whole.arrays), recording.static_inputs, strict=True))
         args, values, placed = (
             [substitute(value, call.roles, copies) for value in group]
             for group in (self.args, self.kwargs.values(), at_entry)
@@ -309,23 +314,23 @@ class Study:
             gradients = {
                 index for index, each in enumerate(blueprint.outputs) if self._heritage or id(each) in assigned
             }
-            program = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()), gradients)
+            executable = recording.finish(blueprint.outputs, lasting, list(walk.reached.values()), gradients)
         except Refusal as late:
             raise Refusal(self._placed(late.reason, walk) or late.reason) from None
-        if not program.accepts(whole.arrays):
+        if not executable.accepts(whole.arrays):
             raise Unsettled
-        replay = Replay(walk, call, self.history.ignored, slots, whole, program, effects, build_result, guide.stops)
+        replay = Replay(walk, call, self.history.ignored, slots, whole, executable, effects, build_result, guide.stops)
         replay.returns_one_array = not effects and len(blueprint.outputs) == 1 and result is blueprint.outputs[0]
         if not effects and type(result) is tuple and list(map(id, result)) == list(map(id, blueprint.outputs)):
             count = len(result)
             replay.finish = lambda arguments, outputs: tuple(outputs[:count])
         replay.drops_its_slots = (
-            program.cuts is None
+            executable.breaks is None
             and blueprint.used.isdisjoint(id(each) for each in placed if each is not None)
-            and program.unused_inputs.issuperset(range(len(call.arrays), len(whole.arrays)))
+            and executable.unused_inputs.issuperset(range(len(call.arrays), len(whole.arrays)))
             and tokens_of(at_entry, call.roles) == tokens_of(at_exit, call.roles)
         )
-        if (backward := program.backward) is not None:
+        if (backward := executable.backward) is not None:
             replay.heritage = Heritage(backward.own_arrays, list(backward.weights), [], Reach())
             if backward.runs_python:
                 replay.heritage.roots += [self._function, *call.states, *whole.states]

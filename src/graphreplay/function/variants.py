@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Program
+from graphreplay.backend import Executable
 from graphreplay.function.effects import Effects
 from graphreplay.function.flow.guides import Returned
 from graphreplay.function.flow.stops import Stop
@@ -163,7 +163,7 @@ class Replay(Variant):
         ignored: set[Any],
         slots: Sequence[Slot],
         whole: Call,
-        program: Program,
+        executable: Executable,
         effects: Effects,
         result: Builder,
         stops: dict[int, Stop],
@@ -176,7 +176,7 @@ class Replay(Variant):
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
         self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)
-        self.program = program
+        self.executable = executable
         self.finish = _finisher(effects, result)
         self.returns_one_array = self.drops_its_slots = False
         self.number = 0
@@ -185,9 +185,9 @@ class Replay(Variant):
         self.shortcut: Any = None
         self.heritage: Heritage | None = None
         self.backward_engine: Any = None
-        self.is_pure = program.is_pure and not effects and not stops
+        self.is_pure = executable.is_pure and not effects and not stops
         # For a graph that is cut: the outcomes that it was captured for, and a watched call that had others.
-        outcomes = enumerate(program.cuts.outcomes if program.cuts else ())
+        outcomes = enumerate(executable.breaks.outcomes if executable.breaks else ())
         self.path = tuple(stops[cut].outcome if cut in stops else outcome for cut, outcome in outcomes)
         self.next_path: Sighting | None = None
         self.stops, self.is_likeliest = stops, False
@@ -219,12 +219,12 @@ class Replay(Variant):
                     return None
         elif not self.state_ids.isdisjoint(call.positions):
             return None
-        if self.program.picky and not self.program.accepts(call.arrays):
+        if self.executable.checks_inputs and not self.executable.accepts(call.arrays):
             return None
         return call
 
     def run(self, call: Call) -> Any:
-        return self.finish(call.arguments(), self.program.run(call.arrays))
+        return self.finish(call.arguments(), self.executable.run(call.arrays))
 
 
 def _finisher(effects: Effects, result: Builder) -> Callable[[Sequence[Any], Sequence[Any]], Any]:

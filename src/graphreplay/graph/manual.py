@@ -13,7 +13,7 @@ from graphreplay.graph import nesting
 from graphreplay.graph.handles import checked_mode, device_index, private_stream, stream_handle
 from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
-from graphreplay.graph.session import Executable, Session
+from graphreplay.graph.session import GraphExec, Session
 
 
 def is_supported() -> bool:
@@ -29,7 +29,7 @@ class Graph:
         self._device = device_index(device)
         self._pool: Pool | None = None
         self._scope: nesting.Scope | None = None
-        self._executable: Executable | None = None
+        self._executable: GraphExec | None = None
         self._launch: Callable[[int], None] | None = None
         self._replay: Callable[[], object] = tuple
         self._stream = 0

@@ -28,7 +28,7 @@ def turn() -> Iterator[None]:
         exclusive.release()
 
 
-class Executable(quiet.Finalized):
+class GraphExec(quiet.Finalized):
     """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
 
     def __init__(self, device: int, recorder: Recorder, graph: int) -> None:
@@ -74,9 +74,9 @@ class Session:
             recorder.begin(stream, mode)
             self._restore = restore.pop_all()
 
-    def finish(self) -> Executable:
+    def finish(self) -> GraphExec:
         with self._ending():
-            return Executable(self._device, self._recorder, self._recorder.end())
+            return GraphExec(self._device, self._recorder, self._recorder.end())
 
     def hand_over(self, use: Callable[[int], None]) -> None:
         """End the capture, and lend its graph to `use`."""

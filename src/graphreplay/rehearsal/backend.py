@@ -22,11 +22,11 @@ class RehearsalBackend(TorchBackend):
     def synchronize(self) -> None:
         pass
 
-    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "RehearsalWorkspace":
-        return RehearsalWorkspace(optimize)
+    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "RehearsalCaptureContext":
+        return RehearsalCaptureContext(optimize)
 
 
-class RehearsalWorkspace:
+class RehearsalCaptureContext:
     def __init__(self, optimize: bool) -> None:
         self._optimize = optimize
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature
+from graphreplay.backend import NeedsWarmup
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.capturing import is_recording
@@ -74,17 +74,17 @@ class RehearsalRecording(Recording):
         optimize: bool,
     ) -> None:
         super().__init__(torch.device("cpu"), arrays, pinned, reached, hints, optimize)
-        self.fill_stand_ins(self.stand_ins, arrays)
+        self.fill_static_inputs(self.static_inputs, arrays)
         self.copy = _copy
         self._backups = Backups()
         self._tapes = Tapes()
         self._guessed_wrong = self._rewrote_ops = False
 
-    def fill_stand_ins(self, stand_ins: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-        for stand_in, value in zip(stand_ins, values, strict=True):
-            if stand_in is not value:
+    def fill_static_inputs(self, static_inputs: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        for static_input, value in zip(static_inputs, values, strict=True):
+            if static_input is not value:
                 # Through `.data`, since a new version would count as the call's own write.
-                collapsed(stand_in.data).copy_(collapsed(value))
+                collapsed(static_input.data).copy_(collapsed(value))
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         exits.callback(self._backups.restore)
@@ -105,7 +105,7 @@ class RehearsalRecording(Recording):
         super().__exit__(*error)
         if (self._guessed_wrong or self._tapes.open_untaken) and isinstance(error[1], IndexError | RuntimeError):
             # The branch may be there to keep just these values away from that op.
-            raise Premature
+            raise NeedsWarmup
 
     def expect_foreign_code(self) -> None:
         self.refuse("foreign_code", "it can call native code, which rehearsal cannot record")

@@ -8,7 +8,7 @@ from graphreplay.backend import Arrays
 from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.arrays import AdaptedArrays
 from graphreplay.frameworks.adapted.recording import Recording
-from graphreplay.frameworks.adapted.tracing import Tracer, Trial
+from graphreplay.frameworks.adapted.tracing import DryRun, Tracer
 from graphreplay.graph import current, quiet
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.lane import CaptureLane, lane_for
@@ -50,8 +50,8 @@ class AdaptedBackend:
     def tracer(self) -> Tracer:
         return Tracer()
 
-    def trial(self, stop: bool) -> Trial:
-        return Trial(stop)
+    def dry_run(self, stop: bool) -> DryRun:
+        return DryRun(stop)
 
     def resumption(self, progress: Any) -> NoReturn:
         raise AssertionError("These graphs are never cut.")
@@ -59,11 +59,11 @@ class AdaptedBackend:
     def labelled(self, name: str) -> NoReturn:
         raise AssertionError("There is no profiler to tell.")
 
-    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "AdaptedWorkspace":
-        return AdaptedWorkspace(optimize, pool)
+    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "AdaptedCaptureContext":
+        return AdaptedCaptureContext(optimize, pool)
 
 
-class AdaptedWorkspace:
+class AdaptedCaptureContext:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
     def __init__(self, optimize: bool, pool: Pool | None) -> None:

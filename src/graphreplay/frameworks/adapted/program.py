@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.backend import Backward, Cuts
+from graphreplay.backend import Backward, Breaks
 from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.results import Results
 from graphreplay.frameworks.adapted.staging import Inputs
@@ -17,17 +17,21 @@ StreamSources = Sequence[Callable[[], Any]]  # the first gives the stream to lau
 _SLOWEST_COPY = 25e9  # bytes per second
 
 
-class Program:
+class Executable:
     early: Callable[[], bool] | None = None
     draws = has_flow = False
     needs_warm_up = True
     tolerance = 0.0
     backward: Backward | None = None
-    cuts: Cuts | None = None
+    breaks: Breaks | None = None
 
     def __init__(self, inputs: Inputs, results: Results, lane: Lane, sources: StreamSources, nodes: int) -> None:
         self._inputs, self._results, self._lane, self._sources, self.nodes = inputs, results, lane, sources, nodes
-        self.picky, self.accepts, self.accepts_unpadded = inputs.picky, inputs.accepts, inputs.accepts_unpadded
+        self.checks_inputs, self.accepts, self.accepts_unpadded = (
+            inputs.checks_inputs,
+            inputs.accepts,
+            inputs.accepts_unpadded,
+        )
         self.conditions: dict[str, Callable[[], bool]] = {}
         self.passes: list[str] = []
         self.kernel_seconds: float | None = None

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.frameworks.adapted import audit, rewiring
 from graphreplay.frameworks.adapted.arrays import adapter_for
-from graphreplay.frameworks.adapted.program import Program, StreamSources, on_streams
+from graphreplay.frameworks.adapted.program import Executable, StreamSources, on_streams
 from graphreplay.frameworks.adapted.results import Results
 from graphreplay.frameworks.adapted.supervision import explanation
 from graphreplay.frameworks.adapted.tracing import Tracer
-from graphreplay.frameworks.adapted.visit import Visit, is_alone
+from graphreplay.frameworks.adapted.visit import ExternalCapture, is_alone
 from graphreplay.graph import adapters, current, session
 from graphreplay.graph.arena import Arena, Lease
 from graphreplay.graph.arrays import Layout, span_of
@@ -29,7 +29,7 @@ NO_FLOW = "Move that part out of the graphed function, and graph the parts befor
 
 
 class Recording(Tracer):
-    cut_count = 0
+    break_count = 0
 
     def __init__(
         self,
@@ -43,13 +43,13 @@ class Recording(Tracer):
     ) -> None:
         super().__init__()
         self._lane, self._arrays, self._hints, self._optimize = lane, arrays, hints or Tracer(), optimize
-        self._visit = Visit(self._hints, self.guests, Lease(arena, _HELD_BYTES * optimize), adapter_for)
+        self._external = ExternalCapture(self._hints, self.guests, Lease(arena, _HELD_BYTES * optimize), adapter_for)
         self.guests.note((), arrays, frozenset())
         self.guests.arrays.clear()  # The call gets stand-ins.
-        self._inputs = self._visit.stage(arrays, pinned, reached)
+        self._inputs = self._external.stage(arrays, pinned, reached)
         self.guests.arrays += [arrays[index] for index in self._inputs.pinned]
-        self.stand_ins = self._inputs.stand_ins
-        self._executable: session.Executable | None = None
+        self.static_inputs = self._inputs.static_inputs
+        self._graph_exec: session.GraphExec | None = None
         self._sources: StreamSources = ()
 
     def decline(self, reason: Reason | None) -> None:
@@ -59,22 +59,22 @@ class Recording(Tracer):
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         super().note_reach(modules, arrays, names)
-        self._visit.note_reach(names)
+        self._external.note_reach(names)
 
     def before_internal(self, frame: FrameType) -> None:
         super().before_internal(frame)
-        assert self._visit.supervision is not None
-        self._visit.supervision.before_internal(frame)
+        assert self._external.supervision is not None
+        self._external.supervision.before_internal(frame)
 
     def __enter__(self) -> object:
         lane = self._lane
         with contextlib.ExitStack() as exits:
             exits.enter_context(session.turn())
             stream = lane.blocking_stream if is_alone() else lane.stream
-            self._visit.lend(exits, stream)
+            self._external.lend(exits, stream)
             self._session = session.Session(NoFramework(), DriverRecorder(), lane.device, stream, "thread_local")
             exits.push(self._end)
-            self._visit.watch(exits)
+            self._external.watch(exits)
             self._exits = exits.pop_all()
         return self
 
@@ -90,8 +90,8 @@ class Recording(Tracer):
         if error is not None:
             ended.abort()
             return
-        self._executable = ended.finish()
-        self._executable.wait = self._lane.wait
+        self._graph_exec = ended.finish()
+        self._graph_exec.wait = self._lane.wait
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         return explanation(error)
@@ -102,42 +102,49 @@ class Recording(Tracer):
     def _no_flow(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise refuse("eager_call", "it calls an eager function, and only a graph of PyTorch's ops can be cut", NO_FLOW)
 
-    switch = loop = prepare_cut = cut_for_call = _no_flow
+    switch = loop = prepare_break = break_for_call = _no_flow
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
-    ) -> Program:
-        executable, visit, inputs, device = self._executable, self._visit, self._inputs, self._lane.device
-        assert executable is not None and visit.supervision is not None
-        state, handles = visit.state(self.guests.arrays, inputs), nodes.nodes_of(executable.graph)
+    ) -> Executable:
+        graph_exec, external, inputs, device = self._graph_exec, self._external, self._inputs, self._lane.device
+        assert graph_exec is not None and external.supervision is not None
+        state, handles = external.state(self.guests.arrays, inputs), nodes.nodes_of(graph_exec.graph)
         if not handles:
             raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
-        visit.audit(handles, map(span_of, state), tuple(each.array_type for each in adapters.active))
+        external.audit(handles, map(span_of, state), tuple(each.array_type for each in adapters.active))
         with streams.relaxed():
             units = audit.units_of(
-                handles, self._hints.guests.adapters, Region(visit.lease.spans), Region(map(span_of, state))
+                handles, self._hints.guests.adapters, Region(external.lease.spans), Region(map(span_of, state))
             )
         is_understood = all(unit.understood for unit in units)
         writes = Region(span for unit in units for span in unit.writes) if is_understood else None
-        results = visit.plan(inputs, self._arrays, outputs, lasting, state, writes)
+        results = external.plan(inputs, self._arrays, outputs, lasting, state, writes)
 
-        program, labels = Program(inputs, results, self._lane, self._sources, len(handles)), visit.supervision.labels
-        executable.keep_alive += visit.kept()
-        program.owner, program.launch, program.holdings = executable, executable.launch, visit.lease.arena.holdings
-        program.is_pure = is_understood and not inputs.has_effects
-        graph, drawn = executable.graph, handles
+        executable, labels = (
+            Executable(inputs, results, self._lane, self._sources, len(handles)),
+            external.supervision.labels,
+        )
+        graph_exec.keep_alive += external.kept()
+        executable.owner, executable.launch, executable.holdings = (
+            graph_exec,
+            graph_exec.launch,
+            external.lease.arena.holdings,
+        )
+        executable.is_pure = is_understood and not inputs.has_effects
+        graph, drawn = graph_exec.graph, handles
         if self._optimize and inputs.accepts(self._arrays):
-            program.kernel_seconds = 0.0
+            executable.kernel_seconds = 0.0
             written = [each for each in state if writes is None or writes.touches(*span_of(each))]
             attempt = functools.partial(self._rewire, units, results, written)
             draft, note = on_streams(attempt, self._sources[0], self._sources[1:], self._arrays)
-            program.passes.append(note)
+            executable.passes.append(note)
             if draft is not None:
-                executable.closers.append(draft.close)
-                program.launch, graph, drawn = draft.launch, draft.graph, draft.nodes
-        program.to_dot = functools.partial(graphs.to_dot, graph)
-        program.picture = functools.cache(functools.partial(picture_of, device, graph, labels, drawn))
-        return program
+                graph_exec.closers.append(draft.close)
+                executable.launch, graph, drawn = draft.launch, draft.graph, draft.nodes
+        executable.to_dot = functools.partial(graphs.to_dot, graph)
+        executable.picture = functools.cache(functools.partial(picture_of, device, graph, labels, drawn))
+        return executable
 
     def _rewire(
         self,
@@ -147,11 +154,11 @@ class Recording(Tracer):
         stream: int,
         arrays: Sequence[Any],
     ) -> tuple[Any, str]:
-        inputs, lane, executable = self._inputs, self._lane, self._executable
-        assert executable is not None
+        inputs, lane, graph_exec = self._inputs, self._lane, self._graph_exec
+        assert graph_exec is not None
         load: Callable[[], None] = functools.partial(inputs.load, inputs.addresses(arrays), stream)
         effects = [*results.fresh, *(inputs.spans()[index] for index in inputs.written)]
-        trial, made = rewiring.Trial(load, effects, written, stream), Region(self._visit.lease.spans)
+        trial, made = rewiring.TrialRunner(load, effects, written, stream), Region(self._external.lease.spans)
         if (note := rewiring.obstacle(units, trial)) is not None:
             return None, note
         if any(made.touches(*span) for span in inputs.spans(inputs.addresses(arrays)).values()):
@@ -159,7 +166,7 @@ class Recording(Tracer):
         with devices.on_device(lane.device), streams.relaxed(), lane.lock:
             lane.enter(stream)
             try:
-                return rewiring.rewired(executable.graph, units, trial, list(made))
+                return rewiring.rewired(graph_exec.graph, units, trial, list(made))
             except RuntimeError as error:
                 return None, f"launched as captured: a trial failed ({error})"
             finally:

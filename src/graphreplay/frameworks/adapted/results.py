@@ -33,14 +33,16 @@ class Results:
         self.copied: list[Span] = []
         self.fresh: list[Span] = []
         new: dict[int, _Result] = {}
-        stand_ins = inputs.spans()
+        static_inputs = inputs.spans()
         for position, output in enumerate(outputs):
             adapter = adapter_for(output)
             layout = checked_layout(output, adapter, device, "returns or stores")
             result, (start, end) = (position, adapter, layout), span_of(layout)
-            bases = [index for index, span in stand_ins.items() if start < end and overlap(span, (start, end))]
-            if bases and Region(stand_ins.values()).covers(start, end):
-                index = next((i for i in bases if stand_ins[i][0] <= start and end <= stand_ins[i][1]), bases[0])
+            bases = [index for index, span in static_inputs.items() if start < end and overlap(span, (start, end))]
+            if bases and Region(static_inputs.values()).covers(start, end):
+                index = next(
+                    (i for i in bases if static_inputs[i][0] <= start and end <= static_inputs[i][1]), bases[0]
+                )
                 self.makers.append(_input_view(result, index, layout.address - inputs.layouts[index].address))
             elif start < end and state.covers(start, end):
                 self.makers.append(_alias(result, output))

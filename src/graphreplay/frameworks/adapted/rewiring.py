@@ -20,7 +20,7 @@ _MOST_BYTES, _LONGEST_SECONDS = 64 << 20, 0.01
 _ROUNDS, _LAUNCHES = 3, 8
 
 
-class Trial:
+class TrialRunner:
     """Launches on the call's own inputs. The `written` outside arrays are put back."""
 
     def __init__(self, load: Callable[[], None], effects: list[Span], written: list[Layout], stream: int) -> None:
@@ -59,7 +59,7 @@ class Trial:
         return (time.perf_counter() - start) / launches
 
 
-def obstacle(units: Sequence[Unit], trial: Trial) -> str | None:
+def obstacle(units: Sequence[Unit], trial: TrialRunner) -> str | None:
     if (unknown := next((each for each in units if not each.understood), None)) is not None:
         return f"launched as captured: nothing says what the kernel {unknown.name[:40]} writes"
     if "rewiring" not in passes.ENABLED:
@@ -73,7 +73,9 @@ def obstacle(units: Sequence[Unit], trial: Trial) -> str | None:
     return None
 
 
-def rewired(graph: int, units: Sequence[Unit], trial: Trial, temporaries: Sequence[Span]) -> tuple[Draft | None, str]:
+def rewired(
+    graph: int, units: Sequence[Unit], trial: TrialRunner, temporaries: Sequence[Span]
+) -> tuple[Draft | None, str]:
     """The fastest draft, which the caller closes, and a note for the report."""
     with contextlib.ExitStack() as exits:
         drafts: list[Draft] = []

@@ -36,13 +36,13 @@ class Inputs:
         # From each copied argument's address to its lowest byte, and the bytes from there.
         self.extents = {i: (start - given[i].address, end - start) for i, (start, end) in spans.items() if start < end}
         self._overlaps = overlaps({index: spans[index] for index in self.extents})
-        self.stand_ins, self.layouts = list(arrays), given
+        self.static_inputs, self.layouts = list(arrays), given
         for group in overlap_groups(spans):
             start = spans[group[0]][0] - (spans[group[0]][0] % WIDEST_ELEMENT if len(group) > 1 else 0)
             block = lease.allocate(max(spans[index][1] for index in group) - start)
             for index in group:
                 self.layouts[index] = given[index]._replace(address=block.address + given[index].address - start)
-                self.stand_ins[index] = self._adapters[index].view(self.layouts[index], block)
+                self.static_inputs[index] = self._adapters[index].view(self.layouts[index], block)
         self.written: list[int] = []
         # For those: a copy of what was loaded, and the functions that load and store.
         self._originals: dict[int, tuple[Block, changes.Transfer, changes.Transfer]] = {}
@@ -55,7 +55,7 @@ class Inputs:
         return {index: (at[index] + low, at[index] + low + size) for index, (low, size) in self.extents.items()}
 
     def were_altered(self) -> bool:
-        found = (adapter.layout(each) for adapter, each in zip(self._adapters, self.stand_ins, strict=True))
+        found = (adapter.layout(each) for adapter, each in zip(self._adapters, self.static_inputs, strict=True))
         return list(found) != self.layouts
 
     def plan(self, state: list[Span], writes: Region | None) -> None:
@@ -76,7 +76,7 @@ class Inputs:
         return bool(self.written or self._written_state)
 
     @property
-    def picky(self) -> bool:
+    def checks_inputs(self) -> bool:
         if self.pinned or self._overlaps:
             return True
         return bool((self.extents and self._written_state) or (self.written and (self._state or len(self.extents) > 1)))

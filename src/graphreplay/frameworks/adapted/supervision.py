@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
-from graphreplay.backend import Premature
+from graphreplay.backend import NeedsWarmup
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.frameworks.adapted import raw
 from graphreplay.frameworks.adapted.backups import Backups
@@ -162,7 +162,7 @@ class Supervision:
             self._refuse("host_read", f"it waits for the device, or uses the default stream, with {name}()")
         if raw.loads_code(name):
             if not self._is_warm:
-                raise Premature
+                raise NeedsWarmup
             self._refuse(*DEFINES_KERNEL)
         if name == "launch" and hasattr(first, "__cuda_stream__"):
             self._require_captured(stream_handle(first), "it launches a kernel")

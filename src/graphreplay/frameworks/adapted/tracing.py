@@ -102,7 +102,7 @@ class Undoing:
             self._backups = Backups()
 
 
-class Trial(Tracer):
+class DryRun(Tracer):
     def __init__(self, stop: bool) -> None:
         super().__init__()
         self._stop, self._undoing = stop, Undoing(self.guests, stop)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
-from graphreplay.backend import Premature, Retry
+from graphreplay.backend import NeedsWarmup, Retry
 from graphreplay.driver import devices, streams
 from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.adapted import audit
@@ -28,7 +28,7 @@ def is_alone() -> bool:
     return threading.active_count() == 1
 
 
-class Visit:
+class ExternalCapture:
     """`hints.guests` are those that are expected, and `met` those that the call reaches."""
 
     def __init__(self, hints: Any, met: Guests, lease: Lease, adapter_for: AdapterFor) -> None:
@@ -67,7 +67,7 @@ class Visit:
 
     def meet(self) -> None:
         if self._met.has_cache and not self._hints.has_run:
-            raise Premature
+            raise NeedsWarmup
         if self._hints.guests.learn_from(self._met) and self.supervision is not None:
             raise Retry(self._hints)
 

@@ -8,7 +8,7 @@ from graphreplay.frameworks.torch.arrays import TorchArrays
 from graphreplay.frameworks.torch.flow.resumption import Resumption
 from graphreplay.frameworks.torch.flow.script import Progress
 from graphreplay.frameworks.torch.tracing import Tracer
-from graphreplay.frameworks.torch.trial import Trial
+from graphreplay.frameworks.torch.trial import DryRun
 
 
 class TorchBackend:
@@ -30,8 +30,8 @@ class TorchBackend:
     def tracer(self) -> Tracer:
         return Tracer(self._device_type)
 
-    def trial(self, stop: bool) -> Trial:
-        return Trial(self._device_type, stop)
+    def dry_run(self, stop: bool) -> DryRun:
+        return DryRun(self._device_type, stop)
 
     def resumption(self, progress: Progress) -> Resumption:
         return Resumption(progress)

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphreplay import passes
-from graphreplay.backend import Premature, Retry
+from graphreplay.backend import NeedsWarmup, Retry
 from graphreplay.frameworks.torch import attention, literals, private
 from graphreplay.frameworks.torch.arrays import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.backups import Views
@@ -68,7 +68,7 @@ class Capture(Tracer):
         shared = self._reached & self.hints.written_storages
         pinned = pinned | {index for index, array in enumerate(arrays) if private.storage_id(array) in shared}
         self.inputs = Inputs(arrays, pinned, device)
-        self.stand_ins = self.inputs.stand_ins
+        self.static_inputs = self.inputs.static_inputs
         # Older memory that ops used: a tensor on it, and where in the code that was.
         self.outside: dict[int, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
         self.host_memory: dict[int, Any] = {}  # NumPy's storages, held so that no other gets their ids
@@ -78,7 +78,7 @@ class Capture(Tracer):
         self.dtypes: set[torch.dtype] = set()
         self._is_warm = self.hints.device is not None
         self._autograd = AutogradRules(self.hints, arrays, self.inputs, reached)
-        self._versions = {id(each): private.version_of(each) for each in (*reached, *self.stand_ins)}
+        self._versions = {id(each): private.version_of(each) for each in (*reached, *self.static_inputs)}
         self._used_inputs: set[int] = set()
         self._parallel: dict[int, Any] = {}
         self._buckets: list[torch.Tensor] = []
@@ -187,7 +187,7 @@ class Capture(Tracer):
         super().before_builtin(builtin, frame)
         self._autograd.before_builtin(builtin.__name__)
         if private.is_materializing(frame):
-            raise Premature
+            raise NeedsWarmup
         module = private.parallel_module_of(frame)
         if module is not None and id(module) not in self._parallel:
             parallel.prepare(module, self.hints.accumulates if self._is_warm else None)

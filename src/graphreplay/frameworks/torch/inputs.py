@@ -29,7 +29,7 @@ class Inputs:
     """Stand-ins have the strides of the originals, and overlap each other as those do."""
 
     def __init__(self, arrays: Sequence[torch.Tensor], in_place: set[int], device: torch.device) -> None:
-        self.stand_ins = list(arrays)
+        self.static_inputs = list(arrays)
         self._pinned = {index: arrays[index].data_ptr() for index in in_place}
         copied = [index for index, array in enumerate(arrays) if index not in in_place and array.device == device]
         self.sizes = {index: size for index in copied if (size := span_bytes(arrays[index]))}
@@ -50,21 +50,21 @@ class Inputs:
         self.reached = self._written_outside = Region(())
         self.unused: set[int] = set()
         self.must_be_leaves: set[int] = set()  # with no hooks either
-        self.picky = False
+        self.checks_inputs = False
 
     def _allocate(self, offsets: dict[int, int], size: int, device: torch.device) -> None:
         storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         self.members[private.raw_storage_id(storage)] = list(offsets)
         for index, offset in offsets.items():
-            array = self.stand_ins[index]
-            stand_in = on_storage(storage, array.dtype, offset // array.itemsize, array.shape, array.stride())
-            self.stand_ins[index] = stand_in.requires_grad_(array.requires_grad)
+            array = self.static_inputs[index]
+            static_input = on_storage(storage, array.dtype, offset // array.itemsize, array.shape, array.stride())
+            self.static_inputs[index] = static_input.requires_grad_(array.requires_grad)
 
     def _spans(self, arrays: Sequence[torch.Tensor]) -> dict[int, Span]:
         return {index: ((start := arrays[index].data_ptr()), start + size) for index, size in self.sizes.items()}
 
     def _describe(self, index: int) -> tuple[Any, ...]:
-        return TorchArrays.describe(self.stand_ins[index]), self.stand_ins[index].data_ptr()
+        return TorchArrays.describe(self.static_inputs[index]), self.static_inputs[index].data_ptr()
 
     def were_altered(self) -> bool:
         """Whether a stand-in's shape, storage or attributes changed, as the caller's tensor would have."""
@@ -77,14 +77,16 @@ class Inputs:
                 del self.members[storage]
                 self.unused.add(index)
                 self.sizes.pop(index, None)
-                self.stand_ins[index] = torch.empty(0, device=self.stand_ins[index].device)
+                self.static_inputs[index] = torch.empty(0, device=self.static_inputs[index].device)
 
     def covered_by(self, view: torch.Tensor) -> list[int]:
         """The stand-ins whose memory is exactly this view's, with no gaps."""
         alike = (
-            index for index in self.members[private.storage_id(view)] if span_of(self.stand_ins[index]) == span_of(view)
+            index
+            for index in self.members[private.storage_id(view)]
+            if span_of(self.static_inputs[index]) == span_of(view)
         )
-        return [] if has_gaps(view) else [index for index in alike if not has_gaps(self.stand_ins[index])]
+        return [] if has_gaps(view) else [index for index in alike if not has_gaps(self.static_inputs[index])]
 
     @property
     def bytes_held(self) -> int:
@@ -93,14 +95,14 @@ class Inputs:
     def plan(self, written_storages: set[int], overwritten: set[int], reached: Region, written_outside: Region) -> None:
         self.written = {index for storage in written_storages for index in self.members.get(storage, ())}
         for index in (self.written - overwritten) & self.sizes.keys():
-            stand_in, size = self.stand_ins[index], self.sizes[index]
-            original = torch.empty(size, dtype=torch.uint8, device=stand_in.device)
-            places = stand_in.data_ptr(), original.data_ptr(), size, stand_in.itemsize
-            on_device = stand_in.is_cuda and changes.transfers(stand_in.get_device(), *places)
+            static_input, size = self.static_inputs[index], self.sizes[index]
+            original = torch.empty(size, dtype=torch.uint8, device=static_input.device)
+            places = static_input.data_ptr(), original.data_ptr(), size, static_input.itemsize
+            on_device = static_input.is_cuda and changes.transfers(static_input.get_device(), *places)
             self._originals[index] = original, *(on_device or _host_transfers(*places))
         self.reached, self._written_outside = reached, written_outside
-        self.picky = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
-        self.picky |= bool(self.must_be_leaves)
+        self.checks_inputs = bool(self._pinned or self._overlaps or self.written or (written_outside and self.sizes))
+        self.checks_inputs |= bool(self.must_be_leaves)
 
     def accepts(self, arrays: Sequence[torch.Tensor]) -> bool:
         """Copies behave like the originals unless a write should have shown through another name."""
@@ -113,7 +115,9 @@ class Inputs:
         return self._keeps_writes_apart(self._spans(arrays))
 
     def accepts_unpadded(self, arrays: Sequence[torch.Tensor]) -> bool:
-        return not self.picky or self._keeps_writes_apart({index: span_of(arrays[index]) for index in self.sizes})
+        return not self.checks_inputs or self._keeps_writes_apart(
+            {index: span_of(arrays[index]) for index in self.sizes}
+        )
 
     def _keeps_writes_apart(self, spans: dict[int, Span]) -> bool:
         if len(spans) > 1 and (self.written or self._overlaps) and overlaps(spans) != self._overlaps:
@@ -126,10 +130,10 @@ class Inputs:
     def loader(self, indices: Sequence[int], copy: Copy) -> Transfer | None:
         compared = [(index, self._originals[index][1]) for index in indices if index in self._originals]
         others = [index for index in indices if index not in self._originals]
-        strided = [index for index in others if has_gaps(self.stand_ins[index]) and self.sizes[index] > _SMALL_SPAN]
+        strided = [index for index in others if has_gaps(self.static_inputs[index]) and self.sizes[index] > _SMALL_SPAN]
         batches = self._batches(others)
         whole = self._whole(set(others).difference(strided, *(batch for batch, _ in batches)))
-        views = [(index, collapsed(self.stand_ins[index])) for index in strided]
+        views = [(index, collapsed(self.static_inputs[index])) for index in strided]
 
         def load(arrays: Sequence[torch.Tensor], stream: int) -> None:
             for index, address, size in whole:
@@ -162,16 +166,21 @@ class Inputs:
         return store if written else None
 
     def _whole(self, indices: set[int]) -> list[tuple[int, int, int]]:
-        return [(index, self.stand_ins[index].data_ptr(), self.sizes[index]) for index in sorted(indices)]
+        return [(index, self.static_inputs[index].data_ptr(), self.sizes[index]) for index in sorted(indices)]
 
     def _batches(self, indices: Sequence[int]) -> list[tuple[list[int], list[torch.Tensor]]]:
         by_dtype: dict[torch.dtype, list[int]] = {}
         for index in indices:
-            stand_in = self.stand_ins[index]
-            alone = len(self.members[private.storage_id(stand_in)]) == 1
-            if alone and stand_in.is_contiguous() and not stand_in.requires_grad and stand_in.dtype in _BATCH_DTYPES:
-                by_dtype.setdefault(stand_in.dtype, []).append(index)
-        return [(batch, [self.stand_ins[i] for i in batch]) for batch in by_dtype.values() if len(batch) >= _BATCH]
+            static_input = self.static_inputs[index]
+            alone = len(self.members[private.storage_id(static_input)]) == 1
+            if (
+                alone
+                and static_input.is_contiguous()
+                and not static_input.requires_grad
+                and static_input.dtype in _BATCH_DTYPES
+            ):
+                by_dtype.setdefault(static_input.dtype, []).append(index)
+        return [(batch, [self.static_inputs[i] for i in batch]) for batch in by_dtype.values() if len(batch) >= _BATCH]
 
 
 def _host_transfers(copy: int, original: int, size: int, itemsize: int) -> tuple[changes.Transfer, changes.Transfer]:

@@ -43,10 +43,10 @@ def alias(position: int, output: torch.Tensor) -> Maker:
 
 def input_view(position: int, output: torch.Tensor, inputs: Inputs, storage: int) -> Maker:
     index = inputs.members[storage][0]
-    stand_in = inputs.stand_ins[index]
-    distance = output.storage_offset() * output.itemsize - stand_in.storage_offset() * stand_in.itemsize
+    static_input = inputs.static_inputs[index]
+    distance = output.storage_offset() * output.itemsize - static_input.storage_offset() * static_input.itemsize
     shape, strides, dtype, itemsize = output.shape, output.stride(), output.dtype, output.itemsize
-    detach = stand_in.requires_grad and not output.requires_grad
+    detach = static_input.requires_grad and not output.requires_grad
 
     def make(results: list[Any], arrays: Sequence[torch.Tensor], stream: int) -> None:
         base = arrays[index].detach() if detach else arrays[index]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from graphreplay.backend import Backward, Cuts
+from graphreplay.backend import Backward, Breaks
 from graphreplay.driver.gather import Piece
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
@@ -73,12 +73,12 @@ class Plan:
     conditions: dict[str, Callable[[], bool]] = field(default_factory=dict)  # by what it means if one fails
 
 
-class Program:
+class Executable:
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan = plan
         self.nodes, self.passes, self.early = plan.nodes, plan.passes, plan.early
         self.kernel_seconds, self.unused_settings = plan.kernel_seconds, plan.unused_settings
-        self.picky, self.accepts = inputs.picky, inputs.accepts
+        self.checks_inputs, self.accepts = inputs.checks_inputs, inputs.accepts
         self.conditions: dict[str, Callable[[], bool]]
         require(self, plan.conditions)
         self.run = _specialized(plan, inputs)
@@ -87,7 +87,7 @@ class Program:
         self.tolerance, self.accepts_unpadded = plan.tolerance, inputs.accepts_unpadded
         self.has_flow = plan.has_flow
         self.backward: Backward | None = None
-        self.cuts: Cuts | None = None
+        self.breaks: Breaks | None = None
         self._inputs = inputs
         self.picture = functools.cache(lambda: plan.picture() if plan.has_its_kernels() else ())
 
@@ -105,13 +105,13 @@ class Program:
         return (results + arguments) / plan.copied_bytes_per_second
 
 
-def require(program: Any, conditions: dict[str, Callable[[], bool]]) -> None:
+def require(executable: Any, conditions: dict[str, Callable[[], bool]]) -> None:
     """Have the program accept inputs only while these hold."""
-    tests, accepts = list(conditions.values()), program.accepts if program.picky else None
-    program.conditions = conditions
+    tests, accepts = list(conditions.values()), executable.accepts if executable.checks_inputs else None
+    executable.conditions = conditions
     if tests:
-        program.picky = True
-        program.accepts = lambda arrays: all(map(operator.call, tests)) and (accepts is None or accepts(arrays))
+        executable.checks_inputs = True
+        executable.accepts = lambda arrays: all(map(operator.call, tests)) and (accepts is None or accepts(arrays))
 
 
 def _specialized(plan: Plan, inputs: Inputs) -> Callable[[Sequence[Any]], list[Any]]:

@@ -14,7 +14,7 @@ from graphreplay.frameworks.torch.arrays import is_dense, tolerance_of
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.flow.cutting import Cutting
 from graphreplay.frameworks.torch.outputs import Maker
-from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.frameworks.torch.program import Executable, Plan
 from graphreplay.frameworks.torch.results import plan_outputs
 from graphreplay.frameworks.torch.tracing import default_generator
 from graphreplay.frameworks.torch.training.retained import Exclusive
@@ -56,22 +56,26 @@ class Recording(Cutting):
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
-    ) -> Program:
+    ) -> Executable:
         self.check_handed_out(outputs, "returns or stores")
         self.check_not_left_behind(outputs)
         around = self.around_backward()
         if self.has_attention_seeds:
             around = functools.partial(attention.backward_pass, around)
         outputs = [*outputs, *self._autograd.inspect(outputs, around)]
-        if self.hidden_seeds is not None and self.hints.draws and (self._autograd.retained or self.cut_count):
+        if self.hidden_seeds is not None and self.hints.draws and (self._autograd.retained or self.break_count):
             self.decline(self.hidden_seeds)
         self._check_generators(reached)
         if self.inputs.were_altered():
             self.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
         # Inputs used in place are guarded by their address.
-        tensors = [each for each in (*reached, *self.stand_ins, *self._buckets) if issubclass(type(each), torch.Tensor)]
+        tensors = [
+            each for each in (*reached, *self.static_inputs, *self._buckets) if issubclass(type(each), torch.Tensor)
+        ]
         state = [
-            each for each in tensors if is_dense(each) and each.device == self.target and not self._is_stand_in(each)
+            each
+            for each in tensors
+            if is_dense(each) and each.device == self.target and not self._is_static_input(each)
         ]
         self._check_outside(outputs, {private.storage_id(each) for each in state})
         folding, unseen = self.folding, self.has_unseen_writes()
@@ -85,7 +89,7 @@ class Recording(Cutting):
         changed = [each for each in state if private.storage_id(each) in self.written_storages]
         plan.written_outside = list(filter(self._counts_write, changed))
         changed_inputs = [index for storage in self.written_storages for index in members.get(storage, ())]
-        plan.written_inputs = [index for index in changed_inputs if self._counts_write(self.stand_ins[index])]
+        plan.written_inputs = [index for index in changed_inputs if self._counts_write(self.static_inputs[index])]
         writable = storages if unseen else _storages_of(changed)
         if self._autograd.retained is not None:
             # The backward pass reads the graph's own buffers.
@@ -95,7 +99,7 @@ class Recording(Cutting):
         self.inputs.plan(
             set(members) if unseen else self.written_storages,
             # With control flow, a replay may skip the op that overwrites an argument.
-            set() if self.cut_count or self.hints.depth else self.overwritten_inputs,
+            set() if self.break_count or self.hints.depth else self.overwritten_inputs,
             Region([*map(storage_span, storages), *self.other_state]),
             Region([*map(storage_span, writable), *self.other_state]),
         )
@@ -104,7 +108,7 @@ class Recording(Cutting):
             # The caller may write to a borrowed result.
             lasting = [keep or folding.is_constant(output) for keep, output in zip(lasting, outputs, strict=True)]
             self.kept.append(folding.used)
-        if self.cut_count or (unseen and self.inputs.written):
+        if self.break_count or (unseen and self.inputs.written):
             # A borrowed result can come back as an argument, and be read again after a cut or be copied back.
             lasting = [True] * len(outputs)
         copies = plan_outputs(plan, outputs, lasting, gradients, self.inputs, self.fresh)
@@ -118,7 +122,7 @@ class Recording(Cutting):
         )
         plan.tolerance = max(plan.tolerance, tolerance_of(self.dtypes))
         plan.conditions |= self.settings.conditions()
-        plan.has_flow = bool(self.cut_count or self.hints.depth)
+        plan.has_flow = bool(self.break_count or self.hints.depth)
         plan.keep_alive += [self.inputs, storages, self.kept]
         # Results that are copied out leave their place in the pool to later captures.
         plan.keep_alive += [each for each in _storages_of(outputs) if not self.is_pooled(each)]
@@ -126,12 +130,12 @@ class Recording(Cutting):
         if self.optimize and plan.nodes and self.inputs.accepts(self.arrays):
             written = [each for each in self._written_views.values() if private.storage_id(each) in older]
             plan = self.improve(plan, outputs, copies, storages, written)
-        cuts = self.cut_plan(plan, outputs)
-        program = Program(plan, self.inputs)
-        if cuts is not None:
-            program.run, program.cuts = cuts.around(program.run), cuts
-        self._autograd.attach(program, outputs, older)
-        return program
+        breaks = self.cut_plan(plan, outputs)
+        executable = Executable(plan, self.inputs)
+        if breaks is not None:
+            executable.run, executable.breaks = breaks.around(executable.run), breaks
+        self._autograd.attach(executable, outputs, older)
+        return executable
 
     def _counts_write(self, tensor: torch.Tensor) -> bool:
         """Running statistics and writes through `.data` leave a tensor's version alone."""
@@ -142,7 +146,7 @@ class Recording(Cutting):
         if not all(any(private.same_generator(used, each) for each in known) for used in self.generators):
             self.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
 
-    def _is_stand_in(self, tensor: torch.Tensor) -> bool:
+    def _is_static_input(self, tensor: torch.Tensor) -> bool:
         return private.storage_id(tensor) in self.inputs.members
 
     def _check_outside(self, outputs: Sequence[torch.Tensor], guarded: set[int]) -> None:

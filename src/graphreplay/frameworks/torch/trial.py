@@ -20,7 +20,7 @@ from graphreplay.reasons import REAL_CALLS, Reason, Refusal, refuse
 _MOST_READS = 4096
 
 
-class Trial(Tracer):
+class DryRun(Tracer):
     """With `stop`, what could not be undone raises Refusal before it happens."""
 
     def __init__(self, device_type: str, stop: bool) -> None:

@@ -44,22 +44,22 @@ class Router:
     ) -> Any:
         first, start, journal = graph, None, self._journal
         while True:
-            cuts, trip = graph.program.cuts, Trip(graph, arguments, self._roles)
-            assert cuts is not None
-            cuts.visit, cuts.start = trip.visit, start
+            breaks, trip = graph.executable.breaks, Trip(graph, arguments, self._roles)
+            assert breaks is not None
+            breaks.on_eager_call, breaks.start = trip.visit, start
             try:
-                outputs = graph.program.run(arrays)
+                outputs = graph.executable.run(arrays)
                 break
             except Diverged as diverged:
                 stop = diverged.with_traceback(None)
             first.is_likeliest = False
-            surprise = trip.surprise() if stop.cut in graph.stops else None
+            surprise = trip.surprise() if stop.index in graph.stops else None
             returned = surprise and surprise.returned
             if surprise is not None:
                 outcome = returned and returned.outcome(self._roles.arrays)
                 # If the program refused arrays that are as expected, so would any other.
-                stop.outcome = None if outcome == graph.path[stop.cut] else outcome
-            path, call = (*graph.path[: stop.cut], stop.outcome), Call(self._roles)
+                stop.outcome = None if outcome == graph.path[stop.index] else outcome
+            path, call = (*graph.path[: stop.index], stop.outcome), Call(self._roles)
             start = stop, returned.arrays if returned else None
             if stop.outcome is not None:
                 call.add((*given[0], *given[1].values()))
@@ -82,8 +82,8 @@ class Router:
     ) -> tuple[Replay, Call] | None:
         for other in history.graphs:
             if other.path[: len(path)] == path and (bound := other.bind(call)) is not None:
-                assert other.program.cuts is not None
-                if other.program.cuts.can_continue(stop, results, bound.arrays):
+                assert other.executable.breaks is not None
+                if other.executable.breaks.can_continue(stop, results, bound.arrays):
                     return other, bound
         return None
 
@@ -98,8 +98,8 @@ class Router:
         stop: Diverged,
         surprise: Surprise | None,
     ) -> Any:
-        assert graph.program.cuts is not None
-        forks, reason, journal = history.forks, graph.program.cuts.reasons[stop.cut], self._journal
+        assert graph.executable.breaks is not None
+        forks, reason, journal = history.forks, graph.executable.breaks.reasons[stop.index], self._journal
         journal.eager_calls += 1
         count = forks.miss(path, reason)
         gave_up = forks.gives_up()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
-from graphreplay.backend import Premature, Recording, watched
+from graphreplay.backend import NeedsWarmup, Recording, watched
 from graphreplay.function.effects import ArgumentContainers, Changes
 from graphreplay.function.flow import trees
 from graphreplay.function.flow.guides import EagerCall, Guide, Returned, arrays_given
@@ -106,9 +106,9 @@ class CapturingGuide(Guide):
 
     def call_eagerly(self, call: EagerCall) -> Any:
         recording, walk = self._recording, self._walk
-        recording.prepare_cut()
+        recording.prepare_break()
         if self._returns is None:
-            raise Premature
+            raise NeedsWarmup
         returned = next(iter(self._returns[len(self.stops) :]), None)
         if returned is None:
             raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
@@ -134,12 +134,12 @@ class CapturingGuide(Guide):
         if len(given) != len(returned.kept):
             raise refuse("eager_call", "it gives an eager function other arguments than in the warm-up")
         kept = list(itertools.compress(given, returned.kept))
-        self.stops[recording.cut_count] = Stop(function, args, kwargs, assigned, outcome)
-        stand_ins = recording.cut_for_call(blueprint.outputs, returned.arrays, kept)
+        self.stops[recording.break_count] = Stop(function, args, kwargs, assigned, outcome)
+        static_inputs = recording.break_for_call(blueprint.outputs, returned.arrays, kept)
         for path, part in trees.parts(returned.structure, "what an eager function returns"):
             if type(part) is trees.Leaf:
                 walk.add(part.value, path)
-        return trees.join(returned.structure, iter(stand_ins), given)
+        return trees.join(returned.structure, iter(static_inputs), given)
 
     def _assignments(self) -> list[Assignment]:
         changes = Changes(self._walk, self._observer.ownership).own

@@ -80,7 +80,7 @@ class Trip:
         before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
 
         # Those on settings may be unmet even now, since the call is made in the modes that were around it.
-        conditions = graph.program.conditions.values()
+        conditions = graph.executable.conditions.values()
         held = conditions and list(map(operator.call, conditions))
 
         result, error, outer = None, None, this_thread.observer

@@ -58,7 +58,7 @@ def precapture(wrapper: Callable[..., Any], examples: Iterable[Any]) -> Report:
     with _without_full_collections():
         for _, make_arguments in _with_progress(jobs, engine.journal.name):
             graph = _capture(engine, make_arguments(), is_warm)
-            is_warm = graph is not None and not graph.program.needs_warm_up
+            is_warm = graph is not None and not graph.executable.needs_warm_up
     return engine.report()
 
 

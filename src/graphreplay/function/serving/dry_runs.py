@@ -56,7 +56,7 @@ def dry_runs(
     """Each of `runs` calls the function."""
     roles, found = Roles(backend.arrays), []
     with contextlib.ExitStack() as exits:
-        if comparison is not None and graph.program.backward is not None:
+        if comparison is not None and graph.executable.backward is not None:
             aliases = exits.enter_context(comparison.isolated())
             arguments = exits.enter_context(_replaced(arguments, aliases, graph, roles))
         for run in runs:
@@ -64,7 +64,7 @@ def dry_runs(
                 outcome = call.outcome(call.result, call.changes)
                 if comparison is None:
                     found.append(DryRun(outcome, None))
-                elif graph.program.backward is None:
+                elif graph.executable.backward is None:
                     found.append(DryRun(outcome, comparison.updates(call.untouched)))
                 else:
                     # As part of the call, so that the effects of hooks and custom functions are undone with it.

@@ -46,9 +46,9 @@ class PaddedCall:
         # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
         padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
         known = graph.paddings.get(padded) or Schedule()
-        if graph.program.has_flow:
+        if graph.executable.has_flow:
             known = reason_here("padding", "padding could change the path that it takes", _UNCUT)
-        elif not graph.program.accepts_unpadded(self._padding.unpadded(call.arrays)):
+        elif not graph.executable.accepts_unpadded(self._padding.unpadded(call.arrays)):
             known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)
         if isinstance(known, Reason):
             self._plain.tell(known)
@@ -57,7 +57,7 @@ class PaddedCall:
             return self._padding.finish(replay())
 
         self._scales = known.scales
-        if graph.is_pure and graph.program.backward is None:
+        if graph.is_pure and graph.executable.backward is None:
             result, refusal = self._compare_results(graph, call)
         elif self._plain.others_finish():
             result, refusal = self._compare_dry_runs(graph, call, replay)
@@ -114,8 +114,8 @@ class PaddedCall:
         found = self._verdict(graph, want.outcome, got.outcome)
         if found is None and comparison is not None:
             self._is_blank |= comparison.are_zero(want.gradients)
-            if changed := comparison.difference(got.gradients, want.gradients, graph.program.tolerance):
-                found = self._reason(graph, changed, _NO_GRADIENTS if graph.program.backward else None)
+            if changed := comparison.difference(got.gradients, want.gradients, graph.executable.tolerance):
+                found = self._reason(graph, changed, _NO_GRADIENTS if graph.executable.backward else None)
         return _NOT_MADE if found else padding.finish(replay()), found
 
     def _verdict(self, graph: Replay, want: Outcome, got: Outcome) -> Reason | None:
@@ -127,7 +127,7 @@ class PaddedCall:
         self._scales.update({path: max(scale, self._scales.get(path, 0)) for path, scale in scales.items()})
 
         def compare(first: Any, second: Any) -> str | None:
-            return arrays.scaled_difference(first, second, graph.program.tolerance, floors[id(second)])
+            return arrays.scaled_difference(first, second, graph.executable.tolerance, floors[id(second)])
 
         found = difference(got, want, roles, compare)
         return None if found is None else self._reason(graph, found)
@@ -135,5 +135,5 @@ class PaddedCall:
     def _reason(self, graph: Replay, found: str, fix: str | None = None) -> Reason:
         sizes = self._padding.sizes
         change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
-        cause = ", and its random numbers depend on the shape" * graph.program.draws
+        cause = ", and its random numbers depend on the shape" * graph.executable.draws
         return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}", fix)

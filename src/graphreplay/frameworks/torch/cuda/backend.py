@@ -9,7 +9,7 @@ import torch
 
 from graphreplay.backend import Recording
 from graphreplay.driver import devices
-from graphreplay.frameworks.adapted.backend import AdaptedWorkspace
+from graphreplay.frameworks.adapted.backend import AdaptedCaptureContext
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.base import TorchBackend
 from graphreplay.frameworks.torch.cuda import allocator, self_test
@@ -56,19 +56,19 @@ class CudaBackend(TorchBackend):
     def synchronize(self) -> None:
         current.wait()
 
-    def workspace(self, optimize: bool, pool: Pool | None, in_haste: bool) -> "CudaWorkspace":
-        return CudaWorkspace(optimize, pool, in_haste)
+    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "CudaCaptureContext":
+        return CudaCaptureContext(optimize, pool, short_trials)
 
 
-class CudaWorkspace:
+class CudaCaptureContext:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self, optimize: bool, pool: Pool | None, in_haste: bool) -> None:
-        self._optimize, self._is_shared, self._in_haste = optimize, pool is not None, in_haste
+    def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
+        self._optimize, self._is_shared, self._short_trials = optimize, pool is not None, short_trials
         self._lanes: dict[int, CaptureLane]
         self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
         self._unshared: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
-        self._adapted = AdaptedWorkspace(optimize, pool)
+        self._adapted = AdaptedCaptureContext(optimize, pool)
         # Functions that share memory share the lane too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
         self._lanes, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
@@ -113,7 +113,7 @@ class CudaWorkspace:
                 if has_guests:
                     raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
                 kind = _OtherDeviceRecording
-            return kind(lane, part, arrays, pinned, reached, hints, self._optimize, self._in_haste)
+            return kind(lane, part, arrays, pinned, reached, hints, self._optimize, self._short_trials)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 
@@ -122,6 +122,6 @@ class _OtherDeviceRecording(CudaRecording):
     """For tensors on a device that is not the current one. The current device is part of the signature."""
 
     def finish(self, *arguments: Any, **keywords: Any) -> Any:
-        program = super().finish(*arguments, **keywords)
-        program.run = devices.on_device(self.target.index)(program.run)
-        return program
+        executable = super().finish(*arguments, **keywords)
+        executable.run = devices.on_device(self.target.index)(executable.run)
+        return executable

@@ -30,9 +30,9 @@ class Bench:
         written: Sequence[torch.Tensor],
         scratch: Region,
         stream: int,
-        in_haste: bool,
+        short_trials: bool,
     ) -> None:
-        self._seconds_each = _SECONDS_IN_HASTE if in_haste else _SECONDS_PER_CANDIDATE
+        self._seconds_each = _SECONDS_IN_HASTE if short_trials else _SECONDS_PER_CANDIDATE
         self.arrays, self.inputs, self.outputs, self.stream = arrays, inputs, outputs, stream
         self._scratch, self._copy = scratch, memory.copier()
         self._load = inputs.loader(list(inputs.sizes), self._copy)
@@ -61,7 +61,7 @@ class Bench:
     def outcome(self, launch: Callable[[int], None]) -> list[torch.Tensor]:
         self.reset()
         launch(self.stream)
-        return self.effects(self.outputs, self.inputs.stand_ins)
+        return self.effects(self.outputs, self.inputs.static_inputs)
 
     def temporaries(self, ignored: Sequence[Span]) -> list[bytearray]:
         """What the last launch left in the graph's pool, outside these spans."""
@@ -77,10 +77,10 @@ class Bench:
             if chosen.isdisjoint(members):
                 continue
             # Arguments that overlap move together, laid out as their stand-ins are.
-            home = self.inputs.stand_ins[members[0]].untyped_storage()
+            home = self.inputs.static_inputs[members[0]].untyped_storage()
             storage = torch.empty(home.nbytes(), dtype=torch.uint8, device=home.device).untyped_storage()
             for index in members:
-                like, size = self.inputs.stand_ins[index], self.inputs.sizes[index]
+                like, size = self.inputs.static_inputs[index], self.inputs.sizes[index]
                 moved[index] = on_storage(storage, like.dtype, int(like.storage_offset()), like.shape, like.stride())
                 self._copy(moved[index].data_ptr(), self.arrays[index].data_ptr(), size, self.stream)
         return moved
@@ -88,12 +88,12 @@ class Bench:
     def poison(self, indices: Sequence[int]) -> None:
         """Fill these stand-ins with other values than the call's, chosen to be valid as indices too."""
         for index in indices:
-            stand_in = self.inputs.stand_ins[index]
-            if stand_in.is_floating_point() or stand_in.is_complex():
-                start, end = storage_span(stand_in.untyped_storage())
+            static_input = self.inputs.static_inputs[index]
+            if static_input.is_floating_point() or static_input.is_complex():
+                start, end = storage_span(static_input.untyped_storage())
                 memory.fill(start, _FLOAT_POISON, end - start, self.stream)
             else:
-                collapsed(stand_in).fill_(0 if _bytes(self.arrays[index]).any() else 1)
+                collapsed(static_input).fill_(0 if _bytes(self.arrays[index]).any() else 1)
 
     def poisoned(self, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
         """New memory may well hold the right results already, from an earlier trial."""

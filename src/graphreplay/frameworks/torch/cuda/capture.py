@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature, Retry
+from graphreplay.backend import NeedsWarmup, Retry
 from graphreplay.driver import streams
 from graphreplay.frameworks.adapted.supervision import explanation
 from graphreplay.frameworks.torch import compiled, private, triton
@@ -62,7 +62,7 @@ class CudaCapture(CudaSessions):
 
     def before_internal(self, frame: FrameType) -> None:
         if triton.is_tuning(frame):
-            raise Premature
+            raise NeedsWarmup
         super().before_internal(frame)
 
     def before_triton(self, launch: triton.Launch) -> None:

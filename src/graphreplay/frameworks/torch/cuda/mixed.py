@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from graphreplay.backend import Retry
-from graphreplay.frameworks.adapted.program import Program, on_streams
+from graphreplay.frameworks.adapted.program import Executable, on_streams
 from graphreplay.frameworks.adapted.recording import NO_FLOW
 from graphreplay.frameworks.adapted.staging import Inputs
-from graphreplay.frameworks.adapted.visit import Visit
+from graphreplay.frameworks.adapted.visit import ExternalCapture
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import is_dense
@@ -48,7 +48,7 @@ class MixedRecording(CudaRecording):
         reached: Sequence[Any],
         hints: Tracer,
         optimize: bool,
-        in_haste: bool,
+        short_trials: bool,
     ) -> None:
         tensors, lease = tensors_among(arrays), Lease(part.arena)
         self._given = arrays
@@ -58,36 +58,36 @@ class MixedRecording(CudaRecording):
                 raise refuse(
                     "gradients", "a tensor that needs a gradient is passed beside other libraries' arrays", _DETACH
                 )
-            self._staged = Visit(hints, hints.guests, lease, adapter_for).stage(arrays, pinned, reached)
-            tensors = tensors_among(self._staged.stand_ins)
+            self._staged = ExternalCapture(hints, hints.guests, lease, adapter_for).stage(arrays, pinned, reached)
+            tensors = tensors_among(self._staged.static_inputs)
             pinned = set(range(len(tensors)))
         hints.uses_foreign_code = True
-        super().__init__(lane, part, tensors, pinned, tensors_among(reached), hints, optimize, in_haste)
-        self._visit = Visit(hints, self.guests, lease, adapter_for)
+        super().__init__(lane, part, tensors, pinned, tensors_among(reached), hints, optimize, short_trials)
+        self._external = ExternalCapture(hints, self.guests, lease, adapter_for)
         self._known = Region(())
         if self._staged is not None:
             self.guests.note((), arrays, frozenset())
             self.guests.arrays.clear()
             self.guests.other_arrays.clear()
             self.guests.note((), [arrays[index] for index in self._staged.pinned], frozenset())
-            self.stand_ins = self._staged.stand_ins
+            self.static_inputs = self._staged.static_inputs
 
     def meet_guests(self) -> None:
-        self._visit.meet()
+        self._external.meet()
 
     def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
         super().note_reach(modules, arrays, names)
-        self._visit.note_reach(names)
+        self._external.note_reach(names)
 
     def before_internal(self, frame: FrameType) -> None:
         super().before_internal(frame)
-        assert self._visit.supervision is not None
-        self._visit.supervision.before_internal(frame)
+        assert self._external.supervision is not None
+        self._external.supervision.before_internal(frame)
 
     def begin_capturing(self, exits: contextlib.ExitStack) -> None:
-        self._visit.lend(exits, self._stream)
+        self._external.lend(exits, self._stream)
         super().begin_capturing(exits)
-        self._visit.watch(exits)
+        self._external.watch(exits)
 
     def runs_code_without_ops(self) -> bool:
         return True
@@ -103,7 +103,7 @@ class MixedRecording(CudaRecording):
         return True
 
     def is_pooled(self, storage: Any) -> bool:
-        return super().is_pooled(storage) or Region(self._visit.lease.spans).around(storage.data_ptr()) is not None
+        return super().is_pooled(storage) or Region(self._external.lease.spans).around(storage.data_ptr()) is not None
 
     def is_another_name(self, tensor: torch.Tensor) -> bool:
         layout = adapter_for(tensor).layout(tensor)
@@ -112,33 +112,35 @@ class MixedRecording(CudaRecording):
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Any:
-        visit, staged, executable = self._visit, self._staged, self._executable
-        assert executable is not None and visit.supervision is not None
+        external, staged, graph_exec = self._external, self._staged, self._graph_exec
+        assert graph_exec is not None and external.supervision is not None
         if staged is None and not self._can_hand_out(outputs):
             self.hints.guests.crosses = True
             raise Retry(self.hints)
         tensors = [each for each in self.guests.other_arrays if is_dense(each) and each.is_cuda]
-        state = visit.state([*self.guests.arrays, *tensors], staged)
-        storages = (storage_span(each.untyped_storage()) for each in (*tensors, *self.inputs.stand_ins) if each.is_cuda)
+        state = external.state([*self.guests.arrays, *tensors], staged)
+        storages = (
+            storage_span(each.untyped_storage()) for each in (*tensors, *self.inputs.static_inputs) if each.is_cuda
+        )
         self._known = Region([*map(span_of, state), *storages, *(staged.spans().values() if staged else ())])
         types = (torch.Tensor, *(each.array_type for each in adapters.active))
-        visit.audit(self._foreign_nodes, [*self._known, *self._segments], types)
-        self._labels[0] += visit.supervision.labels
-        executable.keep_alive += visit.kept()
+        external.audit(self._foreign_nodes, [*self._known, *self._segments], types)
+        self._labels[0] += external.supervision.labels
+        graph_exec.keep_alive += external.kept()
         others = [each.current_stream for each in self.hints.guests.adapters if each.current_stream() is not None]
         if staged is not None:
             return self._finish_staged(staged, outputs, lasting, reached, state, others)
-        self.other_state = [span_of(layout) for layout in visit.state(self.guests.arrays, None)]
-        program = super().finish(outputs, lasting, reached, gradients)
-        if not program.accepts(self._given):
+        self.other_state = [span_of(layout) for layout in external.state(self.guests.arrays, None)]
+        executable = super().finish(outputs, lasting, reached, gradients)
+        if not executable.accepts(self._given):
             self.hints.guests.crosses = True
             raise Retry(self.hints)
         if others:
-            run = program.run
-            program.run = functools.partial(
-                on_streams, lambda _, given: run(given), program.plan.current_stream, others
+            run = executable.run
+            executable.run = functools.partial(
+                on_streams, lambda _, given: run(given), executable.plan.current_stream, others
             )
-        return program
+        return executable
 
     def _can_hand_out(self, outputs: Sequence[Any]) -> bool:
         """PyTorch's part tells results apart by their storages, and so must not have two for the same memory."""
@@ -146,7 +148,7 @@ class MixedRecording(CudaRecording):
             return False
         storages = {private.storage_id(each): each.untyped_storage() for each in outputs if is_dense(each)}
         borrowed = {key: storage_span(each) for key, each in storages.items() if each.is_cuda and not each.resizable()}
-        made = Region(self._visit.lease.spans)
+        made = Region(self._external.lease.spans)
         return all(made.covers(*span) for span in borrowed.values()) and not overlaps(borrowed)
 
     def _finish_staged(
@@ -157,29 +159,29 @@ class MixedRecording(CudaRecording):
         reached: Sequence[Any],
         state: list[Any],
         others: list[Callable[[], Any]],
-    ) -> Program:
+    ) -> Executable:
         tensors = tensors_among(outputs)
         if any(each.requires_grad for each in tensors):
             raise refuse("gradients", "a result that needs a gradient comes with other libraries' arrays", _DETACH)
         self.check_handed_out(tensors, "returns or stores")
         counted = [
             index
-            for index, each in enumerate(staged.stand_ins)
+            for index, each in enumerate(staged.static_inputs)
             if index in staged.extents and isinstance(each, torch.Tensor) and self._counts_write(each)
         ]
-        self.stand_ins = self.inputs.stand_ins
+        self.static_inputs = self.inputs.static_inputs
         inner = super().finish([], [], reached, set())
-        results = self._visit.plan(staged, self._given, outputs, lasting, state, None, self._segments)
-        program = Program(staged, results, self._lane, [inner.plan.current_stream, *others], inner.nodes)
-        stand_ins = self.stand_ins
-        program.launch, program.owner = lambda stream: inner.run(stand_ins), inner
-        program.to_dot, program.picture, program.holdings = inner.to_dot, inner.picture, inner.plan.holdings
-        program.passes, program.kernel_seconds = inner.passes, inner.kernel_seconds
-        program.draws, program.tolerance, program.has_flow = inner.draws, inner.tolerance, inner.has_flow
-        require(program, inner.plan.conditions)
+        results = self._external.plan(staged, self._given, outputs, lasting, state, None, self._segments)
+        executable = Executable(staged, results, self._lane, [inner.plan.current_stream, *others], inner.nodes)
+        static_inputs = self.static_inputs
+        executable.launch, executable.owner = lambda stream: inner.run(static_inputs), inner
+        executable.to_dot, executable.picture, executable.holdings = inner.to_dot, inner.picture, inner.plan.holdings
+        executable.passes, executable.kernel_seconds = inner.passes, inner.kernel_seconds
+        executable.draws, executable.tolerance, executable.has_flow = inner.draws, inner.tolerance, inner.has_flow
+        require(executable, inner.plan.conditions)
         if counted:
-            program.run = functools.partial(_counting_writes, program.run, counted)
-        return program
+            executable.run = functools.partial(_counting_writes, executable.run, counted)
+        return executable
 
 
 def _counting_writes(run: Callable[[Sequence[Any]], list[Any]], counted: list[int], arrays: Sequence[Any]) -> list[Any]:

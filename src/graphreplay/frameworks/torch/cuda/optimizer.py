@@ -32,10 +32,10 @@ class Optimizer:
     """`chosen` is the draft that the improved plan launches, if there is one. The caller closes it."""
 
     def __init__(
-        self, graph: int, trace: Trace, lanes: Sequence[Lane], workspaces: Sequence[Span], in_haste: bool
+        self, graph: int, trace: Trace, lanes: Sequence[Lane], workspaces: Sequence[Span], short_trials: bool
     ) -> None:
         self._graph, self._trace, self._lanes, self._workspaces = graph, trace, lanes, workspaces
-        self._in_haste = in_haste
+        self._short_trials = short_trials
         self._drafts: list[Draft] = []
         self.chosen: Draft | None = None
 
@@ -63,7 +63,7 @@ class Optimizer:
                     exits.enter_context(lane.lock)
                     lane.enter(stream)
                     exits.callback(lane.leave, stream)
-                self._bench = Bench(arrays, inputs, outputs, written, scratch, stream, self._in_haste)
+                self._bench = Bench(arrays, inputs, outputs, written, scratch, stream, self._short_trials)
                 exits.callback(delattr, self, "_bench")
                 exits.callback(self._bench.restore)
                 plan = self._run_passes(plan, copies)

@@ -13,7 +13,7 @@ from graphreplay.frameworks.torch.cuda.bench import Bench, identical, is_telling
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.extents import span_of, storage_span
 from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_binding
-from graphreplay.frameworks.torch.program import Plan, Program
+from graphreplay.frameworks.torch.program import Executable, Plan
 from graphreplay.graph.binding import Binding
 from graphreplay.graph.draft import Draft
 from graphreplay.passes.sites import find_sites, first_user
@@ -62,7 +62,9 @@ class Rebinding:
     def _inputs(self) -> dict[int, Binding]:
         inputs = self._bench.inputs
         alone = [members[0] for members in inputs.members.values() if len(members) == 1 and members[0] in inputs.sizes]
-        return {index: binding for index in alone if (binding := self._binding(span_of(inputs.stand_ins[index]), 0))}
+        return {
+            index: binding for index in alone if (binding := self._binding(span_of(inputs.static_inputs[index]), 0))
+        }
 
     def _outputs(self) -> dict[int, BoundOutput]:
         found = {}
@@ -81,7 +83,7 @@ class Rebinding:
 
     def _runner(self, plan: Plan) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
         trial = dataclasses.replace(plan, launch=self._draft.launch, written_inputs=[], written_outside=[])
-        return Program(trial, self._bench.inputs).run
+        return Executable(trial, self._bench.inputs).run
 
     def _follows(self, plan: Plan, reference: list[torch.Tensor], results_tell: bool) -> bool:
         """Launch at other addresses, with other values at the old ones and in the new results."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature
+from graphreplay.backend import NeedsWarmup
 from graphreplay.driver import devices, graphs
 from graphreplay.frameworks.adapted import audit
 from graphreplay.frameworks.torch import private, private_settings
@@ -41,28 +41,28 @@ class CudaRecording(CudaCapture):
         return self._segments.touches(storage.data_ptr(), storage.data_ptr() + 1)
 
     def plan(self) -> Plan:
-        executable, device, count = self._executable, self._lane.device, self._escapes.nodes
-        assert executable is not None
+        graph_exec, device, count = self._graph_exec, self._lane.device, self._escapes.nodes
+        assert graph_exec is not None
         if self.is_idle() and not (count or self._other_nodes):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         audit.check_host_copies([*self._foreign_nodes, *self._custom_op_nodes])
         self.note_fft_plans()
         if not self.has_fft_plans(self):
-            raise Premature
-        executable.keep_alive += [self._part, self._segments]
-        launch = executable.launch if count else lambda stream: None
+            raise NeedsWarmup
+        graph_exec.keep_alive += [self._part, self._segments]
+        launch = graph_exec.launch if count else lambda stream: None
         if self._calls:
             try:
-                launch = self._instead(in_pieces(executable.graph, self._calls, executable.closers))
+                launch = self._instead(in_pieces(graph_exec.graph, self._calls, graph_exec.closers))
             except RuntimeError as error:
                 self.refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}")
         current_stream = functools.partial(private.current_raw_stream, device)
-        pieces = [each.graph for each in (*self._pieces, executable)]
+        pieces = [each.graph for each in (*self._pieces, graph_exec)]
         to_dot = functools.partial(_to_dot, pieces)
-        keep_alive, copy, count = executable.keep_alive, self.copy, count + self._other_nodes
+        keep_alive, copy, count = graph_exec.keep_alive, self.copy, count + self._other_nodes
         keep_alive += self._pieces
         gatherer = functools.partial(gatherer_for, self.target, keep_alive)
-        plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, executable, gatherer)
+        plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, graph_exec, gatherer)
         # A copy reads and writes, and may reach only a part of the peak.
         plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
         if private_settings.uses_tf32("matmul") or (self._convolves and private_settings.uses_tf32("conv")):
@@ -76,8 +76,8 @@ class CudaRecording(CudaCapture):
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
-        executable, trace, device = self._executable, self._trace, self._lane.device
-        assert executable is not None
+        graph_exec, trace, device = self._graph_exec, self._trace, self._lane.device
+        assert graph_exec is not None
         # The time of a collective says more about the other ranks than about the graph.
         plan.kernel_seconds = None if self._calls else 0.0
         if self.has_unseen_writes():
@@ -92,10 +92,10 @@ class CudaRecording(CudaCapture):
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
         lanes = [self._lane, random_lane(device)] if self.hints.draws else [self._lane]
-        optimizer = Optimizer(executable.graph, trace, lanes, self._workspaces, self._in_haste)
+        optimizer = Optimizer(graph_exec.graph, trace, lanes, self._workspaces, self._short_trials)
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
-            executable.closers.append(optimizer.chosen.close)
+            graph_exec.closers.append(optimizer.chosen.close)
             plan.to_dot = (draft := optimizer.chosen).to_dot
             plan.picture = functools.partial(picture_of, device, draft.graph, self._labels[0], draft.nodes)
             plan.launch = self._instead(plan.launch)

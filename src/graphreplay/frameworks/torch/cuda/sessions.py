@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature, Retry, unwatched
+from graphreplay.backend import NeedsWarmup, Retry, unwatched
 from graphreplay.driver import memory, streams
 from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.adapted.visit import is_alone
@@ -33,7 +33,7 @@ from graphreplay.graph.framework import Recorder
 from graphreplay.graph.lane import CaptureLane
 from graphreplay.graph.pictures import Label
 from graphreplay.graph.pieces import Call
-from graphreplay.graph.session import Executable, Session, exclusive, turn
+from graphreplay.graph.session import GraphExec, Session, exclusive, turn
 from graphreplay.passes.spans import Span
 from graphreplay.picture import source_here
 from graphreplay.reasons import refuse
@@ -67,13 +67,13 @@ class CudaSessions(Recording):
         reached: Sequence[torch.Tensor],
         hints: Tracer | None,
         optimize: bool,
-        in_haste: bool,
+        short_trials: bool,
     ) -> None:
         super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints, optimize)
-        self._lane, self._part, self._in_haste = lane, part, in_haste
+        self._lane, self._part, self._short_trials = lane, part, short_trials
         self._backups = Backups()
-        self._executable: Executable | None = None
-        self._pieces: list[Executable] = []  # the earlier ones
+        self._graph_exec: GraphExec | None = None
+        self._pieces: list[GraphExec] = []  # the earlier ones
         self._labels: list[list[Label]] = []  # for each piece
         self._other_nodes = 0  # in those, and in bodies
         self._session: Session | None = None
@@ -101,7 +101,7 @@ class CudaSessions(Recording):
         if faults.random and (hints.draws or hints.uses_foreign_code):
             raise refuse("version", f"it may draw random numbers, and {faults.random}")
         if not self.has_fft_plans(hints):
-            raise Premature
+            raise NeedsWarmup
         if hints.collects:
             # Freeing someone else's graph would break the capture, so leave the body's collection none to find.
             gc.collect()
@@ -169,11 +169,11 @@ class CudaSessions(Recording):
             self._begin_piece()
         except RuntimeError as error:
             self.refuse("capture_failed", f"its graph cannot be cut here: {error}")
-        assert self._executable is not None
-        self._executable.keep_alive.append(self._part)
-        self._pieces.append(self._executable)
+        assert self._graph_exec is not None
+        self._graph_exec.keep_alive.append(self._part)
+        self._pieces.append(self._graph_exec)
         self._other_nodes += count
-        return self._executable.launch if count else lambda stream: None
+        return self._graph_exec.launch if count else lambda stream: None
 
     def runs_code_without_ops(self) -> bool:
         self._escapes.count_foreign()
@@ -242,8 +242,8 @@ class CudaSessions(Recording):
             self._abort(session)
             raise
         if error is None:
-            self._executable = session.finish()
-            self._executable.wait = self._lane.wait
+            self._graph_exec = session.finish()
+            self._graph_exec.wait = self._lane.wait
             draws = isinstance(self._recorder, TorchRecorder) and self._recorder.draws
         else:
             self._abort(session)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Diverged, Visit
+from graphreplay.backend import Diverged, EagerCallback
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.flow.script import Line, Progress
 from graphreplay.frameworks.torch.inputs import Inputs, Transfer
@@ -56,20 +56,20 @@ class Cut:
     alive: dict[int, tuple[int, int]]  # addresses and sizes, by the storages' numbers
 
 
-class Cuts:
+class Breaks:
     """Takes over the plan's launch. The caller serializes runs."""
 
     def __init__(
-        self, cuts: list[Cut], lines: list[Line], plan: Plan, inputs: Inputs, device: torch.device, caches_casts: bool
+        self, breaks: list[Cut], lines: list[Line], plan: Plan, inputs: Inputs, device: torch.device, caches_casts: bool
     ) -> None:
-        self._cuts, self._lines, self._device = cuts, lines, device
+        self._breaks, self._lines, self._device = breaks, lines, device
         self._last, self._copy, self._queue = plan.launch, plan.copy, plan.queue
         self._store, self._caches_casts = inputs.storer(list(inputs.sizes), plan.copy), caches_casts
-        self.outcomes, self.reasons = [cut.outcome for cut in cuts], [cut.reason for cut in cuts]
-        self.visit: Visit | None = None
+        self.outcomes, self.reasons = [cut.outcome for cut in breaks], [cut.reason for cut in breaks]
+        self.on_eager_call: EagerCallback | None = None
         self.start: tuple[Diverged, list[Any] | None] | None = None
         self._arrays: Sequence[Any] = ()
-        for call in (cut.what for cut in cuts if isinstance(cut.what, Call)):
+        for call in (cut.what for cut in breaks if isinstance(cut.what, Call)):
             used = {index for storage in call.used_later for index in inputs.members.get(storage, ())}
             call.reload = inputs.loader(sorted((used | inputs.written) & inputs.sizes.keys()), plan.copy)
             call.needed = [each for each, storage in call.copies.items() if storage in call.used_later]
@@ -82,20 +82,20 @@ class Cuts:
             try:
                 return run(arrays)
             finally:
-                self._arrays, self.visit, self.start = (), None, None
+                self._arrays, self.on_eager_call, self.start = (), None, None
 
         return run_in_pieces
 
     def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
-        cut, progress = self._cuts[stop.cut], stop.progress
+        cut, progress = self._breaks[stop.index], stop.progress
         if cut.fingerprint != progress.fingerprint or not cut.alive.keys() <= progress.values.keys():
             return False
         return isinstance(cut.what, Read) or (results is not None and _accepts(cut.what, results, arrays))
 
     def launch(self, stream: int) -> None:
-        cuts = self._cuts
-        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(cuts)):
-            cut = cuts[index]
+        breaks = self._breaks
+        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(breaks)):
+            cut = breaks[index]
             cut.piece(stream)
             if isinstance(what := cut.what, Call):
                 self._call(index, what, stream)
@@ -106,13 +106,13 @@ class Cuts:
         self._last(stream)
 
     def _take_over(self, stop: Diverged, results: list[Any] | None, stream: int) -> int:
-        cut = self._cuts[stop.cut]
+        cut = self._breaks[stop.index]
         for number, (address, size) in cut.alive.items():
             if size:
                 self._copy(address, stop.progress.values[number].data_ptr(), size, stream)
         if isinstance(cut.what, Call) and cut.what.load_results and results:
             cut.what.load_results(results, stream)
-        return stop.cut + 1
+        return stop.index + 1
 
     def _call(self, index: int, call: Call, stream: int) -> None:
         arrays, copy = self._arrays, self._copy
@@ -128,14 +128,14 @@ class Cuts:
         for position, address, size in call.needed if goes_on else call.copies:
             copy(address, given[position].data_ptr(), size, stream)
         if not goes_on:
-            raise Diverged(index, None, self._progress(self._cuts[index], None, stream))
+            raise Diverged(index, None, self._progress(self._breaks[index], None, stream))
         if call.reload:
             call.reload(arrays, stream)
         if call.load_results and results:
             call.load_results(results, stream)
 
     def _visit(self, index: int, call: Call, given: list[Any], stream: int) -> list[Any] | None:
-        assert self.visit is not None
+        assert self.on_eager_call is not None
         queue = self._queue
         for make in call.makers:
             make(given, self._arrays, stream)
@@ -144,7 +144,7 @@ class Cuts:
             queue.leave(stream)
         queue.lock.release()
         try:
-            return self.visit(index, given)
+            return self.on_eager_call(index, given)
         finally:
             queue.lock.acquire()
             if stream or queue.last_stream != 0:
@@ -163,6 +163,6 @@ class Cuts:
 
 def _accepts(call: Call, results: list[Any], others: Sequence[Any]) -> bool:
     """A copy of a result would lose its tie to memory that the call has another name for."""
-    if call.results.picky and not call.results.accepts(results):
+    if call.results.checks_inputs and not call.results.accepts(results):
         return False
     return set(map(private.storage_id, results)).isdisjoint(map(private.storage_id, others))

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature, Retry
+from graphreplay.backend import NeedsWarmup, Retry
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.extents import span_bytes
 from graphreplay.frameworks.torch.flow import reads
 from graphreplay.frameworks.torch.flow.branching import IN_BODY, Branching
-from graphreplay.frameworks.torch.flow.cuts import Call, Cut, Cuts, Launch, Read
+from graphreplay.frameworks.torch.flow.cuts import Breaks, Call, Cut, Launch, Read
 from graphreplay.frameworks.torch.flow.script import CALL, Script, is_scripted
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
 from graphreplay.frameworks.torch.program import Plan
@@ -34,7 +34,7 @@ class Cutting(Branching):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._cuts: list[Cut] = []
+        self._breaks: list[Cut] = []
         self._script = Script(self.target)
         self._read_counts: Counter[reads.Site] = Counter()
         self._ambient = Ambient(self.device_type) if self.hints.calls_eagerly else None
@@ -53,8 +53,8 @@ class Cutting(Branching):
         return self
 
     @property
-    def cut_count(self) -> int:
-        return len(self._cuts)
+    def break_count(self) -> int:
+        return len(self._breaks)
 
     def next_piece(self) -> Launch:
         """Returns the launch of the piece that ends here."""
@@ -73,7 +73,7 @@ class Cutting(Branching):
             return "beside collectives, where its graph cannot be cut"
         if self._autograd.saving.outer_hooks or self._autograd.is_backward:
             return "in a checkpoint or a graphed backward pass, where its graph cannot be cut"
-        if len(self._cuts) == _MOST_CUTS:
+        if len(self._breaks) == _MOST_CUTS:
             return f"after {_MOST_CUTS} other stops"
         return None
 
@@ -92,7 +92,7 @@ class Cutting(Branching):
 
     def note_used(self, tensors: Sequence[torch.Tensor]) -> None:
         super().note_used(tensors)
-        if self._cuts:
+        if self._breaks:
             self._used_later.update(map(private.storage_id, tensors))
 
     def note_made(self, tensors: list[torch.Tensor]) -> None:
@@ -110,7 +110,7 @@ class Cutting(Branching):
             self.refuse("host_read", f"it reads a device value on the host {obstacle}")
         seen = self.hints.reads.get(site, [])[self._read_counts[site] :][:1]
         if not (seen or self._is_warm):
-            raise Premature
+            raise NeedsWarmup
         if not seen:
             self.refuse_host_dependence(step)
         if not self.hints.is_cut:
@@ -131,16 +131,18 @@ class Cutting(Branching):
         # Another outcome may need any of them.
         self._used_later.update(map(private.raw_storage_id, alive.values()))
         places = {number: (storage.data_ptr(), storage.nbytes()) for number, storage in alive.items()}
-        self._cuts.append(Cut(self.next_piece(), what, outcome, reason, len(script.lines), script.fingerprint, places))
+        self._breaks.append(
+            Cut(self.next_piece(), what, outcome, reason, len(script.lines), script.fingerprint, places)
+        )
 
-    def prepare_cut(self) -> None:
+    def prepare_break(self) -> None:
         if obstacle := self._obstacle():
             self.refuse("eager_call", f"it calls an eager function {obstacle}")
         if not self.hints.calls_eagerly:
             self.hints.is_cut = self.hints.calls_eagerly = True
             raise Retry(self.hints)
 
-    def cut_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
+    def break_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         assert self._ambient is not None
         with self.suspended():
             self.check_handed_out(given, "hands an eager function")
@@ -161,24 +163,24 @@ class Cutting(Branching):
             call = Call(handout.makers, len(given), switched, returns, results)
             self._cut(call, None, reason_here("eager_call", _STRAYS))
             self._used_later = call.used_later
-            self.fill_stand_ins(results.stand_ins, examples)
-            stand_ins = [each.detach() for each in results.stand_ins]
-            self._script.add_cut(CALL, stand_ins)
-            self.note_made(stand_ins)
+            self.fill_static_inputs(results.static_inputs, examples)
+            static_inputs = [each.detach() for each in results.static_inputs]
+            self._script.add_cut(CALL, static_inputs)
+            self.note_made(static_inputs)
             self._copied.update(set(map(private.storage_id, kept)) & self.fresh, results.members)
-        return stand_ins
+        return static_inputs
 
-    def fill_stand_ins(self, stand_ins: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    def fill_static_inputs(self, static_inputs: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
         """For a capture whose ops really run."""
 
-    def cut_plan(self, plan: Plan, outputs: Sequence[Any]) -> Cuts | None:
+    def cut_plan(self, plan: Plan, outputs: Sequence[Any]) -> Breaks | None:
         """Once the inputs are planned."""
-        if not self._cuts:
+        if not self._breaks:
             return None
         self._used_later.update(map(private.storage_id, outputs))
         if self._autograd.retained is not None:
             self._used_later.update(self.fresh, self.inputs.members)
-        cuts = Cuts(self._cuts, self._script.lines, plan, self.inputs, self.target, self._caches_casts)
-        plan.launch, plan.kernel_seconds = cuts.launch, None
-        plan.passes.append(f"cut into {len(self._cuts) + 1} pieces")
-        return cuts
+        breaks = Breaks(self._breaks, self._script.lines, plan, self.inputs, self.target, self._caches_casts)
+        plan.launch, plan.kernel_seconds = breaks.launch, None
+        plan.passes.append(f"cut into {len(self._breaks) + 1} pieces")
+        return breaks

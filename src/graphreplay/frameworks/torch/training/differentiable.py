@@ -228,7 +228,7 @@ def _differentiate(
     ticket: Ticket,
     roots: Sequence[Any],
     wanted: Sequence[Any],
-    cuts: Sequence[Edge],
+    breaks: Sequence[Edge],
     gradients: Gradients,
     inner: Sequence[torch.Tensor],
     outer: Sequence[torch.Tensor],
@@ -238,7 +238,7 @@ def _differentiate(
     seeds = [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
     with owner.activations, without_version_checks():
         owner.activations.restore(ticket)
-        found = owner.retained.run(roots, wanted, cuts, seeds, create_graph=True)
+        found = owner.retained.run(roots, wanted, breaks, seeds, create_graph=True)
     tracked = [each for each in found if each is not None and each.requires_grad]
     if not tracked:
         return found

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Premature
+from graphreplay.backend import NeedsWarmup
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.frameworks.torch.tracing import Step
@@ -30,7 +30,7 @@ def prepare(module: Any, accumulates: bool | None) -> None:
             "Drop that option, or graph the module inside: DistributedDataParallel(graphed(module)).",
         )
     if accumulates is None or not private.has_final_buckets(module):
-        raise Premature
+        raise NeedsWarmup
     private.stop_timing(module)
 
 

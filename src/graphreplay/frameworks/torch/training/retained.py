@@ -49,7 +49,7 @@ class Retained:
         self,
         roots: Sequence[Any],
         wanted: Sequence[Any],
-        cuts: Sequence[Edge],
+        breaks: Sequence[Edge],
         gradients: Gradients,
         create_graph: bool,
     ) -> Gradients:
@@ -62,7 +62,7 @@ class Retained:
         with contextlib.ExitStack() as exits:
             exits.enter_context(self._exclusive())
             exits.enter_context(torch.autograd.set_multithreading_enabled(False))
-            for node, slot in cuts:
+            for node, slot in breaks:
                 exits.enter_context(node.register_prehook(functools.partial(_without, slot)))
             starts, seeds = zip(*given, strict=True)
             found = private.run_backward(starts, seeds, tuple(wanted), create_graph)

@@ -12,7 +12,7 @@ import torch
 from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Inputs
-from graphreplay.frameworks.torch.program import Program
+from graphreplay.frameworks.torch.program import Executable
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.frameworks.torch.training.activations import Activations
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
@@ -41,7 +41,7 @@ class AutogradRules:
         self, hints: Tracer, arrays: Sequence[torch.Tensor], inputs: Inputs, reached: Sequence[torch.Tensor]
     ) -> None:
         self._hints, self._arrays, self._inputs, self._reached = hints, arrays, inputs, reached
-        pairs = enumerate(zip(inputs.stand_ins, arrays, strict=True))
+        pairs = enumerate(zip(inputs.static_inputs, arrays, strict=True))
         self._arguments = {id(each): index for index, (each, real) in pairs if each is not real and each.requires_grad}
         needs_leaves = not hints.accumulates and (torch.is_grad_enabled() or hints.builds_history)
         self._leaves = PrivateLeaves([*reached, *hints.trained] if needs_leaves else ())
@@ -148,7 +148,7 @@ class AutogradRules:
             _refuse("it returns or stores a new leaf that needs a gradient", "Call requires_grad_() after the call.")
         self._tracked = [position for position, each in enumerate(outputs) if each.grad_fn is not None]
         results = [outputs[position] for position in self._tracked]
-        if any(private.gradient_hooks(self._inputs.stand_ins[index]) for index in self._arguments.values()):
+        if any(private.gradient_hooks(self._inputs.static_inputs[index]) for index in self._arguments.values()):
             _refuse("it registers a gradient hook on an argument", "Register it before the call.")
         if any(each.retains_grad or private.gradient_hooks(each) for each in results):
             _refuse("it registers a gradient hook, or calls retain_grad(), on a result", "Do that after the call.")
@@ -166,7 +166,7 @@ class AutogradRules:
         if not results:
             return []
         extended = self._with_bases(outputs)
-        leaves = [*(self._inputs.stand_ins[index] for index in self._arguments.values()), *self._leaves.private]
+        leaves = [*(self._inputs.static_inputs[index] for index in self._arguments.values()), *self._leaves.private]
         self.retained = Retained([extended[position] for position in self._tracked], leaves, exclusive)
         self._check_retained(self.retained)
         return extended[len(outputs) :]
@@ -218,14 +218,14 @@ class AutogradRules:
             return False
         return self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, self.retained.nodes))
 
-    def attach(self, program: Program, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
+    def attach(self, executable: Executable, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
         """Have the program's results need gradients as the plain call's do. `state` are the outside storages."""
-        retained, stand_ins, saved = self.retained, self._inputs.stand_ins, list(self.saving.saved)
+        retained, static_inputs, saved = self.retained, self._inputs.static_inputs, list(self.saving.saved)
         if retained is None:
             if self._tracked:
-                program.run = with_spent_history(program.run, self._tracked)
+                executable.run = with_spent_history(executable.run, self._tracked)
             return
-        kept = [*(each.tensor for each in saved), *stand_ins]
+        kept = [*(each.tensor for each in saved), *static_inputs]
         storages = {private.storage_id(each): each.untyped_storage() for each in kept} | dict(self.saving.storages)
         reused = {
             identity: storage
@@ -237,9 +237,9 @@ class AutogradRules:
         alone = {each for each, count in sharers.items() if count == 1 and each in self.saving.storages}
         arguments = list(self._arguments.values())
         differentiable = Differentiable(
-            program.run,
+            executable.run,
             retained,
-            Activations(list(reused.values()), program.plan),
+            Activations(list(reused.values()), executable.plan),
             self._tracked,
             unshared=[position for position in self._tracked if private.storage_id(outputs[position]) in alone],
             views=self._views,
@@ -250,5 +250,5 @@ class AutogradRules:
             device=outputs[self._tracked[0]].device,
         )
         differentiable.runs_python = self.backward_runs_python
-        program.run, program.backward = differentiable.run, differentiable
-        program.early = program.kernel_seconds = None
+        executable.run, executable.backward = differentiable.run, differentiable
+        executable.early = executable.kernel_seconds = None
