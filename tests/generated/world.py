@@ -27,7 +27,7 @@ class World:
 
         scope = {"__name__": "generated_program", "torch": torch, "n": scenario.size, "state": self._state}
         exec(compile(scenario.program.source, "<generated program>", "exec"), scope)
-        self.function = wrap(scope["executable"])
+        self.function = wrap(scope["program"])
 
     def change(self, statement):
         exec(statement, self._names)
