@@ -9,7 +9,7 @@ import torch
 
 import graphreplay as gr
 from graphreplay.driver import nodes
-from graphreplay.function import probation
+from graphreplay.function.cache import speed_check
 
 BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
 
@@ -48,7 +48,7 @@ def _timing_decides_nothing(request, monkeypatch):
         monkeypatch.setattr(rebinding, "TOLERANCE", math.inf)
         monkeypatch.setattr(optimizer, "_LONGEST_SECONDS", math.inf)
         monkeypatch.setattr(bench, "_MOST_ROUNDS", 1)
-        monkeypatch.setattr(probation, "_SECONDS", math.inf)
+        monkeypatch.setattr(speed_check, "_SECONDS", math.inf)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=BACKENDS.get)

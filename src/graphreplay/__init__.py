@@ -7,8 +7,7 @@ from graphreplay.function.check import check
 from graphreplay.function.flow.control import cond, switch, while_loop
 from graphreplay.function.flow.eager import eager
 from graphreplay.function.phases import phase
-from graphreplay.function.report import Report
-from graphreplay.function.serving.ahead import precapture
+from graphreplay.function.precapture import precapture
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.wrapper import graphed, release, report
 from graphreplay.graph.current import current_stream
@@ -17,6 +16,7 @@ from graphreplay.graph.nesting import current_capture
 from graphreplay.graph.pool import Pool
 from graphreplay.graph.static import StaticGraph
 from graphreplay.graph.updating import UpdatingGraph
+from graphreplay.reporting.report import Report
 
 __all__ = [
     "Buckets",

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_same, counts, kinds
 
 import graphreplay as gr
-from graphreplay.function import study
+from graphreplay.function.capture import attempts as attempts_
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
@@ -18,13 +18,13 @@ SOON = 16
 @pytest.fixture
 def slow_calls(monkeypatch):
     """One item for each call that is watched or captured."""
-    made, original = [], study.Study.__init__
+    made, original = [], attempts_.Study.__init__
 
     def init(*args, **kwargs):
         made.append(None)
         original(*args, **kwargs)
 
-    monkeypatch.setattr(study.Study, "__init__", init)
+    monkeypatch.setattr(attempts_.Study, "__init__", init)
     return made
 
 

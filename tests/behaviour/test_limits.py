@@ -7,7 +7,7 @@ import pytest
 from helpers import CALLS, assert_same, counts, falls_back, kinds
 
 import graphreplay as gr
-from graphreplay.function import study
+from graphreplay.function.capture import attempts as attempts_
 
 
 def nested(depth):
@@ -134,8 +134,8 @@ def test_captures_that_never_fit_are_given_up(pair, monkeypatch):
 
     def capture(*args):
         attempts.append(args)
-        raise study.Unsettled
+        raise attempts_.Unstable
 
-    monkeypatch.setattr(study.Study, "capture", capture)
+    monkeypatch.setattr(attempts_.Study, "capture", capture)
     pair(lambda x: x + 1).falls_back("changing_state", calls=100, blamed=False)
     assert len(attempts) < 12

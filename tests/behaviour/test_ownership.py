@@ -20,7 +20,7 @@ from helpers import CALLS, assert_same, counts, kinds
 
 import graphreplay as gr
 from graphreplay.backend import Retry, unwatched
-from graphreplay.function.effects import Effects
+from graphreplay.function.state.changes import Effects
 from graphreplay.rehearsal.recording import RehearsalRecording
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")

@@ -10,8 +10,8 @@ from helpers import assert_same, falls_back, kinds
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.function.outcome import PlainCall
-from graphreplay.function.serving.schedule import Schedule
+from graphreplay.function.serving.schedule import CheckSchedule
+from graphreplay.function.state.outcome import PlainCall
 
 from .loops import STEPS, compare, gradients, replays, replays_both_passes, trainable
 
@@ -300,8 +300,8 @@ def test_a_fault_that_early_values_hide_is_found_later(graphed, device, rand, hi
 
 @pytest.mark.parametrize(("scale", "most"), [(1, 7), (0, 39)])
 def test_checks_grow_rare(graphed, rand, monkeypatch, scale, most):
-    checks, note_pass = [], Schedule.note_pass
-    monkeypatch.setattr(Schedule, "note_pass", lambda *arguments: checks.append(note_pass(*arguments)))
+    checks, note_pass = [], CheckSchedule.note_pass
+    monkeypatch.setattr(CheckSchedule, "note_pass", lambda *arguments: checks.append(note_pass(*arguments)))
     fast = graphed(lambda x: x * scale, buckets=ROWS)
     for _ in range(1000):
         fast(rand(5, 4))

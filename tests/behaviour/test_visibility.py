@@ -10,7 +10,7 @@ import torch
 from helpers import counts, network, randn
 
 import graphreplay as gr
-from graphreplay.function import policy
+from graphreplay.function.policy import decide
 
 PROGRAM = """
 import gc, multiprocessing, torch, graphreplay as gr
@@ -79,7 +79,7 @@ def test_a_capture_under_the_profiler(graphed, device):
 
 
 def test_a_profiler_that_keeps_a_capture_from_happening_is_warned_of(graphed, device, monkeypatch):
-    monkeypatch.setattr(policy, "can_observe", lambda: False)
+    monkeypatch.setattr(decide, "can_observe", lambda: False)
     fast = graphed(lambda x: x + 1, strict=True)
     with pytest.warns(gr.FallbackWarning, match="profiler") as caught:
         results = [fast(torch.ones(1, device=device)).item() for _ in range(5)]

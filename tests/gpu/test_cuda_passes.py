@@ -7,7 +7,7 @@ from torch import nn
 import graphreplay as gr
 from graphreplay.driver import nodes
 from graphreplay.frameworks.torch.cuda import bench, rebinding, rewiring
-from graphreplay.function import probation
+from graphreplay.function.cache import speed_check
 from graphreplay.function.wrapper import engine_of
 
 pytestmark = pytest.mark.gpu
@@ -176,7 +176,7 @@ def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
 
 
 def test_a_graph_that_loses_to_the_plain_call_is_not_used(monkeypatch):
-    monkeypatch.setattr(probation, "_loses", lambda graphed, plain: True)
+    monkeypatch.setattr(speed_check, "_loses", lambda graphed, plain: True)
     fast, strict = gr.graphed(branches), gr.graphed(branches, strict=True)
     with pytest.warns(gr.FallbackWarning, match="a replay takes"):
         for _ in range(14):

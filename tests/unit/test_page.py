@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import graphreplay as gr
-from graphreplay.function.page.words import short_kernel_name
-from graphreplay.function.report import GraphSummary
 from graphreplay.picture import Node, Source
 from graphreplay.reasons import Reason
+from graphreplay.reporting.summary import GraphSummary
+from graphreplay.reporting.text import short_kernel_name
 
 MANGLED = "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_15CUDAFunctor_addIfEESt5arrayIPcLm3EEEEviT0_T1_"
 HOSTILE = "</title></noscript></script>\"'><img src=x>&lt;\x00\x1b\u202e\udc80é"

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from graphreplay.function.page.layout import lay_out
 from graphreplay.picture import Node, Source
+from graphreplay.reporting.page.layout import lay_out
 
 
 def chain():

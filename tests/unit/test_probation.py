@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from graphreplay.function import probation
+from graphreplay.function.cache import speed_check
 
 
 def program(kernel_us, nodes, copied_bytes):
@@ -14,10 +14,10 @@ def program(kernel_us, nodes, copied_bytes):
 
 
 def test_only_large_copies_or_slow_guards_raise_suspicion():
-    assert not probation.could_lose(program(15, 2, 1 << 10), (), 20e-6)
-    assert not probation.could_lose(program(5000, 300, 32 << 20), (), 100e-6)
-    assert probation.could_lose(program(15, 2, 32 << 20), (), 20e-6)
-    assert probation.could_lose(program(15, 2, 0), (), 500e-6)
+    assert not speed_check.could_lose(program(15, 2, 1 << 10), (), 20e-6)
+    assert not speed_check.could_lose(program(5000, 300, 32 << 20), (), 100e-6)
+    assert speed_check.could_lose(program(15, 2, 32 << 20), (), 20e-6)
+    assert speed_check.could_lose(program(15, 2, 0), (), 500e-6)
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,12 @@ def test_only_large_copies_or_slow_guards_raise_suspicion():
 )
 def test_the_verdict(monkeypatch, replay_us, plain_us, loses):
     now, replays, plain_calls = [0.0], iter(replay_us), iter(plain_us)
-    monkeypatch.setattr(probation, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(speed_check, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def taking(times):
         return lambda: now.__setitem__(0, now[0] + next(times) * 1e-6)
 
-    trial = probation.Probation(guard_seconds=5e-6)
+    trial = speed_check.SpeedCheck(guard_seconds=5e-6)
     while not trial.is_cleared and trial.verdict is None:
         trial.time(taking(replays), taking(plain_calls), SimpleNamespace(synchronize=int))
     assert trial.verdict == ("a replay takes 305 microseconds, and a plain call 100" if loses else None)

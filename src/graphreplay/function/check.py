@@ -8,12 +8,12 @@ from typing import Any
 from graphreplay.backend import Backend
 from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
-from graphreplay.function.effects import Changes
 from graphreplay.function.options import Options
-from graphreplay.function.outcome import PlainCall, as_call, difference
-from graphreplay.function.report import Report
-from graphreplay.function.signature import Arguments, Call, Roles
+from graphreplay.function.state.changes import Changes
+from graphreplay.function.state.outcome import PlainCall, as_call, difference
+from graphreplay.function.values.signature import Arguments, FlatArgs, Roles
 from graphreplay.function.wrapper import engine_of, wrap
+from graphreplay.reporting.report import Report
 
 # Beyond warm-up: one call for the state to settle, the capture, and a replay.
 _EXTRA_ROUNDS = 3
@@ -75,7 +75,7 @@ def _uses_device(function: Callable[..., Any], example: Arguments, backend: Back
 
 def _copied(example: Arguments, backend: Backend) -> Arguments:
     """The function may write to its arguments. Objects that are state must stay themselves."""
-    call = Call(Roles(backend.arrays))
+    call = FlatArgs(Roles(backend.arrays))
     call.add([example])
     memo = {id(state): state for state in call.states}
     uncopyable = [each for each in call.arrays if backend.arrays.is_adapted(each) or each.grad_fn]
@@ -87,10 +87,10 @@ def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | N
     # A wrapper that is called while it is being observed only calls what it wraps.
     engine = engine_of(wrapper)
     assert engine is not None
-    plain_calls = engine.journal.eager_calls
+    plain_calls = engine.stats.eager_calls
     plain = PlainCall.real(wrapper, example, backend)
-    engine.journal.eager_calls = plain_calls
-    want, replays = plain.outcome(plain.result, plain.changes), engine.journal.replays
+    engine.stats.eager_calls = plain_calls
+    want, replays = plain.outcome(plain.result, plain.changes), engine.stats.replays
     if plain.can_be_undone:
         plain.undo()
     untouched = [(array, backend.arrays.write_count(array)) for array in plain.untouched]
@@ -98,7 +98,7 @@ def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | N
     got = plain.outcome(result, Changes(plain.walk, None))
     if any(backend.arrays.write_count(array) != count for array, count in untouched):
         got["a tensor written in place"] = None
-    if not plain.can_be_undone and engine.journal.replays == replays:
+    if not plain.can_be_undone and engine.stats.replays == replays:
         return None
     return difference(
         got, want, Roles(backend.arrays), lambda *pair: backend.arrays.difference(pair[0], pair[1], rtol, atol)

@@ -6,23 +6,23 @@ import threading
 PATIENCE_SECONDS = 5.0
 
 
-class Gate:
+class CaptureLock:
     """Its lock serializes the function's replays. Hold it to `close` and to `wait`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.student: int | None = None
+        self.owner: int | None = None
         self._opened = threading.Condition(self.lock)
 
     def close(self) -> None:
-        self.student = threading.get_ident()
+        self.owner = threading.get_ident()
 
     def open(self) -> None:
         """Does nothing unless this thread closed it."""
         with self.lock:
-            if self.student == threading.get_ident():
-                self.student = None
+            if self.owner == threading.get_ident():
+                self.owner = None
                 self._opened.notify_all()
 
     def wait(self) -> None:
-        self._opened.wait_for(lambda: not self.student, PATIENCE_SECONDS)
+        self._opened.wait_for(lambda: not self.owner, PATIENCE_SECONDS)

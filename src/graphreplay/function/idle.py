@@ -1,11 +1,11 @@
 """The gradients that a step only drops. While they are those that its last replay left, they need no closer look."""
 
+from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.state.places import Linked
-from graphreplay.function.variants import Replay
 from graphreplay.memory_words import indices_of, memory
 
 
-class IdleGradients:
+class UnusedGradients:
     def __init__(self, stages: list[list[int]]) -> None:
         self._memory = memory()
         *ways, self._pointers = map(indices_of, stages)
@@ -22,11 +22,11 @@ class IdleGradients:
         return self._can_be_read() and self._memory[self._pointers].tobytes() == self._left
 
 
-def idle_gradients(graph: Replay) -> IdleGradients | None:
+def unused_gradients(graph: CacheEntry) -> UnusedGradients | None:
     """None unless all its carried state is gradients that it never uses, and replaces with others like them."""
     if not graph.drops_its_slots or not all(isinstance(slot.place, Linked) for slot in graph.slots):
         return None
     found = [slot.place.words() for slot in graph.slots]
     if not found or None in found:
         return None
-    return IdleGradients([[word for words in stage for word in words] for stage in zip(*found, strict=True)])
+    return UnusedGradients([[word for words in stage for word in words] for stage in zip(*found, strict=True)])

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from graphreplay.function.engine import Engine
-from graphreplay.function.orphans import Holder, orphans
 from graphreplay.function.state.observer import this_thread
+from graphreplay.function.state.unreachable import Holder, unreachable
 
 _FULL_COLLECTION = 2
 _MOST_COLLECTIONS_UNCHECKED = 16
 # A search costs less than studying a call, but more than a plain one. So instances that were never studied may add up.
-_MOST_UNSTUDIED = 32
+_MOST_UNOBSERVED = 32
 
 
-class _Instance(Holder):
+class _InstanceMethods(Holder):
     def __init__(self, instance: object) -> None:
         self._instance, self.identities = instance, {id(instance)}
         # By the engine of the class's wrapper.
@@ -30,7 +30,7 @@ class _Instance(Holder):
         self._sweeps = 0
         super().__init__()
 
-    def may_be_orphaned(self) -> bool:
+    def may_be_unreachable(self) -> bool:
         """The search takes as long as the instance is large, so it is seldom repeated for the same counts."""
         references = map(sys.getrefcount, [self._instance, *self.wrappers.values()])
         counts = (*references, *(engine.slow_calls for engine in list(self.engines.values())))
@@ -42,7 +42,7 @@ class _Instance(Holder):
         return is_new
 
 
-_instances: dict[int, _Instance] = {}
+_instances: dict[int, _InstanceMethods] = {}
 _sweeping = threading.Lock()
 _sweep_at = 2
 
@@ -54,18 +54,18 @@ def wrappers_of(instance: object) -> dict[Engine, Any]:
 
 def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]) -> Any:
     """The instance's wrapper of this method. `make` gives a new one, with its engine."""
-    if (extra := len(_instances) - _sweep_at) >= 0 and (extra >= _MOST_UNSTUDIED or _any_was_studied()):
+    if (extra := len(_instances) - _sweep_at) >= 0 and (extra >= _MOST_UNOBSERVED or _any_was_observed()):
         _sweep()
     if _on_collection not in gc.callbacks:
         gc.callbacks.append(_on_collection)
-    known = _instances.get(id(instance)) or _instances.setdefault(id(instance), _Instance(instance))
+    known = _instances.get(id(instance)) or _instances.setdefault(id(instance), _InstanceMethods(instance))
     wrapper, engine = make()
     if known.wrappers.setdefault(method, wrapper) is wrapper:
         known.engines[method] = engine
     return known.wrappers[method]
 
 
-def _any_was_studied() -> bool:
+def _any_was_observed() -> bool:
     """Of the newer half, which came since the last search."""
     newer = list(_instances.values())[_sweep_at // 2 - 1 :]
     return any(engine.slow_calls for each in newer for engine in list(each.engines.values()))
@@ -86,11 +86,11 @@ def _sweep() -> None:
     if this_thread.observer or not _sweeping.acquire(blocking=False):
         return
     try:
-        suspects = [each.may_be_orphaned() for each in list(_instances.values())]
+        suspects = [each.may_be_unreachable() for each in list(_instances.values())]
         # One instance may be all that holds another, so all are searched together.
-        for identity in orphans(set(_instances)) if any(suspects) else ():
+        for identity in unreachable(set(_instances)) if any(suspects) else ():
             for method, engine in _instances.pop(identity).engines.items():
-                method.of_gone_instances.absorb(engine.journal)
+                method.of_gone_instances.absorb(engine.stats)
         _sweep_at = 2 * len(_instances) + 2
     finally:
         _sweeping.release()

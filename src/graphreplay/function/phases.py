@@ -39,7 +39,7 @@ current = _current.get
 
 
 @dataclass(frozen=True)
-class _Block:
+class _PhaseBlock:
     name: str
     key: Hashable
 
@@ -61,7 +61,7 @@ def phase(name: str | CUDAGraphState, key: Hashable = None) -> contextlib.Abstra
         name = _NAMES[name]
     if name not in _NAMES:
         raise InputError(f"A phase must be one of {_NAMES}, not {name!r}.")
-    return _Block(name, hashable_key(key, "be"))
+    return _PhaseBlock(name, hashable_key(key, "be"))
 
 
 def call_outside(call: Callable[[tuple[Any, ...], dict[str, Any]], Any], *args: Any) -> Any:

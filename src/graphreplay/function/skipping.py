@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphreplay.function.budget import STEADY_CALLS
+from graphreplay.function.cache.budget import STEADY_CALLS
 from graphreplay.reasons import Reason
 
 # A test, much cheaper than a lookup, of whether the cause of the fallbacks may be gone. It takes a call's arguments.

@@ -11,17 +11,18 @@ from typing import Any, Literal, TypeVar, overload
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
-from graphreplay.function import at_exit, methods
+from graphreplay.function import methods
 from graphreplay.function.engine import Engine
-from graphreplay.function.journal import Journal
+from graphreplay.function.frontend import Frontend
 from graphreplay.function.options import Options
-from graphreplay.function.report import Report, combined
+from graphreplay.function.replay.fast_path import EntryPoint
 from graphreplay.function.serving.buckets import Buckets
-from graphreplay.function.serving.frontend import Frontend
-from graphreplay.function.shapes import own_dict
-from graphreplay.function.shortcut import Entry
 from graphreplay.function.state.walk import Transparent
+from graphreplay.function.values.containers import own_dict
 from graphreplay.graph.pool import Pool
+from graphreplay.reporting import at_exit
+from graphreplay.reporting.report import Report, combined
+from graphreplay.reporting.stats import CallStats
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +34,7 @@ class Graphed(Transparent):
 
     __slots__ = ("__dict__", "__weakref__", "_engine", "_entry", "_slotted")
     _engine: Engine
-    _entry: Entry
+    _entry: EntryPoint
     _slotted: dict[int, "Graphed"]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,12 +45,12 @@ class Graphed(Transparent):
         known = [each for each in methods.wrappers_of(args[1]).values() if each.__wrapped__ == method]
         return known[0] if known else method
 
-    def __init__(self, function: Callable[..., Any], options: Options, journal: Journal | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, stats: CallStats | None = None) -> None:
         if type(options) is not Options:
             return  # `__new__` found the wrapper
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
-        engine = Engine(function, options, journal or Journal(name, options.strict))
-        at_exit.remember(engine)
+        engine = Engine(function, options, stats or CallStats(name, options.strict))
+        at_exit.remember(engine.stats, engine.report)
         object.__setattr__(self, "_engine", engine)
         object.__setattr__(self, "_entry", (Frontend(engine) if options.buckets or options.dynamic else engine).call)
         object.__setattr__(self, "_slotted", {})
@@ -86,7 +87,7 @@ class Graphed(Transparent):
         return methods.add(instance, engine, make)
 
     def _forget_slotted(self, identity: int) -> None:
-        self._engine.of_gone_instances.absorb(self._slotted.pop(identity)._engine.journal)
+        self._engine.of_gone_instances.absorb(self._slotted.pop(identity)._engine.stats)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -140,9 +141,9 @@ class _ForwardWrapper:
     options: Options
     name: str
 
-    def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> tuple[Graphed, Entry]:
-        journal = previous._engine.journal if previous else Journal(self.name, self.options.strict)
-        wrapper = Graphed(forward, self.options, journal)
+    def __call__(self, forward: Callable[..., Any], previous: Graphed | None) -> tuple[Graphed, EntryPoint]:
+        stats = previous._engine.stats if previous else CallStats(self.name, self.options.strict)
+        wrapper = Graphed(forward, self.options, stats)
         return wrapper, wrapper._entry
 
 
@@ -264,8 +265,7 @@ def report(wrapper: Callable[..., Any]) -> Report:
     engines = _engines_of(wrapper)
     reports, gone = [engine.report() for engine in engines], engines[0].of_gone_instances
     if gone.replays or gone.eager_calls:
-        counts = gone.captures, gone.replays, gone.eager_calls
-        reports.append(Report(gone.name, gone.backend, *counts, gone.reasons_with(()), []))
+        reports.append(gone.report())
     return reports[0] if len(reports) == 1 else combined(reports)
 
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 from graphreplay import frameworks
 from graphreplay.backend import Brancher, unwatched
 from graphreplay.errors import CaptureError, InputError
-from graphreplay.function.flow import trees
-from graphreplay.function.flow.guides import Guide, this_thread
+from graphreplay.function.flow.handlers import FlowHandler, this_thread
+from graphreplay.function.values import pytree
 from graphreplay.reasons import FIXES, refuse
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def _copied(value: T, choice: Any) -> T:
     if not frameworks.is_array(choice):
         return value
     structure, arrays = _split(value)
-    copy: T = trees.join(structure, map(frameworks.dense_copy, arrays))
+    copy: T = pytree.join(structure, map(frameworks.dense_copy, arrays))
     return copy
 
 
@@ -90,9 +90,9 @@ def _require_functions(**functions: Any) -> None:
 class _Nodes:
     """Puts functions of any values into conditional nodes, which know only arrays."""
 
-    def __init__(self, brancher: Brancher, guide: Guide | None) -> None:
-        self._brancher, self._is_manual = brancher, guide is None
-        self._run = (guide or Guide()).run_body
+    def __init__(self, brancher: Brancher, handler: FlowHandler | None) -> None:
+        self._brancher, self._is_manual = brancher, handler is None
+        self._run = (handler or FlowHandler()).run_body
 
     @classmethod
     def for_choice(cls, choice: Any, name: str) -> "_Nodes | None":
@@ -100,9 +100,9 @@ class _Nodes:
             return None
         if math.prod(choice.shape) != 1:
             raise InputError(f"{name} must have one element, but its shape is {tuple(choice.shape)}.")
-        guide = this_thread.guide
-        brancher = frameworks.manual_brancher(choice) if guide is None else guide.brancher
-        return cls(brancher, guide) if brancher is not None and brancher.is_on_device(choice) else None
+        handler = this_thread.handler
+        brancher = frameworks.manual_brancher(choice) if handler is None else handler.brancher
+        return cls(brancher, handler) if brancher is not None and brancher.is_on_device(choice) else None
 
     def switch(self, choice: Any, is_test: bool, branches: dict[str, Any], operands: tuple[Any, ...]) -> Any:
         first: list[Any] = []
@@ -114,36 +114,36 @@ class _Nodes:
             return arrays
 
         arrays = self._brancher.switch(choice, is_test, [functools.partial(branch, name) for name in branches])
-        return trees.join(first[1], iter(arrays))
+        return pytree.join(first[1], iter(arrays))
 
     def loop(self, flag: Any, cond_fn: Any, body_fn: Any, carry: tuple[Any, ...], limit: int | None) -> tuple[Any, ...]:
         structure, start = _split(carry)
 
         def body(arrays: list[Any]) -> list[Any]:
-            after, values = _split(_next_carry(self._run(body_fn, trees.join(structure, iter(arrays))), len(carry)))
+            after, values = _split(_next_carry(self._run(body_fn, pytree.join(structure, iter(arrays))), len(carry)))
             self._compare("carry", ("the start", structure, _kinds(start)), ("body_fn", after, _kinds(values)))
             return values
 
         def test(arrays: list[Any]) -> Any:
-            again = self._run(cond_fn, trees.join(structure, iter(arrays)))
+            again = self._run(cond_fn, pytree.join(structure, iter(arrays)))
             if not self._brancher.is_on_device(again):
                 self._fail("conditional", "cond_fn returns a device value only at first")
             return again
 
-        last: tuple[Any, ...] = trees.join(structure, iter(self._brancher.loop(flag, start, body, test, limit)))
+        last: tuple[Any, ...] = pytree.join(structure, iter(self._brancher.loop(flag, start, body, test, limit)))
         return last
 
     def _compare(self, root: str, one: Sequence[Any], other: Sequence[Any]) -> None:
         """Each is a name, a structure, and the kinds of its arrays."""
         kinds = iter(zip(one[2], other[2], strict=False))
-        for (path, old), (_, new) in zip(trees.parts(one[1], root), trees.parts(other[1], root), strict=True):
-            if trees.Leaf in (type(old), type(new)) and trees.Branch not in (type(old), type(new)):
+        for (path, old), (_, new) in zip(pytree.parts(one[1], root), pytree.parts(other[1], root), strict=True):
+            if pytree.Leaf in (type(old), type(new)) and pytree.Branch not in (type(old), type(new)):
                 if old != new:
                     message = f"{path} is a Python value that differs between {one[0]} and {other[0]}"
                     self._fail("conditional", message, _AS_TENSOR)
                 continue
-            texts = next(kinds) if type(old) is type(new) is str else (trees.brief(old), trees.brief(new))
-            if texts[0] != texts[1] or (type(old) is trees.Branch and old.layout != new.layout):
+            texts = next(kinds) if type(old) is type(new) is str else (pytree.brief(old), pytree.brief(new))
+            if texts[0] != texts[1] or (type(old) is pytree.Branch and old.layout != new.layout):
                 self._fail("mismatch", f"{path} is {texts[0]} from {one[0]}, but {texts[1]} from {other[0]}")
 
     def _fail(self, kind: str, message: str, fix: str | None = None) -> NoReturn:
@@ -155,7 +155,7 @@ class _Nodes:
 
 def _split(value: Any) -> tuple[Any, list[Any]]:
     arrays: list[Any] = []
-    return trees.split(value, frameworks.is_array, arrays), arrays
+    return pytree.split(value, frameworks.is_array, arrays), arrays
 
 
 def _kinds(arrays: list[Any]) -> list[str]:

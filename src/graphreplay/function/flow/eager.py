@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from graphreplay import frameworks
 from graphreplay.backend import unwatched
 from graphreplay.errors import CaptureError, InputError
-from graphreplay.function.flow.guides import EagerCall, this_thread
+from graphreplay.function.flow.handlers import EagerCall, this_thread
 from graphreplay.function.state import observer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,11 +21,11 @@ def eager(function: F) -> F:
     """
     if not callable(function):
         raise InputError(f"eager takes a function, not {function!r}.")
-    born_in = this_thread.guide and this_thread.guide.token
+    born_in = this_thread.handler and this_thread.handler.token
 
     def call_eagerly(*args: Any, **kwargs: Any) -> Any:
-        if (guide := this_thread.guide) is not None:
-            return unwatched(guide.call_eagerly, EagerCall(function, args, kwargs, guide.token is born_in))
+        if (handler := this_thread.handler) is not None:
+            return unwatched(handler.call_eagerly, EagerCall(function, args, kwargs, handler.token is born_in))
         if frameworks.is_capturing():
             raise CaptureError("An eager function was called under a manual capture, whose replays would leave it out.")
         if observer.this_thread.observer:

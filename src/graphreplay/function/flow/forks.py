@@ -11,7 +11,7 @@ _CREDIT, _CREDIT_AFTER_GIVING_UP, _REPLAYS_PER_MISS = 32, 6, 4
 _WARM_UP_AT_MOST, _NEW_IN_A_ROW = 4, 12
 
 
-class Forks:
+class PathBudget:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
         self._credit: float = _CREDIT

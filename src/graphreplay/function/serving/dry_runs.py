@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from graphreplay.backend import Arrays, Backend
-from graphreplay.function.outcome import Outcome, PlainCall
-from graphreplay.function.rebuild import substitute
-from graphreplay.function.shapes import shape_of
-from graphreplay.function.signature import ARRAY, Arguments, Call, Roles
+from graphreplay.function.cache.entries import CacheEntry, Function
+from graphreplay.function.effects.builder import substitute
+from graphreplay.function.state.outcome import Outcome, PlainCall
 from graphreplay.function.state.watches import Contents, spell
-from graphreplay.function.variants import Function, Replay
+from graphreplay.function.values.containers import container_type
+from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Roles
 
 
 class GradientComparison(Protocol):
@@ -49,7 +49,7 @@ def dry_runs(
     function: Function,
     runs: Sequence[Function],
     arguments: Arguments,
-    graph: Replay,
+    graph: CacheEntry,
     backend: Backend,
     comparison: GradientComparison | None,
 ) -> list[DryRun]:
@@ -74,10 +74,10 @@ def dry_runs(
 
 
 @contextlib.contextmanager
-def _replaced(arguments: Arguments, aliases: dict[int, Any], graph: Replay, roles: Roles) -> Iterator[Arguments]:
+def _replaced(arguments: Arguments, aliases: dict[int, Any], graph: CacheEntry, roles: Roles) -> Iterator[Arguments]:
     """In the arguments, and for the block in the state that is carried from call to call."""
     values = [slot.get() for slot in graph.slots]
-    given = Call(roles)
+    given = FlatArgs(roles)
     given.add([arguments, values])
     copies = {id(each): each for each in given.objects if id(each) in graph.state_ids} | aliases
     try:
@@ -92,15 +92,15 @@ def _replaced(arguments: Arguments, aliases: dict[int, Any], graph: Replay, role
 def _handed_out(call: PlainCall, arguments: Arguments, roles: Roles) -> list[Any]:
     """The arrays that the call returns, stores or leaves in its arguments, in an order that holds for other calls."""
     stored = {spell(each.path): each.new for each in call.changes.own if isinstance(each.watch, Contents)}
-    given = Call(roles)
+    given = FlatArgs(roles)
     given.add([arguments])
     pending, arrays = [call.result, *map(stored.get, sorted(stored)), arguments], []
-    seen = call.walk.glimpsed - given.positions.keys()
+    seen = call.walk.seen - given.positions.keys()
     while pending:
         value = pending.pop()
         if roles.of(value) is ARRAY:
             arrays.append(value)
-        elif (shape := shape_of(type(value))) is not None and not (shape.mutable and id(value) in seen):
+        elif (container := container_type(type(value))) is not None and not (container.mutable and id(value) in seen):
             seen.add(id(value))
-            pending += shape.split(value)[1]
+            pending += container.split(value)[1]
     return arrays

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
-from graphreplay.function.outcome import Outcome, difference, leaves_of
-from graphreplay.function.plain import PlainCalls
+from graphreplay.function.cache.entries import CacheEntry, Function
+from graphreplay.function.fallback import PlainCalls
 from graphreplay.function.serving.dry_runs import CheckedArrays, dry_runs
 from graphreplay.function.serving.padding import Padding
-from graphreplay.function.serving.schedule import Schedule
-from graphreplay.function.signature import ARRAY, Call, Roles
+from graphreplay.function.serving.schedule import CheckSchedule
 from graphreplay.function.state import signals
-from graphreplay.function.variants import Function, Replay
+from graphreplay.function.state.outcome import Outcome, difference, leaves_of
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 # A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
@@ -22,13 +22,13 @@ _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
 _LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
 _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
-_UNCUT = "Pad the arguments yourself, or graph only the parts without control flow."
+_NO_FLOW = "Pad the arguments yourself, or graph only the parts without control flow."
 
 
 class PaddedCall:
     """Until its graph is there and has passed, the true call runs plainly."""
 
-    is_ahead = False
+    is_example = False
 
     def __init__(
         self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainCalls, backend: Backend
@@ -42,13 +42,13 @@ class PaddedCall:
     def plainly(self) -> Any:
         return self._plain.run(*self._padding.arguments)
 
-    def use(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> Any:
+    def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
         # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
         padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
-        known = graph.paddings.get(padded) or Schedule()
+        known = graph.paddings.get(padded) or CheckSchedule()
         if graph.executable.has_flow:
-            known = reason_here("padding", "padding could change the path that it takes", _UNCUT)
-        elif not graph.executable.accepts_unpadded(self._padding.unpadded(call.arrays)):
+            known = reason_here("padding", "padding could change the path that it takes", _NO_FLOW)
+        elif not graph.executable.accepts_unpadded(self._padding.unpadded(flat.arrays)):
             known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)
         if isinstance(known, Reason):
             self._plain.tell(known)
@@ -58,9 +58,9 @@ class PaddedCall:
 
         self._scales = known.scales
         if graph.is_pure and graph.executable.backward is None:
-            result, refusal = self._compare_results(graph, call)
+            result, refusal = self._compare_results(graph, flat)
         elif self._plain.others_finish():
-            result, refusal = self._compare_dry_runs(graph, call, replay)
+            result, refusal = self._compare_dry_runs(graph, flat, replay)
         else:
             return self.plainly()
         if refusal is None:
@@ -72,23 +72,25 @@ class PaddedCall:
             self._plain.tell(refusal)
         return self.plainly() if result is _NOT_MADE else result
 
-    def _compare_results(self, graph: Replay, call: Call) -> tuple[Any, Reason | None]:
+    def _compare_results(self, graph: CacheEntry, flat: FlatArgs) -> tuple[Any, Reason | None]:
         """The graph has no effect, so the unpadded call can be the real one."""
         arrays, roles = self._backend.arrays, Roles(self._backend.arrays)
-        given = self._padding.unpadded(call.arrays)
+        given = self._padding.unpadded(flat.arrays)
         counts = list(map(arrays.write_count, given))
         result = self.plainly()
         if not graph.guards.hold() or list(map(arrays.write_count, given)) != counts:
             return result, reason_here("padding", "without padding it has an effect that the padded call lacks")
-        want, replayed = dict(leaves_of(result, "the result", roles, set())), self._padding.finish(graph.run(call))
+        want, replayed = dict(leaves_of(result, "the result", roles, set())), self._padding.finish(graph.run(flat))
         if refusal := self._verdict(graph, want, dict(leaves_of(replayed, "the result", roles, set()))):
             return result, refusal
         self._plain.count_as_replay(graph)
         return replayed, None
 
-    def _compare_dry_runs(self, graph: Replay, call: Call, replay: Callable[[], Any]) -> tuple[Any, Reason | None]:
+    def _compare_dry_runs(
+        self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]
+    ) -> tuple[Any, Reason | None]:
         padding = self._padding
-        given = [each for each in padding.unpadded(call.arrays) if id(each) not in graph.state_ids]
+        given = [each for each in padding.unpadded(flat.arrays) if id(each) not in graph.state_ids]
         comparison = self._arrays.gradient_comparison(graph.state_arrays, given)
 
         def padded_call(*args: Any, **kwargs: Any) -> Any:
@@ -118,7 +120,7 @@ class PaddedCall:
                 found = self._reason(graph, changed, _NO_GRADIENTS if graph.executable.backward else None)
         return _NOT_MADE if found else padding.finish(replay()), found
 
-    def _verdict(self, graph: Replay, want: Outcome, got: Outcome) -> Reason | None:
+    def _verdict(self, graph: CacheEntry, want: Outcome, got: Outcome) -> Reason | None:
         arrays, roles = self._arrays, Roles(self._arrays)
         scales = {path: arrays.scale_of(each) for path, each in want.items() if roles.of(each) is ARRAY}
         results = {scale for path, scale in scales.items() if path.startswith("the result")}
@@ -132,7 +134,7 @@ class PaddedCall:
         found = difference(got, want, roles, compare)
         return None if found is None else self._reason(graph, found)
 
-    def _reason(self, graph: Replay, found: str, fix: str | None = None) -> Reason:
+    def _reason(self, graph: CacheEntry, found: str, fix: str | None = None) -> Reason:
         sizes = self._padding.sizes
         change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
         cause = ", and its random numbers depend on the shape" * graph.executable.draws

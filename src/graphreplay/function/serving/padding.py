@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
-from graphreplay.function.serving.parameters import Parameters
+from graphreplay.function.serving.named_arguments import NamedArguments
 from graphreplay.function.serving.specs import Mapper, Spec
-from graphreplay.function.shapes import Shape
-from graphreplay.function.signature import ARRAY, Arguments, Roles
+from graphreplay.function.values.containers import ContainerType
+from graphreplay.function.values.signature import ARRAY, Arguments, Roles
 
 
 class _Copy(NamedTuple):
@@ -26,7 +26,7 @@ class Padding:
     """
 
     def __init__(
-        self, buckets: Buckets, parameters: Parameters, roles: Roles, written: set[str], arguments: Arguments
+        self, buckets: Buckets, parameters: NamedArguments, roles: Roles, written: set[str], arguments: Arguments
     ) -> None:
         self._written = written
         self._buckets, self._parameters, self._roles, self.arguments = buckets, parameters, roles, arguments
@@ -36,7 +36,7 @@ class Padding:
         self._copies: list[_Copy] = []
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
-            if roles.of(value) is not ARRAY and type(roles.of(value)) is not Shape:
+            if roles.of(value) is not ARRAY and type(roles.of(value)) is not ContainerType:
                 raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
         self._map(self._measure)
         if not self.sizes:

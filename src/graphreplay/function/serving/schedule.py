@@ -9,7 +9,7 @@ _GROWTH = 4
 _MOST_BLANK_CHECKS = 32
 
 
-class Schedule:
+class CheckSchedule:
     """Early values can hide a fault, so checks recur. They grow rarer, which makes their cost per call vanish."""
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphreplay.errors import InputError
-from graphreplay.function.shapes import Shape
-from graphreplay.function.signature import ARRAY, MAX_DEPTH, Roles
+from graphreplay.function.values.containers import ContainerType
+from graphreplay.function.values.signature import ARRAY, MAX_DEPTH, Roles
 
 _ONE, _ANY = "_", "..."
 
@@ -64,11 +64,11 @@ class Mapper:
 
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
         role = self._roles.of(value)
-        if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is Shape):
+        if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is ContainerType):
             return value
         key = id(value), hash(spec) if type(spec) is Spec else id(spec)
         if key not in self._done:
-            if type(role) is Shape:
+            if type(role) is ContainerType:
                 self._done[key] = self._container(spec, value, role, path, depth + 1)
             elif type(spec) is Spec:
                 self._done[key] = self._change(value, spec, path)
@@ -76,8 +76,8 @@ class Mapper:
                 raise InputError(f"The buckets describe {path} as a {type(spec).__name__}, but it is one array.")
         return self._done[key]
 
-    def _container(self, spec: Any, value: Any, shape: Shape, path: str, depth: int) -> Any:
-        layout, children = shape.split(value)
+    def _container(self, spec: Any, value: Any, container: ContainerType, path: str, depth: int) -> Any:
+        layout, children = container.split(value)
         fields: Any = getattr(value, "_fields", range(layout.length))
         keys = [*(layout.keys or fields), *layout.attributes]
         specs: list[Any]
@@ -85,7 +85,7 @@ class Mapper:
             specs = [spec] * len(children)
         elif type(spec) is dict:
             # A mapping class may keep its items in an attribute.
-            inner = shape.is_mapping and layout.keys is None
+            inner = container.is_mapping and layout.keys is None
             specs = [
                 spec if inner and isinstance(each, Mapping) else spec.get(key)
                 for key, each in zip(keys, children, strict=False)
@@ -102,5 +102,5 @@ class Mapper:
         return (
             value
             if all(new is old for new, old in zip(changed, children, strict=True))
-            else shape.make(layout, changed)
+            else container.make(layout, changed)
         )

@@ -57,7 +57,7 @@ class Guards:
         self.watches = watches
         self._still_fails: Callable[[], bool] | None = None
         self._quick = quick
-        self._restless: set[Watch] = set()  # their words change for no reason that matters
+        self._noisy: set[Watch] = set()  # their words change for no reason that matters
         self._armed = False
         self._stages: list[_Stage] = []
         self._memory: Any = None
@@ -101,7 +101,7 @@ class Guards:
         for watch in watches:
             try:
                 if not watch.holds():
-                    self._still_fails = watch.witness()
+                    self._still_fails = watch.failure_test()
                     return False
             except Exception:  # State that can no longer be read has changed.
                 self._still_fails = lambda: False
@@ -115,10 +115,10 @@ class Guards:
         if not self._all_hold(suspects):
             return False
         # A new pointer cannot be trusted: its object is not held, so another may come to have its address.
-        restless = [watch for watch in suspects if not watch.versioned or isinstance(watch, Variables)]
-        self._restless.update(restless)
+        noisy = [watch for watch in suspects if not watch.versioned or isinstance(watch, Variables)]
+        self._noisy.update(noisy)
         stage.expected = now
-        return not restless
+        return not noisy
 
     def _arm(self) -> bool:
         self._armed = False
@@ -130,7 +130,7 @@ class Guards:
         dicts: list[Contents] = []
         direct: list[Watch] = []
         for watch in self.watches:
-            steady = watch not in self._restless and not (isinstance(watch, Contents) and watch.loose)
+            steady = watch not in self._noisy and not (isinstance(watch, Contents) and watch.loose)
             found = watch.words() if steady and _is_exact(watch) else None
             if found is not None:
                 located[watch] = found

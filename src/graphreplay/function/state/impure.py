@@ -11,9 +11,9 @@ from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
-from graphreplay.function.shapes import class_cache
-from graphreplay.function.state.caches import LRU_CACHE
+from graphreplay.function.state.memos import LRU_CACHE
 from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.function.values.containers import class_cache
 
 _CLOCK = ("clock", "it reads the clock")
 _RANDOM = ("host_random", "it draws a random number on the host")

@@ -6,12 +6,12 @@ import weakref
 from types import FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from graphreplay.function.shapes import MISSING, own_dict
 from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, facts_of, words_in
 from graphreplay.function.state.operands import UNKNOWN, CallSite, Operand, call_sites
 from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.walk import Walk
+from graphreplay.function.values.containers import MISSING, own_dict
 from graphreplay.reasons import Origin
 
 _STATE_COPIERS = {"__reduce_ex__", "__reduce__", "__getstate__"}

@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graphreplay.backend import Arrays, Tracer, unwatched, watched
-from graphreplay.function.state import hooks, reads
+from graphreplay.function.state import hooks, implicit_reads
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.hooks import can_observe as can_observe
 from graphreplay.function.state.ownership import Ownership
@@ -52,7 +52,7 @@ class _Mode(enum.Enum):
 _WATCHING, _INTERNAL, _MUTED = _Mode
 
 
-class Bystander:
+class Passthrough:
     """While a thread has one, its graphed calls only call what they wrap."""
 
     def join_keyed(self, name: str) -> None:
@@ -62,18 +62,18 @@ class Bystander:
         """The call is about to run a function that it could not be seen to reach."""
 
 
-BYSTANDER = Bystander()
+PASSTHROUGH = Passthrough()
 
 
-class _Thread(threading.local):
-    observer: Bystander | None = None
+class _ObserverOfThread(threading.local):
+    observer: Passthrough | None = None
     labelled: tuple[object, ...] = ()  # the engines whose calls the profiler has been told of
 
 
-this_thread = _Thread()
+this_thread = _ObserverOfThread()
 
 
-class Observer(Bystander):
+class Observer(Passthrough):
     """With `stop`, the first thing that a replay could not repeat raises Refusal before it happens."""
 
     def __init__(self, walk: Walk, tracer: Tracer, arrays: Arrays, ownership: Ownership, stop: bool) -> None:
@@ -204,7 +204,7 @@ class Observer(Bystander):
         self._switches.append((frame, self._mode))
         self._switch, self._mode = frame, mode
 
-    def _is_none_of_its_business(self, frame: FrameType, origin: Origin, module: str) -> bool:
+    def _is_ignored(self, frame: FrameType, origin: Origin, module: str) -> bool:
         code = frame.f_code
         if (origin is Origin.OURS and code.co_name.startswith("__torch_")) or code is _UNWATCHED:
             return True
@@ -213,7 +213,7 @@ class Observer(Bystander):
     def _on_internal_call(self, frame: FrameType) -> None:
         code = frame.f_code
         origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
-        if self._is_none_of_its_business(frame, origin, module):
+        if self._is_ignored(frame, origin, module):
             self._enter(frame, _MUTED)
         elif within(module, self._arrays.internals):
             self._tracer.before_internal(frame)
@@ -234,7 +234,7 @@ class Observer(Bystander):
         code, walk = frame.f_code, self._walk
         key = id(code), id(frame.f_globals)
         origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
-        if self._is_none_of_its_business(frame, origin, module):
+        if self._is_ignored(frame, origin, module):
             self._enter(frame, _MUTED)
             return
         if module in _HELPERS and _cleans_up_for_us(frame):
@@ -260,17 +260,17 @@ class Observer(Bystander):
         for each in (walk, *self._inner_walks):
             if key not in each.ran:
                 each.enter(code, frame.f_globals)
-        if (objection := reads.objection_to_call(frame)) is not None:
+        if (objection := implicit_reads.objection_to_call(frame)) is not None:
             self._refuse(*objection, frame)
         elif code in _WAKERS:
             if self._stop and (stopped := self.refusal or self._tracer.refusal):
                 raise Refusal(stopped)
-        elif not any([reads.note_call(frame, each) for each in (walk, *self._inner_walks)]):  # noqa: C419
+        elif not any([implicit_reads.note_call(frame, each) for each in (walk, *self._inner_walks)]):  # noqa: C419
             self._inert.add(key)
         self._take_problems(frame)
 
     def _on_lookup(self, frame: FrameType, builtin: Any) -> bool:
-        has_grown = any([reads.note_lookup(builtin, frame, each) for each in (self._walk, *self._inner_walks)])  # noqa: C419
+        has_grown = any([implicit_reads.note_lookup(builtin, frame, each) for each in (self._walk, *self._inner_walks)])  # noqa: C419
         if has_grown:
             self._take_problems(frame)
         return has_grown
@@ -285,12 +285,12 @@ class Observer(Bystander):
             self._tracer.before_builtin(builtin, frame)
             self.ownership.was_interrupted, self._collector = True, frame
             self._enter(frame, _MUTED)
-        elif (found := reads.note_builtin(builtin, frame, self._walk)) is None:
+        elif (found := implicit_reads.note_builtin(builtin, frame, self._walk)) is None:
             self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
             self._refuse(*found, frame)
             if found[0] == "ambient":
-                self.ownership.step_aside()
+                self.ownership.stop_interfering()
 
     def _is_machinery(self, frame: FrameType) -> bool:
         return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)

@@ -10,14 +10,14 @@ from types import FunctionType
 from typing import Any
 
 from graphreplay.backend import Tracer, unwatched
-from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state import signals
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.gil import thread_switches
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
-from graphreplay.function.state.targets import Targets
+from graphreplay.function.state.targets import WriteTargets
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Placement, same
+from graphreplay.function.values.containers import MISSING, is_exact, own_dict
 from graphreplay.graph import quiet
 
 
@@ -30,7 +30,7 @@ class Ownership:
 
     def __init__(self, is_undone: bool, expected: frozenset[Any] | None = None) -> None:
         self._is_undone, self.expected = is_undone, expected
-        self.targets = Targets()
+        self.targets = WriteTargets()
         self.copies: Container[int] = ()  # the ids of objects that only a capture has
         self.tracer: Tracer | None = None
         self.is_running = self.was_interrupted = False
@@ -48,7 +48,7 @@ class Ownership:
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
 
-    def step_aside(self) -> None:
+    def stop_interfering(self) -> None:
         """A plain call that is refused anyway gets the signal handlers and the collector as it would find them."""
         if not self._is_undone:
             self.was_interrupted = True

@@ -11,8 +11,8 @@ from types import CellType, FunctionType
 from typing import Any
 
 from graphreplay.backend import Link, Words
-from graphreplay.function.shapes import MISSING, own_dict, slots_of
 from graphreplay.function.state import words
+from graphreplay.function.values.containers import MISSING, own_dict, slots_of
 from graphreplay.memory_words import WORD, word_at
 
 

@@ -21,14 +21,14 @@ import weakref
 from collections import namedtuple
 from typing import TYPE_CHECKING, Any
 
-from graphreplay.function.shapes import VALUE_TYPES, own_dict, shape_of
 from graphreplay.function.state import host, places, process
-from graphreplay.function.state.caches import LRU_CACHE, FunctionCache
 from graphreplay.function.state.code import REFLECTION, words_in
 from graphreplay.function.state.impure import impurity
+from graphreplay.function.state.memos import LRU_CACHE, LruCache
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.watches import Memo, Path, Snapshot
 from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.function.values.containers import VALUE_TYPES, container_type, own_dict
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
 from graphreplay.reasons import Origin, origin_of_module, within
@@ -113,7 +113,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
             walk.add_place(places.Fields(value, ["args"]), path, inside)
         elif issubclass(cls, decimal.Decimal) and not inside:
             process.add_decimal_context(walk)
-        return shape_of(cls) is None and _add_extension(walk, value, path, inside)
+        return container_type(cls) is None and _add_extension(walk, value, path, inside)
     return True
 
 
@@ -251,7 +251,7 @@ def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
     is_users = origin is Origin.USER or not inside
     walk.push(attributes.get("__wrapped__"), (path, "{}{}", "(...)"), not is_users)
     dicts = [each for each in gc.get_referents(value) if type(each) is dict and each is not attributes]
-    watch = FunctionCache(path, value, dicts[-1], is_users)
+    watch = LruCache(path, value, dicts[-1], is_users)
     walk.watches.append(watch)
     if is_users:
         walk.add_attributes(value, attributes, path, False)

@@ -9,7 +9,6 @@ from collections import defaultdict, deque
 from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any
 
-from graphreplay.function.shapes import MISSING, is_exact, own_dict
 from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.stores import (
     ANY,
@@ -23,6 +22,7 @@ from graphreplay.function.state.stores import (
 )
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
+from graphreplay.function.values.containers import MISSING, is_exact, own_dict
 
 _CONTAINERS = (dict, list, deque, set)
 _WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS
@@ -30,7 +30,7 @@ _WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS
 Scopes = tuple[Any, Any]  # a frame's local and global variables
 
 
-class Targets:
+class WriteTargets:
     """It errs on the side of too many: a target that is not known stands for every object of its kind."""
 
     def __init__(self) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Set
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from graphreplay.function.shapes import MISSING, own_dict
 from graphreplay.function.state.code import CodeFacts
 from graphreplay.function.state.places import Names
 from graphreplay.function.state.process import add_reading
 from graphreplay.function.state.watches import Variables
+from graphreplay.function.values.containers import MISSING, own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 if TYPE_CHECKING:

@@ -14,15 +14,15 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from graphreplay.backend import Arrays, Link
-from graphreplay.function.shapes import MISSING, is_constant_type, own_dict
 from graphreplay.function.state import places, process
-from graphreplay.function.state.caches import Awaited
 from graphreplay.function.state.code import CodeFacts, facts_of
+from graphreplay.function.state.memos import MissingEntries
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.special import add_special
 from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Contents, Path, Placement, Snapshot, Watch, spell
 from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.function.values.containers import MISSING, is_constant_type, own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 MAX_WATCHED = 1_000_000
@@ -69,7 +69,7 @@ class Walk:
         self.problems: list[tuple[str, str, Path]] = []
         self.reached: dict[int, Any] = {}
         self.reached_arrays: list[Any] = []
-        self.glimpsed: set[int] = set()  # values that a watch holds, whether or not they were followed
+        self.seen: set[int] = set()  # values that a watch holds, whether or not they were followed
         self.held: list[Any] = []
         self.ran: dict[tuple[int, int], Ran] = {}
         self.reach = Reach()
@@ -88,7 +88,7 @@ class Walk:
         self._linked: set[tuple[Any, str]] = set()
         self._inlines = False
         self._met: set[Any] = set()
-        self._awaited: dict[int, Awaited] = {}
+        self._missing_entries: dict[int, MissingEntries] = {}
         for cls in arrays.array_types:
             self.push(cls, "", True)
 
@@ -159,7 +159,7 @@ class Walk:
                 self._add_closure(*edge)
         self.drain()
 
-    def foresee(self, ran: list[Ran], reach: Reach) -> None:
+    def preload(self, ran: list[Ran], reach: Reach) -> None:
         """Find ahead of the call all that an earlier walk found during one."""
         for owner in list(reach.opened):
             self.reach.open(owner)
@@ -202,10 +202,10 @@ class Walk:
 
     def expect(self, registry: dict[str, Any], key: str, path: str) -> None:
         """The call may add this entry, and go on to read state in it."""
-        if id(registry) not in self._awaited:
-            self._awaited[id(registry)] = Awaited(path, registry)
-            self.watches.append(self._awaited[id(registry)])
-        self._awaited[id(registry)].add(key)
+        if id(registry) not in self._missing_entries:
+            self._missing_entries[id(registry)] = MissingEntries(path, registry)
+            self.watches.append(self._missing_entries[id(registry)])
+        self._missing_entries[id(registry)].add(key)
 
     def is_first(self, identity: Any) -> bool:
         """True once for each."""
@@ -252,7 +252,7 @@ class Walk:
             if self.carried and (place.identity, key) in self.carried:
                 watch.loose.add(key)
             elif not _is_leaf(type(value)):
-                self.glimpsed.add(id(value))
+                self.seen.add(id(value))
                 edge = value, (path, place.label, key), inside
                 if owner is None:
                     self._queue.append(edge)

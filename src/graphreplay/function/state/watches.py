@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from graphreplay.backend import Arrays, Words
-from graphreplay.function.shapes import INEXACT_TYPES, MISSING, is_constant_type
 from graphreplay.function.state.places import Attributes, Names, Place
 from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.function.values.containers import INEXACT_TYPES, MISSING, is_constant_type
 
 # A name, or (parent, format, key). Only the few paths that reach a message are ever spelled out.
 Path = str | tuple[Any, str, Any]
@@ -154,7 +154,7 @@ class Watch:
     def sample(self) -> Any:
         """Equal from one call to the next if the state stayed as it was. None if that cannot be told."""
 
-    def witness(self) -> Callable[[], bool]:
+    def failure_test(self) -> Callable[[], bool]:
         """For a watch that just failed: a cheap test that is true only while it still fails."""
         return lambda: not self.holds()
 
@@ -209,7 +209,7 @@ class Contents(Watch):
             if key not in self.forgiven
         ]
 
-    def witness(self) -> Callable[[], bool]:
+    def failure_test(self) -> Callable[[], bool]:
         change = next((each for each in self.changes() if each.key not in self.loose), None)
         if change is None:
             return lambda: False
@@ -218,7 +218,7 @@ class Contents(Watch):
             return lambda: not same(old, get(key))
         holder, length = self.place.holder, len(old)
         size = next(base for base in type(holder).__mro__ if base.__flags__ & IMMUTABLE_TYPE).__len__  # type: ignore[attr-defined]
-        return super().witness() if length == len(change.new) else lambda: size(holder) != length
+        return super().failure_test() if length == len(change.new) else lambda: size(holder) != length
 
     def undo(self, change: Change) -> None:
         if change.key is WHOLE:

@@ -1,0 +1,1 @@
+"""What a graphed function remembers: for each signature, its warm-up records and captured graphs."""

@@ -1,0 +1,243 @@
+"""What is known about one signature in one state: that it was seen, that it must run plainly, or its graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphreplay.backend import Executable
+from graphreplay.function.cache.speed_check import SpeedCheck
+from graphreplay.function.effects.builder import Builder
+from graphreplay.function.flow.eager_breaks import EagerBreak
+from graphreplay.function.flow.handlers import Returned
+from graphreplay.function.state.changes import Effects
+from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.places import Place, reference
+from graphreplay.function.state.reach import Reach
+from graphreplay.function.state.unreachable import Holder
+from graphreplay.function.state.walk import Ran, Walk
+from graphreplay.function.state.watches import Change, Contents, Path, Watch
+from graphreplay.function.values.containers import own_dict
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, owner_of
+from graphreplay.reasons import Reason, Refusal
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that is rebound from call to call. It is treated as one more argument."""
+
+    place: Place
+    key: Any
+    path: Path
+
+    def get(self) -> Any:
+        return self.place.get(self.key)
+
+
+@dataclass
+class Lead:
+    """What a watched call tells the capture that follows it."""
+
+    ran: list[Ran]
+    reach: Reach
+    written: frozenset[Any]
+    hints: Any
+    thread: int
+    returns: list[Returned | None]
+
+
+@dataclass
+class BackwardContext:
+    """Where a backward pass finds its state: its Python can read all that the forward pass could reach."""
+
+    own_arrays: list[Any]
+    roots: list[Any]
+    ran: list[Ran]
+    reach: Reach
+
+
+@dataclass
+class ReplayCount:
+    """Apart from the graph, so that its shortcut can count without a cycle that would delay freeing it."""
+
+    replays: int = 0
+    last_used: int = 0
+
+
+class Variant(Holder):
+    def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], quick: bool) -> None:
+        self._unread: dict[Watch, set[Any]] = {}
+        for watch in walk.watches:
+            if isinstance(watch, Contents) and (unread := walk.unread(watch)):
+                self._unread[watch] = unread
+                if ignored:
+                    watch.loose.update(key for key in unread if (watch.identity, key) in ignored)
+        self.guards = Guards([] if walk.overflowed else walk.watches, quick)
+        self._held = walk.held
+        # The signature has their ids, which only mean something while they live.
+        self._states = [reference(owner_of(state)) for state in flat.states]
+        self.codes = walk.codes
+        self.state_ids = frozenset(map(id, walk.held))
+        self.identities = self.state_ids.union(walk.seen, (id(owner_of(state)) for state in flat.states))
+        super().__init__()
+
+    def reached_among(self, slots: dict[Any, Slot]) -> dict[Any, Slot]:
+        places = {watch.identity for watch in self.guards.watches}
+        return {
+            name: slot
+            for name, slot in slots.items()
+            if slot.place.identity in places or id(slot.place.holder) in self.state_ids
+        }
+
+    @property
+    def states(self) -> list[Any]:
+        """The objects among its arguments, with None for those that have died."""
+        return [state() for state in self._states]
+
+    def argument_names(self) -> set[Path]:
+        """The names that start the paths into those objects."""
+        holders = {id(holder) for state in self.states for holder in (state, own_dict(state)) if holder is not None}
+        return {
+            watch.path
+            for watch in (self.guards.watches if holders else ())
+            if isinstance(watch, Contents) and watch.place.identity[1] in holders
+        }
+
+    def shared_watches(self) -> list[Watch]:
+        """Those that would be the same with other objects for arguments."""
+        names = self.argument_names()
+        return [watch for watch in self.guards.watches if _root_of(watch.path) not in names]
+
+    def is_unread(self, change: Change) -> bool:
+        return change.key in self._unread.get(change.watch, ())
+
+    def _states_live(self) -> bool:
+        return all(state() is not None for state in self._states)
+
+
+def _root_of(path: Path) -> Path:
+    while isinstance(path, tuple):
+        path = path[0]
+    return path
+
+
+def tokens_of(value: Any, roles: Roles) -> list[Any] | None:
+    flat = FlatArgs(roles)
+    try:
+        flat.add([value])
+    except Refusal:
+        return None
+    return flat.tokens
+
+
+class WarmupRecord(Variant):
+    """The state at the start of a watched call. When it comes back, the call is captured or refused."""
+
+    def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], lead: Lead, refusal: Reason | None) -> None:
+        super().__init__(walk, flat, ignored, quick=False)
+        self._roles = flat.roles
+        self.lead, self.refusal = lead, refusal
+        self.is_dry = False
+        self.carried: list[tuple[Slot, list[Any] | None]] = []
+
+    def carry(self, slot: Slot, value: Any) -> None:
+        self.carried.append((slot, tokens_of(value, self._roles)))
+
+    def matches(self) -> bool:
+        if self._states and not self._states_live():
+            return False
+        # The guards come last, since they are cheap only while they fail.
+        return self.reshaped() is None and self.guards.hold()
+
+    def reshaped(self) -> Slot | None:
+        """The first carried state that no longer has the form in which the call found it."""
+        return next((slot for slot, tokens in self.carried if tokens_of(slot.get(), self._roles) != tokens), None)
+
+
+class CacheEntry(Variant):
+    """A captured call, and all that must be true for it to stand in for the plain one."""
+
+    def __init__(
+        self,
+        walk: Walk,
+        flat: FlatArgs,
+        ignored: set[Any],
+        slots: Sequence[Slot],
+        whole: FlatArgs,
+        executable: Executable,
+        effects: Effects,
+        result: Builder,
+        eager_breaks: dict[int, EagerBreak],
+    ) -> None:
+        super().__init__(walk, flat, ignored, quick=True)
+        self.slots = slots
+        self.slot_tokens = whole.tokens if slots else []
+        self._slot_states = whole.states if slots else []
+        # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
+        self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
+        self.state_arrays = walk.reached_arrays
+        self.has_pins = any(value is not None for value in self._pinned)
+        self.executable = executable
+        self.finish = _finisher(effects, result)
+        self.returns_one_array = self.drops_its_slots = False
+        self.number = 0
+        self.count = ReplayCount()
+        self.speed_check: SpeedCheck | None = None
+        self.fast_path: Any = None
+        self.backward_context: BackwardContext | None = None
+        self.backward_engine: Any = None
+        self.is_pure = executable.is_pure and not effects and not eager_breaks
+        # For a graph that is cut: the outcomes that it was captured for, and a watched call that had others.
+        outcomes = enumerate(executable.breaks.outcomes if executable.breaks else ())
+        self.path = tuple(eager_breaks[cut].outcome if cut in eager_breaks else outcome for cut, outcome in outcomes)
+        self.next_path: WarmupRecord | None = None
+        self.eager_breaks, self.is_likeliest = eager_breaks, False
+        self.containers = [index for index, each in enumerate(whole.objects) if flat.roles.of(each) is not ARRAY]
+        # By the dimensions that were padded: what the checks of that padding have found.
+        self.paddings: dict[frozenset[tuple[str, bool]], Any] = {}
+        self.facts: dict[str, str] = {}
+        self.cause = ""
+
+    def bind(self, flat: FlatArgs) -> FlatArgs | None:
+        """The call with its implicit arguments, if this graph fits it."""
+        if (self._states and not self._states_live()) or not self.guards.hold():
+            return None
+        return self.bind_unguarded(flat)
+
+    def bind_unguarded(self, flat: FlatArgs) -> FlatArgs | None:
+        if self.slots:
+            states = flat.states
+            try:
+                flat = flat.extended([slot.get() for slot in self.slots])
+            except Refusal:
+                return None
+            if flat.tokens != self.slot_tokens:
+                return None
+            flat.states = states
+        if self.has_pins:
+            for value, pinned in zip(flat.objects, self._pinned, strict=True):
+                if (value if id(value) in self.state_ids else None) is not pinned:
+                    return None
+        elif not self.state_ids.isdisjoint(flat.positions):
+            return None
+        if self.executable.checks_inputs and not self.executable.accepts(flat.arrays):
+            return None
+        return flat
+
+    def run(self, flat: FlatArgs) -> Any:
+        return self.finish(flat.arguments(), self.executable.run(flat.arrays))
+
+
+def _finisher(effects: Effects, result: Builder) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    """Repeats the call's Python effects and builds its result, from its arguments and the program's outputs."""
+    has_effects = bool(effects)
+
+    def finish(arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        made: dict[int, Any] = {}
+        if has_effects:
+            effects.apply(arguments, outputs, made)
+        return result(arguments, outputs, made)
+
+    return finish
+
+
+Function = Callable[..., Any]

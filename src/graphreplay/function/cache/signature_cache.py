@@ -1,0 +1,342 @@
+"""All that is remembered about one signature, and what is learnt when its state changes."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from graphreplay.function.cache.budget import Budget
+from graphreplay.function.cache.entries import CacheEntry, Slot, Variant, WarmupRecord, tokens_of
+from graphreplay.function.cache.probe import Probe, probe_for
+from graphreplay.function.flow.forks import PathBudget
+from graphreplay.function.state.observer import blame
+from graphreplay.function.state.places import Linked
+from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
+from graphreplay.function.values.containers import ContainerType, is_constant_type, is_exact
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, describe, differences
+from graphreplay.reasons import Reason, Refusal
+
+_SLOW_CALLS = 16
+_WARMUPS_KEPT = 5
+_CHANGES_TO_LOOSEN, _MOST_CHANGE_COUNTS = 3, 10_000
+
+
+class SignatureCache:
+    def __init__(self, roles: Roles, family: int, instance: Callable[[], Any]) -> None:
+        self._roles, self.family, self._instance = roles, family, instance
+        self.budget = Budget(_SLOW_CALLS, cycle=_WARMUPS_KEPT)
+        self.token = object()  # stands for the signature where it must not be kept alive
+        self.probe: Probe | None = None  # reads the state that keeps changing
+        self.graphs: list[CacheEntry] = []
+        self.warmups: list[WarmupRecord] = []
+        self.latest: Variant | None = None
+        self._replays_of_dropped = 0
+        self.failures = 0
+        self.has_run_plainly = False
+        self._has_lost_objects = False  # its state once held an object that it no longer does
+        self.paths = PathBudget()
+        self.obstacle: Reason | None = None
+        self.carried: dict[Any, Slot] = {}
+        self.ignored: set[Any] = set()
+        self.cause = ""  # why the latest call fitted no variant
+        self.last_reason: Reason | None = None  # the reason to give once the budget is spent
+        self._change_counts: Counter[Any] = Counter()
+        self._drift: dict[Any, bool] = {}
+        self._outside_drift: dict[Any, bool] = {}
+        self._unsettled_calls = 0
+
+    @property
+    def is_untried(self) -> bool:
+        return not (self.latest or self.last_reason or self.replays)
+
+    @property
+    def replays(self) -> int:
+        return self._replays_of_dropped + sum(graph.count.replays for graph in self.graphs)
+
+    def fitting_graph(self, flat: FlatArgs) -> tuple[CacheEntry, FlatArgs] | tuple[None, None]:
+        for graph in self.graphs:
+            bound = graph.bind(flat)
+            if bound is not None:
+                return graph, bound
+        return None, None
+
+    def allows_slow_call(self, flat: FlatArgs, plain_calls: int, raised_at: int) -> bool:
+        """`raised_at` is the number of the latest plain call that raised."""
+        reading, was_spent = None, self.budget.is_spent
+        if was_spent and self.last_reason is not None and self.last_reason.kind == "raises":
+            reading = raised_at
+        elif was_spent and self.probe is not None:
+            reading = self.probe.read(flat, self._instance())
+        if not self.budget.allows(self.replays, plain_calls, reading):
+            return False
+        if was_spent and reading is not None:
+            self._unsettled_calls, self._outside_drift = 0, {}
+        return True
+
+    def suspect(self, reason: Reason, probe: Probe, patience: int) -> None:
+        """This state never settled for a similar signature."""
+        self.last_reason, self.probe = reason, probe
+        self.budget.take_over(patience)
+
+    def add_warmup(self, record: WarmupRecord) -> None:
+        self.warmups = [record, *self.warmups[: _WARMUPS_KEPT - 1]]
+        self.latest = record
+
+    def matching_warmup(self) -> WarmupRecord | None:
+        for record in self.warmups:
+            if record.matches():
+                if record.refusal is not None:
+                    record.guards.speed_up()
+                    self.latest = record
+                    self.settled()
+                return record
+        return None
+
+    def forget_dry_refusals(self) -> None:
+        """A real call can do what a dry run could not."""
+        self.warmups = [each for each in self.warmups if not (each.is_dry and each.refusal)]
+
+    def refuse(self, record: WarmupRecord, reason: Reason) -> None:
+        record.refusal = self.last_reason = reason
+        self.add_warmup(record)
+        self.settled()
+
+    def prepare_capture(self, record: WarmupRecord) -> None:
+        """Carry the state of the model that the sighting saw, and not that of others."""
+        if self._has_lost_objects:
+            own = {(slot.place.identity, slot.key): slot for slot, _ in record.carried}
+            self.carried = record.reached_among(self.carried | own)
+
+    def forget(self, variant: Variant) -> None:
+        if isinstance(variant, CacheEntry):
+            self.drop(variant)
+        self.warmups = [each for each in self.warmups if each is not variant]
+        if self.latest is variant:
+            self.latest = None
+
+    def drop(self, graph: CacheEntry) -> None:
+        if graph not in self.graphs:
+            return
+        self.graphs = [other for other in self.graphs if other is not graph]
+        self._replays_of_dropped += graph.count.replays
+        if self.latest is graph:
+            self.latest, self.cause = None, "its earlier graph had been dropped to make room"
+
+    def give_up(self, reason: Reason, plain_calls: int) -> None:
+        """On the graphs that are cut, until the budget's next pause ends."""
+        for graph in [graph for graph in self.graphs if graph.path]:
+            graph.is_likeliest = False
+            self.drop(graph)
+        self.warmups, self.last_reason, self.paths.reason, self.probe = [], reason, None, None
+        self.budget.allows(self.replays, plain_calls)
+        self.budget.exhaust()
+
+    def settled(self) -> None:
+        self._unsettled_calls = 0
+        self._drift, self._outside_drift = {}, {}
+
+    def learn_from_writes(self, writes: list[Change], variant: Variant, older: set[int]) -> None:
+        """A rebound array is carried from now on. A counter, or a growing array or container, will never repeat."""
+        if self._has_lost_objects:
+            self.carried = variant.reached_among(self.carried)
+            if isinstance(variant, WarmupRecord):
+                kept = set(map(id, self.carried.values()))
+                variant.carried = [each for each in variant.carried if id(each[0]) in kept]
+        for change in writes:
+            if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
+                self._roles.treat_as_data(type(change.new))
+        rebound = [change for change in writes if self._can_carry(change)]
+        # Arrays that only trade places come round again, and then need no copies.
+        if any(id(change.new) not in older for change in rebound):
+            for change in rebound:
+                self._carry(change, variant)
+        lasting = [change for change in writes if change.slot not in self.carried]
+        drift = {change.slot: grew for change in writes if (grew := self._direction(change)) is not None}
+        counter = next(
+            (change for change in writes if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
+        )
+        if counter is None and self.has_run_plainly:
+            # What grows only once has done so by now.
+            counter = next((change for change in writes if drift.get(change.slot) and self._was_extended(change)), None)
+        self._drift = drift
+        if counter is not None or lasting:
+            self._blame(counter or lasting[0], variant, "each call changes state that it depends on")
+        if counter is not None:
+            # The call makes this change itself, so one call without it shows that it has ended.
+            self.budget.retry_promptly()
+        self._unsettled_calls += 1
+        if counter is not None or self._unsettled_calls > _WARMUPS_KEPT:
+            self.budget.exhaust()
+
+    def learn_from_miss(self) -> bool:
+        """See what changed since the latest variant. True if a sighting was loosened, and may match now."""
+        variant = self.latest
+        if variant is None:
+            return False
+        changes = variant.guards.changes()
+        self.cause = self._explain(variant, changes)
+        if not changes:
+            self.last_reason = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
+            slot = variant.reshaped() if isinstance(variant, WarmupRecord) else None
+            self.probe = probe_for(variant, self._instance(), slot.path, slot.place, slot.key) if slot else None
+            return False
+        outside = changes
+        if isinstance(variant, WarmupRecord):
+            outside = [change for change in changes if change.slot not in variant.lead.written]
+        self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
+        if len(self._change_counts) > _MOST_CHANGE_COUNTS:
+            self._change_counts.clear()
+        loosened = False
+        for change in outside:
+            # Changing twice in a row is proof enough that it will go on.
+            self._change_counts[change.slot] += (
+                _CHANGES_TO_LOOSEN if self._unsettled_calls or self._is_gradient(change) else 1
+            )
+            if self._change_counts[change.slot] >= _CHANGES_TO_LOOSEN and self._loosen(change, variant):
+                loosened = True
+            elif change is outside[0]:
+                self._blame(change, variant, "state that it depends on keeps changing")
+        drift = {change.slot: grew for change in outside if (grew := self._direction(change)) is not None}
+        for change in outside:
+            if self._outside_drift.get(change.slot, 0.5) == drift.get(change.slot) and not variant.is_unread(change):
+                self._blame(change, variant, "state that it depends on keeps changing")
+                self.budget.exhaust()
+                break
+        self._outside_drift = drift
+        return loosened
+
+    def _loosen(self, change: Change, variant: Variant) -> bool:
+        if variant.is_unread(change):
+            self.ignored.add(change.slot)
+            assert isinstance(change.watch, Contents)
+            change.watch.loose.add(change.key)
+            return True
+        if self._can_carry(change):
+            self._carry(change, variant)
+            return isinstance(variant, WarmupRecord)
+        return False
+
+    def _can_carry(self, change: Change) -> bool:
+        if change.key is WHOLE or change.key in ("__dict__", "__class__"):
+            return False
+        if isinstance(change.watch, Contents) and isinstance(change.watch.place, Linked):
+            return self._is_gradient(change)
+        return self._is_data(change.old) and self._is_data(change.new)
+
+    def _is_gradient(self, change: Change) -> bool:
+        """Gradients come and go."""
+        return (
+            isinstance(change.watch, Contents)
+            and isinstance(change.watch.place, Linked)
+            and all(
+                each is None or (self._roles.of(each) is ARRAY and self._is_data(each))
+                for each in (change.old, change.new)
+            )
+        )
+
+    def _is_data(self, value: Any) -> bool:
+        role = self._roles.of(value)
+        return self._roles.describe(value) is not None if role is ARRAY else type(role) is ContainerType
+
+    def _carry(self, change: Change, variant: Variant) -> None:
+        assert isinstance(change.watch, Contents)
+        if change.slot not in self.carried:
+            slot = self.carried[change.slot] = Slot(change.watch.place, change.key, change.path)
+            if isinstance(variant, WarmupRecord):
+                change.watch.loose.add(change.key)
+                variant.carry(slot, change.old)
+
+    def _blame(self, change: Change, variant: Variant, summary: str) -> None:
+        text, watch = str(change), change.watch
+        if change.slot in self.carried:
+            before, after = (tokens_of(each, self._roles) for each in (change.old, change.new))
+            text = self._difference(before, after, [spell(change.path)]) or text
+        self.last_reason = blame("changing_state", f"{summary}: {text}", change.path, variant.codes)
+        # State that is about to be ignored or carried may go on changing without harm.
+        is_lasting = not variant.is_unread(change) and (change.slot in self.carried or not self._can_carry(change))
+        self.probe = None
+        if not isinstance(watch, Contents):
+            self.probe = None if watch.sample() is None else Probe(watch, (), is_portable=False)
+        elif is_lasting and (change.key is not WHOLE or _changes_its_end(change)):
+            self.probe = probe_for(variant, self._instance(), change.path, watch.place, change.key)
+
+    def _direction(self, change: Change) -> bool | None:
+        """Whether a number, a container or carried data grew; None for any other change."""
+        if change.key is WHOLE:
+            old, new = (0, 0) if change.old is None else (len(change.old), len(change.new))
+        elif type(change.old) in (int, float) and type(change.new) in (int, float):
+            old, new = change.old, change.new
+        elif change.slot in self.carried and change.old is not None and change.new is not None:
+            old, new = self._size(change.old), self._size(change.new)
+        else:
+            return None
+        return None if old == new else new > old
+
+    def _was_extended(self, change: Change) -> bool:
+        """Whether a carried array grew along one axis, as a cache does."""
+        if not all(self._roles.of(each) is ARRAY for each in (change.old, change.new)):
+            return False
+        old, new = change.old.shape, change.new.shape
+        return len(old) == len(new) and 0 not in old and sum(map(operator.ne, old, new)) == 1
+
+    def _size(self, data: Any) -> int:
+        flat = FlatArgs(self._roles)
+        try:
+            flat.add([data])
+        except Refusal:
+            return 0
+        return len(flat.tokens) + sum(math.prod(array.shape) for array in flat.arrays)
+
+    def why_no_fit(self, graph: CacheEntry) -> str:
+        return self._explain(graph, graph.guards.changes())
+
+    def _explain(self, variant: Variant, changes: list[Change]) -> str:
+        if changes:
+            return str(changes[0]) + (f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else "")
+        slots: list[Slot] = []
+        before: list[Any] = []
+        if isinstance(variant, CacheEntry):
+            if unmet := [meaning for meaning, holds in variant.executable.conditions.items() if not holds()]:
+                return unmet[0]
+            slots, before = list(variant.slots), variant.slot_tokens
+        elif isinstance(variant, WarmupRecord):
+            slots = [slot for slot, tokens in variant.carried if tokens]
+            before = [token for _, tokens in variant.carried for token in tokens or ()]
+        after = tokens_of(tuple(slot.get() for slot in slots), self._roles)
+        found = self._difference(before, after and after[1:], [spell(slot.path) for slot in slots])
+        return found or "its arguments share memory, with each other or with its state, in a new way"
+
+    def _difference(self, before: list[Any] | None, after: list[Any] | None, names: list[str]) -> str:
+        if before is None or after is None:
+            return ""
+        found = differences(*(describe(tokens, names, self._roles.arrays) for tokens in (before, after)))
+        return found[0] if found else ""
+
+
+def _changes_its_end(change: Change) -> bool:
+    """Whether a probe would show this change of a whole container."""
+    if len(change.old) != len(change.new):
+        return True
+    old, new = (next(reversed(each), None) for each in (change.old, change.new))
+    return is_exact(old) and is_exact(new) and old != new and isinstance(change.watch.place.holder, dict)  # type: ignore[attr-defined]
+
+
+def lost_objects(change: Change) -> set[int]:
+    """The ids of the objects that would have to come back for the change to be undone."""
+    return _identities(change.old, change.key is WHOLE) - _identities(change.new, change.key is WHOLE)
+
+
+def _identities(value: Any, is_whole: bool) -> set[int]:
+    pending = [*value, *value.values()] if is_whole and value is not None else [value]
+    found = set()
+    while pending:
+        # An equal tuple or method serves as well as the same one.
+        if issubclass(type(value := pending.pop()), tuple):
+            pending.extend(tuple.__iter__(value))
+        elif type(value) is MethodType:
+            pending.append(value.__self__)
+        elif not is_constant_type(type(value)):
+            found.add(id(value))
+    return found

@@ -1,0 +1,55 @@
+"""Deciding whether a graph is so much slower than the plain call that it should not be used."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphreplay.backend import Backend, Executable
+
+# A graph loses if it is slower by more than both of these.
+_RATIO, _SECONDS = 1.2, 50e-6
+# For the estimate: few plain calls issue their kernels faster.
+_SECONDS_PER_LAUNCH = 3e-6
+_CALLS_OF_EACH = 4
+
+
+def _loses(graphed: float, plain: float) -> bool:
+    return graphed > _RATIO * plain and graphed > plain + _SECONDS
+
+
+def could_lose(executable: Executable, arrays: Sequence[Any], guard_seconds: float) -> bool:
+    """A graph can lose only through its copies and its guards. Most have too little of both, and are not timed."""
+    copy_seconds = executable.copy_seconds(arrays)
+    kernel_seconds = executable.kernel_seconds or 0.0
+    best_plain = max(kernel_seconds, _SECONDS_PER_LAUNCH * executable.nodes)
+    return _loses(kernel_seconds + copy_seconds + guard_seconds, best_plain)
+
+
+class SpeedCheck:
+    """Times a few of the user's own calls, replayed and plain in turns. Noise only adds, so the fastest count."""
+
+    def __init__(self, guard_seconds: float) -> None:
+        self._guard_seconds = guard_seconds
+        self._replayed: list[float] = []
+        self._plain: list[float] = []
+
+    def time(self, replay: Callable[[], Any], plain_call: Callable[[], Any], backend: Backend) -> Any:
+        call, times = (replay, self._replayed) if len(self._replayed) == len(self._plain) else (plain_call, self._plain)
+        backend.synchronize()
+        start = time.perf_counter()
+        result = call()
+        backend.synchronize()
+        times.append(time.perf_counter() - start + self._guard_seconds * (call is replay))
+        return result
+
+    @property
+    def is_cleared(self) -> bool:
+        # The first plain call after a capture refills the allocator's cache.
+        return len(self._plain) > 1 and not _loses(min(self._replayed), min(self._plain))
+
+    @property
+    def verdict(self) -> str | None:
+        if len(self._plain) < _CALLS_OF_EACH or self.is_cleared:
+            return None
+        replayed, plain = min(self._replayed) * 1e6, min(self._plain) * 1e6
+        return f"a replay takes {replayed:,.0f} microseconds, and a plain call {plain:,.0f}"

@@ -1,0 +1,1 @@
+"""Warm-up and capture: the slow calls, which run under the observer."""

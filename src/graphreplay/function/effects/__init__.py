@@ -1,0 +1,1 @@
+"""Turns a captured call's Python results and writes into the expressions that each replay evaluates."""

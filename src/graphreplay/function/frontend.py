@@ -1,0 +1,65 @@
+"""What `dynamic=` and `buckets=` do to a call before the engine sees it."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from graphreplay import frameworks
+from graphreplay.errors import InputError
+from graphreplay.frameworks.adapted.numbers import Placer
+from graphreplay.function.engine import Engine
+from graphreplay.function.serving.buckets import bucket_for
+from graphreplay.function.serving.named_arguments import NamedArguments
+from graphreplay.function.serving.padded import PaddedCall
+from graphreplay.function.serving.padding import Padding
+from graphreplay.function.values.signature import Arguments
+from graphreplay.reasons import reason_here
+
+_NUMBERS = (numbers.Number, np.bool_)
+
+
+class Frontend:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._buckets = engine, engine.options.buckets
+        self._numbers = NamedArguments(engine.function, engine.options.dynamic, "dynamic")
+        self._written: set[str] = set()
+        self._placer = Placer(engine.function)
+        self._padded = NamedArguments(engine.function, self._buckets._inputs if self._buckets else (), "buckets")
+
+    def with_numbers_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """On plain calls too, so that the function always gets the same."""
+        engine = self.engine
+        if not engine.options.dynamic:
+            return args, kwargs
+        given = self._numbers.given(args, kwargs)
+        values = {name: each for name, each in (self._numbers.defaults | given).items() if isinstance(each, _NUMBERS)}
+        for name, value in given.items():
+            if not (name in values or value is None or frameworks.is_array(value) or frameworks.is_adapted(value)):
+                raise InputError(f"dynamic names {name}, which must be a number, not a {type(value).__name__}.")
+        arrays = frameworks.as_arrays(values, (*args, *kwargs.values()), self._placer, engine.backend_name)
+        return self._numbers.replaced(args, kwargs, arrays)
+
+    def padding_for(self, arguments: Arguments) -> Padding:
+        assert self._buckets is not None
+        return Padding(self._buckets, self._padded, self.engine.roles, self._written, arguments)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.engine.needs_label():
+            return self.engine.labelled(self.call, args, kwargs)
+        engine, arguments = self.engine, self.with_numbers_on_device(args, kwargs)
+        backend = engine.free_backend() if self._buckets else None
+        if self._buckets is None or backend is None:
+            return engine.call(*arguments)
+        padding, bucket = self.padding_for(arguments), {}
+        for name, size in padding.sizes.items():
+            if (fitting := bucket_for(self._buckets, name, size)) is None:
+                message = f"'{name}' is {size} in {padding.paths[name]}, which is above its largest bucket"
+                return engine.call_plainly(*arguments, reason_here("beyond_buckets", message))
+            bucket[name] = fitting
+        if bucket == padding.sizes:
+            return engine.call(*arguments)
+        if 0 in padding.sizes.values():
+            return engine.call_plainly(*arguments, None)
+        substitute_call = PaddedCall(engine.function, padding, bucket, engine.plain, backend)
+        return engine.call_instead(*padding.resized(bucket), substitute_call)

@@ -1,0 +1,1 @@
+"""Decides whether a call with no graph runs plainly, warms up or is captured."""

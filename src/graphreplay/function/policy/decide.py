@@ -1,0 +1,179 @@
+"""What to do with a call that no graph fits: run it plainly, with or without a reason, or study it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from graphreplay.backend import Backend
+from graphreplay.function.cache.budget import Budget
+from graphreplay.function.cache.entries import WarmupRecord
+from graphreplay.function.cache.signature_cache import SignatureCache
+from graphreplay.function.cache.table import SignatureTable
+from graphreplay.function.options import Options
+from graphreplay.function.policy.churn import FreshObjects
+from graphreplay.function.policy.families import Changing, Families
+from graphreplay.function.serving.buckets import count_of
+from graphreplay.function.skipping import Peek
+from graphreplay.function.state.hooks import can_observe
+from graphreplay.function.values.explain import Facts, NewSignatures, nearest_difference
+from graphreplay.function.values.signature import FlatArgs, Roles
+from graphreplay.reasons import Reason, Refusal, reason_here
+from graphreplay.reporting.stats import CallStats
+
+_UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
+
+# A signature is rare if, since its last call, this many were refused or brought yet another signature to a crowded
+# table. Its graph would gain little, so it waits for about as many calls as pay for a capture.
+_REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
+_FEW_REPLAYS = 2  # of each graph, with the call that captured it
+
+
+class Observation(NamedTuple):
+    """A call to watch, or to capture."""
+
+    cache: SignatureCache
+    record: WarmupRecord | None
+    captures: bool
+
+
+Decision = Observation | Reason | None
+
+
+class Policy:
+    def __init__(self, options: Options, table: SignatureTable, stats: CallStats, changing: Changing) -> None:
+        self._warmup, self._table, self._stats = options.warmup, table, stats
+        self._budget = Budget(2 * options.max_graphs + 16)
+        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0)
+        self._fresh_objects = FreshObjects()
+        self._families = Families(changing)
+        # Under `strict` a reason raises, so it must be the signature's own.
+        self._generalizes = not options.strict
+        self._refused = 0
+        self._refused_before: dict[int, int] = {}  # by the hashes of signatures that are warming up
+
+    def decide(self, key: Any, flat: FlatArgs, backend: Backend, facts: Callable[[Any], Facts], busy: bool) -> Decision:
+        """`busy` says that another thread is studying a call."""
+        stats, new_signatures = self._stats, self._new_signatures
+        count = self._table.count_call(key, flat)
+        is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
+        if count == 1 and self._generalizes and self._table.is_crowded() and self._captures_in_vain():
+            self._refused += 1
+        if count == 1 and flat.states:
+            self._fresh_objects.note(flat)
+        if count == 1 and new_signatures.note(key, stats.replays):
+            reason = new_signatures.reason(facts)
+            if new_signatures.is_certain:
+                return reason
+            stats.note(reason)
+            return None
+        if count > 1:
+            new_signatures.reset()
+            self._fresh_objects.reset()
+        if count < self._warmup or busy:
+            return None
+
+        cache = self._table.cache(key, flat.roles)
+        if is_rare and cache.is_untried:
+            return None
+        cache.has_run_plainly = count > 1
+        decision = self._decide_by_cache(key, flat, cache, backend, facts)
+        if isinstance(decision, Reason) and self._generalizes:
+            self._refused += 1
+        return decision
+
+    def _captures_in_vain(self) -> bool:
+        return self._stats.captures > 1 and self._stats.replays < _FEW_REPLAYS * self._stats.captures
+
+    def _is_rare(self, key: Any, count: int) -> bool:
+        if len(self._refused_before) > 1024:
+            self._refused_before.clear()
+        # The first refusals may have come after this signature's first call.
+        before = self._refused_before.get(hash(key), self._refused if count == 1 else 0)
+        self._refused_before[hash(key)] = self._refused
+        return self._refused - before >= _REFUSED_BETWEEN_RARE_CALLS
+
+    def _decide_by_cache(
+        self, key: Any, flat: FlatArgs, cache: SignatureCache, backend: Backend, facts: Callable[[Any], Facts]
+    ) -> Decision:
+        stats = self._stats
+        if not cache.graphs and not cache.warmups:
+            cache.obstacle = cache.obstacle or backend.obstacle()
+        if cache.obstacle is not None:
+            return cache.obstacle
+        if cache.is_untried and (reason := self._families.objection(cache, stats.eager_calls)):
+            return reason
+        record = cache.matching_warmup()
+        is_new_work = record is None or (record.refusal is None and cache.failures > 0)
+        if is_new_work and not cache.allows_slow_call(flat, stats.eager_calls, stats.raised_at):
+            return cache.last_reason
+        if record is None:
+            if not self._budget.allows(stats.replays, stats.eager_calls, cache.token):
+                return self._new_signatures.crowding(self._table.is_full(), facts, key)
+            if cache.learn_from_miss():
+                record = cache.matching_warmup()
+        return self._assign(key, cache, record, record is not None or not (self._warmup or cache.failures))
+
+    def peek_for(self, key: Any, reason: Reason, roles: Roles) -> Peek | None:
+        """For signatures that never repeat, and for state that a probe follows."""
+        cache, stats, tokens = self._table.caches.get(key), self._stats, list(key[0])
+        if cache is not None and (cache.graphs or cache.probe is None or reason.kind != "changing_state"):
+            return None
+
+        def peek(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+            nonlocal tokens
+            flat = FlatArgs(roles)
+            try:
+                flat.add((*args, *kwargs.values()))
+            except Refusal:
+                return False
+            repeats, tokens = flat.tokens == tokens, flat.tokens
+            if cache is None:
+                return repeats
+            return not repeats or cache.allows_slow_call(flat, stats.eager_calls, stats.raised_at)
+
+        return peek
+
+    def learn(self, cache: SignatureCache) -> None:
+        """After a call that it assigned."""
+        if self._generalizes:
+            self._families.learn(cache)
+        if cache.graphs:
+            self._new_signatures.forget_reason()
+
+    def obey(self, phase: str, key: Any, flat: FlatArgs, backend: Backend, busy: bool) -> Decision:
+        """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""
+        self._table.count_call(key, flat)
+        cache = self._table.cache(key, flat.roles)
+        if (obstacle := backend.obstacle()) is not None or busy:
+            return obstacle
+        record = cache.matching_warmup()
+        if record is None and cache.learn_from_miss():
+            record = cache.matching_warmup()
+        if phase == "warmup" and (record or not cache.budget.allows(cache.replays, self._stats.eager_calls)):
+            return record.refusal if record else None
+        return self._assign(key, cache, record, captures=phase == "capture")
+
+    def _assign(self, key: Any, cache: SignatureCache, record: WarmupRecord | None, captures: bool) -> Decision:
+        if record is not None and record.refusal is not None:
+            return record.refusal
+        if not can_observe():
+            self._stats.warn(reason_here("profiler", _UNOBSERVABLE))
+            return None
+        self._table.drop_unreachable(cache)
+        if record is not None:
+            cache.prepare_capture(record)
+        self._budget.spend()
+        self._new_signatures.last_observed = key
+        return Observation(cache, record, captures)
+
+    def why_no_graph(self, key: Any, facts: Facts) -> str:
+        """The cause and the fix."""
+        cache = self._table.caches.get(key)
+        if cache is not None and cache.graphs:
+            cause = cache.why_no_fit(cache.graphs[0])
+        elif cache is not None and (reason := cache.obstacle or cache.last_reason) is not None:
+            return f"{reason.message}. {reason.fix}"
+        elif cache is not None and cache.replays and self._table.is_full():
+            return "its graph was dropped to make room for others. Raise max_graphs."
+        else:
+            cause = nearest_difference(facts, [graph.facts for _, graph in self._table.graphs()]) or "it has none"
+        return f'{cause}. Make such a call under phase("warmup") and then phase("capture") first.'

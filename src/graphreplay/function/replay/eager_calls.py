@@ -1,0 +1,217 @@
+"""The eager calls of one replay, and what a plain call must know if it takes over at one of them."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from graphreplay.backend import Resumption
+from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.effects.builder import substitute
+from graphreplay.function.flow.eager_breaks import EagerBreak
+from graphreplay.function.flow.handlers import EagerCall, Returned, WarmupHandler, arrays_given
+from graphreplay.function.state.observer import PASSTHROUGH, this_thread
+from graphreplay.function.state.places import Place
+from graphreplay.function.state.watches import WHOLE, Contents, same
+from graphreplay.function.values import pytree
+from graphreplay.function.values.containers import container_type
+from graphreplay.function.values.signature import ARRAY, Roles
+
+
+class EagerMismatch:
+    """An eager call that did not go as the one in the warm-up."""
+
+    def __init__(self, roles: Roles, stop: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]) -> None:
+        self._roles, self._stop, self._given, self._before = roles, stop, given, before
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.returned: Returned | None = None  # set only if its result is all that differs
+        self.undo: list[Callable[[], object]] = []
+        self.redo: list[Callable[[], object]] = []
+
+    def land(self, call: EagerCall) -> Any:
+        """Give the plain call, which has made its own arguments, all that the eager call did."""
+        own = [call.function, *call.args, *call.kwargs.values(), *(_get(*each[:2]) for each in self._stop.assigned)]
+        counterparts: dict[int, Any] = {}
+        for old, new in zip(self._given, own, strict=True):
+            self._pair(old, new, counterparts)
+        for identity, (old, parts) in self._before.items():
+            if (shape := container_type(type(old))) and shape.mutable and _differ(parts, now := shape.split(old)):
+                shape.fill(
+                    counterparts.get(identity, old), now[0], [counterparts.get(id(each), each) for each in now[1]]
+                )
+        for redo in self.redo:
+            redo()
+        if self.error is not None:
+            error, self.error = self.error, None
+            raise error
+        is_handed_back = any(id(each) in counterparts for each in Returned.of(self.result, self._roles.arrays).arrays)
+        return (
+            substitute(self.result, self._roles, counterparts)
+            if is_handed_back
+            else counterparts.get(id(self.result), self.result)
+        )
+
+    def _pair(self, old: Any, new: Any, counterparts: dict[int, Any]) -> None:
+        if type(old) is MethodType:
+            self._pair(old.__self__, new.__self__, counterparts)
+        elif (
+            old is not new and id(old) not in counterparts and (id(old) in self._before or self._roles.of(old) is ARRAY)
+        ):
+            counterparts[id(old)] = new
+            if id(old) in self._before:
+                for pair in zip(self._before[id(old)][1][1], _parts_of(new)[1], strict=False):
+                    self._pair(*pair, counterparts)
+
+
+class EagerCallRunner:
+    __slots__ = ("_arguments", "_graph", "_latest", "_roles")
+
+    def __init__(self, graph: CacheEntry, arguments: Sequence[Any], roles: Roles) -> None:
+        self._graph, self._arguments, self._roles = graph, arguments, roles
+        self._latest: Any = None
+
+    def visit(self, index: int, given: list[Any]) -> list[Any] | None:
+        graph, arguments, made = self._graph, self._arguments, {}  # type: ignore[var-annotated]
+        stop = graph.eager_breaks[index]
+        function = stop.function(arguments, given, made)
+        args = [build(arguments, given, made) for build in stop.args]
+        kwargs = stop.kwargs and {name: build(arguments, given, made) for name, build in stop.kwargs.items()}
+        # Each with the value that it had, and the one that the eager call finds.
+        slots: Any = graph.slots and [(slot.place, slot.key, value := slot.get(), value) for slot in graph.slots]
+        if stop.assigned:
+            slots = self._assign(stop, slots, given, made)
+        edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()
+        before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
+
+        # Those on settings may be unmet even now, since the call is made in the modes that were around it.
+        conditions = graph.executable.conditions.values()
+        held = conditions and list(map(operator.call, conditions))
+
+        result, error, outer = None, None, this_thread.observer
+        this_thread.observer = PASSTHROUGH
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as raised:
+            error = raised
+        this_thread.observer = outer
+
+        redo = self._take_back(slots) if slots else []
+        is_quiet = graph.guards.hold() or self._forgive()
+        if conditions:
+            is_quiet &= held == list(map(operator.call, conditions))
+        is_quiet &= error is None and not (
+            redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
+        )
+        if is_quiet and result is None and stop.returns_none:
+            return []
+        # Kept even if all is as expected, since the program may yet refuse the arrays.
+        self._latest = stop, function, args, kwargs, slots, before, result, error, redo, is_quiet
+        if not is_quiet:
+            return None
+        roles = self._roles
+        if stop.returns_one_array and roles.of(result) is ARRAY:
+            return [result] if roles.describe(result) == stop.outcome[1] else None
+        returned = Returned.of(result, roles.arrays, arrays_given(args, kwargs, roles.arrays))
+        return returned.arrays if returned.outcome(roles.arrays) == stop.outcome else None
+
+    def mismatch(self) -> EagerMismatch:
+        """Once the graph has diverged at an eager call."""
+        (stop, function, args, kwargs, slots, before, result, error, redo, is_quiet), self._latest = self._latest, None
+        shown = {(place, key): new for place, key, _, new in slots}
+        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
+        mismatch = EagerMismatch(self._roles, stop, given, before)
+        mismatch.result, mismatch.error, mismatch.redo = result, error, redo
+        if is_quiet:
+            mismatch.returned = Returned.of(result, arrays := self._roles.arrays, arrays_given(args, kwargs, arrays))
+        else:
+            self._rewind(mismatch, before)
+        return mismatch
+
+    def _assign(self, stop: EagerBreak, slots: Any, given: list[Any], made: dict[int, Any]) -> list[Any]:
+        found = {each[:2]: each for each in slots}
+        for place, key, build in stop.assigned:
+            found[place, key] = place, key, _get(place, key), (new := build(self._arguments, given, made))
+            _put(place, key, new)
+        return list(found.values())
+
+    def _take_back(self, slots: Sequence[Any]) -> list[Callable[[], object]]:
+        """Returns what would repeat the eager call's own assignments to these."""
+        redo: list[Callable[[], object]] = []
+        for place, key, old, new in reversed(slots):
+            now = _get(place, key)
+            if not (same(tuple(now.items()), tuple(new.items())) if key is WHOLE else same(now, new)):
+                redo.append(functools.partial(_put, place, key, now))
+            if now is not old:
+                _put(place, key, old)
+        return redo
+
+    def _forgive(self) -> bool:
+        """An attribute that only the eager function reads is its own affair."""
+        graph = self._graph
+        for change in graph.guards.changes():
+            if isinstance(change.watch, Contents) and graph.is_unread(change):
+                change.watch.loose.add(change.key)
+        return graph.guards.hold_anew()
+
+    def _rewind(self, mismatch: EagerMismatch, before: dict[int, tuple[Any, Any]]) -> None:
+        """The plain call must start in the state that the graph started in."""
+        for change in self._graph.guards.changes():
+            mismatch.redo.append(change.watch.redoer(change))
+            mismatch.undo.append(functools.partial(change.watch.undo, change))
+        for position in self._graph.containers:
+            container, was = before.pop(id(self._arguments[position]))
+            shape = container_type(type(container))
+            assert shape is not None
+            mismatch.redo.append(functools.partial(shape.fill, container, *shape.split(container)))
+            mismatch.undo.append(functools.partial(shape.fill, container, *was))
+
+
+class ResumeHandler(WarmupHandler):
+    """Up to the cut, eager calls are not made again."""
+
+    def __init__(
+        self, resumption: Resumption, roles: Roles, eager_breaks: dict[int, EagerBreak], mismatch: EagerMismatch | None
+    ) -> None:
+        super().__init__(resumption, roles.arrays)
+        self._resumption, self._eager_breaks, self._mismatch = resumption, iter(eager_breaks.values()), mismatch
+
+    @property
+    def brancher(self) -> Resumption | None:  # type: ignore[override]
+        return self._resumption if self._resumption.is_behind else None
+
+    def result_of(self, call: EagerCall) -> Any:
+        if not self._resumption.is_behind:
+            return super().result_of(call)
+        if (arrays := self._resumption.pass_call()) is not None:
+            given = arrays_given(call.args, call.kwargs, self._arrays)
+            return pytree.join(next(self._eager_breaks).outcome[0], iter(arrays), given)
+        assert self._mismatch is not None
+        return self._mismatch.land(call)
+
+
+def _get(place: Place, key: Any) -> Any:
+    return place.read() if key is WHOLE else place.get(key)
+
+
+def _put(place: Place, key: Any, value: Any) -> None:
+    if key is WHOLE:
+        place.replace(value)
+    else:
+        place.put(key, value)
+
+
+def _parts_of(value: Any) -> tuple[Any, list[Any]]:
+    if type(value) is FunctionType:
+        return None, [
+            value.__defaults__,
+            value.__kwdefaults__,
+            *(cell.cell_contents for cell in value.__closure__ or ()),
+        ]
+    shape = container_type(type(value))
+    return (None, []) if shape is None else shape.split(value)
+
+
+def _differ(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
+    return old[0] != new[0] or not all(map(operator.is_, old[1], new[1]))

@@ -1,0 +1,1 @@
+"""The user's values: taking containers apart, flattening arguments into a signature, comparing."""

@@ -1,0 +1,142 @@
+"""The counts and reasons behind a Report, as calls add to them."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from graphreplay.errors import CaptureError, FallbackWarning
+from graphreplay.reasons import Origin, Reason, origin_of_file
+from graphreplay.reporting.report import Report
+from graphreplay.reporting.summary import GraphSummary
+from graphreplay.reporting.text import code_at
+
+log = logging.getLogger("graphreplay")
+
+_NO_BACKEND = "no backend"
+_MAX_REASONS = 100
+# A reason leaves the report after this many replays in a row, unless it has come back after longer runs before.
+_REPLAYS_TO_FORGET = 32
+# Over so few calls, the past is still the explanation of the counts.
+_FEW_PLAIN_CALLS = 48
+_ABOUT_ALL_SIGNATURES = ("changing_signature", "too_many_graphs", "no_gpu_work", "unsupported", "profiler")
+
+_Key = tuple[str, str, int]
+
+
+@dataclasses.dataclass(eq=False)
+class _Recency:
+    replays: int  # the count when the reason was last given
+    longest_gap: int = 0  # the most replays between two times that it was
+    subject: object = None  # the family of signatures that it was last given for; None if it is about them all
+    is_overcome: bool = False  # its subject has replayed since
+
+
+class CallStats:
+    def __init__(self, name: str, strict: bool) -> None:
+        self.name, self.strict = name, strict
+        self.backend = _NO_BACKEND
+        self.captures = self.replays = self.eager_calls = 0
+        self.raised_at = 0  # the count of plain calls when one last raised
+        self.reasons: dict[_Key, Reason] = {}
+        self.subject: object = None  # the family of the latest call that fitted no graph
+        self.pending: list[_Recency] = []  # of reasons that a replay may yet overcome
+        self._recency: dict[_Key, _Recency] = {}
+        self._announced: set[_Key] = set()
+        self._forward: CallStats | None = None
+        self._home: Reason | None = None
+
+    def for_backward(self, home: Reason) -> "CallStats":
+        """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
+        stats = CallStats(f"the backward pass of {self.name}", self.strict)
+        stats._announced, stats._home, stats._forward = self._announced, home, self
+        return stats
+
+    def absorb(self, other: "CallStats") -> None:
+        """Add the record of a wrapper that is gone."""
+        self.captures, self.replays = self.captures + other.captures, self.replays + other.replays
+        self.eager_calls += other.eager_calls
+        if other.backend != _NO_BACKEND:
+            self.backend = other.backend
+        for reason in other._present_reasons(())[: max(_MAX_REASONS - len(self.reasons), 0)]:
+            key = reason.kind, reason.file, reason.line
+            self.reasons[key], self._recency[key] = reason, _Recency(self.replays)
+
+    def note(self, reason: Reason) -> Reason:
+        """Put the reason in the report, once for each kind and place."""
+        reason = reason if self._home is None else _at_home(reason, self._home)
+        key = reason.kind, reason.file, reason.line
+        keeper = self._forward or self
+        known = keeper.reasons.get(key)
+        if known is None:
+            for oldest in list(keeper.reasons)[: 1 - _MAX_REASONS]:
+                keeper.reasons.pop(oldest, None)
+                keeper._recency.pop(oldest, None)
+            known = keeper.reasons.setdefault(key, self._worded(reason))
+            log.info("%s", known)
+            code_at(reason.file, reason.line)  # Reads the file now, as it may be edited before the report.
+        recency = keeper._recency.get(key) or keeper._recency.setdefault(key, _Recency(keeper.replays))
+        recency.longest_gap = max(recency.longest_gap, keeper.replays - recency.replays)
+        recency.replays, recency.is_overcome = keeper.replays, False
+        if keeper is self:
+            recency.subject = None if reason.kind in _ABOUT_ALL_SIGNATURES else self.subject or self
+            if recency not in self.pending:
+                self.pending = [*self.pending[-_MAX_REASONS:], recency]
+        return known
+
+    def overcome(self, subject: object) -> None:
+        """A signature of this family is about to replay."""
+        for recency in self.pending:
+            recency.is_overcome = recency.subject is None or recency.subject == subject
+        self.pending = [each for each in self.pending if not each.is_overcome]
+
+    def _is_past(self, key: _Key) -> bool:
+        recency = self._recency.get(key)
+        if recency is None or self.replays <= self.eager_calls < _FEW_PLAIN_CALLS:
+            return False
+        since = self.replays - recency.replays
+        return since > 2 * recency.longest_gap and (recency.is_overcome or since >= _REPLAYS_TO_FORGET)
+
+    def _present_reasons(self, passing: Iterable[Reason]) -> list[Reason]:
+        """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
+        shown = {(each.kind, each.file, each.line): self._worded(each) for each in passing}
+        present = {key: reason for key, reason in list(self.reasons.items()) if not self._is_past(key)}
+        return list((present if self.replays > self.eager_calls else shown | present).values())
+
+    def report(
+        self, graphs: Iterable[GraphSummary] = (), bytes_held: int = 0, passing: Iterable[Reason] = ()
+    ) -> Report:
+        counts = self.captures, self.replays, self.eager_calls
+        return Report(self.name, self.backend, *counts, self._present_reasons(passing), list(graphs), bytes_held)
+
+    def _worded(self, reason: Reason) -> Reason:
+        return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
+
+    def write(self, path: Path, text: str) -> None:
+        """A file that cannot be written is no reason to lose the call."""
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            log.warning("%s(): could not write %s: %s", self.name, path, error)
+
+    def announce(self, reason: Reason) -> None:
+        """Warn once, or under `strict` raise every time."""
+        reason = reason if self._home is None else _at_home(reason, self._home)
+        if self.strict:
+            self.note(reason)
+            message = f"{self.name}() cannot be graphed because {reason.message}"
+            raise CaptureError(str(dataclasses.replace(reason, message=message)))
+        self.warn(reason)
+
+    def warn(self, reason: Reason) -> None:
+        """Once, even under `strict`."""
+        key, noted = (reason.kind, reason.file, reason.line), self.note(reason)
+        if key not in self._announced:
+            self._announced.add(key)
+            warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
+
+
+def _at_home(reason: Reason, home: Reason) -> Reason:
+    is_placed = origin_of_file(reason.file) is Origin.USER
+    return reason if is_placed else dataclasses.replace(reason, file=home.file, line=home.line)
