@@ -1,4 +1,4 @@
-"""Train a classifier on scikit-learn's digits, plainly and with the whole step graphed, and compare the loss curves.
+"""Train a classifier on scikit-learn's digits, eagerly and with the whole step graphed, and compare the loss curves.
 
 python examples/digits.py    # on the GPU if there is one, else on the rehearsal backend
 """

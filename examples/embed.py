@@ -2,7 +2,7 @@
 
     python examples/embed.py [hub name or folder]
 
-Needs `transformers`. Runs in fp16 on a GPU; without one it rehearses on the CPU.
+Needs `transformers`. On a GPU it runs in fp16. Without a GPU it runs on the CPU, on the rehearsal backend.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def load(name, device="cpu", dtype=torch.float32):
 
 
 def tokenize_in_batches(tokenizer, device):
-    """Each batch is as long as its longest sentence. The buckets' zeros are masked out like the tokenizer's."""
+    """Each batch is as long as its longest sentence. Buckets pad the mask with zeros, so their padding is ignored."""
     options = {"padding": True, "max_length": LONGEST, "truncation": True, "return_tensors": "pt"}
     bounds = itertools.pairwise(itertools.accumulate(BATCH_SIZES, initial=0))
     return [tokenizer(SENTENCES[start:end], **options).to(device) for start, end in bounds]

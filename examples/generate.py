@@ -1,9 +1,9 @@
-"""Greedy decoding with a static cache, by a plain loop and by the stock `generate`, each checked against eager.
+"""Greedy decoding with a static cache, in a hand-written loop and with `generate`, each checked against eager.
 
     python examples/generate.py [hub name or folder]
 
 Needs `transformers`. With `random-llama` as the name, it makes a Llama with random weights and downloads nothing.
-Without a GPU it rehearses on the CPU.
+Without a GPU it runs on the CPU, on the rehearsal backend.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def main(model_name):
                 sys.exit("FAILED: the tokens differ from eager's.")
         report = gr.report(fast)
         print(report)
-        # Each prompt has a length of its own and runs plainly, as does the warm-up.
+        # Each prompt has a different length, so its first pass runs eagerly. So do the decode step's warm-up calls.
         if report.eager_calls > len(PROMPTS) + 4:
             sys.exit("FAILED: some decode steps did not replay; the report says why.")
 

@@ -1,4 +1,4 @@
-"""Teach graphreplay a library that it knows nothing of, then graph a network of hidet's tensors.
+"""Add support for another array library, hidet, with an adapter. Then graph a network that uses hidet's tensors.
 
 Needs hidet, a GPU and nvcc: python examples/hidet_adapter.py
 """
@@ -20,7 +20,7 @@ from graphreplay.adapters import Adapter, Layout, register
 class HidetAdapter(Adapter):
     array_type = hidet.Tensor
     packages = ("hidet",)
-    # All but hidet.graph.nn, whose modules hold the weights and so must be guarded.
+    # These modules are not guarded. hidet.graph.nn is left out, because its objects hold the weights.
     internals = (
         *(f"hidet.{name}" for name in ("backend", "cuda", "drivers", "ffi", "ir", "option", "runtime", "utils")),
         *(f"hidet.graph.{name}" for name in ("operator", "ops", "tensor")),

@@ -1,4 +1,4 @@
-"""PPO with a Normal and with a Categorical policy, plainly and graphed, and a comparison of the loss curves.
+"""Train a Normal and a Categorical policy with PPO, eagerly and graphed, and compare the loss curves.
 
 python examples/ppo.py    # on the GPU if there is one, else on the rehearsal backend
 
@@ -30,7 +30,7 @@ class Aiming(nn.Module):
         return Independent(normal, 1, validate_args=False)
 
     def act(self, policy):
-        return policy.rsample()  # sample() checks the spread on the host
+        return policy.rsample()  # sample() reads the standard deviation on the host, to validate it
 
     def reward(self, points, actions):
         return -(actions - points).square().sum(1)

@@ -1,8 +1,8 @@
-"""Conjugate gradients in a `while_loop`: one graph, however many iterations a field needs. Checked against eager.
+"""Conjugate gradients in a `while_loop`: one graph, however many iterations an input needs. Checked against eager.
 
     python examples/solve.py
 
-Without a GPU it rehearses on the CPU.
+Without a GPU it runs on the CPU, on the rehearsal backend.
 """
 
 import sys
