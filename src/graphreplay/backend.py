@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.graph.pool import Pool
-from graphreplay.picture import Picture
+from graphreplay.ir.picture import Picture
 from graphreplay.reasons import Reason
 
 T = TypeVar("T")

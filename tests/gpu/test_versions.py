@@ -8,7 +8,7 @@ from helpers import Twins, network, randn
 import graphreplay as gr
 from graphreplay.driver import api
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.cuda import recorders, self_test
+from graphreplay.frameworks.torch.cuda import self_test, stream_capture
 
 pytestmark = pytest.mark.gpu
 
@@ -75,7 +75,9 @@ def test_a_capture_that_fails_to_begin_breaks_nothing(monkeypatch, assert_health
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="injected"):
         self_test.faults(0)
-        patch.setattr(*((torch.cuda.CUDAGraph, step) if step != "fork" else (recorders.streams, "is_blocking")), fail)
+        patch.setattr(
+            *((torch.cuda.CUDAGraph, step) if step != "fork" else (stream_capture.streams, "is_blocking")), fail
+        )
         gr.Graph().begin()
     assert_healthy()
 
@@ -97,14 +99,14 @@ def test_the_self_test_passes_once_and_leaves_the_generator_alone(release, untes
 
 
 def test_a_release_whose_graphs_do_not_replay(untested, monkeypatch):
-    monkeypatch.setattr(recorders.TorchRecorder, "instantiate", lambda self: lambda stream: None)
+    monkeypatch.setattr(stream_capture.SeededCapture, "instantiate", lambda self: lambda stream: None)
     assert "self-test" in pair(lambda x: x + 1).falls_back("version", blamed=False).message
     with pytest.raises(gr.UnsupportedError, match="self-test"):
         gr.Graph().begin()
 
 
 def test_a_release_whose_draws_go_unnoticed(untested, monkeypatch):
-    monkeypatch.setattr(recorders.TorchRecorder, "_would_seed", lambda self: False)
+    monkeypatch.setattr(stream_capture.SeededCapture, "_would_seed", lambda self: False)
     for function in (noisy, torch.rand_like):
         assert "self-test" in pair(lambda x, f=function: f(x)).falls_back("version", blamed=False).message
     pair(lambda x: x + 1).replays()

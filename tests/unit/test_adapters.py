@@ -10,9 +10,9 @@ import pytest
 
 import graphreplay as gr
 from graphreplay.adapters import Adapter, Layout, register
-from graphreplay.frameworks.adapted import raw
 from graphreplay.graph import adapters, arena, arrays
-from graphreplay.passes.spans import overlaps
+from graphreplay.ir.spans import overlaps
+from graphreplay.runtime.external import raw
 
 
 class Complete(Adapter):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import graphreplay as gr
-from graphreplay.picture import Node, Source
+from graphreplay.ir.picture import Node, Source
 from graphreplay.reasons import Reason
 from graphreplay.reporting.summary import GraphSummary
 from graphreplay.reporting.text import short_kernel_name

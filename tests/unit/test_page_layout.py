@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from graphreplay.picture import Node, Source
+from graphreplay.ir.picture import Node, Source
 from graphreplay.reporting.page.layout import lay_out
 
 

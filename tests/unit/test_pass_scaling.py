@@ -5,9 +5,9 @@ import random
 import pytest
 from work import lines_run
 
+from graphreplay.ir.spans import overlap
 from graphreplay.passes import dependencies, edges
 from graphreplay.passes.sites import Uses, find_sites, first_user
-from graphreplay.passes.spans import overlap
 from graphreplay.passes.trace import Allocation, Unit
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import graphreplay as gr
+from graphreplay.ir.spans import Region, overlap
 from graphreplay.passes import dependencies, edges
 from graphreplay.passes.sites import Site, find_sites, first_user
-from graphreplay.passes.spans import Region, overlap
 from graphreplay.passes.trace import Allocation, Unit
 
 

@@ -12,7 +12,7 @@ from graphreplay.graph.pool import Pool
 T = TypeVar("T")
 
 
-class Recorder(Protocol):
+class StreamCapture(Protocol):
     """Owns one graph, from the start of its capture until `close`."""
 
     def begin(self, stream: int, mode: str) -> None: ...
@@ -54,7 +54,7 @@ class Framework(Protocol):
     def keeps_memory(self, device: int) -> bool:
         """False if its allocator would hand a graph's memory back to CUDA, which only a relaxed capture allows."""
 
-    def recorder(self, device: int, pool: Pool) -> Recorder: ...
+    def stream_capture(self, device: int, pool: Pool) -> StreamCapture: ...
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
         """Send this thread's allocations to the pool, outside any capture."""
@@ -68,7 +68,7 @@ class Framework(Protocol):
         """False, with nothing copied, unless all are the framework's."""
 
 
-class DriverRecorder:
+class DriverCapture:
     """A capture made with the driver alone."""
 
     def __init__(self) -> None:
@@ -139,8 +139,8 @@ class NoFramework:
     def keeps_memory(self, device: int) -> bool:
         return True
 
-    def recorder(self, device: int, pool: Pool) -> Recorder:
-        return DriverRecorder()
+    def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
+        return DriverCapture()
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -8,7 +8,7 @@ from typing import Any
 from graphreplay.graph import adapters, arrays, current
 from graphreplay.graph.arena import Arena, Lease
 from graphreplay.graph.arrays import ArrayFacts, Layout
-from graphreplay.graph.framework import Framework, NoFramework, Recorder, active_framework
+from graphreplay.graph.framework import Framework, NoFramework, StreamCapture, active_framework
 from graphreplay.graph.pool import Pool
 
 
@@ -53,12 +53,12 @@ class Libraries:
         ):
             yield
 
-    def recorder(self, device: int, pool: Pool) -> Recorder:
-        recorder = self._main.recorder(device, pool)
+    def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
+        stream_capture = self._main.stream_capture(device, pool)
         if not self._adapters:
-            return recorder
+            return stream_capture
         arena = pool._parts.get(("arena", device)) or pool._parts.setdefault(("arena", device), Arena(device))
-        return _LendingRecorder(recorder, self._adapters, Lease(arena))
+        return _LendingRecorder(stream_capture, self._adapters, Lease(arena))
 
     def facts_of(self, array: Any) -> ArrayFacts | None:
         if (facts := self._main.facts_of(array)) is not None:
@@ -82,11 +82,11 @@ class Libraries:
 
 
 class _LendingRecorder:
-    def __init__(self, recorder: Recorder, to: list[adapters.Adapter], lease: Lease) -> None:
-        self._recorder, self._adapters, self._lease = recorder, to, lease
+    def __init__(self, stream_capture: StreamCapture, to: list[adapters.Adapter], lease: Lease) -> None:
+        self._stream_capture, self._adapters, self._lease = stream_capture, to, lease
         self._lent = contextlib.ExitStack()
-        self.launch_detached, self.instantiate = recorder.launch_detached, recorder.instantiate
-        self.require_kernels = recorder.require_kernels
+        self.launch_detached, self.instantiate = stream_capture.launch_detached, stream_capture.instantiate
+        self.require_kernels = stream_capture.require_kernels
 
     def begin(self, stream: int, mode: str) -> None:
         lease = self._lease
@@ -94,17 +94,17 @@ class _LendingRecorder:
             lent.callback(lease.end)
             for each in self._adapters:
                 lent.enter_context(each.capturing(lease.allocator(each.current_stream, stream), lease.kept.append))
-            self._recorder.begin(stream, mode)
+            self._stream_capture.begin(stream, mode)
             self._lent = lent.pop_all()
 
     def end(self) -> int:
         with self._lent:
-            return self._recorder.end()
+            return self._stream_capture.end()
 
     def detach(self) -> int:
         with self._lent:
-            return self._recorder.detach()
+            return self._stream_capture.detach()
 
     def close(self) -> None:
-        self._recorder.close()
+        self._stream_capture.close()
         self._lease.kept.clear()

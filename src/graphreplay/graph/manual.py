@@ -62,7 +62,7 @@ class Graph:
                 if stream is not None:
                     raise InputError("The default stream cannot be captured. Pass another, or None for a private one.")
                 handle = lease.enter_context(private_stream(device))
-            session = Session(framework, framework.recorder(device, pool), device, handle, mode, stream)
+            session = Session(framework, framework.stream_capture(device, pool), device, handle, mode, stream)
             self._scope = nesting.Scope(
                 self, functools.partial(self._close_capture, framework, session, lease.pop_all())
             )

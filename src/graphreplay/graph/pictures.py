@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphreplay.driver import devices, nodes, streams
-from graphreplay.picture import Node, Picture, Source
+from graphreplay.ir.picture import Node, Picture, Source
 
 
 class Label(NamedTuple):

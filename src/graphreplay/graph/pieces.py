@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from graphreplay.driver import graphs, nodes
 from graphreplay.errors import CaptureError
-from graphreplay.graph.draft import Draft
+from graphreplay.graph.clone import GraphClone
 
 Call = tuple[int, Callable[[], object]]  # how many nodes had been captured before it, and what to call
 
@@ -18,7 +18,7 @@ def in_pieces(graph: int, calls: Sequence[Call], closers: list[Callable[[], None
     for end, call in [*calls, (graphs.node_count(graph), None)]:
         launch = None
         if start < end:
-            piece = Draft(graph)
+            piece = GraphClone(graph)
             closers.append(piece.close)
             for node in (*piece.nodes[:start], *piece.nodes[end:]):
                 nodes.destroy_node(node)

@@ -9,7 +9,7 @@ from typing import Any
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.errors import CaptureError
 from graphreplay.graph import quiet
-from graphreplay.graph.framework import Framework, Recorder
+from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.reasons import refuse
 
 _TURN_SECONDS = 30
@@ -31,13 +31,13 @@ def turn() -> Iterator[None]:
 class GraphExec(quiet.Finalized):
     """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
 
-    def __init__(self, device: int, recorder: Recorder, graph: int) -> None:
+    def __init__(self, device: int, stream_capture: StreamCapture, graph: int) -> None:
         self._device = device
         self.wait: Callable[[], None] | None = None
         self.keep_alive: list[object] = []
         self.graph = graph
-        self.closers: list[Callable[[], None]] = [recorder.close]
-        self.launch, self.require_kernels = recorder.instantiate(), recorder.require_kernels
+        self.closers: list[Callable[[], None]] = [stream_capture.close]
+        self.launch, self.require_kernels = stream_capture.instantiate(), stream_capture.require_kernels
 
     def finalize(self) -> None:
         closers, wait, keep_alive = self.closers, self.wait, self.keep_alive
@@ -56,9 +56,15 @@ class Session:
     """Begins a capture. Whichever of `finish`, `hand_over` and `abort` follows puts the stream and the device back."""
 
     def __init__(
-        self, framework: Framework, recorder: Recorder, device: int, stream: int, mode: str, original: Any = None
+        self,
+        framework: Framework,
+        stream_capture: StreamCapture,
+        device: int,
+        stream: int,
+        mode: str,
+        original: Any = None,
     ) -> None:
-        self._recorder, self._device, self.stream = recorder, device, stream
+        self._stream_capture, self._device, self.stream = stream_capture, device, stream
         current = framework.current_stream(device)
         with contextlib.ExitStack() as restore:
             # A relaxed capture does not mind a graph being freed.
@@ -71,18 +77,18 @@ class Session:
                 # A recorder may queue real work as it begins, and the first launch must follow that.
                 restore.callback(streams.order_if_possible, stream, current)
             restore.enter_context(framework.using_stream(device, stream, original))
-            recorder.begin(stream, mode)
+            stream_capture.begin(stream, mode)
             self._restore = restore.pop_all()
 
     def finish(self) -> GraphExec:
         with self._ending():
-            return GraphExec(self._device, self._recorder, self._recorder.end())
+            return GraphExec(self._device, self._stream_capture, self._stream_capture.end())
 
     def hand_over(self, use: Callable[[int], None]) -> None:
         """End the capture, and lend its graph to `use`."""
         with self._ending():
-            graph = self._recorder.detach()
-            quiet.after_own_capture(self._device, self._recorder.close)
+            graph = self._stream_capture.detach()
+            quiet.after_own_capture(self._device, self._stream_capture.close)
             quiet.after_own_capture(self._device, functools.partial(graphs.destroy_graph, graph))
             with streams.relaxed():
                 use(graph)
@@ -94,7 +100,7 @@ class Session:
             try:
                 yield
             except BaseException as error:
-                quiet.after_own_capture(self._device, self._recorder.close)
+                quiet.after_own_capture(self._device, self._stream_capture.close)
                 if isinstance(error, RuntimeError):
                     raise CaptureError(f"CUDA rejected the capture: {error}") from error
                 raise
@@ -103,5 +109,5 @@ class Session:
         with self._restore:
             # The error that made the caller abort is the one to report.
             with contextlib.suppress(RuntimeError):
-                self._recorder.end()
-            quiet.after_own_capture(self._device, self._recorder.close)
+                self._stream_capture.end()
+            quiet.after_own_capture(self._device, self._stream_capture.close)

@@ -10,7 +10,7 @@ from graphreplay.driver import devices, streams
 from graphreplay.errors import CaptureError, GraphError, InputError
 from graphreplay.graph.arrays import ArrayFacts
 from graphreplay.graph.handles import device_index, private_stream, stream_handle
-from graphreplay.graph.lane import Lane
+from graphreplay.graph.launch_queue import LaunchQueue
 from graphreplay.graph.lending import Libraries
 from graphreplay.graph.manual import Graph, capture
 
@@ -18,9 +18,9 @@ _WARM_UPS = 2
 
 
 @functools.cache
-def _lane_of(device: int, capture_stream: int) -> Lane:
+def _queue_of(device: int, capture_stream: int) -> LaunchQueue:
     """Graphs that were captured on one stream share its library workspaces."""
-    return Lane(device)
+    return LaunchQueue(device)
 
 
 class StaticGraph:
@@ -40,9 +40,9 @@ class StaticGraph:
         graph = Graph(self._device)
         with private_stream(self._device) as stream, self._beside_current(stream):
             self._record(graph, stream, _given(create_inputs, stream), _given(run, stream))
-        self._lane = _lane_of(self._device, stream)
+        self._launches = _queue_of(self._device, stream)
         assert graph._executable is not None
-        graph._executable.wait = self._lane.wait
+        graph._executable.wait = self._launches.wait
         graph._executable.keep_alive += [create_inputs, run, keep_alive, *keep_alive, *self._inputs, *self._outputs]
         self._graph: Graph | None = graph
 
@@ -116,24 +116,24 @@ class StaticGraph:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _queue(self, inputs: Sequence[Any] | None, stream: Any, launch: bool) -> None:
-        graph, lane, framework = self._require_open(), self._lane, self._framework
+        graph, queue, framework = self._require_open(), self._launches, self._framework
         current = framework.current_stream(self._device)
         handle = current if stream is None else stream_handle(stream)
-        with devices.on_device(self._device), lane.lock, framework.in_step(current):
+        with devices.on_device(self._device), queue.lock, framework.in_step(current):
             if inputs is not None or not launch:
                 self._check(inputs)
             if streams.capture_status(handle) != "none":
                 raise CaptureError("A StaticGraph cannot run on a stream that is being captured.")
             if handle != current and streams.capture_status(current) == "none":
                 streams.order(current, handle)
-            lane.enter(handle)
+            queue.enter(handle)
             try:
                 if inputs is not None:
                     framework.copy_arrays(self._inputs, inputs, self._device, handle)
                 if launch:
                     graph.replay(handle)
             finally:
-                lane.leave(handle)
+                queue.leave(handle)
 
     def _check(self, inputs: Any) -> None:
         if not isinstance(inputs, list | tuple):

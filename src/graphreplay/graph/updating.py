@@ -8,7 +8,7 @@ from typing import Any
 from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.errors import GraphError
 from graphreplay.graph import nesting, quiet
-from graphreplay.graph.framework import Framework, Recorder
+from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.graph.handles import device_index, stream_handle
 from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
@@ -85,19 +85,19 @@ class UpdatingGraph:
     def _begin(self, framework: Framework, handle: int, stream: Any) -> nesting.Scope:
         if self._capturing:
             raise GraphError("This graph is being captured on another stream. Give each stream an UpdatingGraph.")
-        recorder = framework.recorder(self._device, self._pool)
-        session = Session(framework, recorder, self._device, handle, "relaxed", stream)
+        stream_capture = framework.stream_capture(self._device, self._pool)
+        session = Session(framework, stream_capture, self._device, handle, "relaxed", stream)
         self._capturing = True
-        return nesting.Scope(self, functools.partial(self._end, session, recorder))
+        return nesting.Scope(self, functools.partial(self._end, session, stream_capture))
 
-    def _end(self, session: Session, recorder: Recorder, keep: bool) -> None:
+    def _end(self, session: Session, stream_capture: StreamCapture, keep: bool) -> None:
         self._capturing, self.last_step = False, "failed"
         if keep:
-            session.hand_over(functools.partial(self._launch, recorder, session.stream))
+            session.hand_over(functools.partial(self._launch, stream_capture, session.stream))
         else:
             session.abort()
 
-    def _launch(self, recorder: Recorder, stream: int, graph: int) -> None:
+    def _launch(self, stream_capture: StreamCapture, stream: int, graph: int) -> None:
         # An update can keep a kernel's old cluster shape without a word.
         instance, clusters = self._instance, nodes.cluster_shapes(graph, self._device)
         self._instance = None
@@ -107,5 +107,5 @@ class UpdatingGraph:
             instance = _Instance(self._device, graph, clusters)
             self.instantiations, outcome = self.instantiations + 1, "instantiated"
         self._instance = instance
-        recorder.launch_detached(instance.launch, stream)
+        stream_capture.launch_detached(instance.launch, stream)
         self.last_step = outcome

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphreplay.passes.spans import Span
+from graphreplay.ir.spans import Span
 from graphreplay.passes.trace import Unit
 
 Predecessors = list[list[int]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from graphreplay.passes.spans import Span, SpanIndex, overlap
+from graphreplay.ir.spans import Span, SpanIndex, overlap
 from graphreplay.passes.trace import Allocation, Unit
 
 # The words of a node's parameters, or None for a node that cannot be edited.

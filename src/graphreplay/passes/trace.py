@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from graphreplay.passes.spans import Span
+from graphreplay.ir.spans import Span
 
 # No memory lies here. Random ops all write it, which keeps them in order.
 GENERATOR: Span = (0, 1)

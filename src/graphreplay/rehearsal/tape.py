@@ -13,9 +13,9 @@ from graphreplay.frameworks.torch.extents import collapsed, span_of
 from graphreplay.frameworks.torch.footprint import unit_of
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.tracing import Step, frozen
+from graphreplay.ir.picture import Node, Picture, Source, source_here
 from graphreplay.passes import dependencies
 from graphreplay.passes.trace import Unit
-from graphreplay.picture import Node, Picture, Source, source_here
 
 
 class _Entry(NamedTuple):

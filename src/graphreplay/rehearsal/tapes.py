@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.picture import Picture, joined
+from graphreplay.ir.picture import Picture, joined
 from graphreplay.rehearsal.tape import Tape
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from graphreplay.picture import Picture
+from graphreplay.ir.picture import Picture
 from graphreplay.reasons import Reason
 from graphreplay.reporting.text import code_at, printable
 

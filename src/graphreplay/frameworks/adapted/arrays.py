@@ -14,12 +14,12 @@ import numpy as np
 
 from graphreplay.backend import Link, Words
 from graphreplay.driver import devices, memory
-from graphreplay.frameworks.adapted import raw
 from graphreplay.graph import adapters, arrays, current
 from graphreplay.graph.adapters import Adapter, Objection
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.passes.spans import overlap
+from graphreplay.ir.spans import overlap
 from graphreplay.reasons import within
+from graphreplay.runtime.external import raw
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "complex64": 1e-4}
 _writes = itertools.count()

@@ -11,7 +11,7 @@ from graphreplay.frameworks.adapted.recording import Recording
 from graphreplay.frameworks.adapted.tracing import DryRun, Tracer
 from graphreplay.graph import current, quiet
 from graphreplay.graph.arena import Arena
-from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
 
 
@@ -68,20 +68,20 @@ class AdaptedCaptureContext:
 
     def __init__(self, optimize: bool, pool: Pool | None) -> None:
         self._optimize = optimize
-        self._lanes: dict[int, CaptureLane]
+        self._queues: dict[int, CaptureQueue]
         self._arenas: weakref.WeakValueDictionary[int, Arena]
         own: Any = {}, weakref.WeakValueDictionary()
-        self._lanes, self._arenas = own if pool is None else pool._parts.setdefault(("adapted functions", 0), own)
+        self._queues, self._arenas = own if pool is None else pool._parts.setdefault(("adapted functions", 0), own)
 
     def trim(self) -> None:
         pass
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
         device = devices.current_device()
-        if device not in self._lanes:
+        if device not in self._queues:
             # The arena cannot use the blocks that warm-up left in the libraries' caches.
             for adapter in hints.guests.adapters if hints else ():
                 quiet.when_quiet(device, adapter._trim)
-        lane = self._lanes.setdefault(device, lane_for(device, next(filter(None, current.library_streams()), 0)))
+        queue = self._queues.setdefault(device, queue_for(device, next(filter(None, current.library_streams()), 0)))
         arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
-        return Recording(lane, arena, arrays, pinned, reached, hints, self._optimize)
+        return Recording(queue, arena, arrays, pinned, reached, hints, self._optimize)

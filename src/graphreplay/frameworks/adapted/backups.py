@@ -6,7 +6,7 @@ from graphreplay.driver import devices, streams
 from graphreplay.graph import arrays
 from graphreplay.graph.arena import Arena, Block
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.graph.lane import lane_for
+from graphreplay.graph.launch_queue import queue_for
 
 
 class Backups:
@@ -39,7 +39,7 @@ class Backups:
 def _copy_now(pairs: list[tuple[Layout, Layout]]) -> None:
     for device in {target.device for target, _ in pairs}:
         with devices.on_device(device), streams.relaxed():
-            stream = lane_for(device, 0).side_stream
+            stream = queue_for(device, 0).side_stream
             for target, source in pairs:
                 if target.device == device:
                     arrays.copy(target, source, stream)

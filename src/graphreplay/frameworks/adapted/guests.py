@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
 
-from graphreplay.frameworks.adapted import raw
 from graphreplay.graph import adapters, current
 from graphreplay.graph.adapters import Adapter
 from graphreplay.reasons import Reason, reason_here, within
+from graphreplay.runtime.external import raw
 
 _TORCH = ("torch", "triton")
 _FREE_MEMORY = {"mem_info", "memGetInfo", "cuMemGetInfo", "cudaMemGetInfo", "get_memory_info"}

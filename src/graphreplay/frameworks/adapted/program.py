@@ -9,8 +9,8 @@ from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.results import Results
 from graphreplay.frameworks.adapted.staging import Inputs
 from graphreplay.graph import current
-from graphreplay.graph.lane import Lane
-from graphreplay.picture import Picture
+from graphreplay.graph.launch_queue import LaunchQueue
+from graphreplay.ir.picture import Picture
 
 StreamSources = Sequence[Callable[[], Any]]  # the first gives the stream to launch on, and the others keep in step
 
@@ -25,8 +25,10 @@ class Executable:
     backward: Backward | None = None
     breaks: Breaks | None = None
 
-    def __init__(self, inputs: Inputs, results: Results, lane: Lane, sources: StreamSources, nodes: int) -> None:
-        self._inputs, self._results, self._lane, self._sources, self.nodes = inputs, results, lane, sources, nodes
+    def __init__(
+        self, inputs: Inputs, results: Results, queue: LaunchQueue, sources: StreamSources, nodes: int
+    ) -> None:
+        self._inputs, self._results, self._queue, self._sources, self.nodes = inputs, results, queue, sources, nodes
         self.checks_inputs, self.accepts, self.accepts_unpadded = (
             inputs.checks_inputs,
             inputs.accepts,
@@ -48,18 +50,18 @@ class Executable:
         inputs = self._inputs
         arguments = sum(size * (1 + (index in inputs.written)) for index, (_, size) in inputs.extents.items())
         results = sum(end - start for start, end in self._results.copied)
-        return (arguments + results) / max(devices.memory_bandwidth(self._lane.device) / 8, _SLOWEST_COPY)
+        return (arguments + results) / max(devices.memory_bandwidth(self._queue.device) / 8, _SLOWEST_COPY)
 
     @functools.cached_property
     def run(self) -> Callable[[Sequence[Any]], list[Any]]:
-        inputs, makers, lane, launch = self._inputs, self._results.makers, self._lane, self.launch
+        inputs, makers, queue, launch = self._inputs, self._results.makers, self._queue, self.launch
         (first, *others), no_results = self._sources, [None] * self._results.count
 
         def run_on(stream: int, arrays: Sequence[Any]) -> list[Any]:
             results, addresses = no_results.copy(), inputs.addresses(arrays)
-            with lane.lock:
-                if stream or lane.last_stream != 0:
-                    lane.enter(stream, may_be_new=True)
+            with queue.lock:
+                if stream or queue.last_stream != 0:
+                    queue.enter(stream, may_be_new=True)
                 try:
                     inputs.load(addresses, stream)
                     launch(stream)
@@ -68,7 +70,7 @@ class Executable:
                     if inputs.written:
                         inputs.store(addresses, stream)
                 finally:
-                    lane.leave(stream)
+                    queue.leave(stream)
             return results
 
         return functools.partial(on_streams, run_on, first, others)

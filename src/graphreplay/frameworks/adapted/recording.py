@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from graphreplay.driver import devices, graphs, nodes, streams
-from graphreplay.frameworks.adapted import audit, rewiring
+from graphreplay.frameworks.adapted import rewiring
 from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.frameworks.adapted.program import Executable, StreamSources, on_streams
 from graphreplay.frameworks.adapted.results import Results
@@ -17,12 +17,13 @@ from graphreplay.frameworks.adapted.visit import ExternalCapture, is_alone
 from graphreplay.graph import adapters, current, session
 from graphreplay.graph.arena import Arena, Lease
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.graph.framework import DriverRecorder, NoFramework
-from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.framework import DriverCapture, NoFramework
+from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.pictures import picture_of
-from graphreplay.passes.spans import Region
+from graphreplay.ir.spans import Region
 from graphreplay.passes.trace import Unit
 from graphreplay.reasons import Reason, Refusal, refuse
+from graphreplay.runtime.external import audit
 
 _HELD_BYTES = 24 << 20
 NO_FLOW = "Move that part out of the graphed function, and graph the parts before and after it."
@@ -33,7 +34,7 @@ class Recording(Tracer):
 
     def __init__(
         self,
-        lane: CaptureLane,
+        queue: CaptureQueue,
         arena: Arena,
         arrays: Sequence[Any],
         pinned: set[int],
@@ -42,7 +43,7 @@ class Recording(Tracer):
         optimize: bool,
     ) -> None:
         super().__init__()
-        self._lane, self._arrays, self._hints, self._optimize = lane, arrays, hints or Tracer(), optimize
+        self._queue, self._arrays, self._hints, self._optimize = queue, arrays, hints or Tracer(), optimize
         self._external = ExternalCapture(self._hints, self.guests, Lease(arena, _HELD_BYTES * optimize), adapter_for)
         self.guests.note((), arrays, frozenset())
         self.guests.arrays.clear()  # The call gets stand-ins.
@@ -67,12 +68,12 @@ class Recording(Tracer):
         self._external.supervision.before_internal(frame)
 
     def __enter__(self) -> object:
-        lane = self._lane
+        queue = self._queue
         with contextlib.ExitStack() as exits:
             exits.enter_context(session.turn())
-            stream = lane.blocking_stream if is_alone() else lane.stream
+            stream = queue.blocking_stream if is_alone() else queue.stream
             self._external.lend(exits, stream)
-            self._session = session.Session(NoFramework(), DriverRecorder(), lane.device, stream, "thread_local")
+            self._session = session.Session(NoFramework(), DriverCapture(), queue.device, stream, "thread_local")
             exits.push(self._end)
             self._external.watch(exits)
             self._exits = exits.pop_all()
@@ -91,7 +92,7 @@ class Recording(Tracer):
             ended.abort()
             return
         self._graph_exec = ended.finish()
-        self._graph_exec.wait = self._lane.wait
+        self._graph_exec.wait = self._queue.wait
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         return explanation(error)
@@ -107,7 +108,7 @@ class Recording(Tracer):
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Executable:
-        graph_exec, external, inputs, device = self._graph_exec, self._external, self._inputs, self._lane.device
+        graph_exec, external, inputs, device = self._graph_exec, self._external, self._inputs, self._queue.device
         assert graph_exec is not None and external.supervision is not None
         state, handles = external.state(self.guests.arrays, inputs), nodes.nodes_of(graph_exec.graph)
         if not handles:
@@ -122,7 +123,7 @@ class Recording(Tracer):
         results = external.plan(inputs, self._arrays, outputs, lasting, state, writes)
 
         executable, labels = (
-            Executable(inputs, results, self._lane, self._sources, len(handles)),
+            Executable(inputs, results, self._queue, self._sources, len(handles)),
             external.supervision.labels,
         )
         graph_exec.keep_alive += external.kept()
@@ -137,11 +138,11 @@ class Recording(Tracer):
             executable.kernel_seconds = 0.0
             written = [each for each in state if writes is None or writes.touches(*span_of(each))]
             attempt = functools.partial(self._rewire, units, results, written)
-            draft, note = on_streams(attempt, self._sources[0], self._sources[1:], self._arrays)
+            clone, note = on_streams(attempt, self._sources[0], self._sources[1:], self._arrays)
             executable.passes.append(note)
-            if draft is not None:
-                graph_exec.closers.append(draft.close)
-                executable.launch, graph, drawn = draft.launch, draft.graph, draft.nodes
+            if clone is not None:
+                graph_exec.closers.append(clone.close)
+                executable.launch, graph, drawn = clone.launch, clone.graph, clone.nodes
         executable.to_dot = functools.partial(graphs.to_dot, graph)
         executable.picture = functools.cache(functools.partial(picture_of, device, graph, labels, drawn))
         return executable
@@ -154,7 +155,7 @@ class Recording(Tracer):
         stream: int,
         arrays: Sequence[Any],
     ) -> tuple[Any, str]:
-        inputs, lane, graph_exec = self._inputs, self._lane, self._graph_exec
+        inputs, queue, graph_exec = self._inputs, self._queue, self._graph_exec
         assert graph_exec is not None
         load: Callable[[], None] = functools.partial(inputs.load, inputs.addresses(arrays), stream)
         effects = [*results.fresh, *(inputs.spans()[index] for index in inputs.written)]
@@ -163,11 +164,11 @@ class Recording(Tracer):
             return None, note
         if any(made.touches(*span) for span in inputs.spans(inputs.addresses(arrays)).values()):
             return None, "launched as captured: a trial would overwrite an argument, which is a borrowed result"
-        with devices.on_device(lane.device), streams.relaxed(), lane.lock:
-            lane.enter(stream)
+        with devices.on_device(queue.device), streams.relaxed(), queue.lock:
+            queue.enter(stream)
             try:
                 return rewiring.rewired(graph_exec.graph, units, trial, list(made))
             except RuntimeError as error:
                 return None, f"launched as captured: a trial failed ({error})"
             finally:
-                lane.leave(stream)
+                queue.leave(stream)

@@ -7,7 +7,7 @@ from graphreplay.driver import memory
 from graphreplay.frameworks.adapted.staging import WIDEST_ELEMENT, AdapterFor, Inputs, checked_layout
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.passes.spans import Region, Span, overlap, overlap_groups
+from graphreplay.ir.spans import Region, Span, overlap, overlap_groups
 from graphreplay.reasons import refuse
 
 # Fills in its part of the results, given the caller's arrays, their addresses and the stream.

@@ -9,9 +9,9 @@ from graphreplay import passes
 from graphreplay.driver import memory, nodes, streams
 from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.graph.draft import Draft
+from graphreplay.graph.clone import GraphClone
+from graphreplay.ir.spans import Span
 from graphreplay.passes import dependencies, edges
-from graphreplay.passes.spans import Span
 from graphreplay.passes.trace import Unit
 
 LANES = (None, 4)  # how many branches each candidate lets run at once
@@ -40,21 +40,21 @@ class TrialRunner:
         streams.synchronize(self._stream)
         self._backups.restore()
 
-    def outcome(self, draft: Draft, temporaries: Sequence[Span]) -> list[bytearray]:
+    def outcome(self, clone: GraphClone, temporaries: Sequence[Span]) -> list[bytearray]:
         """The temporaries are cleared, or a kernel that started too soon would find the right values there."""
         self._reset()
         for start, end in temporaries:
             memory.clear(start, end - start, self._stream)
         self._load()
-        draft.launch(self._stream)
+        clone.launch(self._stream)
         streams.synchronize(self._stream)
         return [memory.read(start, end - start) for start, end in self._effects]
 
-    def seconds(self, draft: Draft, launches: int) -> float:
+    def seconds(self, clone: GraphClone, launches: int) -> float:
         start = time.perf_counter()
         for _ in range(launches):
             self._load()
-            draft.launch(self._stream)
+            clone.launch(self._stream)
         streams.synchronize(self._stream)
         return (time.perf_counter() - start) / launches
 
@@ -75,28 +75,28 @@ def obstacle(units: Sequence[Unit], trial: TrialRunner) -> str | None:
 
 def rewired(
     graph: int, units: Sequence[Unit], trial: TrialRunner, temporaries: Sequence[Span]
-) -> tuple[Draft | None, str]:
+) -> tuple[GraphClone | None, str]:
     """The fastest draft, which the caller closes, and a note for the report."""
     with contextlib.ExitStack() as exits:
-        drafts: list[Draft] = []
+        drafts: list[GraphClone] = []
         exits.callback(_close_all, drafts)
-        drafts.append(chain := Draft(graph))
+        drafts.append(chain := GraphClone(graph))
         captured, required = chain.edges(), dependencies.predecessors(units)
         if not edges.follows_trace(units, len(chain.nodes), captured):
             return None, "not rewired: its nodes are not listed in the order they were made"
         for lanes in LANES:
             order = required if lanes is None else dependencies.limited_to(lanes, required, [1] * len(units))
-            drafts.append(Draft(graph))
+            drafts.append(GraphClone(graph))
             drafts[-1].set_edges(edges.rewired(units, order, captured))
-        for draft in drafts:
-            draft.instantiate()
+        for clone in drafts:
+            clone.instantiate()
         with trial:
             reference = trial.outcome(chain, temporaries)
             if trial.seconds(chain, 1) > _LONGEST_SECONDS:
                 return None, "launched as captured: its kernels run too long for launches to matter"
             seconds = [math.inf] * len(drafts)
-            for index, draft in [*enumerate(drafts)] * _ROUNDS:
-                seconds[index] = min(seconds[index], trial.seconds(draft, _LAUNCHES))
+            for index, clone in [*enumerate(drafts)] * _ROUNDS:
+                seconds[index] = min(seconds[index], trial.seconds(clone, _LAUNCHES))
             best = min(range(1, len(drafts)), key=seconds.__getitem__)
             if seconds[best] > MARGIN * seconds[0]:
                 return None, "not rewired: the chain was as fast"
@@ -105,6 +105,6 @@ def rewired(
         return drafts.pop(best), f"rewired: {seconds[0] / seconds[best]:.2f}x in a trial"
 
 
-def _close_all(drafts: Sequence[Draft]) -> None:
-    for draft in drafts:
-        draft.close()
+def _close_all(drafts: Sequence[GraphClone]) -> None:
+    for clone in drafts:
+        clone.close()

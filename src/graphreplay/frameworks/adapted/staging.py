@@ -7,7 +7,7 @@ from graphreplay.driver import changes, memory
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arena import Arena, Block, Lease
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.passes.spans import Region, Span, overlap_groups, overlaps
+from graphreplay.ir.spans import Region, Span, overlap_groups, overlaps
 from graphreplay.reasons import refuse
 
 AdapterFor = Callable[[Any], Adapter]

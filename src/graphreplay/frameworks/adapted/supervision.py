@@ -8,17 +8,17 @@ from typing import Any
 
 from graphreplay.backend import NeedsWarmup
 from graphreplay.driver import devices, graphs, streams
-from graphreplay.frameworks.adapted import raw
 from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.frameworks.adapted.guests import Guests
-from graphreplay.frameworks.adapted.monitoring import monitoring
 from graphreplay.graph import current
 from graphreplay.graph.adapters import DEFINES_KERNEL, Adapter
 from graphreplay.graph.arena import Block, Lease
 from graphreplay.graph.handles import stream_handle
 from graphreplay.graph.pictures import Label
-from graphreplay.picture import Source, source_here
+from graphreplay.ir.picture import Source, source_here
 from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_file, reason_here, within
+from graphreplay.runtime.external import raw
+from graphreplay.runtime.external.monitoring import monitoring
 
 _NOT_CAPTURED = "a stream that does not wait for the current one"
 

@@ -8,7 +8,6 @@ from typing import Any
 from graphreplay.backend import NeedsWarmup, Retry
 from graphreplay.driver import devices, streams
 from graphreplay.driver.api import DriverError
-from graphreplay.frameworks.adapted import audit
 from graphreplay.frameworks.adapted.backups import Backups
 from graphreplay.frameworks.adapted.guests import Guests
 from graphreplay.frameworks.adapted.results import Results
@@ -17,8 +16,9 @@ from graphreplay.frameworks.adapted.supervision import Supervision
 from graphreplay.graph import current
 from graphreplay.graph.arena import Lease
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.passes.spans import Region, Span
+from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import Refusal, refuse
+from graphreplay.runtime.external import audit
 
 _NO_ROOM = "there is no memory for copies of its arguments"
 

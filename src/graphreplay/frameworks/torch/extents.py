@@ -2,7 +2,7 @@
 
 import torch
 
-from graphreplay.passes.spans import Span
+from graphreplay.ir.spans import Span
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

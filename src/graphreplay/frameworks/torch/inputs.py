@@ -12,7 +12,7 @@ from graphreplay.driver import changes
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import TorchArrays, on_storage
 from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes, span_of
-from graphreplay.passes.spans import Region, Span, overlap_groups, overlaps
+from graphreplay.ir.spans import Region, Span, overlap_groups, overlaps
 
 Copy = Callable[[int, int, int, int], Any]  # destination, source, bytes, stream
 Transfer = Callable[[Sequence[torch.Tensor], int], None]  # the caller's tensors, stream

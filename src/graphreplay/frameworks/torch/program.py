@@ -16,9 +16,9 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.inputs import Copy, Inputs
 from graphreplay.frameworks.torch.outputs import BoundOutput, Gather, Maker
 from graphreplay.graph.binding import ALIGNMENT, Binding
-from graphreplay.passes.spans import Region
+from graphreplay.ir.picture import Picture
+from graphreplay.ir.spans import Region
 from graphreplay.passes.trace import Unit
-from graphreplay.picture import Picture
 
 
 class Queue(Protocol):

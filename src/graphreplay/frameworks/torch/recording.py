@@ -18,7 +18,7 @@ from graphreplay.frameworks.torch.program import Executable, Plan
 from graphreplay.frameworks.torch.results import plan_outputs
 from graphreplay.frameworks.torch.tracing import default_generator
 from graphreplay.frameworks.torch.training.retained import Exclusive
-from graphreplay.passes.spans import Region, Span
+from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 
-from graphreplay.picture import Picture
+from graphreplay.ir.picture import Picture
 from graphreplay.reasons import Reason
 from graphreplay.reporting.page.figure import Figures
 from graphreplay.reporting.page.javascript import SCRIPT

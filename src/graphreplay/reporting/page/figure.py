@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 
-from graphreplay.picture import Node, Picture, Source
+from graphreplay.ir.picture import Node, Picture, Source
 from graphreplay.reporting.page import svg
 from graphreplay.reporting.page.layout import GraphLayout, lay_out
 from graphreplay.reporting.text import clipped, code_at, counted, escaped, short_kernel_name, without_folders

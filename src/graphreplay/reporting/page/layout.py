@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphreplay.ir.picture import Picture
 from graphreplay.passes.dependencies import Predecessors, critical_path
-from graphreplay.picture import Picture
 
 _MOST_SEPARATE_EDGES = 4
 _MOST_SIDE_RAILS = 10

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from graphreplay.frameworks.torch.cuda.current import using_stream
-from graphreplay.graph.lane import CaptureLane
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
+from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.memory_words import READABLE, WORD, word_at
 
 _NODE_BYTES = 512
@@ -27,12 +27,12 @@ def _address_of(node: Any) -> int:
 
 
 @functools.cache
-def stream_offset(lane: CaptureLane) -> int | None:
+def stream_offset(queue: CaptureQueue) -> int | None:
     """The id of an external stream is its handle, which no other field can equal."""
     found = set()
-    for stream in (lane.stream, lane.side_stream) if READABLE else ():
-        with using_stream(lane.device, stream), torch.inference_mode(False), torch.enable_grad():
-            node = get_gradient_edge(torch.empty(0, device=torch.device("cuda", lane.device), requires_grad=True)).node
+    for stream in (queue.stream, queue.side_stream) if READABLE else ():
+        with using_stream(queue.device, stream), torch.inference_mode(False), torch.enable_grad():
+            node = get_gradient_edge(torch.empty(0, device=torch.device("cuda", queue.device), requires_grad=True)).node
         offsets = range(0, _NODE_BYTES, WORD)
         found.add(next((each for each in offsets if word_at(_address_of(node) + each) == stream), None))
     return found.pop() if len(found) == 1 else None

@@ -15,12 +15,12 @@ from graphreplay.frameworks.torch.base import TorchBackend
 from graphreplay.frameworks.torch.cuda import allocator, self_test
 from graphreplay.frameworks.torch.cuda.mixed import MixedRecording
 from graphreplay.frameworks.torch.cuda.mixed_arrays import MixedArrays, tensors_among
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.graph import adapters, current, quiet
 from graphreplay.graph.current import this_thread
-from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Refusal, refuse
 
@@ -65,16 +65,16 @@ class CudaCaptureContext:
 
     def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
         self._optimize, self._is_shared, self._short_trials = optimize, pool is not None, short_trials
-        self._lanes: dict[int, CaptureLane]
-        self._memory: weakref.WeakValueDictionary[int, PrivateMemory]
-        self._unshared: weakref.WeakValueDictionary[int, PrivateMemory] = weakref.WeakValueDictionary()
+        self._queues: dict[int, CaptureQueue]
+        self._memory: weakref.WeakValueDictionary[int, PrivatePool]
+        self._unshared: weakref.WeakValueDictionary[int, PrivatePool] = weakref.WeakValueDictionary()
         self._adapted = AdaptedCaptureContext(optimize, pool)
         # Functions that share memory share the lane too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
-        self._lanes, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
+        self._queues, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
 
     def trim(self) -> None:
-        for device in self._lanes:
+        for device in self._queues:
             quiet.when_quiet(device, torch.cuda.empty_cache)
 
     def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
@@ -89,10 +89,10 @@ class CudaCaptureContext:
         known = [hints.device] if hints is not None and hints.device is not None else []
         found = known or [array.device for array in tensors if array.is_cuda]
         device = found[0].index if found else private.current_device()
-        if device not in self._lanes:
+        if device not in self._queues:
             # The pool cannot use the blocks that warm-up left in the cache, nor free them during a capture.
             quiet.when_quiet(device, torch.cuda.empty_cache)
-        lane = self._lanes.setdefault(device, lane_for(device, private.current_raw_stream(device)))
+        queue = self._queues.setdefault(device, queue_for(device, private.current_raw_stream(device)))
         try:
             if (obstacle := allocator.obstacle(device)) is not None:
                 raise Refusal(obstacle)
@@ -100,20 +100,18 @@ class CudaCaptureContext:
                 raise refuse("version", fault)
             if hints is not None and hints.keeps_history:
                 # Other graphs would overwrite what it saves for its backward pass.
-                part = PrivateMemory(device)
+                part = PrivatePool(device)
             elif hints is not None and hints.is_cut:
                 # Other functions may run during an eager call, and an argument may be another graph's borrowed result.
-                part = self._unshared.get(device) or self._unshared.setdefault(device, PrivateMemory(device))
+                part = self._unshared.get(device) or self._unshared.setdefault(device, PrivatePool(device))
             else:
-                part = self._memory.get(device) or self._memory.setdefault(
-                    device, PrivateMemory(device, self._is_shared)
-                )
+                part = self._memory.get(device) or self._memory.setdefault(device, PrivatePool(device, self._is_shared))
             kind = MixedRecording if has_guests else CudaRecording
             if device != private.current_device():
                 if has_guests:
                     raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
                 kind = _OtherDeviceRecording
-            return kind(lane, part, arrays, pinned, reached, hints, self._optimize, self._short_trials)
+            return kind(queue, part, arrays, pinned, reached, hints, self._optimize, self._short_trials)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 

@@ -11,7 +11,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.extents import collapsed, storage_span
 from graphreplay.frameworks.torch.inputs import Inputs
-from graphreplay.passes.spans import Region, Span
+from graphreplay.ir.spans import Region, Span
 
 _SECONDS_PER_CANDIDATE, _SECONDS_IN_HASTE = 0.04, 0.006
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 25

@@ -20,7 +20,7 @@ from graphreplay.frameworks.torch.tracing import (
     is_extension_function,
 )
 from graphreplay.graph.pictures import Label
-from graphreplay.picture import source_here
+from graphreplay.ir.picture import source_here
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
@@ -67,7 +67,7 @@ class CudaCapture(CudaSessions):
 
     def before_triton(self, launch: triton.Launch) -> None:
         super().before_triton(launch)
-        stream = private.current_raw_stream(self._lane.device) if launch.stream is None else launch.stream
+        stream = private.current_raw_stream(self._queue.device) if launch.stream is None else launch.stream
         if stream in streams.LEGACY_STREAMS or streams.capture_status(stream) == "none":
             self.refuse(
                 "other_stream", "it launches a Triton kernel on a stream that does not wait for the current one"
@@ -149,7 +149,7 @@ class CudaCapture(CudaSessions):
             self._prepare_generators()
         if not op.is_view and not private.is_capturing():
             self.refuse("other_stream", f"{op.name} runs on a stream that does not wait for the current one")
-        if self._body_stream not in (None, private.current_raw_stream(self._lane.device)) and not op.is_view:
+        if self._body_stream not in (None, private.current_raw_stream(self._queue.device)) and not op.is_view:
             self.refuse("other_stream", f"{op.name} runs on another stream than the conditional node that it is in")
         return not op.is_view
 

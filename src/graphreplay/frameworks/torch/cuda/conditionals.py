@@ -9,12 +9,12 @@ from graphreplay.driver import streams
 from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
-from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.manual import refusing_random_ops
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
 from graphreplay.frameworks.torch.flow.brancher import Brancher, Node, Tensors
 from graphreplay.graph.conditional import Conditional
-from graphreplay.graph.lane import CaptureLane, lane_for
+from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.nesting import innermost_capture
 
@@ -26,26 +26,26 @@ class CudaNode:
 
     def __init__(
         self,
-        lane: CaptureLane,
-        part: PrivateMemory,
+        queue: CaptureQueue,
+        part: PrivatePool,
         choice: torch.Tensor,
         branches: int | None,
         limit: int | None,
         scope: Scope,
     ) -> None:
-        self._device, self._annex, self._scope = lane.device, part.annex(), scope
-        outer, self._depth = private.current_raw_stream(lane.device), 0
-        while streams.capture_status(lane.body_stream(self._depth)) != "none":
+        self._device, self._body_pool, self._scope = queue.device, part.body_pool(), scope
+        outer, self._depth = private.current_raw_stream(queue.device), 0
+        while streams.capture_status(queue.body_stream(self._depth)) != "none":
             self._depth += 1
-        self.stream = lane.body_stream(self._depth)
+        self.stream = queue.body_stream(self._depth)
         self._left = None if limit is None else torch.full((), limit, dtype=torch.int64, device=choice.device)
         counter = 0 if self._left is None else self._left.data_ptr()
-        self._node = Conditional(lane.device, outer, branches, choice.data_ptr(), choice.itemsize, counter)
+        self._node = Conditional(queue.device, outer, branches, choice.data_ptr(), choice.itemsize, counter)
         self.pieces = self._node.pieces
 
     @contextlib.contextmanager
     def body(self, index: int) -> Iterator[None]:
-        routing = contextlib.nullcontext() if self._depth else self._annex.allocating()
+        routing = contextlib.nullcontext() if self._depth else self._body_pool.allocating()
         stream = self.stream
         with routing, using_stream(self._device, stream), self._node.body(index, stream), self._scope(stream):
             yield
@@ -63,15 +63,15 @@ class ManualBrancher(Brancher):
             raise CaptureError("cond, switch and while_loop can be captured only by graphed, Graph and StaticGraph.")
         if (obstacle := allocator.obstacle(device.index)) is not None:
             raise CaptureError(f"cond, switch and while_loop cannot be captured: {obstacle.message}. {obstacle.fix}")
-        self.target, self._part = device, PrivateMemory.of(graph.pool, device.index)
+        self.target, self._part = device, PrivatePool.of(graph.pool, device.index)
         # Bodies that share a stream share its cuBLAS workspace, so each captured stream gets its own.
-        self._lane = lane_for(device.index, graph._stream)
+        self._queue = queue_for(device.index, graph._stream)
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
         why = "the body of a conditional node cannot do"
-        node = CudaNode(self._lane, self._part, choice, branches, limit, lambda _: refusing_random_ops(why))
+        node = CudaNode(self._queue, self._part, choice, branches, limit, lambda _: refusing_random_ops(why))
         with streams.relaxed():
-            prepare_libraries(self._lane.device, node.stream)
+            prepare_libraries(self._queue.device, node.stream)
         return node
 
     def check_values(self, values: Tensors) -> None:

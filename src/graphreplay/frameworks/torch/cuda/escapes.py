@@ -9,7 +9,7 @@ import torch
 from graphreplay.driver import graphs, nodes, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.graph.pictures import Label
-from graphreplay.picture import Source, source_here
+from graphreplay.ir.picture import Source, source_here
 from graphreplay.reasons import Refusal, reason_among, stack_places
 
 

@@ -9,12 +9,12 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.cuda import allocator, self_test
-from graphreplay.frameworks.torch.cuda.current import using_stream
-from graphreplay.frameworks.torch.cuda.manual import ManualRecorder
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
+from graphreplay.frameworks.torch.cuda.manual import ManualCapture
 from graphreplay.frameworks.torch.cuda.meter import HistoryMeter
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
 from graphreplay.graph.arrays import ArrayFacts
-from graphreplay.graph.framework import BlindMeter, Framework, Meter, Recorder
+from graphreplay.graph.framework import BlindMeter, Framework, Meter, StreamCapture
 from graphreplay.graph.pool import Pool
 
 
@@ -37,13 +37,13 @@ class TorchFramework:
     def keeps_memory(self, device: int) -> bool:
         return allocator.keeps_memory(device)
 
-    def recorder(self, device: int, pool: Pool) -> Recorder:
-        return ManualRecorder(device, PrivateMemory.of(pool, device), self.is_capturing())
+    def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
+        return ManualCapture(device, PrivatePool.of(pool, device), self.is_capturing())
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
         prepare_libraries(device, stream)
         torch.clear_autocast_cache()
-        return PrivateMemory.of(pool, device).allocating()
+        return PrivatePool.of(pool, device).allocating()
 
     @contextlib.contextmanager
     def meter(self, device: int) -> Iterator[Meter]:

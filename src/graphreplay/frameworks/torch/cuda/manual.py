@@ -10,10 +10,10 @@ from graphreplay.driver import nodes, streams
 from graphreplay.errors import CaptureError, GraphError, UnsupportedError
 from graphreplay.frameworks.torch import fft_plans, private
 from graphreplay.frameworks.torch.cuda import self_test
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, prepare_libraries
-from graphreplay.frameworks.torch.cuda.recorders import GeneratorsTaken, PooledDriverRecorder, TorchRecorder
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
+from graphreplay.frameworks.torch.cuda.stream_capture import GeneratorsTaken, PooledCapture, SeededCapture
 from graphreplay.frameworks.torch.ops import op_of
-from graphreplay.graph.framework import Recorder
+from graphreplay.graph.framework import StreamCapture
 from graphreplay.reasons import FIXES
 
 _PLANS_ARE_GONE = (
@@ -31,15 +31,15 @@ def refusing_random_ops(why: str) -> private.DispatchMode:
     return private.DispatchMode(handle)
 
 
-class ManualRecorder:
+class ManualCapture:
     """PyTorch's own capture, unless another capture holds its generators."""
 
-    def __init__(self, device: int, part: PrivateMemory, inside_capture: bool) -> None:
+    def __init__(self, device: int, part: PrivatePool, inside_capture: bool) -> None:
         self._device, self._part, self._inside_capture = device, part, inside_capture
         self._faults = self_test.faults(device)
         if self._faults.capture:
             raise UnsupportedError(f"{self._faults.capture}. {FIXES['version']}")
-        self._chosen: Recorder = TorchRecorder(device, part)
+        self._chosen: StreamCapture = SeededCapture(device, part)
         self._modes = contextlib.ExitStack()
         self._graph = 0
         self._has_fft_plans: Callable[[], bool] = lambda: True
@@ -57,7 +57,7 @@ class ManualRecorder:
                 raise GeneratorsTaken
             self._chosen.begin(stream, mode)
         except GeneratorsTaken:
-            self._chosen = PooledDriverRecorder(self._part)
+            self._chosen = PooledCapture(self._part)
             self._chosen.begin(stream, mode)
             # They would read the other capture's seed and repeat their numbers.
             no_draws = "only the first of two open captures can do"

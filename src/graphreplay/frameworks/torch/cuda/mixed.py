@@ -17,7 +17,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.cuda.mixed_arrays import tensors_among
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.recording import CudaRecording
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.flow.brancher import Node
@@ -26,8 +26,8 @@ from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.graph import adapters
 from graphreplay.graph.arena import Lease
 from graphreplay.graph.arrays import span_of
-from graphreplay.graph.lane import CaptureLane
-from graphreplay.passes.spans import Region, overlaps
+from graphreplay.graph.launch_queue import CaptureQueue
+from graphreplay.ir.spans import Region, overlaps
 from graphreplay.reasons import refuse
 
 _DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
@@ -41,8 +41,8 @@ class MixedRecording(CudaRecording):
 
     def __init__(
         self,
-        lane: CaptureLane,
-        part: PrivateMemory,
+        queue: CaptureQueue,
+        part: PrivatePool,
         arrays: Sequence[Any],
         pinned: set[int],
         reached: Sequence[Any],
@@ -62,7 +62,7 @@ class MixedRecording(CudaRecording):
             tensors = tensors_among(self._staged.static_inputs)
             pinned = set(range(len(tensors)))
         hints.uses_foreign_code = True
-        super().__init__(lane, part, tensors, pinned, tensors_among(reached), hints, optimize, short_trials)
+        super().__init__(queue, part, tensors, pinned, tensors_among(reached), hints, optimize, short_trials)
         self._external = ExternalCapture(hints, self.guests, lease, adapter_for)
         self._known = Region(())
         if self._staged is not None:
@@ -172,7 +172,7 @@ class MixedRecording(CudaRecording):
         self.static_inputs = self.inputs.static_inputs
         inner = super().finish([], [], reached, set())
         results = self._external.plan(staged, self._given, outputs, lasting, state, None, self._segments)
-        executable = Executable(staged, results, self._lane, [inner.plan.current_stream, *others], inner.nodes)
+        executable = Executable(staged, results, self._queue, [inner.plan.current_stream, *others], inner.nodes)
         static_inputs = self.static_inputs
         executable.launch, executable.owner = lambda stream: inner.run(static_inputs), inner
         executable.to_dot, executable.picture, executable.holdings = inner.to_dot, inner.picture, inner.plan.holdings

@@ -18,9 +18,9 @@ from graphreplay.frameworks.torch.inputs import Inputs
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.graph import quiet
-from graphreplay.graph.draft import Draft
-from graphreplay.graph.lane import Lane
-from graphreplay.passes.spans import Region, Span
+from graphreplay.graph.clone import GraphClone
+from graphreplay.graph.launch_queue import LaunchQueue
+from graphreplay.ir.spans import Region, Span
 
 _MOST_BACKUP_BYTES = 2 << 30
 _LONGEST_SECONDS = 0.1
@@ -32,12 +32,12 @@ class Optimizer:
     """`chosen` is the draft that the improved plan launches, if there is one. The caller closes it."""
 
     def __init__(
-        self, graph: int, trace: Trace, lanes: Sequence[Lane], workspaces: Sequence[Span], short_trials: bool
+        self, graph: int, trace: Trace, lanes: Sequence[LaunchQueue], workspaces: Sequence[Span], short_trials: bool
     ) -> None:
-        self._graph, self._trace, self._lanes, self._workspaces = graph, trace, lanes, workspaces
+        self._graph, self._trace, self._queues, self._workspaces = graph, trace, lanes, workspaces
         self._short_trials = short_trials
-        self._drafts: list[Draft] = []
-        self.chosen: Draft | None = None
+        self._drafts: list[GraphClone] = []
+        self.chosen: GraphClone | None = None
 
     def improve(
         self,
@@ -51,7 +51,7 @@ class Optimizer:
         if sum(tensor.nbytes for tensor in written) > _MOST_BACKUP_BYTES:
             plan.passes.append("launched as captured: it may write more memory than a trial can back up")
             return plan
-        device, stream = self._lanes[0].device, plan.current_stream()
+        device, stream = self._queues[0].device, plan.current_stream()
         reserved = torch.cuda.memory_reserved(device)
         scratch = Region(allocation.span for allocation in self._trace.allocations)
         try:
@@ -59,10 +59,10 @@ class Optimizer:
                 exits.enter_context(devices.on_device(device))
                 exits.enter_context(streams.relaxed())
                 exits.callback(self._close_others)
-                for lane in self._lanes:
-                    exits.enter_context(lane.lock)
-                    lane.enter(stream)
-                    exits.callback(lane.leave, stream)
+                for queue in self._queues:
+                    exits.enter_context(queue.lock)
+                    queue.enter(stream)
+                    exits.callback(queue.leave, stream)
                 self._bench = Bench(arrays, inputs, outputs, written, scratch, stream, self._short_trials)
                 exits.callback(delattr, self, "_bench")
                 exits.callback(self._bench.restore)
@@ -73,18 +73,18 @@ class Optimizer:
             quiet.when_quiet(device, torch.cuda.empty_cache)
         return plan
 
-    def _new_draft(self) -> Draft:
-        self._drafts.append(Draft(self._graph))
+    def _new_draft(self) -> GraphClone:
+        self._drafts.append(GraphClone(self._graph))
         return self._drafts[-1]
 
     def _run_passes(self, plan: Plan, copies: dict[int, Maker]) -> Plan:
         bench, trace = self._bench, self._trace
-        draft = self._new_draft()
-        draft.instantiate()
-        reference: list[torch.Tensor] | None = kept(bench.outcome(draft.launch))
+        clone = self._new_draft()
+        clone.instantiate()
+        reference: list[torch.Tensor] | None = kept(bench.outcome(clone.launch))
         streams.synchronize(bench.stream)
         start = time.perf_counter()
-        outcome = bench.outcome(draft.launch)
+        outcome = bench.outcome(clone.launch)
         streams.synchronize(bench.stream)
         if time.perf_counter() - start > _LONGEST_SECONDS:
             plan.passes.append("launched as captured: its kernels run too long for launches to matter")
@@ -92,16 +92,16 @@ class Optimizer:
         if not identical(outcome, reference or ()):
             reference = None
         plan = dataclasses.replace(plan, passes=list(plan.passes), units=trace.units)
-        (plan.kernel_seconds,) = bench.seconds([functools.partial(draft.launch, bench.stream)])
+        (plan.kernel_seconds,) = bench.seconds([functools.partial(clone.launch, bench.stream)])
 
-        rewiring = Rewiring(self._new_draft, draft, trace.units, self._workspaces, bench)
+        rewiring = Rewiring(self._new_draft, clone, trace.units, self._workspaces, bench)
         rewired = rewiring.best(reference) if "rewiring" in passes.ENABLED else "switched off"
         if isinstance(rewired, str):
             plan.passes.append(f"not rewired: {rewired}")
         else:
-            draft = rewired.draft
+            clone = rewired.clone
             plan.passes.append(f"rewired: {rewired.note}")
-        plan.launch = draft.launch
+        plan.launch = clone.launch
 
         rebound: Plan | str = "its results vary from launch to launch, so nothing can be proved"
         if "rebinding" not in passes.ENABLED:
@@ -109,7 +109,7 @@ class Optimizer:
         elif not plan.can_rebind:
             rebound = "its backward pass reads its buffers"
         elif reference is not None:
-            rebound = Rebinding(draft, trace, bench, plan, copies).best(reference)
+            rebound = Rebinding(clone, trace, bench, plan, copies).best(reference)
         if isinstance(rebound, str):
             plan.passes.append(f"not rebound: {rebound}")
         else:
@@ -119,10 +119,10 @@ class Optimizer:
                 f"{len(plan.bound_outputs)} of {len(copies)}",
             )
             plan.passes.append(f"rebound: {inputs} inputs, {outputs} results")
-        self.chosen = draft
+        self.chosen = clone
         return plan
 
     def _close_others(self) -> None:
-        for draft in self._drafts:
-            if draft is not self.chosen:
-                draft.close()
+        for clone in self._drafts:
+            if clone is not self.chosen:
+                clone.close()

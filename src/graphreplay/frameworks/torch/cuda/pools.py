@@ -12,14 +12,14 @@ import torch
 from graphreplay.driver import memory, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
-from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.graph import quiet
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.pool import Pool
-from graphreplay.passes.spans import Region, Span
+from graphreplay.ir.spans import Region, Span
 
 
-class PrivateMemory(quiet.Finalized):
+class PrivatePool(quiet.Finalized):
     """A private pool of PyTorch's allocator. It stays valid while this object lives, with or without graphs."""
 
     def __init__(self, device: int, is_shared: bool = False) -> None:
@@ -27,7 +27,7 @@ class PrivateMemory(quiet.Finalized):
         self.id = torch.cuda.graph_pool_handle()
         self._retired: deque[tuple[Any, streams.Event | None]] = deque()
         self._retiring = threading.RLock()
-        self._annex: PrivateMemory | None = None
+        self._body_pool: PrivatePool | None = None
         with torch.inference_mode(False):
             self._scratch = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
         private.begin_allocating_from(device, self.id)
@@ -35,9 +35,9 @@ class PrivateMemory(quiet.Finalized):
         self._held = True
 
     @classmethod
-    def of(cls, pool: Pool, device: int) -> "PrivateMemory":
+    def of(cls, pool: Pool, device: int) -> "PrivatePool":
         key = "torch", device
-        part: PrivateMemory = pool._parts.get(key) or pool._parts.setdefault(key, cls(device))
+        part: PrivatePool = pool._parts.get(key) or pool._parts.setdefault(key, cls(device))
         return part
 
     @contextlib.contextmanager
@@ -54,15 +54,15 @@ class PrivateMemory(quiet.Finalized):
         """For other libraries' arrays, in the same graphs."""
         return Arena(self._device)
 
-    def annex(self) -> "PrivateMemory":
+    def body_pool(self) -> "PrivatePool":
         """A second pool with the same life. The allocator cannot route two ways into one."""
-        if self._annex is None:
-            self._annex = PrivateMemory(self._device)
-        return self._annex
+        if self._body_pool is None:
+            self._body_pool = PrivatePool(self._device)
+        return self._body_pool
 
     def measure(self) -> Region:
         """Its segments, whose size `holdings` gives from now on."""
-        found = [each for part in (self, self._annex) if part for each in private.pool_segments(part.id)]
+        found = [each for part in (self, self._body_pool) if part for each in private.pool_segments(part.id)]
         segments = Region((each["address"], each["address"] + each["total_size"]) for each in found)
         self._bytes = sum(end - start for start, end in segments)
         return segments
@@ -113,9 +113,9 @@ def _reset(graph: Any, last_use: streams.Event | None) -> None:
 
 
 @functools.cache
-def library_memory(device: int) -> PrivateMemory:
+def library_memory(device: int) -> PrivatePool:
     """Holds the capture streams' cuBLAS workspaces for good: PyTorch frees them while graphs still use them."""
-    return PrivateMemory(device)
+    return PrivatePool(device)
 
 
 def prepare_libraries(device: int, stream: int) -> None:

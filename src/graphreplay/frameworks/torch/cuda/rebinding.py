@@ -15,9 +15,9 @@ from graphreplay.frameworks.torch.extents import span_of, storage_span
 from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_binding
 from graphreplay.frameworks.torch.program import Executable, Plan
 from graphreplay.graph.binding import Binding
-from graphreplay.graph.draft import Draft
+from graphreplay.graph.clone import GraphClone
+from graphreplay.ir.spans import Span
 from graphreplay.passes.sites import find_sites, first_user
-from graphreplay.passes.spans import Span
 
 # Setting one node's parameters takes about a third of a small copy's time, or that of copying this much.
 _NODES_PER_COPY, _BYTES_PER_NODE = 6, 1 << 20
@@ -28,8 +28,8 @@ TOLERANCE = 1.03
 class Rebinding:
     """`copies` has the makers that copy results out of the graph, by storage."""
 
-    def __init__(self, draft: Draft, trace: Trace, bench: Bench, plan: Plan, copies: dict[int, Maker]) -> None:
-        self._draft, self._trace, self._bench, self._plan, self._copies = draft, trace, bench, plan, copies
+    def __init__(self, clone: GraphClone, trace: Trace, bench: Bench, plan: Plan, copies: dict[int, Maker]) -> None:
+        self._draft, self._trace, self._bench, self._plan, self._copies = clone, trace, bench, plan, copies
 
     def best(self, reference: list[torch.Tensor]) -> Plan | str:
         """A plan with bindings, or why everything is still copied."""

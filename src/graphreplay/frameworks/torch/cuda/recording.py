@@ -8,22 +8,22 @@ import torch
 
 from graphreplay.backend import NeedsWarmup
 from graphreplay.driver import devices, graphs
-from graphreplay.frameworks.adapted import audit
 from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda.capture import CudaCapture
 from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
 from graphreplay.frameworks.torch.cuda.optimizer import Optimizer
-from graphreplay.frameworks.torch.cuda.recorders import TorchRecorder, random_lane
 from graphreplay.frameworks.torch.cuda.sessions import CANNOT_UNDO
+from graphreplay.frameworks.torch.cuda.stream_capture import SeededCapture, random_queue
 from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.outputs import Maker
 from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.graph.pictures import Label, picture_of
 from graphreplay.graph.pieces import in_pieces
-from graphreplay.passes.spans import Region
-from graphreplay.picture import Picture, joined
+from graphreplay.ir.picture import Picture, joined
+from graphreplay.ir.spans import Region
+from graphreplay.runtime.external import audit
 
 _SLOWEST_COPY = 25e9  # bytes per second
 
@@ -41,7 +41,7 @@ class CudaRecording(CudaCapture):
         return self._segments.touches(storage.data_ptr(), storage.data_ptr() + 1)
 
     def plan(self) -> Plan:
-        graph_exec, device, count = self._graph_exec, self._lane.device, self._escapes.nodes
+        graph_exec, device, count = self._graph_exec, self._queue.device, self._escapes.nodes
         assert graph_exec is not None
         if self.is_idle() and not (count or self._other_nodes):
             self.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
@@ -62,7 +62,7 @@ class CudaRecording(CudaCapture):
         keep_alive, copy, count = graph_exec.keep_alive, self.copy, count + self._other_nodes
         keep_alive += self._pieces
         gatherer = functools.partial(gatherer_for, self.target, keep_alive)
-        plan = Plan(count, self._lane, current_stream, copy, launch, to_dot, keep_alive, graph_exec, gatherer)
+        plan = Plan(count, self._queue, current_stream, copy, launch, to_dot, keep_alive, graph_exec, gatherer)
         # A copy reads and writes, and may reach only a part of the peak.
         plan.copied_bytes_per_second = max(devices.memory_bandwidth(device) / 8, _SLOWEST_COPY)
         if private_settings.uses_tf32("matmul") or (self._convolves and private_settings.uses_tf32("conv")):
@@ -76,7 +76,7 @@ class CudaRecording(CudaCapture):
     def improve(
         self, plan: Plan, outputs: Sequence[Any], copies: dict[int, Maker], state: list[Any], written: list[Any]
     ) -> Plan:
-        graph_exec, trace, device = self._graph_exec, self._trace, self._lane.device
+        graph_exec, trace, device = self._graph_exec, self._trace, self._queue.device
         assert graph_exec is not None
         # The time of a collective says more about the other ranks than about the graph.
         plan.kernel_seconds = None if self._calls else 0.0
@@ -91,19 +91,19 @@ class CudaRecording(CudaCapture):
             plan.unbindable = Region([*self._segments, *results])
         elif not (trace.can_trap or written or self.inputs.written or self.hints.draws):
             plan.early = _while_current(device, storage_matcher(state))
-        lanes = [self._lane, random_lane(device)] if self.hints.draws else [self._lane]
+        lanes = [self._queue, random_queue(device)] if self.hints.draws else [self._queue]
         optimizer = Optimizer(graph_exec.graph, trace, lanes, self._workspaces, self._short_trials)
         plan = optimizer.improve(plan, self.arrays, self.inputs, outputs, copies, written)
         if optimizer.chosen is not None:
             graph_exec.closers.append(optimizer.chosen.close)
-            plan.to_dot = (draft := optimizer.chosen).to_dot
-            plan.picture = functools.partial(picture_of, device, draft.graph, self._labels[0], draft.nodes)
+            plan.to_dot = (clone := optimizer.chosen).to_dot
+            plan.picture = functools.partial(picture_of, device, clone.graph, self._labels[0], clone.nodes)
             plan.launch = self._instead(plan.launch)
         return plan
 
     def _instead(self, launch: Callable[[int], None]) -> Callable[[int], None]:
         """For a launch that replaces that of the graph as captured."""
-        return self._recorder.seeding(launch) if isinstance(self._recorder, TorchRecorder) else launch
+        return self._stream_capture.seeding(launch) if isinstance(self._stream_capture, SeededCapture) else launch
 
 
 def _to_dot(pieces: list[int]) -> str:

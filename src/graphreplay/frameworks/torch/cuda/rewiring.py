@@ -8,11 +8,11 @@ import torch
 
 from graphreplay.driver import memory, nodes, streams
 from graphreplay.frameworks.torch.cuda.bench import Bench, identical
-from graphreplay.graph.draft import Draft
+from graphreplay.graph.clone import GraphClone
+from graphreplay.ir.spans import Span
 from graphreplay.passes import dependencies, edges
 from graphreplay.passes.dependencies import Predecessors
 from graphreplay.passes.sites import Site, sites_in
-from graphreplay.passes.spans import Span
 from graphreplay.passes.trace import Unit
 
 # For each candidate: how many branches may run at once, and whether the critical path goes first.
@@ -26,15 +26,15 @@ _CANARY, _SLICE_GRAIN = 0xA5, 1 << 16
 
 @dataclasses.dataclass
 class Rewired:
-    draft: Draft
+    clone: GraphClone
     note: str
 
 
 class Rewiring:
     def __init__(
         self,
-        new_draft: Callable[[], Draft],
-        chain: Draft,
+        new_draft: Callable[[], GraphClone],
+        chain: GraphClone,
         units: Sequence[Unit],
         workspaces: Sequence[Span],
         bench: Bench,
@@ -62,37 +62,37 @@ class Rewiring:
             order = required if lanes is None else dependencies.limited_to(lanes, required, costs)
             note = f", {lanes} branches at most" * (lanes is not None) + ", critical path first" * prioritized
             candidates.append(Rewired(self._draft(order, captured, urgent if prioritized else ()), note))
-        chain_seconds, *seconds = self._seconds([self._chain, *(each.draft for each in candidates)])
+        chain_seconds, *seconds = self._seconds([self._chain, *(each.clone for each in candidates)])
         best = candidates[seconds.index(min(seconds))]
         if min(seconds) > MARGIN * chain_seconds:
             return "the chain was as fast"
         for _ in range(_PROOF_LAUNCHES if reference is not None else 0):
-            if not identical(self._bench.outcome(best.draft.launch), reference or ()):
+            if not identical(self._bench.outcome(best.clone.launch), reference or ()):
                 return "its results differed in a trial"
         best.note = (
             f"{chain_seconds / min(seconds):.2f}x in a trial{best.note}" + ", a workspace per branch" * self._sliced
         )
         return best
 
-    def _seconds(self, drafts: Sequence[Draft]) -> list[float]:
+    def _seconds(self, drafts: Sequence[GraphClone]) -> list[float]:
         self._bench.load()
-        return self._bench.seconds([functools.partial(draft.launch, self._bench.stream) for draft in drafts])
+        return self._bench.seconds([functools.partial(clone.launch, self._bench.stream) for clone in drafts])
 
-    def _draft(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int]) -> Draft:
-        draft = self._new_draft()
-        draft.set_edges(edges.rewired(self._units, before, captured))
+    def _draft(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int]) -> GraphClone:
+        clone = self._new_draft()
+        clone.set_edges(edges.rewired(self._units, before, captured))
         moved = {}
         for site, start in self._moves:
-            parameters = moved[site.node] = draft.parameters(site.node)
+            parameters = moved[site.node] = clone.parameters(site.node)
             assert parameters is not None
             parameters.words[site.word] = start + site.offset
         for parameters in moved.values():
             assert parameters is not None
             parameters.apply_to_graph()
         if urgent:
-            draft.prioritize(urgent)
-        draft.instantiate()
-        return draft
+            clone.prioritize(urgent)
+        clone.instantiate()
+        return clone
 
     def _account_for_workspaces(self, can_slice: bool) -> None:
         """cuBLAS kernels share scratch memory that no schema shows. Its address is in their parameters."""

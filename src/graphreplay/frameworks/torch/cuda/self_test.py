@@ -10,10 +10,10 @@ import torch
 from graphreplay.driver import devices, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
-from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.meter import HistoryMeter
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
-from graphreplay.frameworks.torch.cuda.recorders import TorchRecorder, random_lane
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool
+from graphreplay.frameworks.torch.cuda.stream_capture import SeededCapture, random_queue
 from graphreplay.graph import quiet
 from graphreplay.graph.handles import private_stream
 
@@ -40,7 +40,7 @@ def run(device: int) -> Faults:
         streams.relaxed(),
         private_stream(device) as stream,
         using_stream(device, stream),
-        random_lane(device).lock,
+        random_queue(device).lock,
     ):
         test = _SelfTest(device, stream)
         if capture := _fault(test.replays, "a small graph did not replay in memory of its own"):
@@ -71,15 +71,15 @@ class _SelfTest:
     @contextlib.contextmanager
     def _captured(
         self, work: Callable[[], torch.Tensor], *generators: torch.Generator
-    ) -> Iterator[tuple[Callable[[], torch.Tensor], PrivateMemory]]:
-        part = PrivateMemory(self._device)
-        with contextlib.closing(TorchRecorder(self._device, part, generators)) as recorder:
-            recorder.begin(self._stream, "thread_local")
+    ) -> Iterator[tuple[Callable[[], torch.Tensor], PrivatePool]]:
+        part = PrivatePool(self._device)
+        with contextlib.closing(SeededCapture(self._device, part, generators)) as stream_capture:
+            stream_capture.begin(self._stream, "thread_local")
             try:
                 result = work()
             finally:
-                recorder.end()
-            launch = recorder.instantiate()
+                stream_capture.end()
+            launch = stream_capture.instantiate()
 
             def replay() -> torch.Tensor:
                 launch(self._stream)

@@ -16,11 +16,11 @@ from graphreplay.frameworks.torch import fft_plans, private
 from graphreplay.frameworks.torch.backups import Backups
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.conditionals import CudaNode
-from graphreplay.frameworks.torch.cuda.current import using_stream
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.escapes import Escapes
 from graphreplay.frameworks.torch.cuda.lending import TorchFramework
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory, library_memory, prepare_libraries
-from graphreplay.frameworks.torch.cuda.recorders import PooledDriverRecorder, TorchRecorder, random_lane
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool, library_memory, prepare_libraries
+from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture, SeededCapture, random_queue
 from graphreplay.frameworks.torch.cuda.tracing import Trace
 from graphreplay.frameworks.torch.flow.brancher import Node
 from graphreplay.frameworks.torch.flow.cuts import Launch
@@ -29,13 +29,13 @@ from graphreplay.frameworks.torch.tracing import Tracer, default_generator
 from graphreplay.frameworks.torch.training.retained import Exclusive
 from graphreplay.graph import adapters, current
 from graphreplay.graph.conditional import Pieces
-from graphreplay.graph.framework import Recorder
-from graphreplay.graph.lane import CaptureLane
+from graphreplay.graph.framework import StreamCapture
+from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.pictures import Label
 from graphreplay.graph.pieces import Call
 from graphreplay.graph.session import GraphExec, Session, exclusive, turn
-from graphreplay.passes.spans import Span
-from graphreplay.picture import source_here
+from graphreplay.ir.picture import source_here
+from graphreplay.ir.spans import Span
 from graphreplay.reasons import refuse
 
 CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
@@ -60,8 +60,8 @@ def _backward_on(device: int, stream: int) -> Iterator[None]:
 class CudaSessions(Recording):
     def __init__(
         self,
-        lane: CaptureLane,
-        part: PrivateMemory,
+        queue: CaptureQueue,
+        part: PrivatePool,
         arrays: Sequence[torch.Tensor],
         pinned: set[int],
         reached: Sequence[torch.Tensor],
@@ -69,8 +69,8 @@ class CudaSessions(Recording):
         optimize: bool,
         short_trials: bool,
     ) -> None:
-        super().__init__(torch.device("cuda", lane.device), arrays, pinned, reached, hints, optimize)
-        self._lane, self._part, self._short_trials = lane, part, short_trials
+        super().__init__(torch.device("cuda", queue.device), arrays, pinned, reached, hints, optimize)
+        self._queue, self._part, self._short_trials = queue, part, short_trials
         self._backups = Backups()
         self._graph_exec: GraphExec | None = None
         self._pieces: list[GraphExec] = []  # the earlier ones
@@ -81,9 +81,9 @@ class CudaSessions(Recording):
         self.copy = memory.copier()
         self._escapes: Escapes
         self._trace: Trace
-        self._recorder: Recorder
+        self._stream_capture: StreamCapture
         self._rejects_default_stream = False
-        self._callers_stream = torch.cuda.current_stream(lane.device)
+        self._callers_stream = torch.cuda.current_stream(queue.device)
         self._stream_offset: int | None = None
         self._calls: list[Call] = []
         self._convolves = False
@@ -93,10 +93,10 @@ class CudaSessions(Recording):
         self._body_pieces: list[Pieces] = []  # in which some of those lie
 
     def around_backward(self) -> Exclusive:
-        return functools.partial(_backward_on, self._lane.device, self._stream)
+        return functools.partial(_backward_on, self._queue.device, self._stream)
 
     def begin(self, exits: contextlib.ExitStack) -> None:
-        lane, hints, device = self._lane, self.hints, self._lane.device
+        queue, hints, device = self._queue, self.hints, self._queue.device
         faults = self_test.faults(device)
         if faults.random and (hints.draws or hints.uses_foreign_code):
             raise refuse("version", f"it may draw random numbers, and {faults.random}")
@@ -107,20 +107,20 @@ class CudaSessions(Recording):
             gc.collect()
         exits.enter_context(turn())
         self._rejects_default_stream = hints.uses_foreign_code and is_alone()
-        stream = self._stream = lane.blocking_stream if self._rejects_default_stream else lane.stream
+        stream = self._stream = queue.blocking_stream if self._rejects_default_stream else queue.stream
         if hints.accumulates:
-            self._stream_offset = accumulators.stream_offset(lane)
+            self._stream_offset = accumulators.stream_offset(queue)
         if hints.uses_libraries or hints.uses_foreign_code:
             prepare_libraries(device, stream)
         for depth in range(hints.depth):
-            self._part.annex()
-            prepare_libraries(device, lane.body_stream(depth))
+            self._part.body_pool()
+            prepare_libraries(device, queue.body_stream(depth))
         if hints.uses_foreign_code:
             # Backups must see the work that is already queued.
-            streams.order(private.current_raw_stream(device), lane.side_stream)
+            streams.order(private.current_raw_stream(device), queue.side_stream)
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
             # Keeps other threads' random replays away until this capture has ended.
-            exits.enter_context(random_lane(device).lock)
+            exits.enter_context(random_queue(device).lock)
         self._trace = Trace(device, stream)
         if hints.has_flow:
             self._trace.fault = "it has control flow"
@@ -138,7 +138,7 @@ class CudaSessions(Recording):
         """Whether the plans that this call used are all still there."""
         if user.fft_plans_are_kept is None or user.fft_plans_are_kept():
             return True
-        if fft_plans.is_full(self._lane.device):
+        if fft_plans.is_full(self._queue.device):
             raise refuse("ambient", "the cache of cuFFT plans is full, and may free one under a graph", fft_plans.FIX)
         return False
 
@@ -147,21 +147,21 @@ class CudaSessions(Recording):
         self._begin_piece()
 
     def _begin_piece(self) -> None:
-        hints, device, stream = self.hints, self._lane.device, self._stream
+        hints, device, stream = self.hints, self._queue.device, self._stream
         if hints.draws or not private.DRIVER_CAN_CAPTURE:
-            self._recorder = TorchRecorder(device, self._part, self._own_generators())
+            self._stream_capture = SeededCapture(device, self._part, self._own_generators())
         else:
-            self._recorder = PooledDriverRecorder(self._part)
+            self._stream_capture = PooledCapture(self._part)
         # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
         mode = "thread_local" if hints.device is not None else "relaxed"
-        self._session = Session(TorchFramework(), self._recorder, device, stream, mode)
+        self._session = Session(TorchFramework(), self._stream_capture, device, stream, mode)
         # Not sooner: what a capture allocates as it begins belongs to no op.
         self._trace.label_next_unit()
         self._escapes = Escapes(stream, self._trace.add_foreign)
         self._labels.append(self._escapes.labels)
 
     def next_piece(self) -> Launch:
-        if private.current_raw_stream(self._lane.device) != self._stream:
+        if private.current_raw_stream(self._queue.device) != self._stream:
             self.refuse("other_stream", "it stops for the host while a stream of its own is current")
         try:
             self._end(None, None, None)
@@ -184,7 +184,7 @@ class CudaSessions(Recording):
         if self._body_stream is not None:
             self._check_nodes()
         try:
-            node = CudaNode(self._lane, self._part, choice, branches, limit, self._in_body)
+            node = CudaNode(self._queue, self._part, choice, branches, limit, self._in_body)
         except UnsupportedError as error:
             raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
         self._body_pieces.append(node.pieces)
@@ -243,8 +243,8 @@ class CudaSessions(Recording):
             raise
         if error is None:
             self._graph_exec = session.finish()
-            self._graph_exec.wait = self._lane.wait
-            draws = isinstance(self._recorder, TorchRecorder) and self._recorder.draws
+            self._graph_exec.wait = self._queue.wait
+            draws = isinstance(self._stream_capture, SeededCapture) and self._stream_capture.draws
         else:
             self._abort(session)
             draws = "not in capture mode" in str(error)
@@ -263,8 +263,8 @@ class CudaSessions(Recording):
     @contextlib.contextmanager
     def _for_real(self) -> Iterator[None]:
         """Run the block's ops now, outside the graph."""
-        side = self._lane.side_stream
-        with streams.relaxed(), using_stream(self._lane.device, side), private.untraced():
+        side = self._queue.side_stream
+        with streams.relaxed(), using_stream(self._queue.device, side), private.untraced():
             yield
             streams.synchronize(side)
 

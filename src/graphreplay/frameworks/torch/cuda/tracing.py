@@ -10,7 +10,7 @@ from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.footprint import unit_of
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.tracing import Step
-from graphreplay.passes.spans import Span
+from graphreplay.ir.spans import Span
 from graphreplay.passes.trace import Allocation, Unit
 
 # Memory that is reused at once would chain ops that are otherwise independent, so recent blocks are held back.

@@ -9,7 +9,7 @@ from graphreplay.driver.parameters import Kernel, Parameters, parameters_of
 Edge = tuple[int, int]
 
 
-class Draft:
+class GraphClone:
     """Its owner closes it. Closing twice is harmless."""
 
     def __init__(self, original: int) -> None:

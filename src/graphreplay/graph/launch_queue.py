@@ -7,7 +7,7 @@ from collections.abc import Callable
 from graphreplay.driver import devices, streams
 
 
-class Lane:
+class LaunchQueue:
     """Runs its launches one after another. Hold `lock` from `enter` to `leave`."""
 
     def __init__(self, device: int) -> None:
@@ -49,7 +49,7 @@ class Lane:
             self._finished.record(0)
 
 
-class CaptureLane(Lane):
+class CaptureQueue(LaunchQueue):
     """A lane with streams to capture on. Libraries keep a workspace per stream, which its graphs all share."""
 
     def _new_stream(self, blocking: bool = False) -> int:
@@ -76,10 +76,10 @@ class CaptureLane(Lane):
         return self._new_stream()
 
 
-_lanes: dict[tuple[int, int], CaptureLane] = {}
+_queues: dict[tuple[int, int], CaptureQueue] = {}
 
 
-def lane_for(device: int, callers_stream: int) -> CaptureLane:
+def queue_for(device: int, callers_stream: int) -> CaptureQueue:
     """One lane per calling stream: functions used on different streams overlap, as their plain calls would."""
     key = device, callers_stream
-    return _lanes.get(key) or _lanes.setdefault(key, CaptureLane(device))
+    return _queues.get(key) or _queues.setdefault(key, CaptureQueue(device))

@@ -9,7 +9,7 @@ from graphreplay.driver import about, memory, nodes
 from graphreplay.driver.parameters import Kernel, parameters_of
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.passes.spans import Region, Span
+from graphreplay.ir.spans import Region, Span
 from graphreplay.passes.trace import Unit
 from graphreplay.reasons import refuse
 

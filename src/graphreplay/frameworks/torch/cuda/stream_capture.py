@@ -11,31 +11,31 @@ import torch
 from graphreplay.driver import graphs, nodes, streams
 from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.cuda.current import using_stream
-from graphreplay.frameworks.torch.cuda.pools import PrivateMemory
+from graphreplay.frameworks.torch.cuda.current_stream import using_stream
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.tracing import default_generator
-from graphreplay.graph.framework import DriverRecorder, discard_capture
+from graphreplay.graph.framework import DriverCapture, discard_capture
 from graphreplay.graph.handles import private_stream
-from graphreplay.graph.lane import Lane
+from graphreplay.graph.launch_queue import LaunchQueue
 
 # PyTorch 2.11 keeps one capture state for each generator, which a second capture would overwrite.
 _generators = threading.Lock()
 
 
 @functools.cache
-def random_lane(device: int) -> Lane:
+def random_queue(device: int) -> LaunchQueue:
     """All graphs read a generator's offset from one place on the device, and beginning a capture resets it."""
-    return Lane(device)
+    return LaunchQueue(device)
 
 
 class GeneratorsTaken(CaptureError):
     pass
 
 
-class PooledDriverRecorder(DriverRecorder):
+class PooledCapture(DriverCapture):
     """A capture that takes only memory from PyTorch, and so cannot hold its random ops."""
 
-    def __init__(self, part: PrivateMemory) -> None:
+    def __init__(self, part: PrivatePool) -> None:
         super().__init__()
         self._part = part
         self._allocating = contextlib.ExitStack()
@@ -59,7 +59,7 @@ def _stop_seeding(*op: Any) -> NoReturn:
     raise _Seeding
 
 
-class TorchRecorder(DriverRecorder):
+class SeededCapture(DriverCapture):
     """A capture that PyTorch begins, so that it can hold random ops. Only PyTorch's replay sets their seed and offset.
 
     PyTorch begins on an idle stream, which the real one joins: as it begins it may use the default stream, and when its
@@ -67,7 +67,7 @@ class TorchRecorder(DriverRecorder):
     not recover from an end that fails. PyTorch is left with an empty graph, which is replayed for its seeds.
     """
 
-    def __init__(self, device: int, part: PrivateMemory, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, device: int, part: PrivatePool, generators: Sequence[torch.Generator] = ()) -> None:
         super().__init__()
         self._device, self._part, self._generators = device, part, generators
         self._seeds: Any = None  # PyTorch's graph
@@ -84,7 +84,7 @@ class TorchRecorder(DriverRecorder):
                     raise GeneratorsTaken("another stream's capture holds PyTorch's CUDA generators")
                 ending.callback(_generators.release)
             origin = self._origin = ending.enter_context(private_stream(device, "origin"))
-            take_a_turn = random_lane(device).ordering(lambda stream: None)
+            take_a_turn = random_queue(device).ordering(lambda stream: None)
             take_a_turn(origin)
             ending.callback(take_a_turn, origin)
             # The generator's seed and offset tensors are made here, and later updated outside inference mode.
@@ -153,7 +153,7 @@ class TorchRecorder(DriverRecorder):
                     replay()
             launch(stream)
 
-        return random_lane(device).ordering(seeded_launch) if self.draws else launch
+        return random_queue(device).ordering(seeded_launch) if self.draws else launch
 
     def launch_detached(self, launch: Callable[[int], None], stream: int) -> None:
         self.seeding(launch)(stream)
