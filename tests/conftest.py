@@ -3,9 +3,9 @@
 import functools
 import math
 
-import later_torch
 import pytest
 import torch
+from helpers import later_torch
 
 import graphreplay as gr
 from graphreplay.driver import nodes

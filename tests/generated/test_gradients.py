@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from behaviour.loops import replays
 from helpers import randn
+from helpers.loops import replays
 
 from graphreplay.frameworks.torch.training import deferral
 

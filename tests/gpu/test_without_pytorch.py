@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from twins import numba_cuda
+from helpers.twins import numba_cuda
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +30,13 @@ def test_without_pytorch(name, monkeypatch):
     numba_cuda() if "numba" in name else pytest.importorskip("cupy")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     script = NO_TORCH + "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    arguments = ["-q", "--noconftest", "--tb=short", "-pno:cacheprovider", Path(__file__).with_name(f"test_{name}.py")]
+    arguments = [
+        "-q",
+        "--noconftest",
+        "--tb=short",
+        "-pno:cacheprovider",
+        Path(__file__).parent / "libraries" / f"test_{name}.py",
+    ]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=150)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 

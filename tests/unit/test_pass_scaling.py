@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from work import lines_run
+from helpers.work import lines_run
 
 from graphreplay.ir.spans import overlap
 from graphreplay.passes import dependencies, edges

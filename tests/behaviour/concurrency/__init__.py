@@ -1,0 +1,1 @@
+"""Threads, signal handlers and finalizers."""

@@ -1,0 +1,1 @@
+"""Graph breaks and conditional nodes."""

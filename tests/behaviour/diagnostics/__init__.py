@@ -1,0 +1,1 @@
+"""Finding out what a graphed function did."""

@@ -1,0 +1,1 @@
+"""Calls that cannot be captured run eagerly, and say why."""

@@ -1,0 +1,1 @@
+"""State that a function reads: a change to it is noticed before a replay."""

@@ -1,0 +1,1 @@
+"""PyTorch's compilers, and model libraries."""

@@ -1,0 +1,1 @@
+"""What graphs keep alive, and when they let go."""

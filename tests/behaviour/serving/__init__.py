@@ -1,0 +1,1 @@
+"""Varying shapes and numbers, and capturing ahead of time."""

@@ -1,0 +1,1 @@
+"""What can be wrapped, with which options, and how the wrapper behaves as an object."""

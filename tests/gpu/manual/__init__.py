@@ -1,0 +1,1 @@
+"""Graph, StaticGraph and UpdatingGraph."""

@@ -1,0 +1,1 @@
+"""PyTorch's ops beside other libraries' kernels, in one function."""

@@ -1,0 +1,75 @@
+"""Running a training loop twice, plainly and graphed, and comparing all that it yields."""
+
+import torch
+from torch import nn
+
+import graphreplay as gr
+import helpers
+
+STEPS = 10
+
+
+def trainable(device, *middle):
+    return helpers.network(device, *middle).requires_grad_()
+
+
+def gradients(module):
+    return [parameter.grad for parameter in module.parameters()]
+
+
+def _snapshot(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _play(loop, wrap):
+    torch.manual_seed(0)
+    helpers.inputs.manual_seed(1)
+    return [_snapshot(value) for value in loop(wrap)]
+
+
+def compare(graphed, loop, tolerance=None, **options):
+    """`loop(wrap)` is a generator that wraps one function. Returns that function's report."""
+    wrappers = []
+
+    def wrap(function):
+        wrappers.append(graphed(function, **options))
+        return wrappers[-1]
+
+    want = _play(loop, lambda function: function)
+    assert want
+    helpers.assert_same(_play(loop, wrap), want, tolerance=tolerance)
+    return gr.report(wrappers[0])
+
+
+def replays(graphed, loop, tolerance=None, **options):
+    report = compare(graphed, loop, tolerance, **options)
+    assert report.replays > report.eager_calls and not report.reasons, report
+    return report
+
+
+def replays_both_passes(graphed, loop, tolerance=None, **options):
+    report = replays(graphed, loop, tolerance, **options)
+    assert sum(graph.backward_replays for graph in report.graphs) >= 3, report
+    return report
+
+
+def falls_back(graphed, loop, kind, fix=""):
+    report = compare(graphed, loop)
+    assert [reason.kind for reason in report.reasons] == [kind] and fix in report.reasons[0].fix, report
+    return report
+
+
+def whole_step(model, optimizer, loss_of=None):
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean() if loss_of is None else loss_of(x)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach()
+
+    return step
