@@ -1,11 +1,14 @@
 """One behavioural suite, run on both backends: a test that takes `device` or `graphed` runs on each."""
 
+import contextlib
 import functools
 import math
 
 import pytest
 import torch
-from helpers import later_torch
+from helpers import Twins, expect_fallbacks, later_torch
+from helpers.generators import seed_host_inputs
+from helpers.pytorch import inputs, randn
 
 import graphreplay as gr
 from graphreplay.driver import nodes
@@ -25,6 +28,21 @@ def _as_later_torch(request, monkeypatch):
         if request.node.get_closest_marker("shares_generators"):
             pytest.skip("2.11 cannot imitate a generator that has a state for each capture")
         later_torch.imitate(monkeypatch, release)
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("GRAPHREPLAY_BACKEND", raising=False)
+    inputs.manual_seed(1)
+    seed_host_inputs(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that is marked `falls_back` must do so. In any other, a FallbackWarning is an error."""
+    marker = pyfuncitem.get_closest_marker("falls_back")
+    with expect_fallbacks(*marker.args, **marker.kwargs) if marker else contextlib.nullcontext():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):
@@ -58,6 +76,29 @@ def device(request):
 
 
 @pytest.fixture
-def graphed(device):
+def backend(device):
+    return BACKENDS[device]
+
+
+@pytest.fixture
+def graphed(backend):
     """`graphreplay.graphed` on the backend that goes with `device`."""
-    return functools.partial(gr.graphed, backend=BACKENDS[device])
+    return functools.partial(gr.graphed, backend=backend)
+
+
+@pytest.fixture
+def rand(device):
+    """`rand(*shape)`: a tensor of new values, (3, 4) by default."""
+    return functools.partial(randn, device)
+
+
+@pytest.fixture
+def twins(backend, device, rand):
+    """`twins(build, **options)`: an eager and a graphed copy of a program with state, called with `rand()`."""
+    return functools.partial(Twins, make=lambda: (rand(),), device=device, tolerance=None, backend=backend)
+
+
+@pytest.fixture
+def pair(twins):
+    """`pair(function, **options)`: the same for a function without state."""
+    return lambda function, **options: twins(lambda: (function, None), **options)

@@ -1,11 +1,10 @@
-import functools
-import warnings
+"""What only the behaviour tests need."""
 
-import helpers
+from types import SimpleNamespace
+
 import pytest
 import torch
-
-import graphreplay as gr
+from helpers.sources import load
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -17,29 +16,21 @@ def _one_cpu_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(autouse=True)
-def _no_unexpected_fallbacks(request, monkeypatch):
-    monkeypatch.delenv("GRAPHREPLAY_BACKEND", raising=False)
-    helpers.inputs.manual_seed(1)
-    with warnings.catch_warnings():
-        if not request.node.get_closest_marker("filterwarnings"):
-            warnings.simplefilter("error", gr.FallbackWarning)
-        yield
+@pytest.fixture
+def stateful(twins):
+    """`stateful(step, make)`: twins of `step(state, x)`, each on its own namespace of `make()`."""
+
+    def make_twins(step, make=dict, **options):
+        def build():
+            state = SimpleNamespace(**make())
+            return lambda x: step(state, x), state
+
+        return twins(build, **options)
+
+    return make_twins
 
 
 @pytest.fixture
-def rand(device):
-    """`rand(*shape)`: a tensor of new values, (3, 4) by default."""
-    return functools.partial(helpers.randn, device)
-
-
-@pytest.fixture
-def twins(graphed, device):
-    """`twins(build, **options)`: a plain and a graphed copy of a program with state."""
-    return functools.partial(helpers.Twins, graphed, device)
-
-
-@pytest.fixture
-def pair(twins):
-    """`pair(function, **options)`: the same for a function without state."""
-    return lambda function, **options: twins(lambda: (function, None), **options)
+def install(monkeypatch, tmp_path):
+    """`install(text)`: a module under site-packages, where state is no less the user's."""
+    return lambda text, name="application": load(monkeypatch, tmp_path / "site-packages", name, text)

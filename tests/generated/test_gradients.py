@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from helpers import randn
 from helpers.loops import replays
+from helpers.pytorch import randn
 
 from graphreplay.frameworks.torch.training import deferral
 

@@ -1,3 +1,5 @@
+"""The tests here take `graphed`, `twins`, `pair` and `rand` as others do, but run only on the GPU."""
+
 import gc
 import subprocess
 import sys
@@ -6,6 +8,16 @@ import pytest
 import torch
 
 import graphreplay as gr
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.fixture
+def backend():
+    return "auto"
 
 
 @pytest.fixture

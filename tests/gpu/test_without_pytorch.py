@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.twins import numba_cuda
+from helpers.skips import numba_cuda
 
 pytestmark = pytest.mark.gpu
 
+LIBRARIES = Path(__file__).with_name("libraries")
 NO_TORCH = "import sys; sys.modules['torch'] = None\n"
 PER_THREAD = """
 import threading, cupy as cp, graphreplay as gr
@@ -25,19 +26,15 @@ print("done")
 """
 
 
-@pytest.mark.parametrize("name", ["cupy", "cupy_corners", "numba", "numba_corners", "raw_launches"])
+@pytest.mark.parametrize("name", ["cupy", "numba", "raw_launches"])
 def test_without_pytorch(name, monkeypatch):
-    numba_cuda() if "numba" in name else pytest.importorskip("cupy")
+    numba_cuda() if name == "numba" else pytest.importorskip("cupy")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     script = NO_TORCH + "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    arguments = [
-        "-q",
-        "--noconftest",
-        "--tb=short",
-        "-pno:cacheprovider",
-        Path(__file__).parent / "libraries" / f"test_{name}.py",
-    ]
-    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=150)
+    files = sorted(LIBRARIES.glob(f"test_{name}*.py"))
+    assert files
+    arguments = ["-q", f"--confcutdir={LIBRARIES}", "--tb=short", "-pno:cacheprovider", *files]
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 

@@ -4,13 +4,11 @@ import torch
 from torch import nn
 
 import graphreplay as gr
-import helpers
+from helpers.comparison import assert_same
+from helpers.outcomes import expect_fallbacks
+from helpers.pytorch import inputs
 
 STEPS = 10
-
-
-def trainable(device, *middle):
-    return helpers.network(device, *middle).requires_grad_()
 
 
 def gradients(module):
@@ -25,28 +23,39 @@ def _snapshot(value):
     return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def unwrapped(function):
+    """The `wrap` of the eager run."""
+    return function
+
+
 def _play(loop, wrap):
     torch.manual_seed(0)
-    helpers.inputs.manual_seed(1)
+    inputs.manual_seed(1)
     return [_snapshot(value) for value in loop(wrap)]
 
 
-def compare(graphed, loop, tolerance=None, **options):
-    """`loop(wrap)` is a generator that wraps one function. Returns that function's report."""
+def compare(graphed, loop, tolerance=None, *, fallbacks, maybe=(), **options):
+    """`loop(wrap)` is a generator that wraps one function. Returns that function's report.
+
+    It must warn for the kinds of reason in `fallbacks`, or replay if there are none.
+    """
     wrappers = []
 
     def wrap(function):
         wrappers.append(graphed(function, **options))
         return wrappers[-1]
 
-    want = _play(loop, lambda function: function)
+    want = _play(loop, unwrapped)
     assert want
-    helpers.assert_same(_play(loop, wrap), want, tolerance=tolerance)
-    return gr.report(wrappers[0])
+    with expect_fallbacks(*fallbacks, maybe=maybe):
+        assert_same(_play(loop, wrap), want, tolerance=tolerance)
+    report = gr.report(wrappers[0])
+    assert fallbacks or report.replays > report.captures, report
+    return report
 
 
 def replays(graphed, loop, tolerance=None, **options):
-    report = compare(graphed, loop, tolerance, **options)
+    report = compare(graphed, loop, tolerance, fallbacks=[], **options)
     assert report.replays > report.eager_calls and not report.reasons, report
     return report
 
@@ -57,8 +66,8 @@ def replays_both_passes(graphed, loop, tolerance=None, **options):
     return report
 
 
-def falls_back(graphed, loop, kind, fix=""):
-    report = compare(graphed, loop)
+def falls_back(graphed, loop, kind, fix="", **options):
+    report = compare(graphed, loop, fallbacks=[kind], **options)
     assert [reason.kind for reason in report.reasons] == [kind] and fix in report.reasons[0].fix, report
     return report
 

@@ -4,12 +4,11 @@ import importlib.util
 import sys
 import textwrap
 import types
-import warnings
 
 import torch
 
 import graphreplay as gr
-from helpers import CALLS
+from helpers import CALLS, expect_fallbacks
 
 PRELUDE = """
 import abc, builtins, collections, configparser, contextvars, copy, dataclasses, decimal, enum, functools, importlib
@@ -46,19 +45,16 @@ def program(setup, read, change):
     )
 
 
-def follows(fast, plain, change, rand, replays=True):
-    """Before and after the change, the graphed function agrees with the plain one, and ends up replaying."""
-    probe = rand()
-    results = []
-    for is_changed in (False, True):
-        if is_changed:
-            change()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error" if replays else "ignore", gr.FallbackWarning)
+def follows(fast, plain, change, rand, before=None, after=None):
+    """Both agree around the change. `before` and `after` it, the graphed one replays or has that kind of fallback."""
+    probe, results = rand(), []
+    with expect_fallbacks(*filter(None, [before, after])):
+        for is_changed, fallback in enumerate([before, after]):
+            if is_changed:
+                change()
             for _ in range(CALLS):
-                x, before = rand(), gr.report(fast).replays
+                x, replays = rand(), gr.report(fast).replays
                 torch.testing.assert_close(fast(x), plain(x))
-        report = gr.report(fast)
-        assert report.replays > before or (report.reasons and not replays), report
-        results.append(plain(probe))
+            assert gr.report(fast).replays == replays + (not fallback), gr.report(fast)
+            results.append(plain(probe))
     assert not torch.equal(*results), "the change makes no difference, so it tests nothing"

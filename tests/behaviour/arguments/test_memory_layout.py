@@ -67,7 +67,7 @@ def test_dtypes(pair, rand, dtype):
 def test_a_lazily_conjugated_argument(pair, rand):
     both = pair(lambda z: (z * 2).imag)
     both.replays(lambda: (torch.complex(rand(), rand()),))
-    both.stays_right(lambda: (torch.complex(rand(), rand()).conj(),), calls=30)
+    both.falls_back("changing_signature", lambda: (torch.complex(rand(), rand()).conj(),), calls=30, blamed=False)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (0,)])

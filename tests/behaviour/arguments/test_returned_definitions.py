@@ -85,7 +85,7 @@ def test_a_definition_that_holds_a_value_of_the_call(graphed, rand, name):
     assert_same(list(map(take, results)), [x + 1 for x in xs])
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back("result")
 @pytest.mark.parametrize("name", HOLDERS)
 def test_such_a_definition_is_stored(graphed, rand, name):
     (make, take), stored = HOLDERS[name], []

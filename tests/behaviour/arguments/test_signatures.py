@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, counts
+from helpers import CALLS, assert_replays, assert_same, counts
 
 Point = collections.namedtuple("Point", "a b")
 
@@ -177,5 +177,68 @@ def test_a_tensor_attribute_on_an_argument(pair, rand):
         return (x,)
 
     both = pair(lambda x: x * x.scale)
-    for scale in (2.0, 3.0):
-        both.stays_right(lambda scale=scale: tagged(scale), calls=30)
+    both.falls_back("changing_signature", lambda: tagged(2.0), calls=30, blamed=False)
+    both.stays_eager(lambda: tagged(3.0), calls=30)
+
+
+class Holder:
+    def __init__(self):
+        self.gain = 2.0
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def test_a_dict_whose_items_are_its_attributes(pair, rand):
+    def extend(batch):
+        batch.y = batch["x"] + 1
+        return AttributeDict(z=batch["y"] * 2)
+
+    result, _ = pair(extend).replays(lambda: (AttributeDict(x=rand()),))
+    assert vars(result) is result
+
+
+def test_a_new_object_on_each_call_is_data(pair, rand):
+    def batch():
+        holder = Holder()
+        holder.x = rand()
+        return (holder,)
+
+    pair(lambda given: given.x * given.gain).replays(batch, calls=12)
+
+
+@pytest.mark.falls_back("changing_signature")
+@pytest.mark.parametrize("shape", [(1,), (3, 4)])
+def test_a_dict_keyed_by_new_tensors(graphed, rand, shape):
+    fast = graphed(lambda updates: [key - update for key, update in updates.items()])
+    for _ in range(40):
+        key, update = rand(*shape), rand(*shape)
+        assert_same(fast({key: update}), [key - update])
+    assert_replays(lambda x: fast({key: x}), lambda x: [key - x], rand, fast)
+
+
+def test_batches_with_slots_that_die_between_calls_become_data_at_once(graphed, rand):
+    class Batch:
+        __slots__ = ("x",)
+
+    fast = graphed(lambda batch: batch.x + 1)
+    for _ in range(7):
+        batch = Batch()
+        batch.x = rand()
+        assert_same(fast(batch), batch.x + 1)
+    assert counts(fast)[1] == 2
+
+
+def test_caches_with_slots_that_take_turns_stay_state(graphed, rand):
+    class Cache:
+        __slots__ = ("rows",)
+
+    fast, caches = graphed(lambda x, cache: x + cache.rows), [Cache() for _ in range(4)]
+    for index in range(4):
+        caches[index].rows = rand()
+    for n in range(16):
+        assert_same(fast(x := rand(), caches[n % 4]), x + caches[n % 4].rows)
+    assert counts(fast) == (4, 8, 8)

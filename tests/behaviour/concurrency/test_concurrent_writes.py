@@ -16,23 +16,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, kinds
+from helpers import CALLS, assert_same, counts, expect_fallbacks, kinds
+from helpers.threads import let_a_thread_run, on_a_thread, threads
 
 import graphreplay as gr
 from graphreplay.backend import Retry, unwatched
 from graphreplay.function.state.changes import Effects
 from graphreplay.rehearsal.recording import RehearsalRecording
 
-pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
-
 # The warm-up, and the number of the call that is watched or captured.
 MOMENTS = pytest.mark.parametrize(("warmup", "moment"), [(2, 1), (2, 2), (0, 0)], ids=["watched", "captured", "cold"])
-
-
-def on_a_thread(action):
-    thread = threading.Thread(target=action)
-    thread.start()
-    thread.join()
 
 
 def in_a_handler(action):
@@ -60,10 +53,6 @@ def interruption(party):
             party(actions.pop())
 
     return functools.partial(unwatched, interrupt), actions
-
-
-def let_a_thread_run():
-    on_a_thread(int)
 
 
 BUSY = functools.partial(unwatched, let_a_thread_run)
@@ -230,11 +219,12 @@ def test_a_container_that_both_add_to(graphed, rand, kind, warmup, moment):
         return x + 1
 
     fast = graphed(step, warmup=warmup)
-    for number in range(4 * CALLS):
-        actions += [lambda: log.append("theirs") if kind is list else log.update(theirs=1)] * (number == moment)
-        fast(rand())
-        assert sorted(log) == ["ours"] + ["theirs"] * (number == moment)
-        log.clear()
+    with expect_fallbacks(*["changing_state"] if moment == 2 else []):
+        for number in range(4 * CALLS):
+            actions += [lambda: log.append("theirs") if kind is list else log.update(theirs=1)] * (number == moment)
+            fast(rand())
+            assert sorted(log) == ["ours"] + ["theirs"] * (number == moment)
+            log.clear()
     assert counts(fast)[1]
 
 
@@ -274,7 +264,7 @@ OWN_WRITES = {
 @pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
 @pytest.mark.parametrize("name", OWN_WRITES)
 def test_its_own_write_happens_once_beside_a_thread(graphed, rand, name, is_busy, warmup):
-    items, done = [], threading.Event()
+    items = []
     add = OWN_WRITES[name](items)
 
     def step(x, on_result):
@@ -283,19 +273,16 @@ def test_its_own_write_happens_once_beside_a_thread(graphed, rand, name, is_busy
         on_result(x.sum())
         return x * 2
 
-    fast, thread = graphed(step, warmup=warmup), threading.Thread(target=done.wait)
-    thread.start()
-    try:
+    fast = graphed(step, warmup=warmup)
+    with threads(2):
         for _ in range(CALLS):
             fast(x := rand(), add)
             assert_same(items, [x.sum()])
             items.clear()
-    finally:
-        done.set()
-        thread.join()
     assert counts(fast)[1] >= CALLS - 3
 
 
+@pytest.mark.falls_back("changing_state")
 def test_a_write_that_cannot_be_attributed_runs_plainly(graphed, rand):
     items, name = [], "append"
 
@@ -328,6 +315,7 @@ def test_an_argument_that_is_stored_beside_a_busy_thread(graphed, rand):
     assert counts(fast)[1]
 
 
+@pytest.mark.falls_back("changing_state")
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_a_consumer_gets_each_item_once(graphed, rand, warmup):
     pending, taken = collections.deque(), []
@@ -353,6 +341,7 @@ def test_a_consumer_gets_each_item_once(graphed, rand, warmup):
     assert "another thread could take" in gr.report(fast).reasons[0].message
 
 
+@pytest.mark.falls_back("changing_state")
 def test_an_item_that_is_taken_during_the_call(graphed, rand):
     pending, taken = collections.deque(), []
     consume = functools.partial(unwatched, lambda: on_a_thread(lambda: taken.append(pending.popleft())))
@@ -476,6 +465,7 @@ def test_a_backend_can_stop_a_capture_before_the_body_collects(monkeypatch):
     assert stopped == [True] and counts(fast)[1] >= CALLS - 3
 
 
+@pytest.mark.falls_back("host_read")
 def test_a_refused_capture_with_a_computed_store_leaves_a_workers_write(graphed, rand):
     settings, orders, done = {"gain": 1.0}, queue.SimpleQueue(), queue.SimpleQueue()
 
@@ -515,5 +505,6 @@ def test_a_refused_capture_with_a_computed_store_leaves_a_workers_write(graphed,
 )
 def test_a_write_that_c_code_makes_with_no_warm_up(graphed, rand, write):
     log = []
-    graphed(lambda x: (write(log), BUSY(), x * 2)[2], warmup=0)(rand())
-    assert log == [1]
+    fast = graphed(lambda x: (write(log), BUSY(), x * 2)[2], warmup=0)
+    fast(rand())
+    assert log == [1] and counts(fast) == (1, 1, 0)

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts
+from helpers.pytorch import network
+from helpers.threads import threads
 
 import graphreplay as gr
 
@@ -79,7 +81,7 @@ def test_each_thread_has_its_own_modes(graphed, device, rand):
     assert counts(fast)[0] == 2
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back(maybe=["changing_state"])  # depends on the order in which the threads call
 def test_each_thread_has_its_own_thread_locals(graphed, rand):
     local, x = threading.local(), rand()
     fast, local.gain = graphed(lambda x: x * local.gain), 9
@@ -135,7 +137,7 @@ def test_release_while_other_threads_call(graphed, rand):
 def test_a_body_that_hands_its_work_to_a_thread(pair):
     with ThreadPoolExecutor(1) as pool:
         both = pair(lambda x: pool.submit(torch.sin, x + 1).result() * 2)
-        both.stays_right()
+        both.falls_back("opaque_state", blamed=False)
 
 
 def test_garbage_collection_inside_the_body(graphed, pair, rand):
@@ -179,3 +181,35 @@ def test_a_graphed_backward_pass_registers_no_thread(graphed, device, rand):
     for _ in range(6):
         fast(rand()).sum().backward()
     assert gr.report(fast).graphs[0].backward_replays and set(threading.enumerate()) <= set(before)
+
+
+class Holder:
+    def __init__(self):
+        self.gain = 2.0
+
+
+def test_a_recurrent_state_replays_beside_an_idle_thread(twins, rand):
+    def build():
+        state = Holder()
+        state.h = rand()
+        return lambda x: x + state.h, state
+
+    with threads(2):
+        both = twins(build)
+        for _ in range(16):
+            both.change(lambda state: setattr(state, "h", rand()))
+            both.call()
+    assert both.report.replays > 4
+
+
+def test_a_lock_is_never_left_held(pair):
+    lock = threading.Lock()
+
+    def body(x):
+        lock.acquire()  # blamed
+        y = x * x.sum().item()
+        lock.release()
+        return y
+
+    pair(body).falls_back("lock")
+    assert not lock.locked()

@@ -3,12 +3,12 @@
 import itertools
 import random
 import sys
-import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same, counts, falls_back, kinds, network
+from helpers import assert_same, counts, expect_fallbacks, falls_back, kinds
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
@@ -52,12 +52,13 @@ def test_no_python_runs_when_a_replay_changes_paths(graphed, signed):
     def count(frame, event, arg):
         ran[0] += frame.f_code is step.__code__
 
+    replays = counts(fast)[1]
     sys.setprofile(count)
     try:
         results = [(x := make()[0], fast(x)) for _ in range(8)]
     finally:
         sys.setprofile(None)
-    assert not ran[0]
+    assert not ran[0] and counts(fast)[1] == replays + 8
     for x, got in results:
         assert_same(got, step(x))
 
@@ -336,8 +337,7 @@ def test_random_programs(twins, device, rand, seed):
         return step, state
 
     both = twins(build)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", gr.FallbackWarning)
+    with expect_fallbacks(maybe=["host_read", "eager_call"]):
         for _ in range(50):
             both.call()
     assert both.report.replays > 10, both.report

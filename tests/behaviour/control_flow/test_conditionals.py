@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import counts, network
+from helpers import counts
+from helpers.pytorch import network
 
 import graphreplay as gr
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
@@ -270,22 +271,20 @@ def test_what_a_cut_cannot_hold(pair, function, kind):
     pair(function).falls_back(kind)
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 def test_a_result_on_memory_that_the_graph_writes(twins, device):
     def build():
         total = torch.zeros(3, 4, device=device)
         first_row = gr.eager(lambda: total[0])
 
         def step(x):
-            row = first_row()
+            row = first_row()  # blamed
             total.add_(x)
             return row + 1
 
         return step, total
 
     both = twins(build)
-    both.stays_right(calls=40)
-    assert both.report.replays == 0
+    both.falls_back("eager_call", calls=40)
 
 
 def test_it_runs_in_the_modes_around_it(twins, device):

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same, network
+from helpers import assert_same
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
@@ -22,9 +23,9 @@ def test_tuples_and_dicts_are_examples(graphed, rand):
     assert all(graph.replays > 1 for graph in report.graphs)
 
 
-def test_a_module_that_is_not_yet_graphed(graphed, device, rand):
+def test_a_module_that_is_not_yet_graphed(graphed, backend, device, rand):
     report = gr.check(network(device, nn.Dropout(), nn.BatchNorm1d(4)), iter([(rand(),), (rand(),)]))
-    assert (report.backend, report.captures) == (graphed.keywords["backend"], 1)
+    assert (report.backend, report.captures) == (backend, 1)
 
 
 def test_the_examples_are_left_as_they_were(graphed, rand):

@@ -1,57 +1,11 @@
-"""Seeing graphed functions from outside: in the profiler, and at exit."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Graphed functions in PyTorch's profiler."""
 
 import pytest
 import torch
-from helpers import counts, network, randn
+from helpers import counts
+from helpers.pytorch import network, randn
 
 import graphreplay as gr
-from graphreplay.function.policy import decide
-
-PROGRAM = """
-import gc, multiprocessing, torch, graphreplay as gr
-
-def run(function):
-    fast = gr.graphed(function, backend="rehearsal")
-    for _ in range(5):
-        fast(torch.randn(3))
-    return fast
-
-def kept(x):
-    return x + 1
-
-def dropped(x):
-    return x * 2
-
-def left_to_a_worker(x):
-    return x
-
-first, idle = run(kept), gr.graphed(left_to_a_worker, backend="rehearsal")
-run(dropped), run(dropped), gc.collect()
-
-def in_a_worker():
-    idle(torch.ones(1))
-
-worker = multiprocessing.get_context("fork").Process(target=in_a_worker)
-worker.start(), worker.join()
-"""
-
-
-@pytest.mark.parametrize("value", ["1", "0"])
-def test_reports_are_printed_at_exit_if_asked_for(value):
-    environment = {**os.environ, "GRAPHREPLAY_REPORT": value, "PYTHONPATH": str(Path(gr.__file__).parents[1])}
-    done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=True)
-    headings = [line.partition(";")[0] for line in done.stderr.splitlines() if " on rehearsal" in line]
-    expected = [
-        "left_to_a_worker() on rehearsal: 0 captured, 0 replayed, 1 run plainly",
-        "kept() on rehearsal: 1 captured, 3 replayed, 2 run plainly",
-        "dropped() on rehearsal: 2 captured, 6 replayed, 4 run plainly",
-    ]
-    assert headings == expected * (value == "1") and not done.stdout
 
 
 @pytest.mark.parametrize("bucketed", [False, True])
@@ -78,9 +32,17 @@ def test_a_capture_under_the_profiler(graphed, device):
     assert counts(outer) == (1, 3, 2)
 
 
-def test_a_profiler_that_keeps_a_capture_from_happening_is_warned_of(graphed, device, monkeypatch):
-    monkeypatch.setattr(decide, "can_observe", lambda: False)
-    fast = graphed(lambda x: x + 1, strict=True)
-    with pytest.warns(gr.FallbackWarning, match="profiler") as caught:
-        results = [fast(torch.ones(1, device=device)).item() for _ in range(5)]
-    assert (results, len(caught), counts(fast)) == ([2] * 5, 1, (0, 0, 5))
+@pytest.mark.gpu
+def test_the_profiler_shows_the_kernels_under_the_functions_name():
+    @gr.graphed
+    def wave(x):
+        return x.sin().cos()
+
+    x = torch.ones(4, device="cuda")
+    [wave(x) for _ in range(4)]
+    with torch.profiler.profile() as profile:
+        wave(x)
+        torch.cuda.synchronize()
+    events = profile.events()
+    assert any(event.name == "wave" for event in events) and gr.report(wave).replays == 3
+    assert any(event.name == "wave" and event.device_type.name == "CUDA" for event in events)

@@ -2,11 +2,16 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts
+from helpers.pytorch import network
 
 import graphreplay as gr
 
@@ -21,7 +26,7 @@ def test_a_report_before_any_call(graphed):
     assert "double" in str(report)
 
 
-def test_a_report_lists_graphs_and_reasons(graphed, pair, rand):
+def test_a_report_lists_graphs_and_reasons(graphed, backend, pair, rand):
     def step(x):
         return x * 2 if x.dim() == 2 else x[x > 0]  # blamed
 
@@ -29,7 +34,7 @@ def test_a_report_lists_graphs_and_reasons(graphed, pair, rand):
     both.replays()
     reason = both.falls_back("dynamic_shape", lambda: (rand(9),))
     report = both.report
-    assert report.backend == graphed.keywords["backend"]
+    assert report.backend == backend
     assert counts(both.fast) == (1, CALLS - 2, CALLS + 2)
     (graph,) = report.graphs
     assert graph.replays == CALLS - 2
@@ -143,3 +148,45 @@ def test_releasing_one_function_leaves_another_alone(twins, device):
     second.replays()
     gr.release(first.fast)
     second.replays(calls=2)
+
+
+PROGRAM = """
+import gc, multiprocessing, torch, graphreplay as gr
+
+def run(function):
+    fast = gr.graphed(function, backend="rehearsal")
+    for _ in range(5):
+        fast(torch.randn(3))
+    return fast
+
+def kept(x):
+    return x + 1
+
+def dropped(x):
+    return x * 2
+
+def left_to_a_worker(x):
+    return x
+
+first, idle = run(kept), gr.graphed(left_to_a_worker, backend="rehearsal")
+run(dropped), run(dropped), gc.collect()
+
+def in_a_worker():
+    idle(torch.ones(1))
+
+worker = multiprocessing.get_context("fork").Process(target=in_a_worker)
+worker.start(), worker.join()
+"""
+
+
+@pytest.mark.parametrize("value", ["1", "0"])
+def test_reports_are_printed_at_exit_if_asked_for(value):
+    environment = {**os.environ, "GRAPHREPLAY_REPORT": value, "PYTHONPATH": str(Path(gr.__file__).parents[1])}
+    done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=True)
+    headings = [line.partition(";")[0] for line in done.stderr.splitlines() if " on rehearsal" in line]
+    expected = [
+        "left_to_a_worker() on rehearsal: 0 captured, 0 replayed, 1 run plainly",
+        "kept() on rehearsal: 1 captured, 3 replayed, 2 run plainly",
+        "dropped() on rehearsal: 2 captured, 6 replayed, 4 run plainly",
+    ]
+    assert headings == expected * (value == "1") and not done.stdout

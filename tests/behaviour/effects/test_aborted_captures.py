@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, kinds
+from helpers import CALLS, assert_same, expect_fallbacks, kinds
+from helpers.threads import let_a_thread_run
 
 from graphreplay.backend import unwatched
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning"),
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
 ]
 
@@ -43,12 +43,6 @@ def write(s):
 
 def mark(s):
     s.tensor.add_(1)
-
-
-def let_a_thread_run():
-    thread = threading.Thread()
-    thread.start()
-    thread.join()
 
 
 @pytest.mark.parametrize("warmup", [0, 2])
@@ -91,14 +85,16 @@ def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failur
                 on_failure(s)
         return x + 1
 
-    fast = graphed(step, warmup=warmup)
-    for _ in range(CALLS):
-        assert_same(fast(x := rand()), x + 1)
+    fast, kind = graphed(step, warmup=warmup), "host_read" if refused in ("op", "method") else "io"
+    with expect_fallbacks(kind):
+        for _ in range(CALLS):
+            assert_same(fast(x := rand()), x + 1)
     assert (s.nested.failures, messages, text.getvalue(), s.tensor.item()) == (0, [], "", 0)
-    assert kinds(fast) == ["host_read" if refused in ("op", "method") else "io"]
+    assert kinds(fast) == [kind]
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.falls_back("host_read")
 def test_a_handler_wakes_no_thread_and_locks_are_released(graphed, rand):
     failed, condition, woken = threading.Event(), threading.Condition(threading.Lock()), []
     thread = threading.Thread(target=lambda: woken.append(failed.wait() and is_over))
@@ -122,6 +118,7 @@ def test_a_handler_wakes_no_thread_and_locks_are_released(graphed, rand):
     assert woken == [True]
 
 
+@pytest.mark.falls_back("host_read")
 def test_the_users_trace_function_stays(graphed, rand):
     lines, earlier = [], sys.gettrace()
 
@@ -161,13 +158,15 @@ def test_each_object_that_counts_is_finalized_once(graphed, rand, is_returned, w
         handle = Handle()
         return [x + 1, handle] if is_returned else x.tolist()
 
-    fast = graphed(step, warmup=warmup)
-    for _ in range(CALLS):
-        fast(rand())
-        assert s.open == 0
-    assert kinds(fast) == ["result" if is_returned else "host_read"]
+    fast, kind = graphed(step, warmup=warmup), "result" if is_returned else "host_read"
+    with expect_fallbacks(kind):
+        for _ in range(CALLS):
+            fast(rand())
+            assert s.open == 0
+    assert kinds(fast) == [kind]
 
 
+@pytest.mark.falls_back("result")
 def test_a_started_generator_is_closed_once(graphed, rand):
     text = io.StringIO()
 
@@ -186,3 +185,20 @@ def test_a_started_generator_is_closed_once(graphed, rand):
     for _ in range(CALLS):
         assert_same(list(fast(x := rand())), [x + 1])
     assert text.getvalue() == "x" * CALLS
+
+
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_a_failed_attempt_leaves_no_effect_behind(twins, rand, warmup):
+    def build():
+        state = SimpleNamespace(total=rand(), h=rand(), flag=False, table={})
+
+        def step(x, notes):
+            x.mul_(2)
+            notes.append("seen")
+            state.total.add_(x)
+            state.h, state.table["last"] = state.h + x, x + 1
+            return x * x.max().item()  # blamed
+
+        return step, state
+
+    twins(build, warmup=warmup).falls_back("host_read", lambda: (rand(), []))

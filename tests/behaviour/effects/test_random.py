@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, network
+from helpers import CALLS, assert_same
+from helpers.pytorch import network
 from torch import nn
 
 DRAWS = {
@@ -103,7 +104,11 @@ def test_seeding_globally_inside_the_body_falls_back(pair):
 
 
 def test_a_generator_made_inside_the_body(pair, device):
-    pair(lambda x: x + torch.rand(4, device=device, generator=torch.Generator(device))).stays_right()
+    # A CUDA capture must know its generators beforehand, and each attempt meets a new one.
+    kind = "changing_state" if device == "cuda" else "generator_state"
+    pair(lambda x: x + torch.rand(4, device=device, generator=torch.Generator(device))).falls_back(
+        kind, calls=16, blamed=False
+    )
 
 
 def test_a_failed_capture_draws_nothing(pair):

@@ -74,8 +74,8 @@ def test_a_body_that_sets_a_profile_function(graphed, rand, warmup):
     assert len(seen) == CALLS
 
 
+@pytest.mark.falls_back("profiler")
 @WARMUPS
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 def test_a_body_that_uses_cprofile(graphed, rand, warmup):
     def inner(x):
         return x + 1
@@ -125,3 +125,11 @@ def test_a_hook_that_is_removed_unseen(graphed, rand):
     with falls_back(fast, "profiler", blamed=False):
         for s.inner.gain in [1.0] * CALLS + [2.0]:
             assert_same(fast(x := rand()), x * s.inner.gain)
+
+
+def test_strict_only_warns_of_a_tool_that_prevents_the_capture(graphed, rand):
+    fast, xs, ys = graphed(lambda x: x + 1, strict=True), [rand() for _ in range(5)], []
+    with falls_back(fast, "profiler", blamed=False):
+        in_a_profile_function(lambda: ys.extend(map(fast, xs)))
+    assert_same(ys, [x + 1 for x in xs])
+    assert counts(fast) == (0, 0, 5) and "profiler" in gr.report(fast).reasons[0].message

@@ -1,5 +1,6 @@
 """Our own frames cause no RecursionError where the plain call raises none."""
 
+import inspect
 import sys
 import traceback
 from types import SimpleNamespace
@@ -8,8 +9,6 @@ import pytest
 from helpers import CALLS, assert_same, counts, kinds
 
 import graphreplay as gr
-
-pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 def nested(value, depth, kind=tuple):
@@ -32,6 +31,7 @@ def beneath(depth, function, *args):
     return beneath(depth - 1, function, *args) if depth else function(*args)
 
 
+@pytest.mark.falls_back("limit")
 @pytest.mark.parametrize("kind", [tuple, list])
 def test_a_very_deep_result(graphed, rand, kind):
     fast = graphed(lambda x: nested(x + 1, 3000, kind))
@@ -41,7 +41,7 @@ def test_a_very_deep_result(graphed, rand, kind):
     gr.check(fast, [(rand(),)])
 
 
-@pytest.mark.parametrize("holds_a_tensor", [False, True])
+@pytest.mark.parametrize("holds_a_tensor", [False, pytest.param(True, marks=pytest.mark.falls_back("limit"))])
 def test_a_very_deep_tuple_is_stored(graphed, rand, holds_a_tensor):
     s = SimpleNamespace(last=None)
 
@@ -53,6 +53,7 @@ def test_a_very_deep_tuple_is_stored(graphed, rand, holds_a_tensor):
     for _ in range(CALLS):
         y = fast(rand())
         assert_same(innermost(s.last), y if holds_a_tensor else 1)
+    assert bool(counts(fast)[1]) != holds_a_tensor
 
 
 def test_a_very_deep_key(graphed, rand):
@@ -86,3 +87,56 @@ def test_endless_recursion_still_raises(graphed, rand):
         with pytest.raises(RecursionError):
             fast(rand())
     assert sys.getprofile() is None
+    assert kinds(fast) == ["raises"]
+
+
+@pytest.mark.falls_back("changing_signature")
+def test_recursion_goes_as_deep_as_plain_code(graphed, rand):
+    @graphed
+    def descend(x, depth):
+        return descend(x + 1, depth - 1) if depth else x
+
+    limit = sys.getrecursionlimit()
+    # Python 3.12 also limits calls through C.
+    depth = min(limit - len(inspect.stack(0)) - 150, 400 if sys.version_info[:2] == (3, 12) else 800)
+    for _ in range(4):
+        assert_same(descend(x := rand().round(), depth), x + depth)
+        with pytest.raises(RecursionError):
+            descend(rand(), -1)
+    assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.falls_back("changing_signature")
+def test_a_recursive_function_replays_from_its_third_call(graphed, rand):
+    @graphed
+    def descend(x, depth):
+        return descend(x + 1, depth - 1) if depth else x
+
+    for _ in range(4):
+        assert_same(descend(x := rand().round(), 100), x + 100)
+    assert counts(descend)[:2] == (1, 2)
+
+
+def test_a_recursion_limit_that_the_body_sets_stays(graphed, rand):
+    limit = sys.getrecursionlimit()
+    fast = graphed(lambda x: (sys.setrecursionlimit(limit + 7), x + 1)[1], warmup=1)
+    try:
+        fast(rand())
+        assert sys.getrecursionlimit() == limit + 7 and counts(fast) == (0, 0, 1)
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@pytest.mark.falls_back("limit")
+def test_deep_tuples_from_a_deep_stack(graphed, rand):
+    def from_depth(depth, call):
+        return from_depth(depth - 1, call) if depth else call()
+
+    fast, nested = graphed(lambda x, extra: x + 1), ()
+    for _ in range(95):
+        nested = (nested,)
+    fast(x := rand(), ())
+    depth = sys.getrecursionlimit() - len(inspect.stack(0)) - 150
+    for _ in range(CALLS):
+        assert_same(from_depth(depth, lambda: fast(x, nested)), x + 1)
+    assert kinds(fast) == ["limit"]

@@ -1,13 +1,15 @@
 """Input past the stated limits, and signatures or state that never settle, get a named fallback."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import CALLS, assert_same, counts, falls_back, kinds
+from helpers.work import python_runs
 
 import graphreplay as gr
-from graphreplay.function.capture import attempts as attempts_
 
 
 def nested(depth):
@@ -129,13 +131,18 @@ def test_state_that_keeps_changing_stops_being_captured_until_it_settles(graphed
     assert counts(step)[1] == replays + 1
 
 
-def test_captures_that_never_fit_are_given_up(pair, monkeypatch):
-    attempts = []
+def test_captures_that_never_fit_are_given_up(graphed, device, rand):
+    table = functools.cache(lambda: torch.ones(4, device=device))
 
-    def capture(*args):
-        attempts.append(args)
-        raise attempts_.Unstable
+    def step(x):
+        # A capture that caches a tensor is discarded, and no eager call fills the cache for the next one.
+        if torch.cuda.is_current_stream_capturing():
+            table()
+        return x + 1
 
-    monkeypatch.setattr(attempts_.Study, "capture", capture)
-    pair(lambda x: x + 1).falls_back("changing_state", calls=100, blamed=False)
-    assert len(attempts) < 12
+    fast = graphed(step)
+    with falls_back(fast, "changing_state", blamed=False), python_runs(__file__) as runs:
+        for _ in range(100):
+            assert_same(fast(x := rand()), x + 1)
+    attempts = len(runs) - 100
+    assert counts(fast) == (0, 0, 100) and 0 < attempts < 12

@@ -1,11 +1,11 @@
 """What a capture cannot hold runs plainly, once, with a reason that points at the user's line."""
 
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, falls_back, kinds
+from helpers import CALLS, falls_back, kinds
+from helpers.sources import program
 
 import graphreplay as gr
 
@@ -16,66 +16,6 @@ HOST_READS = {
     "format": lambda x: x * len(f"{x[0, 0]:.1f}"),  # blamed
     "tensor of tensors": lambda x: torch.tensor([x[0, 0], x[1, 1]], device=x.device),  # blamed
 }
-DYNAMIC_SHAPES = {
-    "mask": lambda x: x[x > 0],  # blamed
-    "nonzero": lambda x: x.relu().nonzero(),  # blamed
-    "where": lambda x: torch.where(x > 0),  # blamed
-    "masked_select": lambda x: x.masked_select(x > 0).sum(),  # blamed
-    "unique": lambda x: x.round().unique(),  # blamed
-    "bincount": lambda x: x.abs().long().flatten().bincount(),  # blamed
-    "repeat_interleave": lambda x: x[0].repeat_interleave(x[1].abs().long() + 1),  # blamed
-}
-
-
-@pytest.mark.parametrize("name", HOST_READS)
-def test_host_reads(pair, name):
-    pair(HOST_READS[name]).falls_back("host_read")
-
-
-@pytest.mark.parametrize("name", ["item", "float"])
-def test_host_reads_in_inference_mode(pair, name):
-    with torch.inference_mode():
-        pair(HOST_READS[name]).falls_back("host_read")
-
-
-@pytest.mark.parametrize(
-    "read",
-    [lambda x: x * float(x.cpu().numpy()[0, 0]), lambda x: (x + 1, repr(x))],
-    ids=["numpy", "repr"],
-)
-def test_roundabout_host_reads(pair, read):
-    both = pair(read)
-    both.stays_right()
-    assert both.report.replays == 0
-
-
-@pytest.mark.parametrize("name", DYNAMIC_SHAPES)
-def test_shapes_that_depend_on_values(pair, name):
-    pair(DYNAMIC_SHAPES[name]).falls_back("dynamic_shape")
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        pytest.param(lambda x: x * torch.tensor(0.5, device=x.device), id="scalar"),
-        pytest.param(lambda x: x + x.new_tensor([1, 2, 3, 4]), id="new_tensor"),
-        pytest.param(lambda x: torch.tensor([[1.0, 2, 3, 4]] * 3, device=x.device).add_(x), id="written in place"),
-        pytest.param(lambda x: x.clone().index_fill_(0, torch.as_tensor([0, 2], device=x.device), 9), id="indices"),
-    ],
-)
-def test_a_literal_becomes_a_constant(pair, function):
-    pair(function).replays()
-
-
-def test_a_host_read_that_is_skipped_under_capture(pair):
-    def validated(x):
-        if not torch.cuda.is_current_stream_capturing() and x.isnan().any():
-            raise ValueError("NaN")
-        return x + 1
-
-    both = pair(validated)
-    both.plain = lambda x: x + 1
-    both.replays()
 
 
 def test_a_sparse_tensor(twins, device):
@@ -86,9 +26,13 @@ def test_a_sparse_tensor(twins, device):
     twins(build).falls_back("unsupported_tensor")
 
 
-@pytest.mark.parametrize("function", [lambda x: x, lambda x: x.t(), lambda x: x.shape[0]], ids=["same", "view", "size"])
-def test_a_body_with_no_kernels(pair, function):
-    pair(function).stays_right()
+@pytest.mark.parametrize("function", [lambda x: x, lambda x: x.shape[0]], ids=["same", "size"])
+def test_a_body_with_no_ops(pair, function):
+    pair(function).falls_back("no_gpu_work", blamed=False)
+
+
+def test_a_body_that_only_makes_a_view_replays(pair):
+    pair(lambda x: x.t()).replays()
 
 
 def test_a_body_with_no_tensors(pair):
@@ -104,23 +48,6 @@ def test_the_bodys_own_handlers_cannot_hide_a_refusal(pair):
         return x * scale
 
     pair(careful).falls_back("host_read")
-
-
-@pytest.mark.parametrize("warmup", [0, 2])
-def test_a_failed_attempt_leaves_no_effect_behind(twins, rand, warmup):
-    def build():
-        state = SimpleNamespace(total=rand(), h=rand(), flag=False, table={})
-
-        def step(x, notes):
-            x.mul_(2)
-            notes.append("seen")
-            state.total.add_(x)
-            state.h, state.table["last"] = state.h + x, x + 1
-            return x * x.max().item()  # blamed
-
-        return step, state
-
-    twins(build, warmup=warmup).falls_back("host_read", lambda: (rand(), []))
 
 
 def test_one_signature_falls_back_and_another_replays(pair, rand):
@@ -189,90 +116,16 @@ def test_a_fallback_warning_turned_into_an_error_leaves_the_wrapper_usable(pair)
     with warnings.catch_warnings(), pytest.raises(gr.FallbackWarning):
         warnings.simplefilter("error", gr.FallbackWarning)
         both.fast(torch.ones(3, 4, device=both.device))
-    both.stays_right()
+    both.stays_eager()
+    assert kinds(both.fast) == ["host_read"]
 
 
-class Problem(Exception):
-    pass
-
-
-@pytest.mark.parametrize("warmup", [0, 2])
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exception_reaches_the_caller_after_the_effects_before_it(graphed, device, rand, warmup, strict):
-    state, problem = SimpleNamespace(total=torch.zeros(1, device=device), fail=True), Problem("from the body")
-
-    @graphed(warmup=warmup, strict=strict)
-    def step(x):
-        state.total.add_(1)
-        if state.fail:
-            raise problem
-        return x + 1
-
-    for calls in range(1, CALLS):
-        with pytest.raises(Problem) as caught:
-            step(rand())
-        assert caught.value is problem
-        assert (problem.__cause__, problem.__context__) == (None, None)
-        assert caught.traceback[-1].name == "step"
-        assert state.total.item() == calls
-    assert counts(step)[:2] == (0, 0)
-    state.fail = False
-    for _ in range(CALLS):
-        x = rand()
-        assert_same(step(x), x + 1)
-    assert counts(step)[1] >= 2, gr.report(step)
-
-
-def test_pytorchs_own_error_for_a_bad_shape(pair, rand):
-    both = pair(lambda a, b: a @ b)
-    both.replays(lambda: (rand(3, 4), rand(4, 2)))
-    for _ in range(CALLS):
-        with pytest.raises(RuntimeError, match="cannot be multiplied") as caught:
-            both.fast(rand(3, 4), rand(3, 4))
-        assert caught.type is RuntimeError
-    both.replays(lambda: (rand(3, 4), rand(4, 2)), calls=2)
-
-
-def test_an_exception_caught_inside_the_body(pair):
-    def step(x):
-        try:
-            return x.view(5)
-        except RuntimeError:
-            return x + 1
-
-    pair(step).replays()
-
-
-@pytest.mark.parametrize(("error", "kind"), [(Problem, "capture_failed"), (torch.OutOfMemoryError, "out_of_memory")])
-def test_an_error_that_only_a_capture_meets(pair, rand, error, kind):
-    def step(x):
-        y = x + torch.rand_like(x)
-        if torch.cuda.is_current_stream_capturing():
-            raise error("not while capturing")  # blamed
-        return y
-
-    both = pair(step)
-    both.plain = lambda x: x + torch.rand_like(x)
-    both.falls_back(kind, calls=2 * CALLS)
-    pair(both.plain).replays()
-
-
-def test_an_interrupt_during_capture(graphed, pair, rand):
-    state = SimpleNamespace(interrupt=True, last=None)
-
-    @graphed(warmup=0)
-    def step(x):
-        state.last = x + torch.rand_like(x)
-        if state.interrupt:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        step(rand())
-    assert state.last is None
-    assert not torch.cuda.is_current_stream_capturing()
-    state.interrupt = False
-    for _ in range(CALLS):
-        step(rand())
-    assert counts(step)[1] >= 2
-    assert kinds(step) == []
-    pair(lambda x: x + torch.rand_like(x)).replays()
+def test_a_reason_names_the_line_that_is_easiest_to_edit(graphed, rand, install):
+    module = install(program("import time", "time.time() > 0", "pass"))
+    direct, indirect = graphed(module.step), graphed(lambda x: module.step(x))
+    with pytest.warns(gr.FallbackWarning):
+        for _ in range(CALLS):
+            direct(rand()), indirect(rand())
+    (inner,), (outer,) = gr.report(direct).reasons, gr.report(indirect).reasons
+    assert (inner.file, outer.file) == (module.__file__, __file__)
+    assert f"(inside application.py:{inner.line})" in outer.message

@@ -5,27 +5,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, counts, kinds
+from helpers import assert_same, counts, expect_fallbacks, kinds
+from helpers.work import python_runs
 
 import graphreplay as gr
-from graphreplay.function.capture import attempts as attempts_
-
-pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 SOON = 16
 
 
 @pytest.fixture
-def slow_calls(monkeypatch):
-    """One item for each call that is watched or captured."""
-    made, original = [], attempts_.Study.__init__
-
-    def init(*args, **kwargs):
-        made.append(None)
-        original(*args, **kwargs)
-
-    monkeypatch.setattr(attempts_.Study, "__init__", init)
-    return made
+def observed_runs():
+    """A function that says how often the body has been observed or captured, which is slow."""
+    with python_runs(__file__) as runs:
+        yield lambda: sum(runs)
 
 
 class Cache:
@@ -48,8 +40,9 @@ def replays_soon(fast, call):
     assert kinds(fast) == []
 
 
+@pytest.mark.falls_back("changing_state")
 @pytest.mark.parametrize("where", ["argument", "attribute"])
-def test_a_new_growing_cache_for_each_request(graphed, rand, slow_calls, where):
+def test_a_new_growing_cache_for_each_request(graphed, rand, observed_runs, where):
     app = SimpleNamespace()
     fast = graphed(lambda x, cache: (cache or app.cache).attend(x))
     for _ in range(20):
@@ -58,25 +51,27 @@ def test_a_new_growing_cache_for_each_request(graphed, rand, slow_calls, where):
         for _ in range(30):
             x = rand(1, 4)
             assert_same(fast(x, app.cache if where == "argument" else None), plain.attend(x))
-    assert len(slow_calls) == 1
+    assert observed_runs() == 1
     (reason,) = gr.report(fast).reasons
     assert "cache.layers[0].keys shape went from" in reason.message
 
 
-def test_the_first_step_of_each_request_waits_until_its_capture_would_pay(graphed, rand, slow_calls):
+@pytest.mark.falls_back("changing_state")
+def test_the_first_step_of_each_request_waits_until_its_capture_would_pay(graphed, rand, observed_runs):
     fast = graphed(lambda x, cache: x * 2 if cache is None else cache.attend(x))
     for request in range(40):
         x, cache = rand(1, 4), Cache(rand(1, 4))
         assert_same(fast(x, None), x * 2)
         for _ in range(12):
             fast(rand(1, 4), cache)
-        assert request > 20 or len(slow_calls) == 1
+        assert request > 20 or observed_runs() == 1
     assert counts(fast)[1] >= 2
     assert kinds(fast) == ["changing_state"]
 
 
+@pytest.mark.falls_back("changing_state")
 @pytest.mark.parametrize("window", [5, 100, 303])
-def test_a_cache_that_stops_growing(graphed, rand, slow_calls, window):
+def test_a_cache_that_stops_growing(graphed, rand, observed_runs, window):
     first = rand(1, 4)
     fast, plain = graphed(Cache(first).attend), Cache(first)
 
@@ -86,10 +81,11 @@ def test_a_cache_that_stops_growing(graphed, rand, slow_calls, window):
 
     for _ in range(window - 1):
         call()
-    assert len(slow_calls) == 1
+    assert observed_runs() == 1
     replays_soon(fast, call)
 
 
+@pytest.mark.falls_back("changing_state")
 def test_a_fixed_cache_after_growing_ones(graphed, rand):
     fast = graphed(lambda x, cache, window: cache.attend(x, window))
     for _ in range(10):
@@ -101,9 +97,20 @@ def test_a_fixed_cache_after_growing_ones(graphed, rand):
     replays_soon(fast, lambda: assert_same(fast(x := rand(1, 4), cache, 50), plain.attend(x, 50)))
 
 
+CAUSES = {
+    "counter": "changing_state",
+    "append": "changing_state",
+    "schedule": "changing_state",
+    "print": "io",
+    "raises": "raises",
+    "shape": "changing_signature",
+    "number": "changing_signature",
+}
+
+
 @pytest.mark.parametrize("calls", [500, 503])
-@pytest.mark.parametrize("cause", ["counter", "append", "schedule", "print", "raises", "shape", "number"])
-def test_a_cause_that_goes_away(graphed, rand, slow_calls, capsys, cause, calls):
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_cause_that_goes_away(graphed, rand, observed_runs, capsys, cause, calls):
     state = SimpleNamespace(cause=cause, count=0, log=[], rate=1.0)
 
     @graphed
@@ -118,21 +125,23 @@ def test_a_cause_that_goes_away(graphed, rand, slow_calls, capsys, cause, calls)
             raise LookupError
         return x * gain * state.rate
 
-    for n in range(calls):
-        state.rate = 1 / (n + 1) if cause == "schedule" else 1.0
-        x, gain = rand(n + 1 if cause == "shape" else 3), n / 7 if cause == "number" else 2.0
-        if cause == "raises":
-            with pytest.raises(LookupError):
-                step(x, gain)
-        else:
-            assert_same(step(x, gain), x * gain * state.rate)
+    with expect_fallbacks(*[] if cause == "raises" else [CAUSES[cause]]):
+        for n in range(calls):
+            state.rate = 1 / (n + 1) if cause == "schedule" else 1.0
+            x, gain = rand(n + 1 if cause == "shape" else 3), n / 7 if cause == "number" else 2.0
+            if cause == "raises":
+                with pytest.raises(LookupError):
+                    step(x, gain)
+            else:
+                assert_same(step(x, gain), x * gain * state.rate)
     assert state.count + len(state.log) + capsys.readouterr().out.count("step") in (0, calls)
-    assert len(slow_calls) <= (16 if cause == "raises" else 3)
-    assert kinds(step)
+    assert observed_runs() <= (16 if cause == "raises" else 3)
+    assert kinds(step) == [CAUSES[cause]]
     state.cause = None
     replays_soon(step, lambda: assert_same(step(x := rand(), 2.0), x * 2.0 * state.rate))
 
 
+@pytest.mark.falls_back("too_many_graphs")
 def test_a_steady_shape_after_more_shapes_than_max_graphs(graphed, rand):
     fast = graphed(lambda x: x + 1, max_graphs=2)
     for n in range(1500):
@@ -141,8 +150,9 @@ def test_a_steady_shape_after_more_shapes_than_max_graphs(graphed, rand):
     replays_soon(fast, lambda: assert_same(fast(x := rand()), x + 1))
 
 
+@pytest.mark.falls_back("io")
 @pytest.mark.parametrize("new", ["shape", "object"])
-def test_a_refusal_is_not_found_anew_for_each_request(graphed, rand, slow_calls, capsys, new):
+def test_a_refusal_is_not_found_anew_for_each_request(graphed, rand, observed_runs, capsys, new):
     settings = SimpleNamespace(verbose=True)
 
     @graphed
@@ -157,11 +167,12 @@ def test_a_refusal_is_not_found_anew_for_each_request(graphed, rand, slow_calls,
             x = rand(request + 1 if new == "shape" else 3)
             assert_same(step(x, cache), x * 2)
     assert capsys.readouterr().out.count("step") == 600
-    assert len(slow_calls) <= 5
+    assert observed_runs() <= 5
     settings.verbose, cache = False, cache and Cache(rand())
     replays_soon(step, lambda: assert_same(step(x := rand(), cache), x * 2))
 
 
+@pytest.mark.falls_back("host_read")
 def test_a_refusal_for_some_shapes_spares_the_others(graphed, rand):
     fast = graphed(lambda x: x * len(x.tolist()) if len(x) > 1 else x * 2)
     for size in range(2, 30):
@@ -173,6 +184,7 @@ def test_a_refusal_for_some_shapes_spares_the_others(graphed, rand):
     assert counts(fast)[1] >= 2
 
 
+@pytest.mark.falls_back("host_read")
 def test_a_reason_that_keeps_coming_back_stays_in_the_report(graphed, rand):
     settings = SimpleNamespace(verbose=False)
     fast = graphed(lambda x: x * len(x.tolist()) if settings.verbose else x * 2)
@@ -193,6 +205,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.falls_back("changing_state")
 @pytest.mark.parametrize("name", CHANGES)
 def test_outside_state_that_settles(graphed, rand, name):
     state = SimpleNamespace(array=np.zeros(2), table={}, bias=rand(), old=[], scale=torch.sin)
@@ -207,20 +220,22 @@ def test_outside_state_that_settles(graphed, rand, name):
     replays_soon(fast, lambda: assert_same(fast(x := rand()), step(x)))
 
 
-def test_a_new_instance_with_a_growing_cache_for_each_request(graphed, rand, slow_calls):
+@pytest.mark.falls_back("changing_state")
+def test_a_new_instance_with_a_growing_cache_for_each_request(graphed, rand, observed_runs):
     class Session(Cache):
         step = graphed(Cache.attend)
 
     for window in [None] * 10 + [2]:
         first = rand(1, 4)
         session, plain = Session(first), Cache(first)
-        assert len(slow_calls) <= 2
+        assert observed_runs() <= 2
         for _ in range(30):
             x = rand(1, 4)
             assert_same(session.step(x, window), plain.attend(x, window))
     assert counts(session.step)[1] >= 30 - SOON
 
 
+@pytest.mark.falls_back("changing_signature")
 def test_more_shapes_than_graphs_that_seldom_come_back(graphed, rand):
     fast = graphed(lambda x: x * 2)
     for request in range(20):

@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, falls_back, network
+from helpers import CALLS, assert_same, falls_back
+from helpers.pytorch import network
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -188,7 +189,7 @@ def test_a_callers_dispatch_mode_sees_every_op(pair, rand):
     assert count.sines == CALLS
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back("ambient")
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
 def test_under_a_function_transform(pair, rand, transform):
     both = pair(lambda x: x.sin().sum())

@@ -5,7 +5,8 @@ import gc
 
 import pytest
 import torch
-from helpers import CALLS, network
+from helpers import CALLS
+from helpers.pytorch import network
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -181,8 +182,8 @@ def test_a_tensor_in_an_lru_cache(twins, device, warmup):
         return lambda x: x + ramp(4), ramp
 
     both = twins(build, warmup=warmup)
-    both.stays_right()
+    both.replays()
     both.change(lambda ramp: ramp(4).mul_(3))
-    both.stays_right()
+    both.replays()
     both.change(lambda ramp: ramp.cache_clear())
-    both.stays_right()
+    both.replays()

@@ -1,8 +1,11 @@
 """A change to any Python state that the function reads leads to the right answer, and to replays again."""
 
+import abc
 import collections
+import contextlib
 import contextvars
 import dataclasses
+import enum
 import functools
 import os
 import sys
@@ -11,6 +14,7 @@ import types
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import CALLS, assert_same
@@ -277,3 +281,73 @@ def test_a_new_object_at_a_dead_ones_address(graphed, rand):
             assert_same(fast(x, state), x * gain)
         del state
     assert gr.report(fast).replays >= 4
+
+
+class Holder:
+    def __init__(self):
+        self.gain = 2.0
+
+
+class Quantity(float):
+    pass
+
+
+def with_gain(holder):
+    holder.gain = 2.0
+    return holder
+
+
+def enum_member():
+    return with_gain(enum.Enum("Speed", "FAST", module=__name__).FAST)
+
+
+# name: (make the holder, put it in something, take it out)
+HIDING_PLACES = {
+    "enum member": (enum_member, lambda holder: holder, lambda value: value),
+    "float subclass": (lambda: with_gain(Quantity(1)), lambda holder: holder, lambda value: value),
+    "ordered dict": (lambda: with_gain(collections.OrderedDict()), lambda holder: holder, lambda value: value),
+    "dict key": (Holder, lambda holder: {holder: 1}, lambda value: next(iter(value))),
+    "set member": (Holder, lambda holder: {holder}, lambda value: next(iter(value))),
+    "object array": (Holder, lambda holder: np.array([holder]), lambda value: value[0]),
+    "end of a long list": (Holder, lambda holder: [*range(5000), holder], lambda value: value[-1]),
+}
+
+
+@pytest.mark.parametrize("name", HIDING_PLACES)
+@pytest.mark.parametrize("as_argument", [False, True], ids=["closure", "argument"])
+def test_an_attribute_changes(graphed, rand, name, as_argument):
+    make, hide, find = HIDING_PLACES[name]
+    holder = make()
+    value = hide(holder)
+    if as_argument:
+        fast, extra = graphed(lambda x, given: x * find(given).gain, strict=True), (value,)
+    else:
+        fast, extra = graphed(lambda x: x * find(value).gain, strict=True), ()
+    for holder.gain in (2.0, 5.0):
+        replays = gr.report(fast).replays
+        for _ in range(CALLS):
+            x = rand()
+            assert torch.equal(fast(x, *extra), x * holder.gain)
+        assert gr.report(fast).replays > replays + 1
+
+
+def test_decorators_and_abstract_classes_are_no_obstacle(pair):
+    @contextlib.contextmanager
+    def scope():
+        yield
+
+    class Base(abc.ABC):  # noqa: B024
+        gain = 2.0
+
+    state, name = Base(), "gain"
+    pair(scope()(lambda x: x * getattr(state, name))).replays()
+
+
+@pytest.mark.parametrize("name", ["triton_kernels", "cuda_helpers"])
+def test_a_module_whose_name_only_begins_like_a_frameworks(graphed, device, name):
+    variables = {"__name__": name}
+    exec(compile("GAIN = 1\ndef scale(x):\n    return x * GAIN", __file__, "exec"), variables)
+    fast, x = graphed(variables["scale"], strict=True), torch.ones(2, device=device)
+    assert [fast(x).sum().item() for _ in range(4)] == [2] * 4 and gr.report(fast).replays == 2
+    variables["GAIN"] = 3
+    assert fast(x).sum().item() == 6

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from helpers import kinds
 
 import graphreplay as gr
 
@@ -80,6 +81,7 @@ def test_a_setting_that_the_body_leaves_changed(graphed, rand):
             torch.set_warn_always(False)
             fast(rand())
             assert torch.is_warn_always_enabled()
+    assert kinds(fast) == ["ambient"]
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import CALLS, counts
+from helpers import CALLS, counts, kinds
 from helpers.sources import PRELUDE, follows, load, program
 
 HOSTILE = """
@@ -107,8 +107,7 @@ REPLAYED = {
         "state[1] = 2",
     ),
 }
-# These may run plainly, with a reason.
-SURVIVED = {
+OPAQUE = {
     "unhashable class": (
         "class M(type):\n    def __eq__(cls, other): return cls is other\nclass C(metaclass=M): pass\nc = C(); c.g = 1",
         "c.g",
@@ -142,13 +141,16 @@ SURVIVED = {
     ),
     "released memoryview": ("m = memoryview(b'a'); state = [m, 1]", "state[1]", "m.release(); state[1] = 2"),
 }
+OPAQUE_ONCE_CHANGED = ("__hash__ in an ordered dict", "released memoryview")
 
 
-@pytest.mark.parametrize("name", [*REPLAYED, *SURVIVED])
+@pytest.mark.parametrize("name", [*REPLAYED, *OPAQUE])
 def test_state_in_reach(graphed, rand, monkeypatch, tmp_path, name):
-    module = load(monkeypatch, tmp_path, "application", program(*(REPLAYED | SURVIVED)[name]))
+    module = load(monkeypatch, tmp_path, "application", program(*(REPLAYED | OPAQUE)[name]))
+    after = "opaque_state" if name in OPAQUE else None
+    before = None if name in OPAQUE_ONCE_CHANGED else after
     try:
-        follows(graphed(module.step), module.step, module.change, rand, replays=name in REPLAYED)
+        follows(graphed(module.step), module.step, module.change, rand, before, after)
     finally:
         module.armed = False
 
@@ -189,3 +191,4 @@ def test_an_argument_of_a_class_that_cannot_be_hashed(graphed, rand):
         for options.scale in range(CALLS):
             x = rand()
             assert torch.equal(fast(x, options), x * options.scale)
+    assert kinds(fast) == ["opaque_state"]

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, inputs
+from helpers import CALLS, assert_same
+from helpers.pytorch import inputs
 
 import graphreplay as gr
 
@@ -99,7 +100,7 @@ def test_llama_decoding_with_a_static_cache(graphed, device):
     assert gr.report(fast).captures == 1
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back("changing_state")
 def test_llama_decoding_with_a_cache_that_grows(graphed, device):
     model = llama(device)
     fast = graphed(model)

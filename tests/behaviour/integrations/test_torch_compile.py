@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import network
+from helpers import counts, expect_fallbacks
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
@@ -87,13 +88,14 @@ def test_a_module_compiled_in_place(device, graphed):
     assert gr.report(fast).replays >= 5
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 def test_a_numpy_constant_leaves_no_mode_behind(device, graphed):
     scale = np.sqrt(2.0)
     fast = graphed(torch.compile(lambda x: x * scale, backend="aot_eager"))
-    for _ in range(6):
-        x = torch.randn(3, device=device)
-        torch.testing.assert_close(fast(x), x * scale)
+    # The compiled code reads the constant from a CPU tensor, which only rehearsal takes for a device value.
+    with expect_fallbacks(*["host_read"] if device == "cpu" else []):
+        for _ in range(6):
+            x = torch.randn(3, device=device)
+            torch.testing.assert_close(fast(x), x * scale)
     assert not torch.overrides.has_torch_function((x,))
     assert "host_random" not in [reason.kind for reason in gr.report(fast).reasons]
 
@@ -105,6 +107,7 @@ def test_a_wrapper_inside_compiled_code_is_compiled_away(device, graphed):
     for _ in range(5):
         x = torch.randn(3, device=device)
         torch.testing.assert_close(outer(x), scaled(x) + layer(x))
+    assert counts(inner) == counts(module) == (0, 0, 0)
 
 
 @pytest.mark.gpu

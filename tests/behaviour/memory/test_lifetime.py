@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts, kinds
+from helpers.pytorch import network
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import graphreplay as gr
@@ -146,6 +147,7 @@ def test_a_failed_capture_keeps_no_argument(graphed, rand):
             memories += [memory_of(x), memory_of(fast(x))]
     del x
     assert is_freed(*memories)
+    assert kinds(fast) == ["dynamic_shape"]
 
 
 def test_dropping_one_graph_never_harms_another(twins, device):

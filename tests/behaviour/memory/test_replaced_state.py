@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
-
-pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 ROUNDS, FEW = 12, 4
 
@@ -22,7 +21,16 @@ def alive(references):
 
 
 @pytest.mark.parametrize(
-    "variation", ["plain", "cycle", "new shape", "in a list", "refused", "two functions", "own class"]
+    "variation",
+    [
+        "plain",
+        "cycle",
+        "new shape",
+        "in a list",
+        pytest.param("refused", marks=pytest.mark.falls_back("host_read")),
+        "two functions",
+        "own class",
+    ],
 )
 def test_replaced_models(graphed, device, rand, variation):
     app, weights = SimpleNamespace(models=[None]), []
@@ -138,6 +146,7 @@ def test_an_instance_with_a_cycle_and_a_graphed_method(graphed, rand, held_by):
     agent = Agent()
     for _ in range(CALLS):
         agent.act(rand())
+    assert counts(agent.act) == (1, CALLS - 2, 2)
     reference, held = weakref.ref(agent), {"nothing": None, "its part": agent.part, "its method": agent.act}[held_by]
     del agent
     assert alive([reference]) == (held is not None)
@@ -160,6 +169,7 @@ def test_instances_go_without_a_full_collection(graphed, rand):
             references.append(weakref.ref(request))
         gc.collect(0)
         assert sum(each() is not None for each in references) < 50
+        assert counts(Request.serve) == (0, 0, 100)
     finally:
         gc.enable()
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, falls_back, kinds, network
+from helpers import CALLS, assert_same, counts, falls_back, kinds
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr
@@ -216,7 +217,7 @@ def test_a_copy_of_the_wrapper_keeps_its_buckets(graphed, device, rand):
     assert gr.check(fast, [(rand(rows, 4),) for rows in (3, 5)]).captures == 1
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back("changing_signature")
 def test_the_proposed_buckets_work(graphed, rand):
     def function(ids, batch):
         return ids.cos() * batch["mask"]

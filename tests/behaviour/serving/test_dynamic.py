@@ -25,13 +25,15 @@ def test_they_arrive_as_arrays_on_every_call(graphed, device, rand):
     for number in range(CALLS):
         x, t = rand().double(), number / 7
         torch.testing.assert_close(fast(x, t), x * np.sin(t), rtol=1e-14, atol=0)
+    assert counts(fast) == (1, CALLS - 2, 2)
     assert graphed(lambda t: t, dynamic=("t",), warmup=9)(0.5).device.type == device
     assert gr.graphed(lambda x, t: t, dynamic=("t",), backend="off")(rand(), 2).dtype is torch.int64
 
 
-def test_tensors_and_none_pass_as_they_are(graphed, device, rand):
-    fast, x = graphed(lambda x, t: x + 1 if t is None else x * t, dynamic=("t",)), rand()
-    assert torch.equal(fast(x, None), x + 1) and torch.equal(fast(x, x), x * x)
+def test_tensors_and_none_pass_as_they_are(pair, rand):
+    both = pair(lambda x, t: x + 1 if t is None else x * t, dynamic=("t",), tolerance=0)
+    both.replays(lambda: (rand(), None))
+    both.replays(lambda: (rand(),) * 2)
 
 
 def test_mistakes_are_named(graphed, rand):

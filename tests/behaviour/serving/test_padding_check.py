@@ -6,17 +6,17 @@ import types
 
 import pytest
 import torch
-from helpers import assert_same, falls_back, kinds
-from helpers.loops import STEPS, compare, gradients, replays, replays_both_passes, trainable
+from helpers import assert_same, counts, falls_back, kinds, loops
+from helpers.loops import STEPS, gradients, replays, replays_both_passes
+from helpers.pytorch import trainable
+from helpers.work import python_runs
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.function.serving.schedule import CheckSchedule
 from graphreplay.function.state.outcome import PlainCall
 
 ROWS = gr.Buckets({"n": (8,)}, {"x": "n ..."}, "n ...")
 SUMMED = gr.Buckets({"n": (8,)}, {"x": "n ..."}, None)
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 def unit(h):
@@ -24,9 +24,7 @@ def unit(h):
 
 
 def refused(graphed, loop, buckets=ROWS):
-    (reason,) = compare(graphed, loop, buckets=buckets).reasons
-    assert reason.kind == "padding"
-    return reason.message
+    return loops.falls_back(graphed, loop, "padding", buckets=buckets).reasons[0].message
 
 
 class Centered(torch.autograd.Function):
@@ -49,7 +47,6 @@ FAULTS = {
 }
 
 
-@quiet
 @pytest.mark.parametrize("name", FAULTS)
 def test_padding_that_changes_only_the_gradients(graphed, device, rand, name):
     def loop(wrap):
@@ -63,7 +60,6 @@ def test_padding_that_changes_only_the_gradients(graphed, device, rand, name):
     assert "changes the gradient of a tensor of shape (4, 4)" in refused(graphed, loop)
 
 
-@quiet
 def test_the_gradient_of_an_argument(graphed, rand):
     def loop(wrap):
         fast = wrap(lambda x, options: unit(x * options["gain"]))
@@ -75,7 +71,6 @@ def test_the_gradient_of_an_argument(graphed, rand):
     assert "NaN" in refused(graphed, loop)
 
 
-@quiet
 @pytest.mark.parametrize("stored", [False, True])
 def test_gradients_through_state_that_is_carried(graphed, device, rand, stored):
     def loop(wrap):
@@ -97,7 +92,6 @@ def test_gradients_through_state_that_is_carried(graphed, device, rand, stored):
     assert "NaN" in refused(graphed, loop)
 
 
-@quiet
 def test_the_gradient_of_a_value_that_is_left_in_an_argument(graphed, device, rand):
     def loop(wrap):
         model = nn.Linear(4, 4, bias=False).to(device)
@@ -125,7 +119,6 @@ def test_checks_while_backward_passes_are_pending(graphed, device, rand):
     replays_both_passes(graphed, loop, tolerance=1e-4, buckets=ROWS)
 
 
-@quiet
 def test_a_result_that_cannot_be_differentiated_hides_nothing(graphed, device, rand):
     def loop(wrap):
         model = nn.Linear(4, 4, bias=False).to(device)
@@ -181,7 +174,7 @@ def test_writes_in_the_checked_backward_pass_are_undone(graphed, device, rand):
     replays_both_passes(graphed, loop, buckets=ROWS)
 
 
-@quiet
+@pytest.mark.falls_back("io")
 def test_a_backward_pass_that_prints_is_not_checked(graphed, device, rand, capsys):
     model = trainable(device)
     fast = graphed(lambda x: ((h := model(x)).register_hook(lambda _: print("hook")), h * 2)[1], buckets=ROWS)
@@ -239,14 +232,12 @@ def stepping(device, rand, loss_of, rate, how="backward"):
     return loop
 
 
-@quiet
 @pytest.mark.parametrize("how", ["backward", "grad"])
 def test_a_small_learning_rate_hides_no_wrong_gradient(graphed, device, rand, how):
     loop = stepping(device, rand, lambda h: h.square().mean(), 1e-4, how)
     assert "the update of a parameter" in refused(graphed, loop, SUMMED)
 
 
-@quiet
 def test_a_whole_step_whose_gradients_turn_into_nan(graphed, device, rand):
     refused(graphed, stepping(device, rand, lambda h: unit(h).nan_to_num()[:, 0].sum(), 0.1), SUMMED)
 
@@ -256,7 +247,6 @@ def test_a_whole_step_that_ignores_its_padding_replays(graphed, device, rand, ra
     replays(graphed, stepping(device, rand, lambda h: h.sin().sum(), rate), buckets=SUMMED)
 
 
-@quiet
 def test_a_layer_that_starts_at_zero(graphed, device, rand):
     def loop(wrap):
         layer = nn.Linear(4, 4).to(device).requires_grad_(False)
@@ -270,7 +260,6 @@ def test_a_layer_that_starts_at_zero(graphed, device, rand):
     assert "earlier checks passed" in refused(graphed, loop)
 
 
-@quiet
 def test_a_warm_up_on_zeros(graphed, rand):
     def loop(wrap):
         fast = wrap(lambda x: x - x.mean(0) + 1)
@@ -298,13 +287,14 @@ def test_a_fault_that_early_values_hide_is_found_later(graphed, device, rand, hi
 
 
 @pytest.mark.parametrize(("scale", "most"), [(1, 7), (0, 39)])
-def test_checks_grow_rare(graphed, rand, monkeypatch, scale, most):
-    checks, note_pass = [], CheckSchedule.note_pass
-    monkeypatch.setattr(CheckSchedule, "note_pass", lambda *arguments: checks.append(note_pass(*arguments)))
-    fast = graphed(lambda x: x * scale, buckets=ROWS)
+def test_checks_grow_rare(graphed, rand, scale, most):
+    fast, slow_calls = graphed(lambda x: x * scale, buckets=ROWS), 0
     for _ in range(1000):
-        fast(rand(5, 4))
-    assert 5 < len(checks) <= most and not kinds(fast)
+        with python_runs(__file__) as runs:
+            fast(rand(5, 4))
+        slow_calls += bool(runs)
+    checks = slow_calls - 1  # the other is the capture
+    assert 5 < checks <= most and counts(fast) == (1, 998, 2) and not kinds(fast)
 
 
 def test_a_step_that_converges_goes_on_replaying(graphed, device, rand):

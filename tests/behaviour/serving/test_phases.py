@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import counts, network
+from helpers import counts
+from helpers.pytorch import network
 from torch import nn
 
 import graphreplay as gr

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same, counts, falls_back, network
-from helpers.loops import STEPS, compare, gradients, trainable, whole_step
+from helpers import assert_same, counts, falls_back
+from helpers.generators import assert_generators_at, generator_states
+from helpers.loops import STEPS, gradients, replays, whole_step
+from helpers.pytorch import network, trainable
 from torch import nn
 
 import graphreplay as gr
@@ -29,10 +31,11 @@ def test_it_leaves_weights_caches_and_generators_alone(twins, device, rand):
         return step, state
 
     both, examples = twins(build), [(rand(), {}), {"x": rand(5, 4), "box": {}}]
-    before, generators = copy.deepcopy(examples), both._generators()
+    before, generators = copy.deepcopy(examples), generator_states(device)
     report = gr.precapture(both.fast, examples)
     assert (report.captures, report.replays, report.eager_calls) == (2, 0, 0)
-    assert_same([examples, both.state, both._generators()], [before, both.plain_state, generators])
+    assert_same([examples, both.state], [before, both.plain_state])
+    assert_generators_at(generators, device)
     for _ in range(3):
         both.call(lambda: (rand(), {}))
         both.call(lambda: {"x": rand(5, 4), "box": {}})
@@ -62,7 +65,7 @@ def test_a_training_step_is_not_taken(graphed, device, rand):
                 gr.precapture(step, [(example,)])
             yield model.state_dict(), optimizer.state_dict(), gradients(model), step(rand())
 
-    assert compare(graphed, loop, tolerance=0).eager_calls == 0
+    assert replays(graphed, loop, tolerance=0).eager_calls == 0
 
 
 def test_what_cannot_be_captured_is_told_and_not_done(graphed, rand, capsys):
@@ -99,7 +102,7 @@ def test_progress_shows_only_on_a_terminal(graphed, rand, monkeypatch, is_termin
     assert stream.getvalue().endswith("#] 2/2\n") if is_terminal else not stream.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+@pytest.mark.falls_back("gradients", "tensor_metadata")
 def test_versions_gradients_and_shapes_stay_as_they_were(graphed, device, rand):
     scale, x, y = rand(4), rand().requires_grad_(), rand()
     pending = (x * scale).sum()

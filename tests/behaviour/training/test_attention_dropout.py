@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+from helpers import expect_fallbacks
 from torch import nn
 
 import graphreplay as gr
-
-pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 def with_clipping(model, x):
@@ -56,11 +55,13 @@ def test_the_gradients_are_the_plain_ones(graphed, device, way):
             found.append([each.grad.clone() for each in model.parameters()])
         return found, function
 
-    (want, _), (got, fast) = run(lambda function: function), run(graphed)
+    with expect_fallbacks(*["host_read"] if way == "hook" else []):
+        (want, _), (got, fast) = run(lambda function: function), run(graphed)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert gr.report(fast).replays
 
 
+@pytest.mark.falls_back("foreign_code")
 @pytest.mark.gpu
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_a_custom_op_that_returns_the_seeds(warmup):

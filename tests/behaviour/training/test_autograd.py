@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import needs_torchscript
-from helpers.loops import STEPS, compare, falls_back, gradients, replays, replays_both_passes, trainable
+from helpers.loops import STEPS, compare, falls_back, gradients, replays, replays_both_passes
+from helpers.pytorch import needs_torchscript, trainable
 from torch import nn
 
 import graphreplay as gr
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 2])
@@ -119,6 +117,7 @@ def test_an_ordinary_loop_copies_no_activations(graphed, device, rand):
         results.append(fast(rand()))
         results[-1].sum().backward()
     assert [each.grad_fn.call[1].copy for each in results[2:]] == [None] * 4
+    assert gr.report(fast).graphs[0].backward_replays == 4
 
 
 def test_a_pending_backward_pass_outlives_the_wrapper(graphed, device, rand):
@@ -278,7 +277,6 @@ def test_results_that_share_memory_can_be_changed_in_place(graphed, device, rand
     replays_both_passes(graphed, loop, tolerance=1e-4)
 
 
-@quiet
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "prepare",
@@ -298,7 +296,6 @@ def test_scripted_and_compiled_modules_keep_their_gradients(graphed, device, ran
     falls_back(graphed, loop, "gradients", "whole step")
 
 
-@quiet
 def test_history_that_another_thread_builds_during_the_capture_is_not_lost(graphed, device, rand, monkeypatch):
     def loop(wrap):
         model, x, others = trainable(device), rand(), []
@@ -318,7 +315,7 @@ def test_history_that_another_thread_builds_during_the_capture_is_not_lost(graph
         yield gradients(model)
 
     # On a GPU, that history ties the leaves to the default stream, and the backward pass then runs plainly.
-    assert compare(graphed, loop).replays == 4
+    assert compare(graphed, loop, fallbacks=["other_stream"] if device == "cuda" else []).replays == 4
 
 
 def test_lazy_modules_and_hooks_with_no_warm_up(graphed, device, rand):
@@ -333,7 +330,6 @@ def test_lazy_modules_and_hooks_with_no_warm_up(graphed, device, rand):
     replays_both_passes(graphed, loop, warmup=0)
 
 
-@quiet
 def test_sparse_gradients_keep_their_indices(graphed, device, rand):
     def loop(wrap):
         table, kept = nn.Embedding(4, 4, sparse=True).to(device), []
@@ -421,4 +417,4 @@ def test_the_comparison_notices_a_wrong_gradient(device, rand):
         yield gradients(model)
 
     with pytest.raises(AssertionError, match="not close"):
-        compare(lambda model: lambda x: 2 * model(x) - model(x).detach(), loop)
+        replays(lambda model: lambda x: 2 * model(x) - model(x).detach(), loop)

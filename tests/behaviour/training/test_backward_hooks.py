@@ -2,11 +2,9 @@
 
 import types
 
-import pytest
 import torch
-from helpers.loops import STEPS, compare, falls_back, gradients, replays_both_passes, trainable
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+from helpers.loops import STEPS, falls_back, gradients, replays_both_passes
+from helpers.pytorch import trainable
 
 
 def test_hooks_on_parameters_and_arguments_run_once(graphed, device, rand):
@@ -80,7 +78,6 @@ def test_python_in_the_backward_pass_reads_its_state_then(graphed, device, rand)
     replays_both_passes(graphed, loop)
 
 
-@quiet
 def test_a_backward_pass_with_effects_runs_plainly(graphed, device, rand):
     def loop(wrap):
         model, norms = trainable(device), []
@@ -90,12 +87,11 @@ def test_a_backward_pass_with_effects_runs_plainly(graphed, device, rand):
             (fast(rand()) * fast(rand())).sum().backward()
             yield gradients(model), torch.tensor(norms)
 
-    report = compare(graphed, loop)
-    assert report.reasons[0].kind == "host_read" and "the backward pass of" in report.reasons[0].message
+    report = falls_back(graphed, loop, "host_read")
+    assert "the backward pass of" in report.reasons[0].message
     assert not report.graphs
 
 
-@quiet
 def test_an_activation_that_the_backward_pass_stores_is_not_overwritten(graphed, device, rand):
     def loop(wrap):
         model, last, kept = trainable(device), types.SimpleNamespace(hidden=None), []

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from helpers.loops import STEPS, falls_back, gradients, replays, replays_both_passes, trainable
+from helpers.loops import STEPS, falls_back, gradients, replays, replays_both_passes
+from helpers.pytorch import trainable
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphreplay as gr
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 def test_a_recomputation_goes_the_way_its_first_call_went(graphed, device, rand):
@@ -55,7 +54,6 @@ def test_a_checkpoint_inside_it(graphed, device, rand):
     replays_both_passes(graphed, loop)
 
 
-@quiet
 @pytest.mark.parametrize(("rate", "reentrant", "kind"), [(0.0, True, "gradients"), (0.3, False, "generator_state")])
 def test_checkpoints_that_cannot_be_replayed(graphed, device, rand, rate, reentrant, kind):
     def loop(wrap):
@@ -68,7 +66,6 @@ def test_checkpoints_that_cannot_be_replayed(graphed, device, rand, rate, reentr
     falls_back(graphed, loop, kind)
 
 
-@quiet
 def test_saved_tensor_hooks_see_every_tensor(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)

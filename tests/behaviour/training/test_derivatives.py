@@ -1,10 +1,8 @@
 """Derivatives of a graphed module beyond the first, and derivatives taken inside one."""
 
-import pytest
 import torch
-from helpers.loops import STEPS, falls_back, gradients, replays, replays_both_passes, trainable
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+from helpers.loops import STEPS, falls_back, gradients, replays, replays_both_passes
+from helpers.pytorch import trainable
 
 
 def test_a_vectorized_jacobian(graphed, device, rand):
@@ -48,7 +46,6 @@ def test_a_derivative_inside_it(graphed, device, rand):
     replays_both_passes(graphed, loop)
 
 
-@quiet
 def test_a_derivative_through_an_arguments_history(graphed, device, rand):
     def loop(wrap):
         fast = wrap(lambda x, y: torch.autograd.grad((x * y).sum(), x))

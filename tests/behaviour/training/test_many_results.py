@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from helpers.loops import compare, gradients, replays, replays_both_passes
+from helpers.loops import falls_back, gradients, replays, replays_both_passes
 from helpers.work import lines_run
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
@@ -273,12 +273,11 @@ def test_results_are_freed_without_the_collector(graphed, device, rand):
         ticket = weakref.ref(results[0].grad_fn.call[1])
         assert not ticket().deferred.passes
         del results
-        assert ticket() is None
+        assert ticket() is None and gr.report(fast).replays == 2
     finally:
         gc.enable()
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 @pytest.mark.parametrize("observed_calls", [1, CALLS])
 def test_observing_all_of_very_many_results(graphed, device, rand, observed_calls):
     def loop(wrap):
@@ -295,8 +294,8 @@ def test_observing_all_of_very_many_results(graphed, device, rand, observed_call
     if observed_calls == 1:
         replays(graphed, loop, tolerance=1e-3)
     else:
-        (reason,) = compare(graphed, loop, tolerance=1e-3).reasons
-        assert (reason.kind, reason.file) == ("gradients", __file__) and "retain_grad" in reason.fix
+        (reason,) = falls_back(graphed, loop, "gradients", "retain_grad", tolerance=1e-3).reasons
+        assert reason.file == __file__
 
 
 def test_a_hook_that_is_added_during_the_backward_pass(graphed, device, rand):
@@ -309,4 +308,4 @@ def test_a_hook_that_is_added_during_the_backward_pass(graphed, device, rand):
             states[-1].sum().backward()
             yield gradients(cell)
 
-    assert compare(graphed, loop).replays
+    replays(graphed, loop)

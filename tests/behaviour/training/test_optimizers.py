@@ -6,14 +6,12 @@ import io
 
 import pytest
 import torch
-from helpers.loops import STEPS, compare, falls_back, replays, trainable, whole_step
+from helpers.loops import STEPS, compare, falls_back, replays, unwrapped, whole_step
+from helpers.pytorch import trainable
 from torch import optim
 from torch.optim import lr_scheduler as schedules
 
 import graphreplay as gr
-from graphreplay.function.wrapper import Graphed
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.1),
@@ -69,26 +67,28 @@ def test_a_new_rate_needs_no_new_graph(graphed, device, rand, name, schedule):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_trains_as_the_stock_optimizer_does(graphed, device, rand, name):
     def loop(wrap):
-        prepare = (lambda optimizer: optimizer) if wrap(len) is len else gr.capturable
+        prepare = (lambda optimizer: optimizer) if wrap is unwrapped else gr.capturable
         return scheduled(device, rand, OPTIMIZERS[name], SCHEDULES["cosine"], prepare)(wrap)
 
-    compare(graphed, loop, tolerance=1e-4)
+    replays(graphed, loop, tolerance=1e-4)
 
 
-@quiet
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
 def test_a_stock_optimizer_is_right_and_names_the_fix(graphed, device, rand, name):
-    report = compare(graphed, scheduled(device, rand, OPTIMIZERS[name], SCHEDULES["cosine"], lambda each: each), 0)
+    report = compare(
+        graphed,
+        scheduled(device, rand, OPTIMIZERS[name], SCHEDULES["cosine"], lambda each: each),
+        0,
+        fallbacks=["changing_state"],
+    )
     assert report.reasons and all("capturable(optimizer)" in each.fix for each in report.reasons), report
 
 
-@quiet
 def test_cycling_momentum_falls_back(graphed, device, rand):
     loop = scheduled(device, rand, OPTIMIZERS["AdamW"], lambda optimizer: schedules.OneCycleLR(optimizer, 0.05, 99))
     falls_back(graphed, loop, "changing_state", "cycle_momentum=False")
 
 
-@quiet
 @pytest.mark.parametrize("read", [lambda group: group["lr"], lambda group: dict(group)["lr"]])
 def test_reading_the_rate_inside_is_never_stale(graphed, device, rand, read):
     def loop(wrap):
@@ -101,7 +101,6 @@ def test_reading_the_rate_inside_is_never_stale(graphed, device, rand, read):
     falls_back(graphed, loop, "host_read")
 
 
-@quiet
 def test_a_scheduler_stepped_inside_falls_back(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)
@@ -128,14 +127,13 @@ def test_a_rate_assigned_inside(graphed, device, rand, as_tensor):
     replays(graphed, loop, tolerance=0)
 
 
-@quiet
 def test_a_group_held_from_before_still_counts(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)
         group = {"params": list(model.parameters())}
         optimizer = optim.SGD([group], 0.1)
         step = wrap(whole_step(model, optimizer))
-        if isinstance(step, Graphed):
+        if wrap is not unwrapped:
             gr.capturable(optimizer)
         for number in range(3 * STEPS):
             group["lr"] = 0.5 ** (1 + number // STEPS)

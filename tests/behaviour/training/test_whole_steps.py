@@ -4,13 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers.loops import STEPS, falls_back, gradients, replays, trainable, whole_step
+from helpers.loops import STEPS, falls_back, gradients, replays, whole_step
+from helpers.pytorch import trainable
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphreplay as gr
-
-quiet = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
 
 def build(device):
@@ -179,7 +178,6 @@ def test_hooks_are_captured_and_guarded(graphed, device, rand):
     replays(graphed, loop, tolerance=0)
 
 
-@quiet
 def test_a_hook_with_effects_runs_on_every_step(graphed, device, rand):
     def loop(wrap):
         (model, optimizer), seen = build(device), []
@@ -238,7 +236,6 @@ def test_a_graphed_module_inside_a_graphed_step(graphed, device, rand):
     replays(graphed, loop, tolerance=0)
 
 
-@quiet
 @pytest.mark.parametrize("way", ["argument", "closure"])
 def test_history_from_before_the_call(graphed, device, rand, way):
     def loop(wrap):
@@ -252,7 +249,6 @@ def test_history_from_before_the_call(graphed, device, rand, way):
     falls_back(graphed, loop, "gradients", "whole forward pass")
 
 
-@quiet
 def test_a_backward_pass_left_to_the_caller(graphed, device, rand):
     def loop(wrap):
         first, second = trainable(device), trainable(device)
@@ -264,7 +260,6 @@ def test_a_backward_pass_left_to_the_caller(graphed, device, rand):
     falls_back(graphed, loop, "gradients", "Detach")
 
 
-@quiet
 def test_a_capture_that_fails_after_the_update_leaves_no_effect(graphed, device, rand):
     def loop(wrap):
         model, optimizer = build(device)
@@ -316,13 +311,11 @@ def test_a_scaler_skips_steps_as_it_does_plainly(graphed, device, rand):
     replays(graphed, scaled_loop(device, rand, gr.capturable), tolerance=0)
 
 
-@quiet
 def test_a_scaler_with_a_stock_optimizer_names_the_fix(graphed, device, rand):
     report = falls_back(graphed, scaled_loop(device, rand, lambda optimizer: optimizer), "host_read")
     assert "capturable(optimizer)" in report.reasons[0].fix
 
 
-@quiet
 @pytest.mark.parametrize("fault", ["validation", "sample"])
 def test_a_distribution_that_reads_on_the_host_names_the_cure(graphed, device, rand, fault):
     def loop(wrap):

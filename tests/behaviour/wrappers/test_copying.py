@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_replays, counts
+from helpers.pytorch import network
 
 import graphreplay as gr
 
@@ -46,18 +47,12 @@ class Gain:
     apply = gr.graphed(plain)
 
 
-def run(fast, plain, rand):
-    for _ in range(CALLS):
-        x = rand()
-        assert_same(fast(x), plain(x))
-
-
 def test_a_function_keeps_its_options_and_loses_its_graphs(graphed, rand, duplicate):
     fast = graphed(cube, warmup=4)
-    run(fast, cube, rand)
+    assert_replays(fast, cube, rand)
     twin = duplicate(fast)
     assert counts(twin) == (0, 0, 0)
-    run(twin, cube, rand)
+    assert_replays(twin, cube, rand)
     assert counts(twin) == counts(fast) == (1, CALLS - 4, 4)
 
 
@@ -73,30 +68,30 @@ def test_a_copied_module_has_its_own_weights_and_graphs(graphed, device, rand, d
         fast = graphed(fast)
     else:
         fast.forward = graphed(fast.forward)
-    run(fast, plain, rand)
+    assert_replays(fast, plain, rand)
     twin = duplicate(fast)
     assert list(twin.state_dict()) == list(plain.state_dict())
     for model in (twin, changed):
         model[0].weight.neg_()
-    run(twin, changed, rand)
-    run(fast, plain, rand)
+    assert_replays(twin, changed, rand)
+    assert_replays(fast, plain, rand)
     assert counts(twin) == (1, CALLS - 2, 2)
     assert counts(fast) == (1, 2 * CALLS - 2, 2)
 
 
 def test_the_original_of_a_wrapped_module_copies_as_a_plain_one(graphed, device, rand, duplicate):
     model = network(device)
-    run(graphed(model), model, rand)
+    assert_replays(graphed(model), model, rand)
     with pytest.raises(gr.InputError):
         gr.report(duplicate(model))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_pickle])
-def test_an_instance_with_a_graphed_method(graphed, rand, duplicate, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", graphed.keywords["backend"])
+def test_an_instance_with_a_graphed_method(graphed, backend, rand, duplicate, monkeypatch):
+    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
     first = Gain(rand())
-    run(first.apply, first.plain, rand)
+    assert_replays(first.apply, first.plain, rand)
     second = duplicate(first)
     second.gain = rand()
-    run(second.apply, second.plain, rand)
+    assert_replays(second.apply, second.plain, rand)
     assert counts(first.apply) == counts(second.apply) == (1, CALLS - 2, 2)

@@ -1,16 +1,19 @@
 """Chameleon's decorator, in all its spellings."""
 
+import threading
+
 import pytest
 import torch
-from helpers import counts, network
+from helpers import counts
+from helpers.pytorch import network
 
 import graphreplay as gr
 from graphreplay.compat import CUDAGraphWrapper, cudagraph_wrap
 
 
 @pytest.fixture(autouse=True)
-def _backend(_no_unexpected_fallbacks, device, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", "cuda" if device == "cuda" else "rehearsal")
+def _backend(_same_start, backend, monkeypatch):
+    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
 
 
 def wave(x, gain=1):
@@ -44,6 +47,7 @@ def test_it_writes_dot(device, rand, tmp_path):
     torch.testing.assert_close(fast(x), model(x))
     text = path.read_text()
     assert text.startswith("digraph") and "tanh" in text and "->" in text
+    assert counts(fast) == (1, 1, 1)
 
 
 def test_a_dump_that_fails_loses_no_call(rand, tmp_path, caplog):
@@ -60,14 +64,32 @@ def test_a_bad_option_names_itself(option):
         cudagraph_wrap(**option)
 
 
-def test_other_threads_are_free_during_its_capture(device, rand, monkeypatch):
-    if device != "cuda":
-        pytest.skip("capture modes are CUDA's")
-    from graphreplay.frameworks.torch.cuda import sessions
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_other_threads_may_allocate_during_its_capture(device, rand):
+    """In CUDA's global capture mode the allocation would fail, and so would the capture."""
+    driver = pytest.importorskip("cuda.bindings.driver")
+    xs, outcomes = [rand() for _ in range(4)], []
+    torch.cuda.synchronize()  # which makes a context current
+    context, capturing, done = driver.cuCtxGetCurrent()[1], threading.Lock(), threading.Lock()
+    capturing.acquire(), done.acquire()
 
-    modes, session = [], sessions.Session
-    monkeypatch.setattr(sessions, "Session", lambda *args: modes.append(args[4]) or session(*args))
-    fast = cudagraph_wrap(wave)
-    fast(rand())
-    fast(rand())
-    assert modes == ["thread_local"]
+    def allocate():
+        with capturing:
+            try:
+                driver.cuCtxSetCurrent(context)
+                outcomes.append(driver.cuMemAlloc(1024))
+            finally:
+                done.release()
+
+    def body(x, go=capturing.release, wait=done.__enter__):
+        if torch.cuda.is_current_stream_capturing():
+            go(), wait()
+        return x + 1
+
+    threading.Thread(target=allocate, daemon=True).start()
+    fast = cudagraph_wrap(body, warmup_iter=2)
+    assert all(torch.equal(fast(x), x + 1) for x in xs) and counts(fast) == (1, 2, 2)
+    ((status, address),) = outcomes
+    assert status == driver.CUresult.CUDA_SUCCESS
+    driver.cuMemFree(address)

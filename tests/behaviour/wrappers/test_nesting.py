@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, falls_back, network
+from helpers import CALLS, assert_same, counts, falls_back
+from helpers.pytorch import network
 
 
 @pytest.mark.parametrize("inner_first", [False, True])

@@ -3,7 +3,8 @@
 import sys
 
 import torch
-from helpers import CALLS, assert_same, counts, network
+from helpers import CALLS, assert_same, counts
+from helpers.pytorch import network
 
 
 def codes_run_by(call):

@@ -4,7 +4,8 @@ import hashlib
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts, kinds, network
+from helpers import CALLS, assert_same, counts, kinds
+from helpers.pytorch import network
 
 import graphreplay as gr
 

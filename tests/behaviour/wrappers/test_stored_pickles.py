@@ -10,8 +10,8 @@ from helpers import CALLS, assert_same, counts
 from . import test_copying
 
 
-def test_wrappers_and_an_instance_whose_method_had_run(graphed, rand, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", graphed.keywords["backend"])
+def test_wrappers_and_an_instance_whose_method_had_run(graphed, backend, rand, monkeypatch):
+    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
     monkeypatch.setitem(sys.modules, "behaviour.test_copying", test_copying)
     stored = pickle.loads((Path(__file__).parent / "stored" / "wrappers-17a59c3.pickle").read_bytes())
     for fast, plain, warmup in [

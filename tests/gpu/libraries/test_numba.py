@@ -1,8 +1,13 @@
-"""Numba's kernels. These also run in a process that cannot import PyTorch."""
+"""Numba's kernels."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers.twins import Twins, numba_cuda, threads
+from helpers import Twins, expect_fallbacks
+from helpers.generators import normal
+from helpers.skips import numba_cuda
+from helpers.threads import threads
 
 import graphreplay as gr
 
@@ -32,7 +37,7 @@ def twins_of(to_device, body, **options):
         state = {"total": to_device(np.zeros(32, np.float32)), "gain": 2.0}
         return lambda x: body(state["total"], x, state["gain"]), state
 
-    return Twins(build, lambda generator: (to_device(generator.standard_normal(32, np.float32)),), **options)
+    return Twins(build, lambda: (to_device(normal(32)),), **options)
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["alone", "threads"])
@@ -71,7 +76,7 @@ def test_a_launch_that_misses_our_stream_acts_once(to_device, count):
         accumulate[1, 32](total, x, gain)  # blamed
 
     with threads(count):
-        twins_of(to_device, body).falls_back("other_stream", "default stream")
+        twins_of(to_device, body).falls_back("other_stream", saying=["default stream"])
 
 
 def test_a_stream_of_its_own_falls_back():
@@ -105,3 +110,103 @@ def test_a_manual_graph():
         x.copy_to_device(np.full(32, float(number)))
         graph.replay()
     assert total.copy_to_host().tolist() == [12] * 32
+
+
+GAIN = 2.0
+
+
+def ones(**keywords):
+    return cuda.to_device(np.ones(32, np.float32), **keywords)
+
+
+def one():
+    return (cuda.to_device(normal(32)),)
+
+
+@pytest.mark.parametrize("how", ["the array's own stream", "default", "ours"])
+def test_a_copy_between_device_arrays(how):
+    stream = cuda.stream()
+
+    def build():
+        total, previous = ones(), ones(stream=stream if how == "the array's own stream" else 0)
+        cuda.synchronize()
+
+        def step(x):
+            accumulate[1, 32, ours()](total, previous, 1.0)
+            previous.copy_to_device(x, ours() if how == "ours" else 0)
+
+        return step, [total, previous]
+
+    with threads(2):
+        twins = Twins(build, one)
+        twins.replays() if how == "ours" else twins.falls_back("other_stream", blamed=False)
+    assert not any("torch" in each.fix for each in twins.report.reasons), twins.report
+
+
+def test_a_global_of_a_kernel_that_is_defined_in_the_function(monkeypatch):
+    def step(x):
+        @cuda.jit
+        def scale(x):
+            x[cuda.grid(1)] *= GAIN
+
+        scale[1, 32, ours()](x)
+
+    twins = Twins.of(step, one)
+    twins.falls_back("foreign_code", calls=4, blamed=False, saying=["defines a kernel"])
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    twins.stays_eager(calls=1)
+
+
+def test_swapped_buffers_and_forall():
+    def build():
+        grid = SimpleNamespace(old=ones(), new=ones())
+
+        def step():
+            accumulate.forall(grid.old.size, 32, ours())(grid.new, grid.old, 1.0)
+            grid.old, grid.new = grid.new, grid.old
+
+        return step, vars(grid)
+
+    Twins(build, tuple).replays(calls=14)
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_state_arrays_that_are_first_used_in_a_studied_call(warmup):
+    def build():
+        total = ones()
+        return lambda x: accumulate[1, 32, ours()](total, x, 1.0), total
+
+    Twins(build, one, warmup=warmup).replays()
+
+
+def test_random_states_as_an_argument():
+    from numba.cuda.random import create_xoroshiro128p_states, xoroshiro128p_uniform_float32
+
+    @cuda.jit
+    def draw(states, out):
+        out[cuda.grid(1)] += xoroshiro128p_uniform_float32(states, cuda.grid(1))
+
+    def step(states, out):
+        draw[1, 32, ours()](states, out)
+
+    fast, runs = gr.graphed(step, strict=True), []
+    for function in (step, fast):
+        states, out = create_xoroshiro128p_states(32, seed=1), ones()
+        [function(states, out) for _ in range(6)]
+        runs.append(out.copy_to_host().tolist())
+    assert runs[0] == runs[1] and gr.report(fast).replays == 4
+
+
+def test_precapture_leaves_an_array_that_a_kernel_closes_over():
+    total = ones()
+
+    @cuda.jit
+    def tally(x):
+        total[cuda.grid(1)] += x[cuda.grid(1)]
+
+    x = ones()
+    tally[1, 32](x)
+    before = total.copy_to_host().tolist()
+    with expect_fallbacks(maybe=["unreachable_tensor"]):
+        gr.precapture(gr.graphed(lambda x: tally[1, 32, ours()](x)), [(x,)])
+    assert total.copy_to_host().tolist() == before

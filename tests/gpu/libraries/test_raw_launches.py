@@ -1,17 +1,18 @@
-"""Launches through cuda-bindings and cuda.core. These also run in a process that cannot import PyTorch."""
+"""Launches through cuda-bindings and cuda.core."""
 
 import ctypes
-import sys
 
 import numpy as np
 import pytest
-from helpers.twins import Twins, threads
+from helpers import Twins
+from helpers.generators import normal
+from helpers.skips import needs_monitoring
+from helpers.threads import threads
 
 import graphreplay as gr
 
 driver = pytest.importorskip("cuda.bindings.driver")
 pytestmark = pytest.mark.gpu
-needs_monitoring = pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="needs Python 3.12")
 
 SOURCE = 'extern "C" __global__ void add(float* total, const float* x) { total[threadIdx.x] += x[threadIdx.x]; }'
 
@@ -57,7 +58,7 @@ def twins_of(library, body):
         total = to_device(np.zeros(32, np.float32))
         return lambda x: (body(address(total), address(x)), total * 2)[1], total
 
-    return Twins(build, lambda generator: (to_device(generator.standard_normal(32, np.float32)),))
+    return Twins(build, lambda: (to_device(normal(32)),))
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["alone", "threads"])
@@ -92,7 +93,7 @@ def test_a_wait_falls_back(library, launch):
         launch(gr.current_stream(), *addresses)
         driver.cuStreamSynchronize(gr.current_stream())  # blamed
 
-    twins_of(library, body).falls_back("host_read", "cuStreamSynchronize")
+    twins_of(library, body).falls_back("host_read", saying=["cuStreamSynchronize"])
 
 
 def test_a_copy_from_the_host_falls_back(library, kernel):
@@ -131,7 +132,7 @@ def test_a_kernel_that_is_loaded_on_each_call_falls_back(core, kernel, library):
         loaded = core.ObjectCode.from_cubin(image).get_kernel("add")
         core.launch(core.Stream.from_handle(gr.current_stream()), config, loaded, *addresses)
 
-    twins_of(library, body).falls_back("foreign_code", "defines a kernel", blamed=False)
+    twins_of(library, body).falls_back("foreign_code", saying=["defines a kernel"], blamed=False)
 
 
 def test_a_launch_in_a_branch_of_pytorchs(launch):
@@ -146,4 +147,4 @@ def test_a_launch_in_a_branch_of_pytorchs(launch):
 
         return lambda x: gr.cond(x[0] > 0, add, torch.neg, x), total
 
-    Twins(build, lambda generator: (torch.from_numpy(generator.standard_normal(32, np.float32)).cuda(),)).replays(16)
+    Twins(build, lambda: (torch.from_numpy(normal(32)).cuda(),)).replays(calls=16)

@@ -1,3 +1,5 @@
+"""`Graph` and `capture`, and their spellings in other libraries."""
+
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor

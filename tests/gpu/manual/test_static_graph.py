@@ -1,8 +1,11 @@
+"""`StaticGraph`: a graph that owns its inputs and results."""
+
 import gc
 import weakref
 
 import pytest
 import torch
+from helpers import kinds
 
 import graphreplay as gr
 from graphreplay import compat
@@ -166,6 +169,7 @@ def test_a_graphed_function_that_runs_one_falls_back(product):
         for _ in range(5):
             a = sample()
             torch.testing.assert_close(fast(a), a @ a + 1)
+    assert kinds(fast) == ["foreign_code"]
 
 
 def test_it_keeps_its_function_alive_and_sees_new_weights_under_autocast():

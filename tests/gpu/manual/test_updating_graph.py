@@ -1,3 +1,5 @@
+"""`UpdatingGraph`: a block that is captured on every step, and updates one executable graph."""
+
 import contextlib
 import os
 import threading

@@ -1,11 +1,11 @@
 """What only a real capture can show: streams, the host and the device apart, and foreign kernels."""
 
-import contextlib
 import gc
 import threading
 
 import pytest
 import torch
+from helpers.threads import threads
 from torch import nn
 
 import graphreplay as gr
@@ -43,18 +43,6 @@ def assert_falls_back(function, kind, reference=None):
 @pytest.fixture(params=[True, False], ids=["driver_capture", "torch_capture"])
 def either_capture(request, monkeypatch):
     monkeypatch.setattr(private, "DRIVER_CAN_CAPTURE", request.param and private.DRIVER_CAN_CAPTURE)
-
-
-@contextlib.contextmanager
-def another_thread():
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @pytest.mark.parametrize("warmup", [0, 2])
@@ -204,7 +192,7 @@ def test_a_kernel_on_the_default_stream_falls_back_and_acts_once(alone):
             kernel((1,), (32,), (cupy.uint64(count.data_ptr()),))
         return x + 1
 
-    with contextlib.nullcontext() if alone else another_thread():
+    with threads(1 if alone else 2):
         assert_falls_back(escaping, "other_stream", reference=lambda x: x + 1)
     assert count.tolist() == [8] * 32
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import Twins, counts, falls_back
+from helpers import counts, expect_fallbacks, falls_back
 
 import graphreplay as gr
 from graphreplay.driver import conditionals
@@ -117,7 +117,7 @@ for plain in (waits, draws_and_waits, healthy):
     )
 
 
-def test_an_eager_function_may_launch_on_any_stream_and_wait():
+def test_an_eager_function_may_launch_on_any_stream_and_wait(pair):
     side = torch.cuda.Stream()
 
     @gr.eager
@@ -133,7 +133,7 @@ def test_an_eager_function_may_launch_on_any_stream_and_wait():
         return y * 2 if y.sum() > 12 else y - x
 
     with torch.cuda.stream(torch.cuda.Stream()):
-        Twins(gr.graphed, "cuda", lambda: (step, None)).replays(calls=24)
+        pair(step).replays(calls=24)
 
 
 def test_a_cut_after_compiled_kernels_falls_back():
@@ -180,10 +180,10 @@ def waits_in_a_nested_body(x):
     return gr.cond(x.sum() > 0, lambda y: waits_in_a_body(y + 1) * 2, torch.cos, x)
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 @pytest.mark.parametrize("function", [waits_in_a_body, waits_in_a_nested_body])
 def test_a_body_whose_capture_is_invalidated(function, assert_healthy):
-    agrees(fast := gr.graphed(function), function)
+    with expect_fallbacks("host_read"):
+        agrees(fast := gr.graphed(function), function)
     assert gr.report(fast).reasons and not gr.report(fast).replays
     x = rand()
     with pytest.raises(RuntimeError), gr.capture(gr.Graph()):

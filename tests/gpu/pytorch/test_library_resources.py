@@ -5,16 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import Twins, randn
+from helpers.pytorch import randn
 from torch import nn
 
 import graphreplay as gr
 
 pytestmark = pytest.mark.gpu
-
-
-def pair(function, **options):
-    return Twins(gr.graphed, "cuda", lambda: (function, None), **options)
 
 
 def signal():
@@ -54,7 +50,7 @@ def shrink(cache):
 
 @pytest.mark.parametrize("function", [spectrum, lambda x: hidden_spectrum(x)], ids=["op", "custom op"])
 @pytest.mark.parametrize("free", [lambda cache: cache.clear(), shrink], ids=["cleared", "shrunk"])
-def test_a_graph_is_replaced_once_its_fft_plan_is_freed(plans, function, free):
+def test_a_graph_is_replaced_once_its_fft_plan_is_freed(pair, plans, function, free):
     twins = pair(function)
     twins.replays(signal)
     free(plans), reuse_freed_memory()
@@ -77,7 +73,7 @@ def test_an_eager_function_frees_the_plans_in_mid_replay(plans):
     assert gr.report(fast).captures == 2
 
 
-def test_a_full_cache_of_fft_plans_stops_the_replays(plans):
+def test_a_full_cache_of_fft_plans_stops_the_replays(pair, plans):
     plans.max_size = 3
     twins = pair(spectrum)
     twins.replays(signal)
@@ -104,7 +100,7 @@ def test_a_manual_graph_says_that_its_fft_plan_is_gone(plans):
     assert torch.equal(z, x + 1)
 
 
-def test_a_graph_outlives_the_thread_that_captured_it():
+def test_a_graph_outlives_the_thread_that_captured_it(pair):
     """The plans of cuDNN, and the handles of cuBLAS, belong to a thread."""
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Flatten(2)).cuda().half().requires_grad_(False)
 
@@ -121,7 +117,7 @@ def test_a_graph_outlives_the_thread_that_captured_it():
     assert twins.report.captures == 1
 
 
-def test_a_graph_outlives_the_workspaces_of_cublas():
+def test_a_graph_outlives_the_workspaces_of_cublas(pair):
     weight = randn("cuda", 8192, 16)
     twins, rows = pair(lambda x: x @ weight), lambda: (randn("cuda", 8, 8192),)
     twins.replays(rows)
@@ -129,8 +125,7 @@ def test_a_graph_outlives_the_workspaces_of_cublas():
     twins.replays(rows)
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
-def test_a_graph_outlives_the_compilers_caches():
+def test_a_graph_outlives_the_compilers_caches(pair):
     compiled = torch.compile(lambda x: (x.sin() * 2).softmax(-1))
     twins = pair(lambda x: compiled(x) + 1)
     twins.replays()
@@ -138,7 +133,7 @@ def test_a_graph_outlives_the_compilers_caches():
     torch._inductor.utils.clear_caches(), reuse_freed_memory()
     x = randn("cuda")
     torch.testing.assert_close(twins.fast(x), (x.sin() * 2).softmax(-1) + 1)
-    twins.stays_right()
+    twins.replays()
 
 
 def test_a_graph_outlives_cupys_memo():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import counts
 from torch import nn
 
 import graphreplay as gr
@@ -214,6 +215,7 @@ def test_trials_touch_only_the_part_of_a_tensor_that_the_graph_writes(monkeypatc
     for _ in range(6):
         fast(sample())
     assert restores and rows[:, 0].tolist() == [6, len(restores)]
+    assert counts(fast) == (1, 4, 2)
 
 
 def test_a_borrowed_result_that_starts_as_a_constant_can_be_the_next_argument():

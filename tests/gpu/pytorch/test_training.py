@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 import torch
-from helpers import randn
-from helpers.loops import STEPS, compare, gradients, replays, replays_both_passes, trainable, whole_step
+from helpers.loops import STEPS, falls_back, gradients, replays, replays_both_passes, whole_step
+from helpers.pytorch import randn, trainable
 from torch import nn
 
 import graphreplay as gr
@@ -63,7 +63,6 @@ def test_forward_passes_on_two_streams():
     replays_both_passes(gr.graphed, loop)
 
 
-@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_compiled_model(whole):
     def loop(wrap):
@@ -73,8 +72,10 @@ def test_a_compiled_model(whole):
         for _ in range(STEPS + 4):
             yield step(randn("cuda")), gradients(model)
 
-    report = compare(gr.graphed, loop)
-    assert report.replays > report.eager_calls if whole else "whole step" in report.reasons[0].fix, report
+    if whole:
+        replays(gr.graphed, loop)
+    else:
+        falls_back(gr.graphed, loop, "gradients", "whole step")
 
 
 @pytest.mark.parametrize("whole", [True, False])

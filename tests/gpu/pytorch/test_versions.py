@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import Twins, later_torch, network, randn
+from helpers import kinds, later_torch
+from helpers.pytorch import network, randn
 
 import graphreplay as gr
 from graphreplay.driver import api
@@ -17,10 +18,6 @@ def noisy(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand_like(x)
 
 
-def pair(function, **options):
-    return Twins(gr.graphed, "cuda", lambda: (function, None), **options)
-
-
 @pytest.fixture(params=[None, *later_torch.RELEASES])
 def release(request, monkeypatch):
     if request.param and not request.config.getoption("--as-torch"):
@@ -28,7 +25,7 @@ def release(request, monkeypatch):
 
 
 @pytest.mark.parametrize("warmup", [0, 2])
-def test_a_custom_op_draws_new_numbers(release, warmup, assert_healthy):
+def test_a_custom_op_draws_new_numbers(pair, release, warmup, assert_healthy):
     pair(lambda x: noisy(x) * 2, warmup=warmup).replays()
     assert_healthy()
 
@@ -53,7 +50,7 @@ def test_a_graph_that_draws_nothing_is_not_seeded(release, monkeypatch):
     assert y.tolist() == [3] * 8
 
 
-def test_products_outlive_another_graph(release):
+def test_products_outlive_another_graph(pair, release):
     weights = [randn("cuda", 4096, 16) for _ in range(4)]
     kept, dropped = (pair(lambda x: [x @ each for each in weights] + [torch.rand_like(x)]) for _ in range(2))
     for each in (kept, dropped):
@@ -89,7 +86,7 @@ def untested(monkeypatch):
     self_test.run.cache_clear()
 
 
-def test_the_self_test_passes_once_and_leaves_the_generator_alone(release, untested):
+def test_the_self_test_passes_once_and_leaves_the_generator_alone(pair, release, untested):
     before = torch.cuda.get_rng_state()
     assert self_test.faults(0) == self_test.Faults()
     assert torch.equal(torch.cuda.get_rng_state(), before)
@@ -97,14 +94,14 @@ def test_the_self_test_passes_once_and_leaves_the_generator_alone(release, untes
     assert self_test.run.cache_info().misses == 1
 
 
-def test_a_release_whose_graphs_do_not_replay(untested, monkeypatch):
+def test_a_release_whose_graphs_do_not_replay(pair, untested, monkeypatch):
     monkeypatch.setattr(stream_capture.SeededCapture, "instantiate", lambda self: lambda stream: None)
     assert "self-test" in pair(lambda x: x + 1).falls_back("version", blamed=False).message
     with pytest.raises(gr.UnsupportedError, match="self-test"):
         gr.Graph().begin()
 
 
-def test_a_release_whose_draws_go_unnoticed(untested, monkeypatch):
+def test_a_release_whose_draws_go_unnoticed(pair, untested, monkeypatch):
     monkeypatch.setattr(stream_capture.SeededCapture, "_would_seed", lambda self: False)
     for function in (noisy, torch.rand_like):
         assert "self-test" in pair(lambda x, f=function: f(x)).falls_back("version", blamed=False).message
@@ -113,7 +110,7 @@ def test_a_release_whose_draws_go_unnoticed(untested, monkeypatch):
         torch.rand(4, device="cuda")
 
 
-def test_a_release_whose_allocator_has_no_labels(untested, monkeypatch):
+def test_a_release_whose_allocator_has_no_labels(pair, untested, monkeypatch):
     monkeypatch.setattr(private, "label_allocations", lambda label: None)
     twins = pair(lambda x: x.sin() + x.cos())
     twins.replays()
@@ -148,14 +145,14 @@ def old_driver(monkeypatch):
     monkeypatch.setattr(api, "_load", lambda: (driver, None))
 
 
-def test_an_old_driver_replays_and_reports(old_driver):
+def test_an_old_driver_replays_and_reports(pair, old_driver):
     model = network("cuda")
     twins = pair(lambda x: model(x) + x.sin() + torch.rand_like(x))
     twins.replays()
     assert "<svg" in twins.report.to_html()
 
 
-def test_an_old_driver_has_no_conditional_nodes(old_driver):
+def test_an_old_driver_has_no_conditional_nodes(pair, old_driver):
     twins = pair(lambda x: gr.cond(x[0, 0] > 0, torch.sin, torch.cos, x))
     assert "is for 12.0" in twins.falls_back("conditional", blamed=False).message
 
@@ -165,3 +162,4 @@ def test_an_old_driver_cannot_check_foreign_kernels(old_driver):
     fast = gr.graphed(lambda x: x + 1)
     with pytest.warns(gr.FallbackWarning, match="is for 12.0"):
         assert [fast(cupy.full(2, step)).tolist() for step in range(5)] == [[step] * 2 for step in range(1, 6)]
+    assert kinds(fast) == ["version"]
