@@ -24,8 +24,8 @@ from graphreplay.backend import Retry, unwatched
 from graphreplay.function.state.changes import Effects
 from graphreplay.rehearsal.recording import RehearsalRecording
 
-# The warm-up, and the number of the call that is watched or captured.
-MOMENTS = pytest.mark.parametrize(("warmup", "moment"), [(2, 1), (2, 2), (0, 0)], ids=["watched", "captured", "cold"])
+# The warm-up, and the number of the call that is observed or captured.
+MOMENTS = pytest.mark.parametrize(("warmup", "moment"), [(2, 1), (2, 2), (0, 0)], ids=["observed", "captured", "cold"])
 
 
 def in_a_handler(action):
@@ -438,7 +438,7 @@ def test_a_finalizer_of_older_garbage_runs_once(graphed, rand, collects, warmup,
     assert counts(fast)[1]
 
 
-def test_a_backend_can_stop_a_capture_before_the_body_collects(monkeypatch):
+def test_a_backend_can_restart_a_capture_before_the_body_collects(monkeypatch):
     """The CUDA backend does, because freeing another graph would break the capture."""
     original, stopped = RehearsalRecording.before_builtin, []
 

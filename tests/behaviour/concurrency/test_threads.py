@@ -183,15 +183,9 @@ def test_a_graphed_backward_pass_registers_no_thread(graphed, device, rand):
     assert gr.report(fast).graphs[0].backward_replays and set(threading.enumerate()) <= set(before)
 
 
-class Holder:
-    def __init__(self):
-        self.gain = 2.0
-
-
 def test_a_recurrent_state_replays_beside_an_idle_thread(twins, rand):
     def build():
-        state = Holder()
-        state.h = rand()
+        state = SimpleNamespace(h=rand())
         return lambda x: x + state.h, state
 
     with threads(2):

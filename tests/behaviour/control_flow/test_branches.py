@@ -1,4 +1,4 @@
-"""`if tensor:` cuts the graph, and a new outcome repeats no effect."""
+"""`if tensor:` breaks the graph, and a new outcome repeats no effect."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import assert_same, counts, expect_fallbacks, falls_back, kinds
-from helpers.pytorch import network
+from helpers.pytorch import network, trainable
 from torch import nn
 
 import graphreplay as gr
@@ -257,7 +257,7 @@ def test_a_training_step_that_skips_bad_batches(twins, device, signed):
 
 
 def test_results_that_need_gradients(graphed, device, signed):
-    model = network(device).requires_grad_()
+    model = trainable(device)
 
     def forward(x):
         hidden = model(x).tanh()

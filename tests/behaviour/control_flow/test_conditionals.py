@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import counts
-from helpers.pytorch import network
+from helpers.pytorch import network, trainable
 
 import graphreplay as gr
 
@@ -100,7 +100,7 @@ def test_random_ops_around_a_node(pair):
 
 def test_casts_are_not_shared_between_branches(twins, device):
     def build():
-        model = network(device).requires_grad_()
+        model = trainable(device)
 
         @torch.no_grad()
         def step(x):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts
-from helpers.pytorch import network
+from helpers.pytorch import trainable
 from torch import nn
 
 import graphreplay as gr
@@ -267,7 +267,7 @@ def hooks_its_argument(x):
         (hooks_its_argument, "gradients"),
     ],
 )
-def test_what_a_cut_cannot_hold(pair, function, kind):
+def test_what_a_graph_break_cannot_hold(pair, function, kind):
     pair(function).falls_back(kind)
 
 
@@ -308,7 +308,7 @@ def test_it_runs_in_the_modes_around_it(twins, device):
 
 def test_a_training_step_that_logs_and_clips(twins, device):
     def build():
-        model, log = network(device).requires_grad_(), []
+        model, log = trainable(device), []
         optimizer = gr.capturable(torch.optim.AdamW(model.parameters(), 0.01))
 
         @gr.eager
@@ -328,7 +328,7 @@ def test_a_training_step_that_logs_and_clips(twins, device):
 
 
 def test_inside_a_call_whose_results_need_gradients(graphed, device, rand):
-    model, log = network(device).requires_grad_(), []
+    model, log = trainable(device), []
     record = gr.eager(lambda y: log.append(y))
 
     def forward(x):
@@ -351,7 +351,7 @@ def test_it_may_use_other_graphed_functions(graphed, rand):
     other = graphed(lambda x: x.cos() * 3 + x, pool=pool)
 
     @gr.eager
-    def detour(y):
+    def call_other(y):
         thread = threading.Thread(target=lambda: results.append(other(y)))
         thread.start()
         thread.join()
@@ -359,7 +359,7 @@ def test_it_may_use_other_graphed_functions(graphed, rand):
 
     def step(x):
         kept = x.sin() * 2
-        return detour(x + 1) + kept
+        return call_other(x + 1) + kept
 
     for _ in range(3):
         other(rand())
@@ -423,7 +423,7 @@ def test_an_argument_that_it_returns_is_that_argument(pair):
 
 def test_its_unversioned_writes_to_gradients_count(twins, device):
     def build():
-        model = network(device).requires_grad_()
+        model = trainable(device)
         optimizer = gr.capturable(torch.optim.SGD(model.parameters(), 0.1))
 
         @gr.eager
@@ -443,7 +443,7 @@ def test_its_unversioned_writes_to_gradients_count(twins, device):
 
 
 def test_gradients_stay_on_for_it(graphed, device, rand):
-    model, modes = network(device).requires_grad_(), []
+    model, modes = trainable(device), []
     note = gr.eager(lambda: modes.append(torch.is_grad_enabled()))
     fast = graphed(lambda x: note() or model(x))
     for _ in range(CALLS):

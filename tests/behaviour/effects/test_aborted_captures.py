@@ -1,4 +1,4 @@
-"""A capture that is stopped unwinds the body. What its handlers and finalizers do meanwhile has no effect."""
+"""An aborted capture unwinds the body. What its handlers and finalizers do meanwhile has no effect."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ pytestmark = [
 
 SINK, QUIET = io.StringIO(), logging.Logger("quiet")
 QUIET.addHandler(logging.NullHandler())
-# Each is stopped in another way: at an op, at a C function, or as a Python function starts.
+# Each aborts the capture in another way: at an op, at a C function, or as a Python function starts.
 REFUSED = {
     "op": lambda x: x.sum().item(),
     "method": lambda x: x.tolist(),

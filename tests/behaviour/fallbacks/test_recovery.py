@@ -1,4 +1,4 @@
-"""A function that cannot replay is watched only a few times, and replays soon after the cause is gone."""
+"""A function that cannot replay is observed only a few times, and replays soon after the cause is gone."""
 
 from types import SimpleNamespace
 

@@ -5,14 +5,14 @@ import contextlib
 import pytest
 import torch
 from helpers import CALLS, assert_same, falls_back
-from helpers.pytorch import network
+from helpers.pytorch import network, trainable
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def trainable(device):
-    model = network(device).requires_grad_()
+def model_as_state(device):
+    model = trainable(device)
     return model, model
 
 
@@ -68,7 +68,7 @@ def test_each_setting_has_its_own_graph(pair, name):
 
 @pytest.mark.parametrize("modes", [(torch.no_grad, torch.inference_mode), (torch.inference_mode, torch.no_grad)])
 def test_a_trainable_model_replays_without_gradients(twins, device, modes):
-    both = twins(lambda: trainable(device))
+    both = twins(lambda: model_as_state(device))
     for mode in modes * 2:
         with mode():
             both.replays()
@@ -77,7 +77,7 @@ def test_a_trainable_model_replays_without_gradients(twins, device, modes):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_mode_entered_by_the_body(twins, device, mode):
-    twins(lambda: (mode()(trainable(device)[0].forward), None)).replays()
+    twins(lambda: (mode()(trainable(device).forward), None)).replays()
     assert torch.is_grad_enabled()
 
 
@@ -106,7 +106,7 @@ def test_a_parameter_unfrozen_after_capture(twins, device):
 
 def test_a_backward_pass_in_the_body_takes_effect_once(twins, device):
     def build():
-        model = trainable(device)[0]
+        model = trainable(device)
 
         def step(x):
             model(x).sum().backward()
@@ -127,7 +127,7 @@ def test_autocast_and_its_dtype(twins, device):
 
 
 def test_autocasts_cached_weights_do_not_go_stale(twins, device):
-    both = twins(lambda: trainable(device))
+    both = twins(lambda: model_as_state(device))
     for _ in range(3):
         with torch.no_grad(), torch.autocast(device, torch.bfloat16):
             both.replays()
@@ -137,7 +137,7 @@ def test_autocasts_cached_weights_do_not_go_stale(twins, device):
 
 def test_autocast_entered_by_the_body(twins, device):
     def build():
-        model = trainable(device)[0]
+        model = trainable(device)
         return torch.autocast(device, torch.bfloat16)(model.forward), model
 
     with torch.no_grad():

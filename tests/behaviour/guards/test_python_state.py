@@ -283,11 +283,6 @@ def test_a_new_object_at_a_dead_ones_address(graphed, rand):
     assert gr.report(fast).replays >= 4
 
 
-class Holder:
-    def __init__(self):
-        self.gain = 2.0
-
-
 class Quantity(float):
     pass
 
@@ -306,10 +301,10 @@ HIDING_PLACES = {
     "enum member": (enum_member, lambda holder: holder, lambda value: value),
     "float subclass": (lambda: with_gain(Quantity(1)), lambda holder: holder, lambda value: value),
     "ordered dict": (lambda: with_gain(collections.OrderedDict()), lambda holder: holder, lambda value: value),
-    "dict key": (Holder, lambda holder: {holder: 1}, lambda value: next(iter(value))),
-    "set member": (Holder, lambda holder: {holder}, lambda value: next(iter(value))),
-    "object array": (Holder, lambda holder: np.array([holder]), lambda value: value[0]),
-    "end of a long list": (Holder, lambda holder: [*range(5000), holder], lambda value: value[-1]),
+    "dict key": (Plain, lambda holder: {holder: 1}, lambda value: next(iter(value))),
+    "set member": (Plain, lambda holder: {holder}, lambda value: next(iter(value))),
+    "object array": (Plain, lambda holder: np.array([holder]), lambda value: value[0]),
+    "end of a long list": (Plain, lambda holder: [*range(5000), holder], lambda value: value[-1]),
 }
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts, falls_back, kinds
-from helpers.pytorch import network
+from helpers.pytorch import network, trainable
 from torch import nn
 
 import graphreplay as gr
@@ -166,7 +166,7 @@ def test_a_body_that_rejects_the_padding_runs_plainly(pair):
 
 
 def test_gradients_pass_through_the_padding(graphed, device, rand):
-    model = network(device).requires_grad_()
+    model = trainable(device)
     fast = graphed(lambda x: model(x), buckets=ROWS)
     for rows in (1, 2, 3) * 3:
         x = rand(rows, 4).requires_grad_()

@@ -36,7 +36,7 @@ def test_the_capture_comes_after_the_warm_up(warmup):
     assert twins.report.eager_calls == warmup
 
 
-def test_a_kernel_that_is_compiled_in_a_watched_call():
+def test_a_kernel_that_is_compiled_during_the_observed_warm_up():
     name = f"add_{np.random.default_rng().integers(1 << 60)}"
     kernel = cp.ElementwiseKernel("T x", "T y", "y = x + 1", name)
     fast = gr.graphed(lambda x: kernel(x), warmup=1, strict=True)

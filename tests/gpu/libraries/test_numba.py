@@ -57,7 +57,7 @@ def test_kernels_replay_write_their_arguments_and_follow_state(to_device, count)
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
-def test_a_kernel_that_is_compiled_in_a_studied_call(warmup):
+def test_a_kernel_that_is_compiled_in_an_observed_call(warmup):
     @cuda.jit
     def increment(x):
         x[cuda.grid(1)] += 1
@@ -171,7 +171,7 @@ def test_swapped_buffers_and_forall():
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
-def test_state_arrays_that_are_first_used_in_a_studied_call(warmup):
+def test_state_arrays_that_are_first_used_in_an_observed_call(warmup):
     def build():
         total = ones()
         return lambda x: accumulate[1, 32, ours()](total, x, 1.0), total

@@ -1,10 +1,11 @@
-"""What only a real capture can show: streams, the host and the device apart, and foreign kernels."""
+"""What only a real capture can show: streams, the host and the device apart, and non-PyTorch kernels."""
 
 import gc
 import threading
 
 import pytest
 import torch
+from helpers import assert_replays, falls_back
 from helpers.threads import threads
 from torch import nn
 
@@ -19,24 +20,21 @@ def sample(*shape):
     return torch.randn(shape or (4, 8), device="cuda")
 
 
-def assert_replays(function, make=sample, **options):
+def replays_strictly(function, make=sample, **options):
     fast = gr.graphed(function, strict=True, **options)
-    for _ in range(6):
-        x = make()
-        torch.testing.assert_close(fast(x), function(x))
+    assert_replays(fast, function, make, calls=6)
     assert gr.report(fast).replays >= 4
 
 
-def assert_falls_back(function, kind, reference=None):
+def falls_back_and_recovers(function, kind, reference=None):
     fast = gr.graphed(function)
-    with pytest.warns(gr.FallbackWarning) as warned:
+    with falls_back(fast, kind, blamed=False):
         for _ in range(8):
             x = sample()
             torch.testing.assert_close(fast(x), (reference or function)(x))
     report = gr.report(fast)
-    assert ([reason.kind for reason in report.reasons], report.replays, len(warned)) == ([kind], 0, 1), report
-    assert report.reasons[0].file == __file__
-    assert_replays(lambda x: x + 1)
+    assert (report.replays, report.reasons[0].file) == (0, __file__), report
+    replays_strictly(lambda x: x + 1)
     assert torch.rand(2, device="cuda").isfinite().all()
 
 
@@ -48,7 +46,7 @@ def either_capture(request, monkeypatch):
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_library_calls(either_capture, warmup):
     model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.Flatten(), nn.Linear(5 * 36, 7))
-    assert_replays(model.cuda().eval().requires_grad_(False), lambda: sample(2, 3, 8, 8), warmup=warmup)
+    replays_strictly(model.cuda().eval().requires_grad_(False), lambda: sample(2, 3, 8, 8), warmup=warmup)
 
 
 def test_the_current_stream_is_respected():
@@ -105,7 +103,7 @@ def test_a_forked_and_joined_stream_replays(either_capture):
         torch.cuda.current_stream().wait_stream(side)
         return y + z
 
-    assert_replays(forked)
+    replays_strictly(forked)
 
 
 def test_a_stream_that_does_not_wait_falls_back():
@@ -116,7 +114,7 @@ def test_a_stream_that_does_not_wait_falls_back():
             torch.ones(4, device="cuda")
         return x + 1
 
-    assert_falls_back(stray, "other_stream")
+    falls_back_and_recovers(stray, "other_stream")
 
 
 def test_host_constants_replay():
@@ -127,7 +125,7 @@ def test_host_constants_replay():
         y[1, :2] = torch.tensor([1.0, 2.0])
         return y + torch.tensor([0.5], device="cuda").add_(1)
 
-    assert_replays(constants)
+    replays_strictly(constants)
 
 
 CPU_SCALE = torch.tensor(2.0)
@@ -145,7 +143,7 @@ CPU_SCALE = torch.tensor(2.0)
     ],
 )
 def test_the_host_cannot_take_part(function, kind):
-    assert_falls_back(function, kind)
+    falls_back_and_recovers(function, kind)
 
 
 @pytest.mark.parametrize("draws", [False, True])
@@ -155,7 +153,7 @@ def test_a_capture_that_cuda_rejects_leaves_everything_usable(either_capture, dr
         # Reads the largest index on the host, inside C++.
         return y + torch.histc(y.long() * 0).sum()
 
-    assert_falls_back(hidden_wait, "capture_failed")
+    falls_back_and_recovers(hidden_wait, "capture_failed")
 
 
 def test_cpu_work_runs_plainly_without_a_warning(recwarn):
@@ -193,7 +191,7 @@ def test_a_kernel_on_the_default_stream_falls_back_and_acts_once(alone):
         return x + 1
 
     with threads(1 if alone else 2):
-        assert_falls_back(escaping, "other_stream", reference=lambda x: x + 1)
+        falls_back_and_recovers(escaping, "other_stream", reference=lambda x: x + 1)
     assert count.tolist() == [8] * 32
 
 
@@ -206,7 +204,7 @@ def test_an_address_sent_to_another_stream_falls_back():
         memory.clear(y.data_ptr(), 32, other)
         return y + x
 
-    assert_falls_back(escaping, "other_stream")
+    falls_back_and_recovers(escaping, "other_stream")
 
 
 def test_a_triton_kernel_replays():
@@ -223,7 +221,7 @@ def test_a_triton_kernel_replays():
         double[(1,)](x, y)
         return y
 
-    assert_replays(launch)
+    replays_strictly(launch)
 
 
 @pytest.mark.shares_generators
@@ -245,7 +243,7 @@ def test_other_threads_can_draw_random_numbers_during_a_capture():
 
     thread = threading.Thread(target=draw, daemon=True)
     thread.start()
-    assert_replays(body)
+    replays_strictly(body)
     thread.join(10)
     assert len(drawn) == 1
 

@@ -1,4 +1,4 @@
-"""What only a GPU shows about conditional nodes and cut graphs."""
+"""What only a GPU shows about conditional nodes and graph breaks."""
 
 import gc
 import subprocess
@@ -136,7 +136,7 @@ def test_an_eager_function_may_launch_on_any_stream_and_wait(pair):
         pair(step).replays(calls=24)
 
 
-def test_a_cut_after_compiled_kernels_falls_back():
+def test_a_graph_break_after_compiled_kernels_falls_back():
     fused = torch.compile(lambda x: x.sin() * 2 + 1)
 
     def step(x):
