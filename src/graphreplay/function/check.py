@@ -10,8 +10,8 @@ from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
 from graphreplay.function.options import Options
 from graphreplay.function.state.changes import Changes
-from graphreplay.function.state.outcome import PlainCall, as_call, difference
-from graphreplay.function.values.signature import Arguments, FlatArgs, Roles
+from graphreplay.function.state.outcome import ComparableCall, as_call, difference
+from graphreplay.function.values.signature import Arguments, Roles, flatten
 from graphreplay.function.wrapper import engine_of, wrap
 from graphreplay.reporting.report import Report
 
@@ -67,18 +67,17 @@ def _wrap(function: Callable[..., Any], options: Options, example: Arguments) ->
 
 
 def _uses_device(function: Callable[..., Any], example: Arguments, backend: Backend) -> bool:
-    plain = PlainCall.real(function, example, backend)
+    plain = ComparableCall.real(function, example, backend)
     if plain.can_be_undone:
         plain.undo()
-    return plain.trial.idleness(plain.walk.reached_arrays) is None
+    return plain.tracer.idleness(plain.walk.reached_arrays) is None
 
 
 def _copied(example: Arguments, backend: Backend) -> Arguments:
     """The function may write to its arguments. Objects that are state must stay themselves."""
-    call = FlatArgs(Roles(backend.arrays))
-    call.add([example])
-    memo = {id(state): state for state in call.states}
-    uncopyable = [each for each in call.arrays if backend.arrays.is_adapted(each) or each.grad_fn]
+    flat = flatten([example], Roles(backend.arrays))
+    memo = {id(state): state for state in flat.states}
+    uncopyable = [each for each in flat.arrays if backend.arrays.is_adapted(each) or each.grad_fn]
     memo.update((id(array), backend.arrays.copy(array)) for array in uncopyable)
     return copy.deepcopy(example, memo)
 
@@ -88,7 +87,7 @@ def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | N
     engine = engine_of(wrapper)
     assert engine is not None
     plain_calls = engine.stats.eager_calls
-    plain = PlainCall.real(wrapper, example, backend)
+    plain = ComparableCall.real(wrapper, example, backend)
     engine.stats.eager_calls = plain_calls
     want, replays = plain.outcome(plain.result, plain.changes), engine.stats.replays
     if plain.can_be_undone:

@@ -1,4 +1,4 @@
-"""What `dynamic=` and `buckets=` do to a call before the engine sees it."""
+"""What `dynamic=` and `buckets=` do to a call before it is dispatched."""
 
 import numbers
 from typing import Any
@@ -8,11 +8,14 @@ import numpy as np
 from graphreplay import frameworks
 from graphreplay.errors import InputError
 from graphreplay.frameworks.adapted.numbers import Placer
+from graphreplay.function import phases
+from graphreplay.function.dispatch import connect, dispatch, look_up
 from graphreplay.function.engine import Engine
 from graphreplay.function.serving.buckets import bucket_for
 from graphreplay.function.serving.named_arguments import NamedArguments
 from graphreplay.function.serving.padded import PaddedCall
 from graphreplay.function.serving.padding import Padding
+from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values.signature import Arguments
 from graphreplay.reasons import reason_here
 
@@ -48,18 +51,31 @@ class Frontend:
         if self.engine.needs_label():
             return self.engine.labelled(self.call, args, kwargs)
         engine, arguments = self.engine, self.with_numbers_on_device(args, kwargs)
-        backend = engine.free_backend() if self._buckets else None
-        if self._buckets is None or backend is None:
-            return engine.call(*arguments)
+        if self._buckets is None or not self.can_substitute():
+            return dispatch(engine, *arguments)
         padding, bucket = self.padding_for(arguments), {}
         for name, size in padding.sizes.items():
             if (fitting := bucket_for(self._buckets, name, size)) is None:
                 message = f"'{name}' is {size} in {padding.paths[name]}, which is above its largest bucket"
-                return engine.call_plainly(*arguments, reason_here("beyond_buckets", message))
+                reason = engine.policy.without_signature(reason_here("beyond_buckets", message), phases.current().name)
+                engine.plain.report(reason)
+                return self._call_plainly(arguments)
             bucket[name] = fitting
         if bucket == padding.sizes:
-            return engine.call(*arguments)
+            return dispatch(engine, *arguments)
         if 0 in padding.sizes.values():
-            return engine.call_plainly(*arguments, None)
-        substitute_call = PaddedCall(engine.function, padding, bucket, engine.plain, backend)
-        return engine.call_instead(*padding.resized(bucket), substitute_call)
+            return self._call_plainly(arguments)
+        substitute = PaddedCall(engine.function, padding, bucket, engine.plain, engine.backend)
+        return look_up(engine, *padding.resized(bucket), substitute)
+
+    def can_substitute(self) -> bool:
+        """False if calls must now go as they are: with no backend, off, or inside a capture or a checkpoint."""
+        engine = self.engine
+        if not connect(engine) or phases.current().name == "off" or this_thread.observer:
+            return False
+        return not (engine.backend.is_capturing() or engine.may_be_in_checkpoint())
+
+    def _call_plainly(self, arguments: Arguments) -> Any:
+        with self.engine.mutex:
+            self.engine.capture_lock.wait()
+        return self.engine.plain.run(*arguments)

@@ -16,7 +16,7 @@ from graphreplay.function.state.unreachable import Holder, unreachable
 
 _FULL_COLLECTION = 2
 _MOST_COLLECTIONS_UNCHECKED = 16
-# A search costs less than studying a call, but more than a plain one. So instances that were never studied may add up.
+# A search costs less than a warm-up, but more than a plain call. So instances that never warmed up may add up.
 _MOST_UNOBSERVED = 32
 
 
@@ -33,7 +33,7 @@ class _InstanceMethods(Holder):
     def may_be_unreachable(self) -> bool:
         """The search takes as long as the instance is large, so it is seldom repeated for the same counts."""
         references = map(sys.getrefcount, [self._instance, *self.wrappers.values()])
-        counts = (*references, *(engine.slow_calls for engine in list(self.engines.values())))
+        counts = (*references, *(engine.observed_calls for engine in list(self.engines.values())))
         self._sweeps += 1
         if self._sweeps % _MOST_COLLECTIONS_UNCHECKED == 0:
             self._counts_when_in_use.clear()
@@ -68,7 +68,7 @@ def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]
 def _any_was_observed() -> bool:
     """Of the newer half, which came since the last search."""
     newer = list(_instances.values())[_sweep_at // 2 - 1 :]
-    return any(engine.slow_calls for each in newer for engine in list(each.engines.values()))
+    return any(engine.observed_calls for each in newer for engine in list(each.engines.values()))
 
 
 def engines_of(method: Engine) -> list[Engine]:

@@ -10,14 +10,15 @@ from typing import Any
 
 from graphreplay.errors import InputError
 from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.dispatch import look_up
 from graphreplay.function.engine import Engine
 from graphreplay.function.frontend import Frontend
 from graphreplay.function.phases import phase
 from graphreplay.function.serving.buckets import all_buckets
 from graphreplay.function.state.outcome import as_call
-from graphreplay.function.values.signature import Arguments, FlatArgs
+from graphreplay.function.values.signature import Arguments, FlatArgs, try_flatten
 from graphreplay.function.wrapper import required_engine
-from graphreplay.reasons import Refusal, reason_here
+from graphreplay.reasons import reason_here
 from graphreplay.reporting.report import Report
 
 _TRIES, _BAR_WIDTH = 4, 30
@@ -49,7 +50,7 @@ def precapture(wrapper: Callable[..., Any], examples: Iterable[Any]) -> Report:
     engine = required_engine(wrapper)
     frontend = Frontend(engine)
     calls = [frontend.with_numbers_on_device(*as_call(example)) for example in examples]
-    if engine.free_backend() is None:
+    if not frontend.can_substitute():
         return engine.report()
     jobs = sorted((job for call in calls for job in _jobs_for(call, frontend)), key=lambda job: -job[0])
     if len(jobs) > (most := engine.options.max_graphs):
@@ -68,23 +69,19 @@ def _jobs_for(arguments: Arguments, frontend: Frontend) -> list[Job]:
         padding = frontend.padding_for(arguments)
         sizes = all_buckets(buckets, padding.sizes)
         return [(math.prod(bucket.values()), functools.partial(padding.resized, bucket)) for bucket in sizes]
-    flat = FlatArgs(engine.roles)
-    try:
-        flat.add(arguments)
-    except Refusal:
-        flat.arrays = []
-    return [(sum(math.prod(array.shape) for array in flat.arrays), lambda: arguments)]
+    flat = try_flatten(arguments, engine.roles)
+    return [(sum(math.prod(array.shape) for array in flat.arrays) if flat else 0, lambda: arguments)]
 
 
 def _capture(engine: Engine, arguments: Arguments, is_warm: bool) -> CacheEntry | None:
     """Once one capture has set the libraries up, the others need a dry run only if they fail without."""
-    example, engine.plain.told = _Example(), None
+    example, engine.plain.last_reported = _Example(), None
     for name in ["warmup"] * (not is_warm) + ["capture"] * _TRIES:
         with phase(name):
-            engine.call_instead(*arguments, example)
-        if example.graph is not None or engine.plain.told is not None:
+            look_up(engine, *arguments, example)
+        if example.graph is not None or engine.plain.last_reported is not None:
             return example.graph
-    engine.plain.tell(reason_here("changing_state", "its state does not settle in runs that are undone"))
+    engine.plain.report(reason_here("changing_state", "its state does not settle in runs that are undone"))
     return None
 
 

@@ -12,10 +12,11 @@ from typing import Any, Literal, TypeVar, overload
 from graphreplay import frameworks
 from graphreplay.errors import InputError
 from graphreplay.function import methods
+from graphreplay.function.cache.entries import EntryPoint
+from graphreplay.function.dispatch import dispatch
 from graphreplay.function.engine import Engine
 from graphreplay.function.frontend import Frontend
 from graphreplay.function.options import Options
-from graphreplay.function.replay.fast_path import EntryPoint
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.state.walk import Transparent
 from graphreplay.function.values.containers import own_dict
@@ -51,8 +52,9 @@ class Graphed(Transparent):
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         engine = Engine(function, options, stats or CallStats(name, options.strict))
         at_exit.remember(engine.stats, engine.report)
+        entry = Frontend(engine).call if options.buckets or options.dynamic else MethodType(dispatch, engine)
         object.__setattr__(self, "_engine", engine)
-        object.__setattr__(self, "_entry", (Frontend(engine) if options.buckets or options.dynamic else engine).call)
+        object.__setattr__(self, "_entry", entry)
         object.__setattr__(self, "_slotted", {})
         functools.update_wrapper(self, function, updated=())
 
@@ -81,7 +83,7 @@ class Graphed(Transparent):
 
         def make() -> tuple[Graphed, Engine]:
             wrapper = Graphed(function.__get__(instance, owner), engine.options)
-            wrapper._engine.share_findings(engine)
+            wrapper._engine.changing = engine.changing
             return wrapper, wrapper._engine
 
         return methods.add(instance, engine, make)

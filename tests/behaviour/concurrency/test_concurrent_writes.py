@@ -21,7 +21,7 @@ from helpers.threads import let_a_thread_run, on_a_thread, threads
 
 import graphreplay as gr
 from graphreplay.backend import Retry, unwatched
-from graphreplay.function.state.changes import Effects
+from graphreplay.function.state import places
 from graphreplay.rehearsal.recording import RehearsalRecording
 
 # The warm-up, and the number of the call that is observed or captured.
@@ -236,9 +236,10 @@ def test_a_replay_keeps_what_another_thread_adds_meanwhile(graphed, rand, monkey
     for _ in range(CALLS):
         fast(rand())
         log.clear()
-    apply, replays = Effects.apply, counts(fast)[1]
+    place = {list: places.Items, set: places.Members, dict: places.Entries}[kind]
+    rewrite, replays = place.rewrite, counts(fast)[1]
     # After the guards have passed, while the graph is launched.
-    monkeypatch.setattr(Effects, "apply", lambda *args: (on_a_thread(lambda: add(log, "theirs")), apply(*args)))
+    monkeypatch.setattr(place, "rewrite", lambda *args: (on_a_thread(lambda: add(log, "theirs")), rewrite(*args)))
     fast(rand())
     assert sorted(log) == ["ours", "theirs"]
     assert counts(fast)[1] == replays + 1

@@ -13,7 +13,7 @@ from helpers.work import python_runs
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.function.state.outcome import PlainCall
+from graphreplay.function.state.outcome import ComparableCall
 
 ROWS = gr.Buckets({"n": (8,)}, {"x": "n ..."}, "n ...")
 SUMMED = gr.Buckets({"n": (8,)}, {"x": "n ..."}, None)
@@ -320,7 +320,7 @@ def test_a_timeout_during_a_check_reaches_the_caller(graphed, device, rand, monk
     def time_out(*_):
         raise TimeoutError
 
-    def interrupted(*arguments, outcome=PlainCall.outcome):
+    def interrupted(*arguments, outcome=ComparableCall.outcome):
         signal.raise_signal(signal.SIGINT)
         return outcome(*arguments)
 
@@ -332,7 +332,7 @@ def test_a_timeout_during_a_check_reaches_the_caller(graphed, device, rand, monk
         for _ in range(3):
             fast(rand(5, 4))
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-            patch.setattr(PlainCall, "outcome", interrupted)
+            patch.setattr(ComparableCall, "outcome", interrupted)
             fast(rand(5, 4))
     finally:
         signal.signal(signal.SIGINT, handler)

@@ -1,7 +1,10 @@
-"""The limit on slow calls, which keeps a function that never settles from thrashing."""
+"""Limits on warm-ups and captures, which keep a function that never settles from thrashing."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Hashable
 from typing import Any
+
+from graphreplay.reasons import Reason
 
 _REPLAYS_PER_CREDIT = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 16_384
@@ -10,9 +13,14 @@ _PAUSE_WITH_READINGS = 1024
 STEADY_CALLS = 6
 _LONGEST_CYCLE = 16  # in calls
 
+MOST_PATHS = 16
+# A call that goes on plainly costs a few plain ones, so it takes several replays to pay for one.
+_CREDIT, _CREDIT_AFTER_GIVING_UP, _REPLAYS_PER_MISS = 32, 6, 4
+_WARM_UP_AT_MOST, _NEW_IN_A_ROW = 4, 12
+
 
 class Budget:
-    """Watched and capturing calls cost a credit. Replays earn it back, and so does a pause that keeps growing.
+    """Warm-ups and captures cost a credit. Replays earn it back, and so does a pause that keeps growing.
 
     A pause ends early once the cause of the waste is gone, which a cheap reading shows by repeating: a reading of the
     signature, or of the state that kept changing. `cycle` is how many different readings may take turns.
@@ -86,3 +94,39 @@ class Budget:
 
     def exhaust(self) -> None:
         self._credit = 0
+
+
+class PathBudget:
+    """Counts the calls that leave a graph at a break for a path with no graph, to capture the path or give up."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._credit: float = _CREDIT
+        self._new_in_a_row = 0
+        self.reason: Reason | None = None  # for the latest miss
+        self.refusal: Reason | None = None  # why one of the paths cannot be captured
+
+    def hit(self) -> None:
+        self._new_in_a_row = 0
+        if self._credit < _CREDIT:
+            self._credit += 1 / _REPLAYS_PER_MISS
+
+    def miss(self, path: Hashable, reason: Reason) -> int:
+        """How often this path has been taken."""
+        if len(self._counts) > 16 * MOST_PATHS:
+            self._counts.clear()
+        self._counts[path] += 1
+        self._credit -= 1
+        self._new_in_a_row = self._new_in_a_row + 1 if self._counts[path] == 1 else 0
+        self.reason = self.refusal or reason
+        return self._counts[path]
+
+    def learn(self, path: Hashable) -> None:
+        """The calls that led to a graph were its warm-up, and cost no credit."""
+        self._credit += min(self._counts[path], _WARM_UP_AT_MOST)
+
+    def gives_up(self) -> bool:
+        if self._credit > 0 and self._new_in_a_row < _NEW_IN_A_ROW:
+            return False
+        self._credit, self._new_in_a_row = _CREDIT_AFTER_GIVING_UP, 0
+        return True

@@ -1,4 +1,4 @@
-"""What is known about one signature in one state: that it was seen, that it must run plainly, or its graph."""
+"""What is kept for one signature in one Python state: the record of a warm-up, or a captured graph."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,43 +6,24 @@ from typing import Any
 
 from graphreplay.backend import Executable
 from graphreplay.function.cache.speed_check import SpeedCheck
-from graphreplay.function.effects.builder import Builder
 from graphreplay.function.flow.eager_breaks import EagerBreak
 from graphreplay.function.flow.handlers import Returned
-from graphreplay.function.state.changes import Effects
+from graphreplay.function.state.changes import ObservedRun, Slot
 from graphreplay.function.state.guards import Guards
-from graphreplay.function.state.places import Place, reference
+from graphreplay.function.state.places import reference
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.unreachable import Holder
 from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import Change, Contents, Path, Watch
 from graphreplay.function.values.containers import own_dict
-from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, owner_of
+from graphreplay.function.values.explain import summary
+from graphreplay.function.values.signature import ARRAY, FlatArgs, owner_of, tokens_of
+from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal
+from graphreplay.reporting.stats import CallStats
+from graphreplay.reporting.summary import GraphSummary
 
-
-@dataclass(frozen=True)
-class Slot:
-    """State that is rebound from call to call. It is treated as one more argument."""
-
-    place: Place
-    key: Any
-    path: Path
-
-    def get(self) -> Any:
-        return self.place.get(self.key)
-
-
-@dataclass
-class Lead:
-    """What a watched call tells the capture that follows it."""
-
-    ran: list[Ran]
-    reach: Reach
-    written: frozenset[Any]
-    hints: Any
-    thread: int
-    returns: list[Returned | None]
+EntryPoint = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass
@@ -57,13 +38,19 @@ class BackwardContext:
 
 @dataclass
 class ReplayCount:
-    """Apart from the graph, so that its shortcut can count without a cycle that would delay freeing it."""
+    """Apart from the graph, so that its fast path can count without a cycle that would delay freeing it."""
 
     replays: int = 0
     last_used: int = 0
 
+    def add(self, stats: CallStats) -> None:
+        self.last_used = stats.replays = stats.replays + 1
+        self.replays += 1
+
 
 class Variant(Holder):
+    """One Python state of a signature, with the guards that recognize it."""
+
     def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], quick: bool) -> None:
         self._unread: dict[Watch, set[Any]] = {}
         for watch in walk.watches:
@@ -120,22 +107,24 @@ def _root_of(path: Path) -> Path:
     return path
 
 
-def tokens_of(value: Any, roles: Roles) -> list[Any] | None:
-    flat = FlatArgs(roles)
-    try:
-        flat.add([value])
-    except Refusal:
-        return None
-    return flat.tokens
-
-
 class WarmupRecord(Variant):
-    """The state at the start of a watched call. When it comes back, the call is captured or refused."""
+    """The state at the start of a warm-up. When that state comes back, the call is captured or refused."""
 
-    def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], lead: Lead, refusal: Reason | None) -> None:
+    def __init__(
+        self,
+        run: ObservedRun,
+        flat: FlatArgs,
+        ignored: set[Any],
+        refusal: Reason | None,
+        returns: list[Returned | None],
+    ) -> None:
+        walk = run.walk
+        self.written = run.ownership.expectation(walk, run.changes.own)
         super().__init__(walk, flat, ignored, quick=False)
         self._roles = flat.roles
-        self.lead, self.refusal = lead, refusal
+        self.refusal = refusal
+        # For the capture: the code that ran, the names that it used, what the tracer saw, what eager calls returned.
+        self.ran, self.reach, self.hints, self.returns = list(walk.ran.values()), walk.reach, run.tracer, returns
         self.is_dry = False
         self.carried: list[tuple[Slot, list[Any] | None]] = []
 
@@ -154,7 +143,7 @@ class WarmupRecord(Variant):
 
 
 class CacheEntry(Variant):
-    """A captured call, and all that must be true for it to stand in for the plain one."""
+    """A captured call, and all that must be true for a replay to equal the plain call."""
 
     def __init__(
         self,
@@ -164,8 +153,7 @@ class CacheEntry(Variant):
         slots: Sequence[Slot],
         whole: FlatArgs,
         executable: Executable,
-        effects: Effects,
-        result: Builder,
+        epilogue: Epilogue,
         eager_breaks: dict[int, EagerBreak],
     ) -> None:
         super().__init__(walk, flat, ignored, quick=True)
@@ -176,19 +164,21 @@ class CacheEntry(Variant):
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
         self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)
-        self.executable = executable
-        self.finish = _finisher(effects, result)
-        self.returns_one_array = self.drops_its_slots = False
+        self.executable, self.epilogue, self.finish = executable, epilogue, epilogue.compile()
+        self.drops_its_slots = False  # it replaces all its carried state without reading it, as a step does gradients
         self.number = 0
         self.count = ReplayCount()
         self.speed_check: SpeedCheck | None = None
-        self.fast_path: Any = None
+        self.fast_path: EntryPoint | None = None
+        self.wants_fast_path = True  # until one has been tried
         self.backward_context: BackwardContext | None = None
         self.backward_engine: Any = None
-        self.is_pure = executable.is_pure and not effects and not eager_breaks
-        # For a graph that is cut: the outcomes that it was captured for, and a watched call that had others.
+        self.is_pure = executable.is_pure and not epilogue.effects and not eager_breaks
+        # With graph breaks: the outcomes that it was captured for, and the warm-up of a call that had others.
         outcomes = enumerate(executable.breaks.outcomes if executable.breaks else ())
-        self.path = tuple(eager_breaks[cut].outcome if cut in eager_breaks else outcome for cut, outcome in outcomes)
+        self.path = tuple(
+            eager_breaks[index].outcome if index in eager_breaks else outcome for index, outcome in outcomes
+        )
         self.next_path: WarmupRecord | None = None
         self.eager_breaks, self.is_likeliest = eager_breaks, False
         self.containers = [index for index, each in enumerate(whole.objects) if flat.roles.of(each) is not ARRAY]
@@ -226,18 +216,20 @@ class CacheEntry(Variant):
     def run(self, flat: FlatArgs) -> Any:
         return self.finish(flat.arguments(), self.executable.run(flat.arrays))
 
+    def holdings(self) -> dict[int, int]:
+        return self.executable.holdings() | (self.backward_engine.table.holdings() if self.backward_engine else {})
 
-def _finisher(effects: Effects, result: Builder) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
-    """Repeats the call's Python effects and builds its result, from its arguments and the program's outputs."""
-    has_effects = bool(effects)
-
-    def finish(arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        made: dict[int, Any] = {}
-        if has_effects:
-            effects.apply(arguments, outputs, made)
-        return result(arguments, outputs, made)
-
-    return finish
-
-
-Function = Callable[..., Any]
+    def summary(self) -> GraphSummary:
+        executable, backward = self.executable, self.backward_engine
+        backward_graphs = [each for _, each in backward.table.graphs()] if backward else []
+        return GraphSummary(
+            self.number,
+            summary(self.facts),
+            self.cause,
+            executable.nodes,
+            self.count.replays,
+            executable.passes,
+            backward.stats.replays if backward else 0,
+            executable.picture(),
+            backward_graphs[0].executable.picture() if backward_graphs else (),
+        )

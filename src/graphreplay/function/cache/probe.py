@@ -1,4 +1,4 @@
-"""Reading the one piece of state that keeps changing, in microseconds, where watching costs dozens of calls."""
+"""Reads the one piece of state that keeps changing, in microseconds, where a warm-up costs dozens of calls."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from typing import Any
 from graphreplay.function.cache.entries import Variant
 from graphreplay.function.state.places import Place, reference
 from graphreplay.function.state.watches import WHOLE, Contents, Path, Watch
-from graphreplay.function.values.containers import MISSING, is_exact, own_dict, slots_of
-from graphreplay.function.values.signature import FlatArgs, owner_of
-from graphreplay.reasons import Refusal
+from graphreplay.function.values.constants import MISSING, is_exact
+from graphreplay.function.values.containers import own_dict, slots_of
+from graphreplay.function.values.signature import FlatArgs, owner_of, try_flatten
 
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
 
@@ -32,12 +32,8 @@ class Probe:
             value = _outline(self.start.read())
         else:
             value = _follow(self.start.get(self.keys[0]), self.keys[1:])
-        found = FlatArgs(flat.roles)
-        try:
-            found.add([value])
-        except Refusal:
-            return ()
-        return found.tokens, [_Identity(owner_of(each)) for each in found.states]
+        found = try_flatten([value], flat.roles)
+        return () if found is None else (found.tokens, [_Identity(owner_of(each)) for each in found.states])
 
 
 class _Identity:

@@ -1,4 +1,4 @@
-"""All that is remembered about one signature, and what is learnt when its state changes."""
+"""The warm-up records and graphs of one signature, and what changes of its state teach about it."""
 
 import math
 import operator
@@ -7,16 +7,18 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from graphreplay.function.cache.budget import Budget
-from graphreplay.function.cache.entries import CacheEntry, Slot, Variant, WarmupRecord, tokens_of
+from graphreplay.function.cache.budget import Budget, PathBudget
+from graphreplay.function.cache.entries import CacheEntry, Variant, WarmupRecord
 from graphreplay.function.cache.probe import Probe, probe_for
-from graphreplay.function.flow.forks import PathBudget
+from graphreplay.function.state.changes import Slot
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
-from graphreplay.function.values.containers import ContainerType, is_constant_type, is_exact
-from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, describe, differences
-from graphreplay.reasons import Reason, Refusal
+from graphreplay.function.values.constants import is_constant_type, is_exact
+from graphreplay.function.values.containers import ContainerType
+from graphreplay.function.values.explain import describe, differences
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, tokens_of, try_flatten
+from graphreplay.reasons import Reason
 
 _SLOW_CALLS = 16
 _WARMUPS_KEPT = 5
@@ -104,7 +106,7 @@ class SignatureCache:
         self.settled()
 
     def prepare_capture(self, record: WarmupRecord) -> None:
-        """Carry the state of the model that the sighting saw, and not that of others."""
+        """Carry the state of the model that the warm-up saw, and not that of others."""
         if self._has_lost_objects:
             own = {(slot.place.identity, slot.key): slot for slot, _ in record.carried}
             self.carried = record.reached_among(self.carried | own)
@@ -125,7 +127,7 @@ class SignatureCache:
             self.latest, self.cause = None, "its earlier graph had been dropped to make room"
 
     def give_up(self, reason: Reason, plain_calls: int) -> None:
-        """On the graphs that are cut, until the budget's next pause ends."""
+        """On the graphs that have breaks, until the budget's next pause ends."""
         for graph in [graph for graph in self.graphs if graph.path]:
             graph.is_likeliest = False
             self.drop(graph)
@@ -171,7 +173,7 @@ class SignatureCache:
             self.budget.exhaust()
 
     def learn_from_miss(self) -> bool:
-        """See what changed since the latest variant. True if a sighting was loosened, and may match now."""
+        """See what changed since the latest variant. True if a warm-up record was loosened, and may match now."""
         variant = self.latest
         if variant is None:
             return False
@@ -184,7 +186,7 @@ class SignatureCache:
             return False
         outside = changes
         if isinstance(variant, WarmupRecord):
-            outside = [change for change in changes if change.slot not in variant.lead.written]
+            outside = [change for change in changes if change.slot not in variant.written]
         self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
         if len(self._change_counts) > _MOST_CHANGE_COUNTS:
             self._change_counts.clear()
@@ -282,12 +284,8 @@ class SignatureCache:
         return len(old) == len(new) and 0 not in old and sum(map(operator.ne, old, new)) == 1
 
     def _size(self, data: Any) -> int:
-        flat = FlatArgs(self._roles)
-        try:
-            flat.add([data])
-        except Refusal:
-            return 0
-        return len(flat.tokens) + sum(math.prod(array.shape) for array in flat.arrays)
+        flat = try_flatten([data], self._roles)
+        return 0 if flat is None else len(flat.tokens) + sum(math.prod(array.shape) for array in flat.arrays)
 
     def why_no_fit(self, graph: CacheEntry) -> str:
         return self._explain(graph, graph.guards.changes())

@@ -1,4 +1,4 @@
-"""Deciding whether a graph is so much slower than the plain call that it should not be used."""
+"""Decides whether a graph is so much slower than the plain call that it should not be used."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""One function's signatures and graphs, within their limits."""
+"""All of one function's signatures and graphs, kept within their limits."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -44,6 +44,10 @@ class SignatureTable:
     def graphs(self) -> list[tuple[SignatureCache, CacheEntry]]:
         return [(cache, graph) for cache in list(self.caches.values()) for graph in cache.graphs]
 
+    def holdings(self) -> dict[int, int]:
+        """Bytes, by keys that graphs share if they share the memory."""
+        return {key: size for _, graph in self.graphs() for key, size in graph.holdings().items()}
+
     def make_room(self, cache: SignatureCache, roles: Roles) -> None:
         outdated = [graph for graph in cache.graphs if _misses_arrays(graph, roles)]
         outdated.sort(key=lambda graph: -graph.count.last_used)
@@ -54,7 +58,7 @@ class SignatureTable:
             owner.drop(graph)
 
     def drop_unreachable(self, cache: SignatureCache) -> None:
-        """Drop the graphs and sightings of objects that the program has let go, such as replaced models.
+        """Drop the graphs and warm-up records of objects that the program has let go, such as replaced models.
 
         Those of objects that it still has are kept, since it may be alternating between them.
         """

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphreplay.function.state.stores import stores_of
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.containers import MISSING
+from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, Roles
 from graphreplay.reasons import GENERATED, Origin, origin_of_file
 

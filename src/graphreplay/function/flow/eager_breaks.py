@@ -1,4 +1,4 @@
-"""An eager call as a capture finds it: what to call on each replay, and the state that it must see."""
+"""Captures an eager call as a graph break: what to call on each replay, and the state that it must see."""
 
 import itertools
 import threading
@@ -8,30 +8,30 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
 from graphreplay.backend import NeedsWarmup, Recording, watched
-from graphreplay.function.effects.builder import Builder, ExprBuilder
+from graphreplay.function.effects.builder import ArgumentContainers, ExprBuilder
 from graphreplay.function.flow.handlers import EagerCall, FlowHandler, Returned, arrays_given
-from graphreplay.function.state.changes import ArgumentContainers, Changes
+from graphreplay.function.state.changes import Changes, ObservedRun
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import WHOLE, Contents
+from graphreplay.function.state.watches import WHOLE
 from graphreplay.function.values import pytree
 from graphreplay.function.values.signature import Roles
+from graphreplay.ir.expr import Apply, Const, Expr
 from graphreplay.reasons import Refusal, refuse
-
-Assignment = tuple[Place, Any, Any]
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 @dataclass
 class EagerBreak:
-    function: Builder
-    args: list[Builder]
-    kwargs: dict[str, Builder]
+    """The eager call that each replay makes at one graph break."""
+
+    function: Expr
+    args: list[Expr]
+    kwargs: dict[str, Expr]
     # What the call has assigned so far. A replay's own assignments come only at its end.
-    assigned: list[tuple[Place, Any, Builder]]
+    assigned: list[tuple[Place, Any, Expr]]
     outcome: tuple[Any, ...]  # the result's structure, and then its arrays' descriptions
 
     def __post_init__(self) -> None:
@@ -42,31 +42,31 @@ class EagerBreak:
 class _CallBuilder(ExprBuilder):
     """Also remakes a function that was defined during the call, as its variables are the capture's."""
 
-    def _composite(self, value: Any, depth: int) -> Builder:
+    def _new_object(self, value: Any, depth: int) -> Expr:
         if type(value) is BuiltinFunctionType:
-            owner, name = self.builder(value.__self__, depth + 1), value.__name__
-            return (lambda *sources: getattr(owner(*sources), name)) if value.__self__ else lambda *sources: value
+            owner = self.expr(value.__self__, depth + 1)
+            return Apply(getattr, [owner, Const(value.__name__)]) if value.__self__ else Const(value)
         if type(value) is not FunctionType:
-            return super()._composite(value, depth)
-        code, variables, identity = value.__code__, value.__globals__, id(value)
+            return super()._new_object(value, depth)
+        code = value.__code__
         cells = [self._cell(*each, code, depth) for each in zip(code.co_freevars, value.__closure__ or (), strict=True)]
-        defaults, keywords = (self.builder(each, depth + 1) for each in (value.__defaults__, value.__kwdefaults__))
+        defaults = [self.expr(each, depth + 1) for each in (value.__defaults__, value.__kwdefaults__)]
+        parts = [Const(code), Const(value.__globals__), *defaults, *cells]
+        return self._known.setdefault(id(value), Apply(make_function, parts, once=True))
 
-        def build(*sources: Any) -> Any:
-            function = FunctionType(code, variables, None, defaults(*sources), tuple(cell(*sources) for cell in cells))
-            function.__kwdefaults__ = keywords(*sources)
-            return sources[2].setdefault(identity, function)
-
-        return build
-
-    def _cell(self, name: str, cell: CellType, code: CodeType, depth: int) -> Callable[..., CellType]:
+    def _cell(self, name: str, cell: CellType, code: CodeType, depth: int) -> Expr:
         if id(cell) in self._older:
-            return lambda *sources: cell
+            return Const(cell)
         if _assigns(code, name):
             message = f"an eager function assigns {name}, a variable of the function around it"
             raise refuse("eager_call", message, "Return the value instead.")
-        contents = self.builder(cell.cell_contents, depth + 1)
-        return lambda *sources: CellType(contents(*sources))
+        return Apply(CellType, [self.expr(cell.cell_contents, depth + 1)])
+
+
+def make_function(code: CodeType, variables: Any, defaults: Any, keyword_defaults: Any, *cells: CellType) -> Any:
+    function = FunctionType(code, variables, None, defaults, cells)
+    function.__kwdefaults__ = keyword_defaults
+    return function
 
 
 def _assigns(code: CodeType, name: str) -> bool:
@@ -84,28 +84,26 @@ def _held_locks(walk: Walk) -> set[int]:
 
 
 class CaptureHandler(FlowHandler):
-    """`carried` gives the assignments so far to carried state. `returns` are those of the watched call."""
+    """Breaks the graph at each eager call. `returns` are what those calls gave in the warm-up."""
 
     def __init__(
         self,
         recording: Recording,
-        observer: Observer,
-        walk: Walk,
+        run: ObservedRun,
         roles: Roles,
         arguments: Sequence[Any],
         containers: ArgumentContainers,
-        carried: Callable[[], list[Assignment]],
         returns: Sequence[Returned | None] | None,
     ) -> None:
         super().__init__()
         self.brancher = self._recording = recording
-        self._observer, self._walk, self._roles, self._arguments = observer, walk, roles, arguments
-        self._containers, self._carried, self._returns = containers, carried, returns
-        self._callers_locks = _held_locks(walk)
-        self.eager_breaks: dict[int, EagerBreak] = {}  # by their cuts
+        self._run, self._roles, self._arguments = run, roles, arguments
+        self._containers, self._returns = containers, returns
+        self._callers_locks = _held_locks(run.walk)
+        self.eager_breaks: dict[int, EagerBreak] = {}  # by their numbers among all graph breaks
 
     def call_eagerly(self, call: EagerCall) -> Any:
-        recording, walk = self._recording, self._walk
+        recording, walk = self._recording, self._run.walk
         recording.prepare_break()
         if self._returns is None:
             raise NeedsWarmup
@@ -118,14 +116,16 @@ class CaptureHandler(FlowHandler):
             message = "it edits a container among its arguments before it calls an eager function"
             raise refuse("eager_call", message, "Edit the container after that call.")
 
-        builder_ = _CallBuilder(self._roles, self._arguments, walk.seen | walk.reached.keys())
+        builder = _CallBuilder(self._roles, self._arguments, walk)
         with recording.suspended():
             try:
-                marked = call.function
-                function = builder_.builder(marked) if call.is_local else lambda *sources: marked
-                args = [builder_.builder(each) for each in call.args]
-                kwargs = {name: builder_.builder(each) for name, each in call.kwargs.items()}
-                assigned = [(place, key, builder_.builder(value)) for place, key, value in self._assignments()]
+                function = builder.expr(call.function) if call.is_local else Const(call.function)
+                args = [builder.expr(each) for each in call.args]
+                kwargs = {name: builder.expr(each) for name, each in call.kwargs.items()}
+                writes = self._run.carried.writes() + Changes(walk, self._run.ownership).writes()
+                assigned = [
+                    (place, key, builder.expr(dict(new) if key is WHOLE else new)) for _, place, key, _, new in writes
+                ]
             except Refusal as refusal:
                 message = refusal.reason.message.replace("returns or stores", "hands an eager function")
                 raise refuse("eager_call", message) from None
@@ -135,19 +135,11 @@ class CaptureHandler(FlowHandler):
             raise refuse("eager_call", "it gives an eager function other arguments than in the warm-up")
         kept = list(itertools.compress(given, returned.kept))
         self.eager_breaks[recording.break_count] = EagerBreak(function, args, kwargs, assigned, outcome)
-        static_inputs = recording.break_for_call(builder_.outputs, returned.arrays, kept)
+        static_inputs = recording.break_for_call(builder.outputs, returned.arrays, kept)
         for path, part in pytree.parts(returned.structure, "what an eager function returns"):
             if type(part) is pytree.Leaf:
                 walk.add(part.value, path)
         return pytree.join(returned.structure, iter(static_inputs), given)
-
-    def _assignments(self) -> list[Assignment]:
-        changes = Changes(self._walk, self._observer.ownership).own
-        return self._carried() + [
-            (each.watch.place, each.key, dict(each.new) if each.key is WHOLE else each.new)
-            for each in changes
-            if isinstance(each.watch, Contents) and each.slot not in self._walk.carried
-        ]
 
     def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Its Python runs once, however often the device runs it. So it may not even change a local variable."""
@@ -155,9 +147,9 @@ class CaptureHandler(FlowHandler):
         try:
             walk.add(function, "the body")
             walk.add(tuple(args), "operands")
-            with self._observer.also_feeding(walk):
+            with self._run.observer.also_feeding(walk):
                 result = watched(function, *args)
-            for change in Changes(walk, self._observer.ownership.without_expectation()).own:
+            for change in Changes(walk, self._run.ownership.without_expectation()).own:
                 raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
             return result
         finally:

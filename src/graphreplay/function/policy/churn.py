@@ -1,4 +1,4 @@
-"""Noticing arguments that are a new object on every call, such as a batch, and treating those as data."""
+"""Notices signatures that never repeat, and arguments that are a new object on every call."""
 
 import sys
 import weakref
@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from graphreplay.function.policy.proposals import proposal
 from graphreplay.function.state.places import reference
-from graphreplay.function.values.signature import FlatArgs, owner_of
+from graphreplay.function.values.explain import Facts, nearest_difference
+from graphreplay.function.values.signature import METHOD, NUMBER, STATE, FlatArgs, owner_of
+from graphreplay.reasons import Reason, reason_here
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.
 _RUN_OF_DEAD, _RUN_OF_LIVING = 2, 6
 
 
 class FreshObjects:
-    """Follows a run of calls whose signatures are new. Holding their objects also keeps ids from coming back."""
+    """Has objects such as a batch treated as data. Holding them also keeps their ids from coming back."""
 
     def __init__(self) -> None:
         self._earlier: deque[object] = deque(maxlen=_RUN_OF_DEAD + 1)
@@ -46,3 +49,65 @@ def _is_dead(held: Callable[[], Any]) -> bool:
 
 def _count_references(held: Callable[[], Any]) -> int:
     return sys.getrefcount(held())
+
+
+# Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
+_SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
+
+
+class NewSignatures:
+    """Follows a run of calls that each bring a signature never seen before. `expected` many are no news."""
+
+    def __init__(self, expected: int, facts: Callable[[Any], Facts]) -> None:
+        self._facts = facts
+        self.last_observed: Any = None
+        self._first = self._run = -expected
+        self._replays = 0
+        self._recent: deque[Any] = deque(maxlen=_CERTAIN_RUN)
+        self._reason: Reason | None = None
+        self.is_certain = False
+
+    def reset(self) -> None:
+        self._run, self.is_certain = self._first, False
+
+    def forget_reason(self) -> None:
+        self._reason = None
+
+    def note(self, key: Any, replays: int) -> bool:
+        """Count a new signature. True once the run is long enough to report."""
+        if replays != self._replays:
+            self._replays = replays
+            self.reset()
+        self._run += 1
+        self._recent.append(key)
+        if self._run < _SUSPICIOUS_RUN:
+            return False
+        if not self.is_certain:
+            changed = [new for old, new in zip(self._recent[-2][0], key[0], strict=False) if old != new]
+            one_off = any(token[0] is NUMBER or token[0] is STATE or token[0] is METHOD for token in changed)
+            self.is_certain = one_off or self._run >= _CERTAIN_RUN
+        return True
+
+    def reason(self) -> Reason:
+        if self._reason is None:
+            change = self._difference(self._recent[-2], self._recent[-1])
+            self._reason = self._advised("changing_signature", f"its signature keeps changing: {change}")
+        return self._reason
+
+    def _difference(self, old: Any, new: Any) -> str:
+        return nearest_difference(self._facts(new), [self._facts(old)])
+
+    def _advised(self, kind: str, message: str) -> Reason:
+        return reason_here(kind, message, proposal(list(map(self._facts, self._recent))))
+
+    def crowding(self, is_full: bool, key: Any) -> Reason:
+        """The reason for when signatures do repeat, but too briefly to pay for their captures."""
+        if self._reason is None:
+            change = self._difference(self.last_observed, key) if key != self.last_observed else "so does its state"
+            kind, problem = (
+                ("too_many_graphs", "it needs more graphs than max_graphs allows, as its signature keeps changing")
+                if is_full
+                else ("changing_signature", "its signature keeps changing")
+            )
+            self._reason = self._advised(kind, f"{problem}: {change}")
+        return self._reason

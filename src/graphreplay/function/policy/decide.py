@@ -1,21 +1,23 @@
-"""What to do with a call that no graph fits: run it plainly, with or without a reason, or study it."""
+"""Decides what a call does when no graph fits it: run plainly, with or without a reason, warm up, or be captured."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
+from graphreplay import frameworks
 from graphreplay.backend import Backend
+from graphreplay.errors import CaptureError
 from graphreplay.function.cache.budget import Budget
 from graphreplay.function.cache.entries import WarmupRecord
 from graphreplay.function.cache.signature_cache import SignatureCache
 from graphreplay.function.cache.table import SignatureTable
+from graphreplay.function.fallback import QuickTest
 from graphreplay.function.options import Options
-from graphreplay.function.policy.churn import FreshObjects
+from graphreplay.function.policy.churn import FreshObjects, NewSignatures
 from graphreplay.function.policy.families import Changing, Families
 from graphreplay.function.serving.buckets import count_of
-from graphreplay.function.skipping import Peek
 from graphreplay.function.state.hooks import can_observe
-from graphreplay.function.values.explain import Facts, NewSignatures, nearest_difference
-from graphreplay.function.values.signature import FlatArgs, Roles
+from graphreplay.function.values.explain import facts_of_call, nearest_difference
+from graphreplay.function.values.signature import FlatArgs, Function, Roles
 from graphreplay.reasons import Reason, Refusal, reason_here
 from graphreplay.reporting.stats import CallStats
 
@@ -28,21 +30,30 @@ _FEW_REPLAYS = 2  # of each graph, with the call that captured it
 
 
 class Observation(NamedTuple):
-    """A call to watch, or to capture."""
+    """The call is to run under the observer: to be captured, or else to warm up."""
 
     cache: SignatureCache
     record: WarmupRecord | None
     captures: bool
 
 
-Decision = Observation | Reason | None
+Decision = Observation | Reason | None  # With a reason or with None, the call runs plainly.
 
 
 class Policy:
-    def __init__(self, options: Options, table: SignatureTable, stats: CallStats, changing: Changing) -> None:
-        self._warmup, self._table, self._stats = options.warmup, table, stats
+    def __init__(
+        self,
+        function: Function,
+        options: Options,
+        backend: Backend,
+        table: SignatureTable,
+        stats: CallStats,
+        changing: Changing,
+    ) -> None:
+        self._warmup, self._backend, self._table, self._stats = options.warmup, backend, table, stats
+        self.facts = functools.partial(facts_of_call, function, backend)
         self._budget = Budget(2 * options.max_graphs + 16)
-        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0)
+        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0, self.facts)
         self._fresh_objects = FreshObjects()
         self._families = Families(changing)
         # Under `strict` a reason raises, so it must be the signature's own.
@@ -50,8 +61,28 @@ class Policy:
         self._refused = 0
         self._refused_before: dict[int, int] = {}  # by the hashes of signatures that are warming up
 
-    def decide(self, key: Any, flat: FlatArgs, backend: Backend, facts: Callable[[Any], Facts], busy: bool) -> Decision:
-        """`busy` says that another thread is studying a call."""
+    def decide(self, key: Any, flat: FlatArgs, phase: str | None, is_real: bool, busy: bool) -> Decision:
+        """A call that is not real warms up in a dry run. `busy` says that another thread's call is being observed."""
+        if flat.states and frameworks.is_symbolic(flat.states):
+            return None
+        cache = self._table.caches.get(key)
+        if is_real and cache is not None:
+            cache.forget_dry_refusals()
+        if phase == "replay":
+            raise self._no_graph_error(self._why_no_graph(key))
+        decision = self._decide_by_counts(key, flat, busy) if phase is None else self._obey(phase, key, flat, busy)
+        cache = cache or self._table.caches.get(key)
+        self._stats.subject = cache and cache.family
+        return decision
+
+    def without_signature(self, reason: Reason, phase: str | None) -> Reason:
+        """For a call that no graph can ever fit."""
+        self._stats.subject = None
+        if phase == "replay":
+            raise self._no_graph_error(f"{reason.message}. {reason.fix}") from None
+        return reason
+
+    def _decide_by_counts(self, key: Any, flat: FlatArgs, busy: bool) -> Decision:
         stats, new_signatures = self._stats, self._new_signatures
         count = self._table.count_call(key, flat)
         is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
@@ -60,7 +91,7 @@ class Policy:
         if count == 1 and flat.states:
             self._fresh_objects.note(flat)
         if count == 1 and new_signatures.note(key, stats.replays):
-            reason = new_signatures.reason(facts)
+            reason = new_signatures.reason()
             if new_signatures.is_certain:
                 return reason
             stats.note(reason)
@@ -75,7 +106,7 @@ class Policy:
         if is_rare and cache.is_untried:
             return None
         cache.has_run_plainly = count > 1
-        decision = self._decide_by_cache(key, flat, cache, backend, facts)
+        decision = self._decide_by_cache(key, flat, cache)
         if isinstance(decision, Reason) and self._generalizes:
             self._refused += 1
         return decision
@@ -91,12 +122,10 @@ class Policy:
         self._refused_before[hash(key)] = self._refused
         return self._refused - before >= _REFUSED_BETWEEN_RARE_CALLS
 
-    def _decide_by_cache(
-        self, key: Any, flat: FlatArgs, cache: SignatureCache, backend: Backend, facts: Callable[[Any], Facts]
-    ) -> Decision:
+    def _decide_by_cache(self, key: Any, flat: FlatArgs, cache: SignatureCache) -> Decision:
         stats = self._stats
         if not cache.graphs and not cache.warmups:
-            cache.obstacle = cache.obstacle or backend.obstacle()
+            cache.obstacle = cache.obstacle or self._backend.obstacle()
         if cache.obstacle is not None:
             return cache.obstacle
         if cache.is_untried and (reason := self._families.objection(cache, stats.eager_calls)):
@@ -107,18 +136,18 @@ class Policy:
             return cache.last_reason
         if record is None:
             if not self._budget.allows(stats.replays, stats.eager_calls, cache.token):
-                return self._new_signatures.crowding(self._table.is_full(), facts, key)
+                return self._new_signatures.crowding(self._table.is_full(), key)
             if cache.learn_from_miss():
                 record = cache.matching_warmup()
-        return self._assign(key, cache, record, record is not None or not (self._warmup or cache.failures))
+        return self._observe(key, cache, record, record is not None or not (self._warmup or cache.failures))
 
-    def peek_for(self, key: Any, reason: Reason, roles: Roles) -> Peek | None:
+    def quick_test_for(self, key: Any, reason: Reason, roles: Roles) -> QuickTest | None:
         """For signatures that never repeat, and for state that a probe follows."""
         cache, stats, tokens = self._table.caches.get(key), self._stats, list(key[0])
         if cache is not None and (cache.graphs or cache.probe is None or reason.kind != "changing_state"):
             return None
 
-        def peek(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def quick_test(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             nonlocal tokens
             flat = FlatArgs(roles)
             try:
@@ -130,29 +159,29 @@ class Policy:
                 return repeats
             return not repeats or cache.allows_slow_call(flat, stats.eager_calls, stats.raised_at)
 
-        return peek
+        return quick_test
 
     def learn(self, cache: SignatureCache) -> None:
-        """After a call that it assigned."""
+        """After a warm-up or a capture."""
         if self._generalizes:
             self._families.learn(cache)
         if cache.graphs:
             self._new_signatures.forget_reason()
 
-    def obey(self, phase: str, key: Any, flat: FlatArgs, backend: Backend, busy: bool) -> Decision:
+    def _obey(self, phase: str, key: Any, flat: FlatArgs, busy: bool) -> Decision:
         """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""
         self._table.count_call(key, flat)
         cache = self._table.cache(key, flat.roles)
-        if (obstacle := backend.obstacle()) is not None or busy:
+        if (obstacle := self._backend.obstacle()) is not None or busy:
             return obstacle
         record = cache.matching_warmup()
         if record is None and cache.learn_from_miss():
             record = cache.matching_warmup()
         if phase == "warmup" and (record or not cache.budget.allows(cache.replays, self._stats.eager_calls)):
             return record.refusal if record else None
-        return self._assign(key, cache, record, captures=phase == "capture")
+        return self._observe(key, cache, record, captures=phase == "capture")
 
-    def _assign(self, key: Any, cache: SignatureCache, record: WarmupRecord | None, captures: bool) -> Decision:
+    def _observe(self, key: Any, cache: SignatureCache, record: WarmupRecord | None, captures: bool) -> Decision:
         if record is not None and record.refusal is not None:
             return record.refusal
         if not can_observe():
@@ -165,7 +194,7 @@ class Policy:
         self._new_signatures.last_observed = key
         return Observation(cache, record, captures)
 
-    def why_no_graph(self, key: Any, facts: Facts) -> str:
+    def _why_no_graph(self, key: Any) -> str:
         """The cause and the fix."""
         cache = self._table.caches.get(key)
         if cache is not None and cache.graphs:
@@ -175,5 +204,9 @@ class Policy:
         elif cache is not None and cache.replays and self._table.is_full():
             return "its graph was dropped to make room for others. Raise max_graphs."
         else:
-            cause = nearest_difference(facts, [graph.facts for _, graph in self._table.graphs()]) or "it has none"
+            others = [graph.facts for _, graph in self._table.graphs()]
+            cause = nearest_difference(self.facts(key), others) or "it has none"
         return f'{cause}. Make such a call under phase("warmup") and then phase("capture") first.'
+
+    def _no_graph_error(self, cause: str) -> CaptureError:
+        return CaptureError(f"No graph of {self._stats.name}() fits this call: {cause}")

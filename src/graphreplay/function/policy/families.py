@@ -1,4 +1,4 @@
-"""Sparing a new signature the watched calls that have already failed for others of its family."""
+"""Spares a new signature the warm-ups that have already failed for similar ones, which are its family."""
 
 import weakref
 from typing import Any
@@ -32,7 +32,7 @@ class Families:
         self._refusals: dict[int, _Refusals] = {}
 
     def learn(self, cache: SignatureCache) -> None:
-        """From a signature's latest watched or capturing call."""
+        """From a signature's latest warm-up or capture."""
         family, latest = cache.family, cache.latest
         if cache.graphs:
             self._changing.pop(family, None)
@@ -49,7 +49,7 @@ class Families:
                 known.guards = Guards(latest.shared_watches() if known.budget.is_spent else [], quick=True)
 
     def objection(self, cache: SignatureCache, plain_calls: int) -> Reason | None:
-        """For a signature that was never watched. State that changed for its family is probed before it is watched."""
+        """For a signature that never warmed up. State that changed for its family is probed first."""
         if not (self._changing or self._refusals):
             return None
         family = cache.family

@@ -1,4 +1,4 @@
-"""Writing out the `buckets=` or `dynamic=` that would tame a signature that keeps changing."""
+"""Writes out the `buckets=` or `dynamic=` that would stop a signature from changing."""
 
 import ast
 import re

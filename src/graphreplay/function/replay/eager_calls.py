@@ -1,4 +1,4 @@
-"""The eager calls of one replay, and what a plain call must know if it takes over at one of them."""
+"""Makes the eager calls of a replay, and lets a plain call take over at one that goes another way."""
 
 import functools
 import operator
@@ -8,31 +8,40 @@ from typing import Any
 
 from graphreplay.backend import Resumption
 from graphreplay.function.cache.entries import CacheEntry
-from graphreplay.function.effects.builder import substitute
 from graphreplay.function.flow.eager_breaks import EagerBreak
 from graphreplay.function.flow.handlers import EagerCall, Returned, WarmupHandler, arrays_given
 from graphreplay.function.state.observer import PASSTHROUGH, this_thread
 from graphreplay.function.state.places import Place
-from graphreplay.function.state.watches import WHOLE, Contents, same
+from graphreplay.function.state.watches import WHOLE, Contents
 from graphreplay.function.values import pytree
+from graphreplay.function.values.constants import same
 from graphreplay.function.values.containers import container_type
+from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, Roles
+from graphreplay.ir.expr import Made
 
 
 class EagerMismatch:
     """An eager call that did not go as the one in the warm-up."""
 
-    def __init__(self, roles: Roles, stop: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]) -> None:
-        self._roles, self._stop, self._given, self._before = roles, stop, given, before
+    def __init__(
+        self, roles: Roles, eager_break: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]
+    ) -> None:
+        self._roles, self._eager_break, self._given, self._before = roles, eager_break, given, before
         self.result: Any = None
         self.error: BaseException | None = None
         self.returned: Returned | None = None  # set only if its result is all that differs
         self.undo: list[Callable[[], object]] = []
         self.redo: list[Callable[[], object]] = []
 
-    def land(self, call: EagerCall) -> Any:
+    def hand_over(self, call: EagerCall) -> Any:
         """Give the plain call, which has made its own arguments, all that the eager call did."""
-        own = [call.function, *call.args, *call.kwargs.values(), *(_get(*each[:2]) for each in self._stop.assigned)]
+        own = [
+            call.function,
+            *call.args,
+            *call.kwargs.values(),
+            *(_get(*each[:2]) for each in self._eager_break.assigned),
+        ]
         counterparts: dict[int, Any] = {}
         for old, new in zip(self._given, own, strict=True):
             self._pair(old, new, counterparts)
@@ -48,7 +57,7 @@ class EagerMismatch:
             raise error
         is_handed_back = any(id(each) in counterparts for each in Returned.of(self.result, self._roles.arrays).arrays)
         return (
-            substitute(self.result, self._roles, counterparts)
+            copy_containers(self.result, self._roles, counterparts)
             if is_handed_back
             else counterparts.get(id(self.result), self.result)
         )
@@ -66,22 +75,26 @@ class EagerMismatch:
 
 
 class EagerCallRunner:
+    """Makes the eager calls of one replay, and notices any that does not go as in the warm-up."""
+
     __slots__ = ("_arguments", "_graph", "_latest", "_roles")
 
     def __init__(self, graph: CacheEntry, arguments: Sequence[Any], roles: Roles) -> None:
         self._graph, self._arguments, self._roles = graph, arguments, roles
         self._latest: Any = None
 
-    def visit(self, index: int, given: list[Any]) -> list[Any] | None:
+    def call(self, index: int, given: list[Any]) -> list[Any] | None:
         graph, arguments, made = self._graph, self._arguments, {}  # type: ignore[var-annotated]
-        stop = graph.eager_breaks[index]
-        function = stop.function(arguments, given, made)
-        args = [build(arguments, given, made) for build in stop.args]
-        kwargs = stop.kwargs and {name: build(arguments, given, made) for name, build in stop.kwargs.items()}
+        eager_break = graph.eager_breaks[index]
+        function = eager_break.function.evaluate(arguments, given, made)
+        args = [expr.evaluate(arguments, given, made) for expr in eager_break.args]
+        kwargs = eager_break.kwargs and {
+            name: expr.evaluate(arguments, given, made) for name, expr in eager_break.kwargs.items()
+        }
         # Each with the value that it had, and the one that the eager call finds.
         slots: Any = graph.slots and [(slot.place, slot.key, value := slot.get(), value) for slot in graph.slots]
-        if stop.assigned:
-            slots = self._assign(stop, slots, given, made)
+        if eager_break.assigned:
+            slots = self._assign(eager_break, slots, given, made)
         edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()
         before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
 
@@ -98,41 +111,44 @@ class EagerCallRunner:
         this_thread.observer = outer
 
         redo = self._take_back(slots) if slots else []
-        is_quiet = graph.guards.hold() or self._forgive()
+        is_as_expected = graph.guards.hold() or self._ignore_unread_changes()
         if conditions:
-            is_quiet &= held == list(map(operator.call, conditions))
-        is_quiet &= error is None and not (
+            is_as_expected &= held == list(map(operator.call, conditions))
+        is_as_expected &= error is None and not (
             redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
         )
-        if is_quiet and result is None and stop.returns_none:
+        if is_as_expected and result is None and eager_break.returns_none:
             return []
-        # Kept even if all is as expected, since the program may yet refuse the arrays.
-        self._latest = stop, function, args, kwargs, slots, before, result, error, redo, is_quiet
-        if not is_quiet:
+        # Kept even if all is as expected, since the graph may yet refuse the arrays.
+        self._latest = eager_break, function, args, kwargs, slots, before, result, error, redo, is_as_expected
+        if not is_as_expected:
             return None
         roles = self._roles
-        if stop.returns_one_array and roles.of(result) is ARRAY:
-            return [result] if roles.describe(result) == stop.outcome[1] else None
+        if eager_break.returns_one_array and roles.of(result) is ARRAY:
+            return [result] if roles.describe(result) == eager_break.outcome[1] else None
         returned = Returned.of(result, roles.arrays, arrays_given(args, kwargs, roles.arrays))
-        return returned.arrays if returned.outcome(roles.arrays) == stop.outcome else None
+        return returned.arrays if returned.outcome(roles.arrays) == eager_break.outcome else None
 
     def mismatch(self) -> EagerMismatch:
         """Once the graph has diverged at an eager call."""
-        (stop, function, args, kwargs, slots, before, result, error, redo, is_quiet), self._latest = self._latest, None
+        (eager_break, function, args, kwargs, slots, before, result, error, redo, is_as_expected), self._latest = (
+            self._latest,
+            None,
+        )
         shown = {(place, key): new for place, key, _, new in slots}
-        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in stop.assigned)]
-        mismatch = EagerMismatch(self._roles, stop, given, before)
+        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in eager_break.assigned)]
+        mismatch = EagerMismatch(self._roles, eager_break, given, before)
         mismatch.result, mismatch.error, mismatch.redo = result, error, redo
-        if is_quiet:
+        if is_as_expected:
             mismatch.returned = Returned.of(result, arrays := self._roles.arrays, arrays_given(args, kwargs, arrays))
         else:
             self._rewind(mismatch, before)
         return mismatch
 
-    def _assign(self, stop: EagerBreak, slots: Any, given: list[Any], made: dict[int, Any]) -> list[Any]:
+    def _assign(self, eager_break: EagerBreak, slots: Any, given: list[Any], made: Made) -> list[Any]:
         found = {each[:2]: each for each in slots}
-        for place, key, build in stop.assigned:
-            found[place, key] = place, key, _get(place, key), (new := build(self._arguments, given, made))
+        for place, key, expr in eager_break.assigned:
+            found[place, key] = place, key, _get(place, key), (new := expr.evaluate(self._arguments, given, made))
             _put(place, key, new)
         return list(found.values())
 
@@ -147,8 +163,8 @@ class EagerCallRunner:
                 _put(place, key, old)
         return redo
 
-    def _forgive(self) -> bool:
-        """An attribute that only the eager function reads is its own affair."""
+    def _ignore_unread_changes(self) -> bool:
+        """An attribute that only the eager function reads need not be guarded."""
         graph = self._graph
         for change in graph.guards.changes():
             if isinstance(change.watch, Contents) and graph.is_unread(change):
@@ -169,7 +185,7 @@ class EagerCallRunner:
 
 
 class ResumeHandler(WarmupHandler):
-    """Up to the cut, eager calls are not made again."""
+    """Up to the graph break, eager calls are not made again."""
 
     def __init__(
         self, resumption: Resumption, roles: Roles, eager_breaks: dict[int, EagerBreak], mismatch: EagerMismatch | None
@@ -188,7 +204,7 @@ class ResumeHandler(WarmupHandler):
             given = arrays_given(call.args, call.kwargs, self._arrays)
             return pytree.join(next(self._eager_breaks).outcome[0], iter(arrays), given)
         assert self._mismatch is not None
-        return self._mismatch.land(call)
+        return self._mismatch.hand_over(call)
 
 
 def _get(place: Place, key: Any) -> Any:

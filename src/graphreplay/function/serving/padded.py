@@ -1,28 +1,59 @@
 """A call that replays on padded arguments, once that has been seen to change nothing."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
-from graphreplay.function.cache.entries import CacheEntry, Function
-from graphreplay.function.fallback import PlainCalls
+from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.fallback import PlainRunner
 from graphreplay.function.serving.dry_runs import CheckedArrays, dry_runs
 from graphreplay.function.serving.padding import Padding
-from graphreplay.function.serving.schedule import CheckSchedule
 from graphreplay.function.state import signals
-from graphreplay.function.state.outcome import Outcome, difference, leaves_of
-from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles
+from graphreplay.function.state.outcome import Outcome, difference, outcome_of
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Function, Roles
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 # A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
 _SHARE_OF_EARLIER_SCALE = 0.1
+# A little padding can change a result by less than the tolerance, so this much more is checked again.
+_MORE_PADDING = 4
+_GROWTH = 4
+# A function may return zeros for ever.
+_MOST_BLANK_CHECKS = 32
 _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
 _LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
 _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
 _NO_FLOW = "Pad the arguments yourself, or graph only the parts without control flow."
+
+
+class CheckSchedule:
+    """When to check a padding again. Early values can hide a fault, so checks recur, but they grow rarer."""
+
+    def __init__(self) -> None:
+        self.has_passed = False
+        self.scales: dict[str, float] = {}  # the largest that each compared value has had, by its path
+        self._added: dict[str, int] = {}
+        self._wait = self._interval = self._blank_checks = 0
+
+    def skips(self, added: Mapping[str, int]) -> bool:
+        """Whether this call, which adds so much to each dimension, goes unchecked. It is counted if so."""
+        if self._wait and all(count <= _MORE_PADDING * self._added[name] for name, count in added.items()):
+            self._wait -= 1
+            return True
+        return False
+
+    def note_pass(self, added: Mapping[str, int], is_blank: bool) -> None:
+        """A blank check saw only zeros, which show little."""
+        self.has_passed = True
+        self._added = {name: max(count, self._added.get(name, 0)) for name, count in added.items()}
+        if is_blank and self._blank_checks < _MOST_BLANK_CHECKS:
+            self._blank_checks += 1
+            self._wait = 0
+        elif not self._wait:
+            self._wait, self._interval = self._interval, _GROWTH * (self._interval or 1)
 
 
 class PaddedCall:
@@ -31,7 +62,7 @@ class PaddedCall:
     is_example = False
 
     def __init__(
-        self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainCalls, backend: Backend
+        self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainRunner, backend: Backend
     ) -> None:
         self._function, self._padding, self._bucket = function, padding, bucket
         self._plain, self._backend, self._arrays = plain, backend, cast(CheckedArrays, backend.arrays)
@@ -51,7 +82,7 @@ class PaddedCall:
         elif not graph.executable.accepts_unpadded(self._padding.unpadded(flat.arrays)):
             known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)
         if isinstance(known, Reason):
-            self._plain.tell(known)
+            self._plain.report(known)
             return self.plainly()
         if known.skips(self._added):
             return self._padding.finish(replay())
@@ -69,7 +100,7 @@ class PaddedCall:
             refusal = dataclasses.replace(refusal, message=refusal.message + _LATE)
         graph.paddings[padded] = refusal or known
         if refusal is not None:
-            self._plain.tell(refusal)
+            self._plain.report(refusal)
         return self.plainly() if result is _NOT_MADE else result
 
     def _compare_results(self, graph: CacheEntry, flat: FlatArgs) -> tuple[Any, Reason | None]:
@@ -80,8 +111,8 @@ class PaddedCall:
         result = self.plainly()
         if not graph.guards.hold() or list(map(arrays.write_count, given)) != counts:
             return result, reason_here("padding", "without padding it has an effect that the padded call lacks")
-        want, replayed = dict(leaves_of(result, "the result", roles, set())), self._padding.finish(graph.run(flat))
-        if refusal := self._verdict(graph, want, dict(leaves_of(replayed, "the result", roles, set()))):
+        want, replayed = outcome_of({"the result": result}, roles, set()), self._padding.finish(graph.run(flat))
+        if refusal := self._verdict(graph, want, outcome_of({"the result": replayed}, roles, set())):
             return result, refusal
         self._plain.count_as_replay(graph)
         return replayed, None

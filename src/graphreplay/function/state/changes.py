@@ -1,22 +1,69 @@
-"""A call's Python effects: which changes are its own, undoing them, and repeating them."""
+"""What one observed run of a function changed in Python state, and undoing that."""
 
-import dataclasses
-import operator
-from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from graphreplay.function.effects.builder import Builder, ExprBuilder
-from graphreplay.function.state.observer import blame
+from graphreplay.backend import Backend, Tracer
+from graphreplay.function.state.observer import Observer, blame
 from graphreplay.function.state.ownership import Ownership
-from graphreplay.function.state.places import Items, Members, Place
+from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, same, spell
-from graphreplay.function.values.containers import MISSING, ContainerLayout, ContainerType, container_type
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, Path, spell
 from graphreplay.reasons import Reason
 
 _BETWEEN = "Change that state between calls, or pass its value as an argument."
 _AFTER = "Return the value, and append it after the call."
+
+
+class Write(NamedTuple):
+    """For the key WHOLE, `old` and `new` are all of a container's contents."""
+
+    path: Path
+    place: Place
+    key: Any
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that is rebound from call to call. It is treated as one more argument."""
+
+    place: Place
+    key: Any
+    path: Path
+
+    def get(self) -> Any:
+        return self.place.get(self.key)
+
+
+class CarriedState:
+    """The slots of one run, and the values that they had as it began."""
+
+    def __init__(self, slots: Sequence[Slot] = ()) -> None:
+        self.slots = slots
+        self.at_entry = self.assigned = self.values()
+
+    def values(self) -> list[Any]:
+        return [slot.get() for slot in self.slots]
+
+    def assign(self, values: list[Any]) -> None:
+        self.assigned = values
+        for slot, value in zip(self.slots, values, strict=True):
+            slot.place.put(slot.key, value)
+
+    def writes(self) -> list[Write]:
+        """Those since `assign`, or else since the run began."""
+        rows = zip(self.slots, self.assigned, self.values(), strict=True)
+        return [Write(slot.path, slot.place, slot.key, old, new) for slot, old, new in rows if new is not old]
+
+    def restore(self, by_others: Sequence[Change] = ()) -> None:
+        """But not where another thread has assigned since."""
+        theirs = {change.slot for change in by_others}
+        for slot, value in zip(self.slots, self.at_entry, strict=True):
+            if (slot.place.identity, slot.key) not in theirs:
+                slot.place.put(slot.key, value)
 
 
 class Changes:
@@ -38,13 +85,21 @@ class Changes:
             parts = [ownership.split(walk, change) for change in self.own]
             self.own, self.others = ([each for each in side if each is not None] for side in zip(*parts, strict=True))
 
+    def writes(self) -> list[Write]:
+        """Its own, but for those to carried state."""
+        return [
+            Write(each.path, each.watch.place, each.key, each.old, each.new)
+            for each in self.own
+            if isinstance(each.watch, Contents) and each.slot not in self._walk.carried
+        ]
+
     def interference(self) -> Reason | None:
         """If other code changed state that the call reads."""
         walk = self._walk
         for change in self.others:
             if walk.is_read(change.watch, change.key) and change.watch not in walk.unguarded:
                 message = f"another thread or a signal handler may change its state during the call: {change}"
-                return dataclasses.replace(blame("changing_state", message, change.path, walk.codes), fix=_BETWEEN)
+                return blame("changing_state", message, change.path, walk.codes, fix=_BETWEEN)
         return None
 
     def refusal(self) -> Reason | None:
@@ -56,13 +111,13 @@ class Changes:
             return blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
         if self._ownership is not None and (queue := self._ownership.handed_over(self._walk)) is not None:
             message = f"it appends to {spell(queue)}, where another thread could take what a capture appends"
-            return dataclasses.replace(blame("changing_state", message, queue, self._walk.codes), fix=_AFTER)
+            return blame("changing_state", message, queue, self._walk.codes, fix=_AFTER)
         return None
 
-    def undo(self, keep_caches: bool = False) -> None:
+    def undo(self, keep_caches: bool) -> None:
         for change in reversed(self.own):
             if change.key is WHOLE and isinstance(change.watch, Contents):
-                _rewrite(change.watch.place, change.new, change.old)
+                change.watch.place.rewrite(change.new, change.old)
             else:
                 change.watch.undo(change)
         # An array that was cached during a capture holds no values.
@@ -70,80 +125,35 @@ class Changes:
             memo.clear()
 
 
-class ArgumentContainers:
-    """The copies of the caller's containers that a capture works on, and how they were at its start."""
+class ObservedRun:
+    """One run under the observer. Warm-ups, dry runs and captures differ in their tracer, and in whether they undo it.
 
-    def __init__(self, copies: dict[int, Any]) -> None:
-        self._before: list[tuple[int, Any, ContainerType, ContainerLayout, list[Any]]] = []
-        for position, copy in copies.items():
-            container = container_type(type(copy))
-            assert container is not None
-            self._before.append((position, copy, container, *container.split(copy)))
-
-    def changed(self) -> list[tuple[int, ContainerType, ContainerLayout, list[Any]]]:
-        found = []
-        for position, copy, container, old_layout, old_children in self._before:
-            layout, children = container.split(copy)
-            if layout != old_layout or not all(map(same, old_children, children)):
-                found.append((position, container, layout, children))
-        return found
-
-
-class Effects:
-    """Repeats a captured call's assignments, with each replay's own values.
-
-    The value for the key WHOLE is a container's contents before the call, and after it.
+    With `stop`, whatever could not be undone or replayed raises Refusal before it happens.
     """
 
+    changes: Changes  # once it has finished
+
     def __init__(
-        self,
-        builder_: ExprBuilder,
-        assignments: Sequence[tuple[Place, Any, Any]],
-        containers: Sequence[tuple[int, ContainerType, ContainerLayout, list[Any]]],
+        self, walk: Walk, tracer: Tracer, backend: Backend, ownership: Ownership, carried: CarriedState, stop: bool
     ) -> None:
-        self._keys: list[tuple[Place, Any, Builder]] = []
-        self._wholes: list[tuple[Place, dict[Any, Any], dict[Any, Builder]]] = []
-        for place, key, value in assignments:
-            if key is WHOLE:
-                old, new = value
-                builder_.check_keys(list(new))
-                self._wholes.append((place, old, {name: builder_.builder(item) for name, item in new.items()}))
-            else:
-                self._keys.append((place, key, builder_.builder(value)))
-        self._containers = []
-        for position, container, layout, children in containers:
-            builder_.check_keys(layout.keys or ())
-            self._containers.append((position, container, layout, [builder_.builder(child) for child in children]))
+        self.walk, self.tracer, self.ownership, self.carried = walk, tracer, ownership, carried
+        self.observer = Observer(walk, tracer, backend.arrays, ownership, stop)
+        self._backend, self._ambient = backend, backend.ambient()
 
-    def __bool__(self) -> bool:
-        return bool(self._keys or self._wholes or self._containers)
+    def finish(self) -> None:
+        self.changes = Changes(self.walk, self.ownership)
 
-    def apply(self, arguments: Sequence[Any], outputs: Sequence[Any], made: dict[int, Any]) -> None:
-        for place, key, build in self._keys:
-            place.put(key, build(arguments, outputs, made))
-        for place, old, builders in self._wholes:
-            _rewrite(place, old, {key: build(arguments, outputs, made) for key, build in builders.items()})
-        for position, container, layout, parts in self._containers:
-            container.fill(arguments[position], layout, [build(arguments, outputs, made) for build in parts])
+    def refusal_of_changes(self) -> Reason | None:
+        """If it has changed something that a replay could not."""
+        if (refusal := self.changes.refusal()) is not None:
+            return refusal
+        for name, old, new in zip(self._backend.ambient_names, self._ambient, self._backend.ambient(), strict=True):
+            if old != new:
+                return blame("ambient", f"it leaves the setting '{name}' changed", "", self.walk.codes)
+        return None
 
-
-def _rewrite(place: Place, old: dict[Any, Any], new: dict[Any, Any]) -> None:
-    """Touches only what differs where it can, so that what another thread puts in meanwhile stays."""
-    holder = place.holder
-    if isinstance(place, Members):
-        set.difference_update(holder, old.keys() - new.keys())
-        set.update(holder, [key for key in new if key not in old])
-    elif isinstance(place, Items):
-        base: Any = list if issubclass(type(holder), list) else deque
-        if not all(map(operator.is_, old.values(), new.values())) or (base is deque and len(new) < len(old)):
-            place.replace(new)
-        elif len(new) < len(old):
-            list.__delitem__(holder, slice(len(new), len(old)))
-        else:
-            base.extend(holder, list(new.values())[len(old) :])
-    elif all(map(operator.is_, (key for key in old if key in new), new)):
-        for key in old | new:
-            if old.get(key, MISSING) is not (value := new.get(key, MISSING)):
-                place.put(key, value)
-    else:
-        place.replace(new)
+    def undo(self, keep_caches: bool) -> None:
+        """All but its work on the device."""
+        self.changes.undo(keep_caches)
+        self.carried.restore(self.changes.others)
+        self._backend.restore_ambient(self._ambient)

@@ -18,7 +18,7 @@ from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.impure import impurity, impurity_in_user_code
 from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
 from graphreplay.function.state.walk import FUNCTION_PARTS, Walk
-from graphreplay.function.values.containers import MISSING
+from graphreplay.function.values.constants import MISSING
 from graphreplay.reasons import Origin, origin_of_module, within
 
 Objection = tuple[str, str]  # the kind and message of a reason

@@ -11,7 +11,8 @@ from graphreplay.function.state.operands import UNKNOWN, CallSite, Operand, call
 from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.values.containers import MISSING, own_dict
+from graphreplay.function.values.constants import MISSING
+from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin
 
 _STATE_COPIERS = {"__reduce_ex__", "__reduce__", "__getstate__"}

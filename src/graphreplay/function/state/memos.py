@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from graphreplay.function.state.watches import Memo, Path, is_immutable
+from graphreplay.function.state.watches import Memo, Path
+from graphreplay.function.values.constants import is_constant
 
 LRU_CACHE: Any = type(functools.cache(len))
 _CODE_TYPES = (type, FunctionType, BuiltinFunctionType, ModuleType)
@@ -50,7 +51,7 @@ class LruCache(Memo):
 
     def may_hold(self, classes: tuple[type, ...]) -> bool:
         layer = [value for _, value in self._new_entries()]
-        if self._holds_state and not all(map(is_immutable, layer)):
+        if self._holds_state and not all(map(_is_immutable, layer)):
             return True
         seen: set[int] = set()
         while layer and len(seen) < _MAX_SEARCHED:
@@ -99,3 +100,7 @@ class MissingEntries(Memo):
 
     def may_hold(self, classes: tuple[type, ...]) -> bool:
         return True
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(is_constant, value if type(value) is tuple else (value,)))

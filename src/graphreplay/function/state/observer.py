@@ -16,7 +16,6 @@ from typing import Any
 from graphreplay.backend import Arrays, Tracer, unwatched, watched
 from graphreplay.function.state import hooks, implicit_reads
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.hooks import can_observe as can_observe
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.trust import trust_in_frame
 from graphreplay.function.state.walk import Walk
@@ -99,7 +98,7 @@ class Observer(Passthrough):
         for hook in (self._hook, self._chained_hook):
             self._arrays.keep_uncompiled(hook.__code__)
         ownership, self._previous = self.ownership, sys.getprofile()
-        if can_observe():
+        if hooks.can_observe():
             self._installed = self._chained_hook if callable(self._previous) else self._hook
         else:
             self._refuse_tool("it is called at a debugger's prompt, or in a trace function", sys._getframe())
@@ -133,7 +132,7 @@ class Observer(Passthrough):
             hooks.restore_profiler(self._previous)
         if current is not installed and self.refusal is None:
             message = "the hook that observes it was removed during the call"
-            self.refusal = dataclasses.replace(blame("profiler", message, "", self._walk.codes), fix=_TOOL_FIX)
+            self.refusal = blame("profiler", message, "", self._walk.codes, fix=_TOOL_FIX)
 
     def join_keyed(self, name: str) -> None:
         if not self._walk.trust_extensions:
@@ -342,8 +341,12 @@ def _drop_variables(error: BaseException) -> None:
         sys.unraisablehook = report
 
 
-def blame(kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None) -> Reason:
+def blame(
+    kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None, fix: str | None = None
+) -> Reason:
     """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
+    if fix is not None:
+        return dataclasses.replace(blame(kind, message, path, ran, frame), fix=fix)
     codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
     codes = [code for code in codes if code.co_filename != GENERATED]
     while isinstance(path, tuple):

@@ -2,65 +2,55 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.recursion import Headroom
-from graphreplay.function.state.changes import Changes
-from graphreplay.function.state.observer import Observer
+from graphreplay.function.state.changes import CarriedState, Changes, ObservedRun
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import Contents, same, spell
-from graphreplay.function.values.containers import container_type
-from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, Arguments, FlatArgs, Roles
+from graphreplay.function.state.watches import spell
+from graphreplay.function.values.constants import same
+from graphreplay.function.values.pytree import descendants
+from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, Arguments, Function, Roles, flatten
 
 Outcome = dict[str, Any]  # values by their paths
 
 
-def as_call(example: Any) -> Arguments:
-    if isinstance(example, tuple):
-        return example, {}
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    raise InputError(f"An example must be a tuple of arguments or a dict of keywords, not a {type(example).__name__}.")
-
-
-class PlainCall:
+class ComparableCall:
     """With `stop`, whatever could not be undone raises Refusal before it happens."""
 
     def __init__(
-        self, function: Callable[..., Any], example: Arguments, backend: Backend, ownership: Ownership, stop: bool
+        self, function: Function, example: Arguments, backend: Backend, ownership: Ownership, stop: bool
     ) -> None:
         self._example, self._roles = example, Roles(backend.arrays)
         self.walk = Walk(backend.arrays, (), trust_extensions=True)
         self.walk.add(function, "self")
         self.walk.add(example[0], "args")
         self.walk.add(example[1], "kwargs")
-        self._arguments = FlatArgs(self._roles)
-        self._arguments.add([example])
-        self.trial = backend.dry_run(stop)
-        self._observer = Observer(self.walk, self.trial, backend.arrays, ownership, stop)
+        self._arguments = flatten([example], self._roles)
+        self.tracer = backend.dry_run(stop)
+        self._run = ObservedRun(self.walk, self.tracer, backend, ownership, CarriedState(), stop)
         self.result: Any = None
 
-    def run(self, function: Callable[..., Any]) -> None:
-        observer = self._observer
+    def run(self, function: Function) -> None:
+        run = self._run
         try:
-            self.result = observer.run(function, *self._example)
+            self.result = run.observer.run(function, *self._example)
         finally:
-            self.untouched = self.trial.untouched(self.walk.reached_arrays)
-            self.changes = Changes(self.walk, observer.ownership)
-            self.can_be_undone = not (observer.refusal or self.trial.refusal or self.changes.refusal())
+            self.untouched = self.tracer.untouched(self.walk.reached_arrays)
+            run.finish()
+            self.changes = run.changes
+            self.can_be_undone = not (run.observer.refusal or self.tracer.refusal or run.changes.refusal())
 
     def undo(self) -> None:
-        self.changes.undo(keep_caches=True)
-        self.trial.undo()
+        self._run.undo(keep_caches=True)
+        self.tracer.undo()
 
     @classmethod
     @contextlib.contextmanager
-    def dry(
-        cls, function: Callable[..., Any], example: Arguments, backend: Backend, run: Callable[..., Any]
-    ) -> Iterator["PlainCall"]:
+    def dry(cls, function: Function, example: Arguments, backend: Backend, run: Function) -> Iterator[Self]:
         """The call's effects last only for the block. `run` calls the function."""
         with Headroom(), Ownership(is_undone=True) as ownership:
             call = cls(function, example, backend, ownership, stop=True)
@@ -72,7 +62,7 @@ class PlainCall:
                 call.walk.close()
 
     @classmethod
-    def real(cls, function: Callable[..., Any], example: Arguments, backend: Backend) -> "PlainCall":
+    def real(cls, function: Function, example: Arguments, backend: Backend) -> Self:
         with Headroom(), Ownership(is_undone=False) as ownership:
             call = cls(function, example, backend, ownership, stop=False)
             call.run(function)
@@ -80,29 +70,40 @@ class PlainCall:
 
     def outcome(self, result: Any, changes: Changes) -> Outcome:
         values = {"the result": result, "args": self._example[0], "kwargs": self._example[1]}
-        values.update((spell(change.path), change.new) for change in changes.own if isinstance(change.watch, Contents))
+        values.update((spell(each.path), each.new) for each in changes.writes())
         values.update(
-            (f"a tensor that it writes in place, {name}", each) for name, each in self.trial.written().items()
+            (f"a tensor that it writes in place, {name}", each) for name, each in self.tracer.written().items()
         )
-        seen = self.walk.seen - self._arguments.positions.keys()
-        return dict(leaf for path, value in values.items() for leaf in leaves_of(value, path, self._roles, seen))
+        return outcome_of(values, self._roles, self._state())
+
+    def arrays_handed_out(self) -> list[Any]:
+        """Those that it returns, stores or leaves in its arguments, in an order that holds for other calls."""
+        stored = {spell(each.path): each.new for each in self.changes.writes()}
+        values = self.result, *map(stored.get, sorted(stored)), self._example
+        found = descendants(values, "", self._roles, self._state())
+        return [value for _, value in found if self._roles.of(value) is ARRAY]
+
+    def _state(self) -> set[int]:
+        return self.walk.seen - self._arguments.positions.keys()
 
 
-def leaves_of(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    pending = [(path, value)]
-    while pending:
-        path, value = pending.pop()
-        role, container = roles.of(value), container_type(type(value))
-        if role is ARRAY:
-            yield path, roles.arrays.copy(value)
-        elif role is CONSTANT or role is NUMBER:
-            yield path, value
-        else:
-            yield path, type(value)
-            if container is not None and not (container.mutable and id(value) in seen):
-                seen.add(id(value))
-                layout, children = container.split(value)
-                pending += reversed(list(zip((path + label for label in layout.labels()), children, strict=True)))
+def outcome_of(values: dict[str, Any], roles: Roles, seen: set[int]) -> Outcome:
+    """Copies of the arrays in these values, their constants, and the types of all else."""
+    outcome = {}
+    for root, each in values.items():
+        for path, value in descendants(each, root, roles, seen):
+            role = roles.of(value)
+            is_constant = role is CONSTANT or role is NUMBER
+            outcome[path] = roles.arrays.copy(value) if role is ARRAY else value if is_constant else type(value)
+    return outcome
+
+
+def as_call(example: Any) -> Arguments:
+    if isinstance(example, tuple):
+        return example, {}
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    raise InputError(f"An example must be a tuple of arguments or a dict of keywords, not a {type(example).__name__}.")
 
 
 def difference(got: Outcome, want: Outcome, roles: Roles, compare: Callable[[Any, Any], str | None]) -> str | None:

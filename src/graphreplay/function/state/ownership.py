@@ -16,8 +16,9 @@ from graphreplay.function.state.gil import thread_switches
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
 from graphreplay.function.state.targets import WriteTargets
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Placement, same
-from graphreplay.function.values.containers import MISSING, is_exact, own_dict
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Placement
+from graphreplay.function.values.constants import MISSING, is_exact, same
+from graphreplay.function.values.containers import own_dict
 from graphreplay.graph import quiet
 
 
@@ -31,7 +32,7 @@ class Ownership:
     def __init__(self, is_undone: bool, expected: frozenset[Any] | None = None) -> None:
         self._is_undone, self.expected = is_undone, expected
         self.targets = WriteTargets()
-        self.copies: Container[int] = ()  # the ids of objects that only a capture has
+        self._copies: Container[int] = ()
         self.tracer: Tracer | None = None
         self.is_running = self.was_interrupted = False
         self.was_stopped = False  # so that error handlers ran, which the watched call skipped
@@ -47,6 +48,10 @@ class Ownership:
 
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
+
+    def note_copies(self, copies: dict[int, Any]) -> None:
+        """They are given by the ids of their originals, and only this run has them."""
+        self._copies = {id(each) for original, each in copies.items() if id(each) != original}
 
     def stop_interfering(self) -> None:
         """A plain call that is refused anyway gets the signal handlers and the collector as it would find them."""
@@ -119,7 +124,7 @@ class Ownership:
 
     def _is_expected(self, walk: Walk, part: Change) -> bool:
         values = part.key, part.new, *(part.new if type(part.new) is tuple else ())
-        if any(id(each) in self.copies for each in values):
+        if any(id(each) in self._copies for each in values):
             return True
         return (part.slot, self._kind_of(walk, part.new)) in (self.expected or ())
 

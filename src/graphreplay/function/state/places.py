@@ -1,8 +1,8 @@
 """Places that hold state, behind one interface: read all of it, read a key, write a key."""
 
-import contextvars
 import functools
 import gc
+import operator
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -12,7 +12,8 @@ from typing import Any
 
 from graphreplay.backend import Link, Words
 from graphreplay.function.state import words
-from graphreplay.function.values.containers import MISSING, own_dict, slots_of
+from graphreplay.function.values.constants import MISSING
+from graphreplay.function.values.containers import own_dict, slots_of
 from graphreplay.memory_words import WORD, word_at
 
 
@@ -58,6 +59,15 @@ class Place:
     def replace(self, contents: dict[Any, Any]) -> None:
         """Only ordered places need this: the others are changed key by key."""
         raise NotImplementedError
+
+    def rewrite(self, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+        """Touches only what differs where it can, so that what another thread adds meanwhile stays."""
+        if not all(map(operator.is_, (key for key in old if key in new), new)):
+            self.replace(new)
+            return
+        for key in old | new:
+            if old.get(key, MISSING) is not (value := new.get(key, MISSING)):
+                self.put(key, value)
 
     def words(self) -> Words | None:
         return None
@@ -167,6 +177,14 @@ class Items(Place):
         self._base.clear(self.holder)
         self._base.extend(self.holder, contents.values())
 
+    def rewrite(self, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+        if not all(map(operator.is_, old.values(), new.values())) or (self._base is deque and len(new) < len(old)):
+            self.replace(new)
+        elif len(new) < len(old):
+            list.__delitem__(self.holder, slice(len(new), len(old)))
+        else:
+            self._base.extend(self.holder, list(new.values())[len(old) :])
+
     def words(self) -> Words | None:
         fields = words.list_fields()
         if fields is None or self._base is not list:
@@ -187,6 +205,10 @@ class Members(Place):
     def replace(self, contents: dict[Any, Any]) -> None:
         set.clear(self.holder)
         set.update(self.holder, contents)
+
+    def rewrite(self, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+        set.difference_update(self.holder, old.keys() - new.keys())
+        set.update(self.holder, [key for key in new if key not in old])
 
     def words(self) -> Words | None:
         fields = words.set_fields()
@@ -220,11 +242,10 @@ class Cell(Place):
 
 
 class ContextValue(Place):
+    """A context variable."""
+
     label = "{0}"
     by_name = False
-
-    def __init__(self, holder: contextvars.ContextVar[Any]) -> None:
-        super().__init__(holder)
 
     def read(self) -> dict[Any, Any]:
         try:

@@ -28,7 +28,8 @@ from graphreplay.function.state.memos import LRU_CACHE, LruCache
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.watches import Memo, Path, Snapshot
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.containers import VALUE_TYPES, container_type, own_dict
+from graphreplay.function.values.constants import VALUE_TYPES
+from graphreplay.function.values.containers import container_type, own_dict
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
 from graphreplay.reasons import Origin, origin_of_module, within

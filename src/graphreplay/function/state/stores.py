@@ -6,7 +6,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from graphreplay.function.values.containers import is_exact
+from graphreplay.function.values.constants import is_exact
 
 ANY: Any = object()
 

@@ -22,7 +22,8 @@ from graphreplay.function.state.stores import (
 )
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
-from graphreplay.function.values.containers import MISSING, is_exact, own_dict
+from graphreplay.function.values.constants import MISSING, is_exact
+from graphreplay.function.values.containers import own_dict
 
 _CONTAINERS = (dict, list, deque, set)
 _WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS

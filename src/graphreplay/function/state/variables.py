@@ -13,7 +13,8 @@ from graphreplay.function.state.code import CodeFacts
 from graphreplay.function.state.places import Names
 from graphreplay.function.state.process import add_reading
 from graphreplay.function.state.watches import Variables
-from graphreplay.function.values.containers import MISSING, own_dict
+from graphreplay.function.values.constants import MISSING
+from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 if TYPE_CHECKING:

@@ -22,7 +22,8 @@ from graphreplay.function.state.special import add_special
 from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Contents, Path, Placement, Snapshot, Watch, spell
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.containers import MISSING, is_constant_type, own_dict
+from graphreplay.function.values.constants import MISSING, is_constant_type
+from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
 MAX_WATCHED = 1_000_000
@@ -216,6 +217,10 @@ class Walk:
     @property
     def codes(self) -> list[CodeType]:
         return [code for code, _ in self.ran.values()]
+
+    def older_objects(self) -> set[int]:
+        """The ids of the objects that are known to have been there before the call."""
+        return self.seen | self.reached.keys()
 
     def expects(self, code: CodeType) -> bool:
         """Whether this is the code of a function that was reached, or made by code that ran."""

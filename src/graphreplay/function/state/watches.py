@@ -1,28 +1,21 @@
 """A watch remembers one piece of state as a call found it."""
 
-import datetime
-import enum
 import functools
 import operator
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, MethodType
 from typing import Any
-
-import numpy as np
 
 from graphreplay.backend import Arrays, Words
 from graphreplay.function.state.places import Attributes, Names, Place
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.containers import INEXACT_TYPES, MISSING, is_constant_type
+from graphreplay.function.values.constants import MISSING, is_constant, same
 
 # A name, or (parent, format, key). Only the few paths that reach a message are ever spelled out.
 Path = str | tuple[Any, str, Any]
 WHOLE: Any = object()
 _SPELLED_STEPS = 24
-# Equal ones may differ in their time zone, their unit or their bounds.
-_COMPARED_BY_TEXT = (*INEXACT_TYPES, datetime.date, datetime.time, range, np.datetime64)
 
 
 def spell(path: Path) -> str:
@@ -41,62 +34,9 @@ def spell(path: Path) -> str:
     return path.lstrip(".")
 
 
-def same(old: Any, new: Any) -> bool:
-    """Whether code could tell the two apart, other than by `is`."""
-    if old is new:
-        return True
-    cls = type(old)
-    if cls is not type(new):
-        return False
-    if _is_bare_tuple(cls):
-        return _same_tuples(old, new)
-    if cls is MethodType:
-        return old.__self__ is new.__self__ and old.__func__ is new.__func__
-    if cls is BuiltinFunctionType:
-        return bool(old == new)
-    try:
-        if issubclass(cls, enum.Enum) or not (is_constant_type(cls) or cls in constant_types):
-            return False
-        return repr(old) == repr(new) if issubclass(cls, _COMPARED_BY_TEXT) else bool(old == new)
-    except Exception:  # from a subclass or a metaclass
-        return False
-
-
-def _is_bare_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and not cls.__dictoffset__
-
-
-def _same_tuples(old: Any, new: Any) -> bool:
-    """Without recursion, since tuples may nest to any depth."""
-    pending, seen = [(old, new)], set()
-    while pending:
-        old, new = pending.pop()
-        if tuple.__len__(old) != tuple.__len__(new):
-            return False
-        for one, other in zip(tuple.__iter__(old), tuple.__iter__(new), strict=True):
-            if one is other:
-                continue
-            if type(one) is not type(other) or not _is_bare_tuple(type(one)):
-                if not same(one, other):
-                    return False
-            elif (id(one), id(other)) not in seen:
-                seen.add((id(one), id(other)))
-                pending.append((one, other))
-    return True
-
-
-def is_immutable(value: Any) -> bool:
-    items = value if type(value) is tuple else (value,)
-    return all(is_constant_type(type(each)) or type(each) in constant_types for each in items)
-
-
-# Frameworks' value types, such as dtypes and devices.
-constant_types: set[type] = set()
-
-
 def _can_show(value: Any) -> bool:
     try:
-        return (is_constant_type(type(value)) or type(value) in constant_types) and bool(f"{value}{value!r}")
+        return is_constant(value) and bool(f"{value}{value!r}")
     except Exception:
         return False
 

@@ -1,42 +1,16 @@
-"""Taking containers and plain objects apart, and putting them together without running their code."""
+"""Takes containers and plain objects apart, and puts them together without running their code."""
 
 import dataclasses
-import datetime
-import decimal
-import enum
-import fractions
 import functools
-import pathlib
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType, MappingProxyType, MemberDescriptorType, NoneType, SimpleNamespace
+from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+from graphreplay.function.values.constants import MISSING
 
-
-class _Missing(enum.Enum):
-    MISSING = "nothing"
-
-
-MISSING = _Missing.MISSING
-
-EXACT_TYPES = frozenset({NoneType, bool, int, str, bytes, EllipsisType})
-# Equality is too coarse for these (0.0 and -0.0) or too fine (NaN), so they are compared by their text.
-INEXACT_TYPES = (float, complex, decimal.Decimal, np.number)
-VALUE_TYPES = (
-    *INEXACT_TYPES,
-    range,
-    fractions.Fraction,
-    pathlib.PurePath,
-    datetime.date,
-    datetime.time,
-    datetime.timedelta,
-    np.generic,
-    np.dtype,
-)
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
 _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
 _HEAP_TYPE, _MOST_CLASSES = 1 << 9, 1024
@@ -66,20 +40,6 @@ def class_cache(function: Callable[[Any], T]) -> Callable[[Any], T]:
         return result
 
     return cached
-
-
-def is_exact(value: Any) -> bool:
-    """A class with a metaclass of its own may be unhashable, so it is not looked up."""
-    return type(type(value)) is type and type(value) in EXACT_TYPES
-
-
-def is_constant_type(cls: type) -> bool:
-    """Whether equal instances are interchangeable. A subclass that adds attributes is more than its value."""
-    if type(cls).__hash__ is None:
-        return False
-    if cls in EXACT_TYPES or issubclass(cls, enum.Enum):
-        return True
-    return issubclass(cls, VALUE_TYPES) and not cls.__dictoffset__ and cls is not np.void
 
 
 def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
@@ -158,6 +118,15 @@ class ContainerType:
                 continue
         return attributes
 
+    def format(self, layout: ContainerLayout, children: Sequence[str]) -> str:
+        """An instance as text, given that of its children."""
+        items = list(children[: layout.length])
+        if layout.keys is not None:
+            keys = list(map(repr, layout.keys))
+            items = [f"{key}: {item}" for key, item in zip(keys, items, strict=False)] or keys
+        attributes = [f"{name}={each}" for name, each in zip(layout.attributes, children[layout.length :], strict=True)]
+        return f"{self.cls.__name__}({', '.join(items + attributes)})"
+
     def blank(self, layout: ContainerLayout) -> Any:
         """An empty instance of a mutable class. It can be referred to before it is filled."""
         value = self._base.__new__(self.cls)
@@ -225,7 +194,7 @@ def _find_container_type(cls: Any) -> ContainerType | None:
     return ContainerType(cls, base)
 
 
-# Tokens compare shapes by identity, so each is found again for as long as anything holds it.
+# Tokens compare these by identity, so each is found again for as long as anything holds it.
 _container_types: weakref.WeakValueDictionary[int, ContainerType] = weakref.WeakValueDictionary()
 
 

@@ -1,33 +1,30 @@
-"""Saying how one signature differs from another, and noticing when they never repeat."""
+"""Signatures as text, and how one differs from another."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-from graphreplay.backend import Backend
-from graphreplay.function.cache.entries import Function
-from graphreplay.function.policy.proposals import proposal
+from graphreplay.backend import Arrays, Backend
+from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import (
+    CONSTANT,
+    HIDDEN,
     METHOD,
     NUMBER,
+    REPEAT,
     STATE,
+    Function,
     argument_names,
-    count_values,
-    describe,
-    differences,
+    paths,
 )
-from graphreplay.reasons import Reason, reason_here
 
-Facts = dict[str, str]
+Facts = dict[str, str]  # a signature as text, by the name of each part
 
 _SETTING = "the setting "
-# Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
-_SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
 
 
-def facts_of_call(function: Function, key: Any, backend: Backend) -> Facts:
+def facts_of_call(function: Function, backend: Backend, key: Any) -> Facts:
     tokens, keywords, ambient, user_key, phase_key = key
-    names = argument_names(function, count_values(tokens) - len(keywords), keywords)
+    names = argument_names(function, _count_values(tokens) - len(keywords), keywords)
     facts = describe(tokens, names, backend.arrays)
     facts.update(
         (f"{_SETTING}'{name}'", str(value)) for name, value in zip(backend.ambient_names, ambient, strict=True)
@@ -63,59 +60,49 @@ def _unseen_difference(facts: Facts) -> str:
     return objects[0] if objects else "its keywords came in another order"
 
 
-class NewSignatures:
-    """Follows a run of calls that each bring a signature never seen before. `expected` many are no news."""
+def _count_values(tokens: Iterable[Any]) -> int:
+    """How many values were flattened to give these tokens."""
+    return sum(
+        1 - (token[1].length + len(token[1].attributes) if type(token[0]) is ContainerType else 0) for token in tokens
+    )
 
-    def __init__(self, expected: int) -> None:
-        self.last_observed: Any = None
-        self._first = self._run = -expected
-        self._replays = 0
-        self._recent: deque[Any] = deque(maxlen=_CERTAIN_RUN)
-        self._reason: Reason | None = None
-        self.is_certain = False
 
-    def reset(self) -> None:
-        self._run, self.is_certain = self._first, False
+def describe(tokens: Iterable[Any], names: Iterable[str], arrays: Arrays) -> Facts:
+    """The tokens of the values with these names, as text: {'batch["ids"] shape': '(4, 128)', ...}."""
+    facts: Facts = {}
+    for path, token in paths(tokens, names):
+        _describe_token(token, path, arrays, facts)
+    return facts
 
-    def forget_reason(self) -> None:
-        self._reason = None
 
-    def note(self, key: Any, replays: int) -> bool:
-        """Count a new signature. True once the run is long enough to report."""
-        if replays != self._replays:
-            self._replays = replays
-            self.reset()
-        self._run += 1
-        self._recent.append(key)
-        if self._run < _SUSPICIOUS_RUN:
-            return False
-        if not self.is_certain:
-            changed = [new for old, new in zip(self._recent[-2][0], key[0], strict=False) if old != new]
-            one_off = any(token[0] is NUMBER or token[0] is STATE or token[0] is METHOD for token in changed)
-            self.is_certain = one_off or self._run >= _CERTAIN_RUN
-        return True
+def _describe_token(token: Any, path: str, arrays: Arrays, facts: Facts) -> None:
+    tag = token[0]
+    if type(tag) is ContainerType:
+        facts[path] = f"a {tag.cls.__name__} of {len(token[1].keys or token[1].labels())}"
+    elif tag is CONSTANT or tag is NUMBER:
+        facts[path] = token[2] if tag is NUMBER and type(token[2]) is str else repr(token[2])[:60]
+    elif tag is STATE or tag is METHOD:
+        facts[path] = f"the {token[1].__name__} at {token[2]:#x}"
+    elif tag is REPEAT:
+        facts[path] = f"the same object as another argument (number {token[1] + 1})"
+    elif tag is HIDDEN:
+        facts[path] = f"a {token[1].__name__}"
+    else:
+        facts[path] = "an array"
+        facts.update({f"{path} {name}": text for name, text in arrays.format(token).items()})
 
-    def reason(self, facts: Callable[[Any], Facts]) -> Reason:
-        if self._reason is None:
-            change = nearest_difference(facts(self._recent[-1]), [facts(self._recent[-2])])
-            self._reason = self._advised("changing_signature", f"its signature keeps changing: {change}", facts)
-        return self._reason
 
-    def _advised(self, kind: str, message: str, facts: Callable[[Any], Facts]) -> Reason:
-        return reason_here(kind, message, proposal(list(map(facts, self._recent))))
-
-    def crowding(self, is_full: bool, facts: Callable[[Any], Facts], key: Any) -> Reason:
-        """The reason for when signatures do repeat, but too briefly to pay for their captures."""
-        if self._reason is None:
-            change = (
-                nearest_difference(facts(key), [facts(self.last_observed)])
-                if key != self.last_observed
-                else "so does its state"
-            )
-            kind, problem = (
-                ("too_many_graphs", "it needs more graphs than max_graphs allows, as its signature keeps changing")
-                if is_full
-                else ("changing_signature", "its signature keeps changing")
-            )
-            self._reason = self._advised(kind, f"{problem}: {change}", facts)
-        return self._reason
+def differences(before: Facts, after: Facts) -> list[str]:
+    found = [(key, before[key], after[key]) for key in after if key in before and before[key] != after[key]]
+    # A new shape brings new strides, which would only repeat the news.
+    reshaped = {key.removesuffix(" shape") for key, _, _ in found}
+    lines = [
+        f"{key} went from {old} to {new}"
+        for key, old, new in found
+        if not (key.endswith(" strides") and key.removesuffix(" strides") in reshaped)
+    ]
+    return lines or [
+        f"{key} is {'new' if key in after else 'gone'}"
+        for key in [*after, *before]
+        if (key in after) != (key in before)
+    ]

@@ -1,11 +1,12 @@
-"""Values that cross a cut or a conditional node, as their arrays and a structure that can be compared."""
+"""Walks over nested containers: splitting them into arrays and a structure, joining, copying and listing them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from graphreplay.function.state.watches import constant_types, same
+from graphreplay.function.values.constants import constant_types, same
 from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
-from graphreplay.function.values.signature import MAX_DEPTH
+from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, NUMBER, Roles, hides_extensions, is_hidden
+from graphreplay.reasons import refuse
 
 AN_ARRAY = "an array"
 
@@ -72,3 +73,49 @@ def brief(structure: Any) -> str:
         keys = structure.layout.keys
         return f"a {structure.container.cls.__name__} of {len(structure.children) if keys is None else list(keys)}"
     return f"a {type(structure.value).__name__}" if type(structure) is Leaf else AN_ARRAY
+
+
+class HiddenArgument:
+    """Takes the place of an argument that is not in the signature, and stops a capture that uses it."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, hidden: object) -> None:
+        self.name = type(hidden).__name__
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        name = object.__getattribute__(self, "name")
+        raise refuse("host_array", f"it uses the {name} inside a mapping argument, whose contents no guard can see")
+
+    __getattribute__ = __bool__ = __len__ = __iter__ = __getitem__ = __float__ = __index__ = _refuse
+    __eq__ = __hash__ = __repr__ = _refuse
+
+
+def copy_containers(value: Any, roles: Roles, copies: dict[int, Any], in_mapping: bool = False) -> Any:
+    """Copy the containers in `value`. `copies` gives replacements by id, and receives the mutable copies."""
+    if id(value) in copies:
+        return copies[id(value)]
+    container = roles.of(value)
+    if in_mapping and is_hidden(value, roles):
+        return HiddenArgument(value)
+    if type(container) is not ContainerType:
+        return value
+    layout, children = container.split(value)
+    in_mapping = in_mapping or hides_extensions(container)
+    copy = container.make(layout, [copy_containers(child, roles, copies, in_mapping) for child in children])
+    if container.mutable:
+        copies[id(value)] = copy
+    return copy
+
+
+def descendants(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The value and all inside it, with their paths. Mutable objects that are in `seen` are not entered. It grows."""
+    pending = [(path, value)]
+    while pending:
+        path, value = pending.pop()
+        yield path, value
+        container = None if roles.of(value) in (ARRAY, CONSTANT, NUMBER) else container_type(type(value))
+        if container is not None and not (container.mutable and id(value) in seen):
+            seen.add(id(value))
+            layout, children = container.split(value)
+            pending += reversed(list(zip((path + label for label in layout.labels()), children, strict=True)))

@@ -7,17 +7,12 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 from graphreplay.backend import Arrays
-from graphreplay.function.values.containers import (
-    EXACT_TYPES,
-    INEXACT_TYPES,
-    ContainerType,
-    container_type,
-    is_constant_type,
-    is_lasting,
-)
-from graphreplay.reasons import refuse
+from graphreplay.function.values.constants import EXACT_TYPES, INEXACT_TYPES, is_constant_type
+from graphreplay.function.values.containers import ContainerType, container_type, is_lasting
+from graphreplay.reasons import Refusal, refuse
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # as a call was given them
+Function = Callable[..., Any]
 
 MAX_DEPTH = 100
 MAX_LEAVES = 100_000
@@ -98,11 +93,11 @@ class FlatArgs:
         self._open: tuple[int, ...] = ()
 
     def extended(self, values: Iterable[Any]) -> "FlatArgs":
-        """A call that also holds these values. Its tokens and states are theirs alone."""
-        call = FlatArgs(self.roles)
-        call.arrays, call.objects, call.positions = self.arrays.copy(), self.objects.copy(), self.positions.copy()
-        call.add(values)
-        return call
+        """A copy that also holds these values. Its tokens and states are theirs alone."""
+        flat = FlatArgs(self.roles)
+        flat.arrays, flat.objects, flat.positions = self.arrays.copy(), self.objects.copy(), self.positions.copy()
+        flat.add(values)
+        return flat
 
     def arguments(self) -> list[Any]:
         """All that a result or an effect can refer to."""
@@ -172,6 +167,25 @@ class FlatArgs:
         self._open = enclosing
 
 
+def flatten(values: Iterable[Any], roles: Roles) -> FlatArgs:
+    """Raises Refusal for values that can have no signature."""
+    flat = FlatArgs(roles)
+    flat.add(values)
+    return flat
+
+
+def try_flatten(values: Iterable[Any], roles: Roles) -> FlatArgs | None:
+    try:
+        return flatten(values, roles)
+    except Refusal:
+        return None
+
+
+def tokens_of(value: Any, roles: Roles) -> list[Any] | None:
+    flat = try_flatten([value], roles)
+    return None if flat is None else flat.tokens
+
+
 def hides_extensions(container: ContainerType) -> bool:
     """A mapping class may keep extension objects beside its items, new ones each time, as BatchEncoding does.
 
@@ -193,7 +207,7 @@ def owner_of(state: Any) -> Any:
 
 
 def family_of(key: Any) -> int:
-    """The same for signatures that differ only in shapes, in numbers, and in which objects they name."""
+    """A family is the signatures that differ only in shapes, in numbers, and in which objects they name."""
     return hash((tuple(map(_kind_of, key[0])), key[1:]))
 
 
@@ -223,51 +237,3 @@ def paths(tokens: Iterable[Any], names: Iterable[str]) -> Iterator[tuple[str, An
         yield path, token
         if type(token[0]) is ContainerType:
             pending.extend(path + label for label in reversed(token[1].labels()))
-
-
-def count_values(tokens: Iterable[Any]) -> int:
-    """How many values were flattened to give these tokens."""
-    return sum(
-        1 - (token[1].length + len(token[1].attributes) if type(token[0]) is ContainerType else 0) for token in tokens
-    )
-
-
-def describe(tokens: Iterable[Any], names: Iterable[str], arrays: Arrays) -> dict[str, str]:
-    """The tokens of the values with these names, as text: {'batch["ids"] shape': '(4, 128)', ...}."""
-    facts: dict[str, str] = {}
-    for path, token in paths(tokens, names):
-        _describe_token(token, path, arrays, facts)
-    return facts
-
-
-def _describe_token(token: Any, path: str, arrays: Arrays, facts: dict[str, str]) -> None:
-    tag = token[0]
-    if type(tag) is ContainerType:
-        facts[path] = f"a {tag.cls.__name__} of {len(token[1].keys or token[1].labels())}"
-    elif tag is CONSTANT or tag is NUMBER:
-        facts[path] = token[2] if tag is NUMBER and type(token[2]) is str else repr(token[2])[:60]
-    elif tag is STATE or tag is METHOD:
-        facts[path] = f"the {token[1].__name__} at {token[2]:#x}"
-    elif tag is REPEAT:
-        facts[path] = f"the same object as another argument (number {token[1] + 1})"
-    elif tag is HIDDEN:
-        facts[path] = f"a {token[1].__name__}"
-    else:
-        facts[path] = "an array"
-        facts.update({f"{path} {name}": text for name, text in arrays.format(token).items()})
-
-
-def differences(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    found = [(key, before[key], after[key]) for key in after if key in before and before[key] != after[key]]
-    # A new shape brings new strides, which would only repeat the news.
-    reshaped = {key.removesuffix(" shape") for key, _, _ in found}
-    lines = [
-        f"{key} went from {old} to {new}"
-        for key, old, new in found
-        if not (key.endswith(" strides") and key.removesuffix(" strides") in reshaped)
-    ]
-    return lines or [
-        f"{key} is {'new' if key in after else 'gone'}"
-        for key in [*after, *before]
-        if (key in after) != (key in before)
-    ]

@@ -1,4 +1,4 @@
-"""Activation checkpointing calls a function again in the backward pass, and expects it to save the same tensors."""
+"""Remembers which graph each call in an activation checkpoint used, as its recomputation must use the same."""
 
 import threading
 import weakref

@@ -1,0 +1,130 @@
+"""A warm-up: a plain call under the observer, which leaves a record of the state that it started in."""
+
+from typing import Any
+
+from graphreplay.backend import Tracer
+from graphreplay.function.cache.entries import WarmupRecord
+from graphreplay.function.capture.call import ObservedCall, at_function, reason_for_error
+from graphreplay.function.flow.handlers import DryRunHandler, Returned, WarmupHandler
+from graphreplay.function.state.changes import CarriedState, ObservedRun
+from graphreplay.function.state.ownership import Ownership
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.values.pytree import copy_containers
+from graphreplay.function.values.signature import tokens_of
+from graphreplay.reasons import Reason, Refusal
+
+
+def warm_up(call: ObservedCall) -> Any:
+    """The call takes effect as a plain one. With a substitute, the observed run is undone, and that takes effect."""
+    engine = call.engine
+    if call.substitute is not None:
+        # Undoing the dry run would undo their writes as well.
+        if engine.plain.others_finish():
+            _dry_run(call, may_raise=call.substitute.is_example)
+        engine.capture_lock.release()
+        return call.plainly()
+    engine.stats.eager_calls += 1
+    try:
+        return observe(call)
+    except Exception:
+        reason = call.cache.last_reason
+        if reason is not None and reason.kind == "raises":
+            engine.stats.note(reason)
+        raise
+
+
+def observe(call: ObservedCall, tracer: Tracer | None = None, handler: WarmupHandler | None = None) -> Any:
+    """A call that resumes after a graph break brings its own tracer and handler."""
+    with Ownership(is_undone=False) as ownership:
+        walk, tracer = call.start_walk(), tracer or call.engine.backend.tracer()
+        handler = handler or WarmupHandler(tracer, walk.arrays)
+        run, carried_tokens = _start(call, walk, tracer, ownership, stop=False)
+        tracer.note_reach((), _arrays_passed(call), walk.reach.names)
+        try:
+            with handler:
+                result = run.observer.run(call.engine.function, *call.given)
+        except Exception as error:
+            call.cache.last_reason = reason_for_error(error, "raises", "it raises {}")
+            raise
+        # As with another thread, changes that the observed code cannot have made are an eager function's.
+        only_eager_calls_ran = ownership.is_sole and bool(handler.returns)
+        ownership.was_interrupted |= bool(handler.returns)
+        run.finish()
+        interference = None if only_eager_calls_ran else run.changes.interference()
+        _record(call, run, carried_tokens, run.observer.refusal or handler.refusal, interference, handler.returns)
+        return result
+
+
+def _dry_run(call: ObservedCall, may_raise: bool) -> None:
+    """It stops short of anything that could not be undone."""
+    with Ownership(is_undone=True) as ownership:
+        walk, tracer = call.start_walk(), call.engine.backend.dry_run(stop=True)
+        run, carried_tokens = _start(call, walk, tracer, ownership, stop=True)
+        # Containers that are also state are undone with it.
+        copies = {id(value): value for value in call.flat.objects if id(value) in walk.reached}
+        args, kwargs, carried = (
+            copy_containers(each, call.flat.roles, copies) for each in (*call.given, run.carried.at_entry)
+        )
+        ownership.note_copies(copies)
+        refusal, is_raising = None, False
+        try:
+            run.carried.assign(carried)
+            tracer.note_reach((), _arrays_passed(call), walk.reach.names)
+            with DryRunHandler():
+                run.observer.run(call.engine.function, args, kwargs)
+        except Refusal as stopped:
+            refusal = stopped.reason
+        except BaseException as error:
+            if may_raise or not isinstance(error, Exception):
+                is_raising = True
+                raise
+            refusal = reason_for_error(error, "padding", "with padding it raises {}")
+        finally:
+            run.finish()
+            refusal = refusal or run.observer.refusal
+            try:
+                if not is_raising:
+                    record = _record(call, run, carried_tokens, refusal, run.changes.interference(), [])
+                    record.is_dry = refusal is not None
+            finally:
+                run.undo(keep_caches=True)
+                tracer.undo()
+
+
+def _start(
+    call: ObservedCall, walk: Walk, tracer: Tracer, ownership: Ownership, stop: bool
+) -> tuple[ObservedRun, list[Any]]:
+    """The run, and the tokens of each piece of carried state, which the run may edit."""
+    call.cache.budget.spend()
+    run = ObservedRun(walk, tracer, call.engine.backend, ownership, CarriedState(call.slots), stop)
+    return run, [(slot, tokens_of(slot.get(), call.flat.roles)) for slot in call.slots]
+
+
+def _arrays_passed(call: ObservedCall) -> list[Any]:
+    """Those that the walk does not reach."""
+    try:
+        return call.flat.extended([slot.get() for slot in call.slots]).arrays
+    except Refusal:
+        return call.flat.arrays
+
+
+def _record(
+    call: ObservedCall,
+    run: ObservedRun,
+    carried_tokens: list[Any],
+    refusal: Reason | None,
+    interference: Reason | None,
+    returns: list[Returned | None],
+) -> WarmupRecord:
+    cache, walk, changes = call.cache, run.walk, run.changes
+    idleness = at_function(run.tracer.idleness([*call.flat.arrays, *walk.reached_arrays]), walk)
+    refusal = idleness or run.tracer.refusal or refusal or run.refusal_of_changes()
+    record = WarmupRecord(run, call.flat, cache.ignored, refusal, returns)
+    record.carried += carried_tokens
+    cache.learn_from_writes(changes.own, record, set(walk.reached))
+    cache.last_reason = refusal or interference or cache.last_reason
+    # What a call does while it fills a cache, the next one will not do. And a write that seemed to be another
+    # thread's may be one that the call makes unseen, which a capture would not undo.
+    if interference is None if refusal is None else not changes.filled_a_cache:
+        cache.add_warmup(record)
+    return record
