@@ -8,8 +8,8 @@ from types import CodeType
 
 import pytest
 
-from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.operands import UNKNOWN, Operand, call_sites
+from graphreplay.function.state.bytecode import Constant, Route
+from graphreplay.function.state.code import call_sites, facts_of
 
 MODULES = ["argparse", "dataclasses", "inspect", "unittest.mock", "asyncio.base_events", "torch.nn.modules.module"]
 
@@ -28,10 +28,10 @@ def meanings(node):
     if isinstance(node, ast.BoolOp):
         return [each for value in node.values for each in meanings(value)]
     if isinstance(node, ast.Name):
-        return [Operand(chain=(node.id,)), Operand(constant=__debug__)]
+        return [Route(node.id), Route(node.id, is_global=True), Constant(__debug__)]
     if isinstance(node, ast.Attribute):
-        return [Operand(chain=(*each.chain, node.attr)) for each in meanings(node.value) if each.chain]
-    return [Operand(constant=node.value)] if isinstance(node, ast.Constant) else []
+        return [each._replace(steps=(*each.steps, node.attr)) for each in meanings(node.value) if type(each) is Route]
+    return [Constant(node.value)] if isinstance(node, ast.Constant) else []
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -51,8 +51,9 @@ def test_arguments_are_those_of_the_source(name):
             if node is None or len(node.args) != len(site.arguments):
                 continue
             for argument, operand in zip(node.args, site.arguments, strict=True):
-                is_mangled = any("__" in each[1:-1] for each in operand.chain)
-                if operand != UNKNOWN and not is_mangled and (operand.chain or isinstance(operand.constant, str)):
+                names = (operand.variable, *operand.steps) if type(operand) is Route else ()
+                is_chain = names and all(type(each) is str and "__" not in each[1:-1] for each in names)
+                if is_chain or (type(operand) is Constant and isinstance(operand.value, str)):
                     known += 1
                     assert operand in meanings(argument), ast.unparse(node)
     assert known > 100

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
-from graphreplay.function.state.operands import UNKNOWN, Operand, Step, arguments_of, operands_before, steps_of
+from graphreplay.function.state.bytecode import Instruction, Operand, Route, StackItem, instructions_of
 
 # Ways to reach an attribute without naming it. The observer sees calls of the first group, but none of the second.
 BY_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
@@ -24,6 +25,12 @@ _NAMING = {
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 
 
+class CallSite(NamedTuple):
+    arguments: list[Operand]
+    runs_code: bool  # working out the arguments calls something, which may change what an earlier one stands for
+    callee: list[int]  # the instructions that load what is called
+
+
 @dataclass
 class CodeFacts:
     lines: dict[str, int] = field(default_factory=dict)  # where each name first appears
@@ -39,17 +46,15 @@ class CodeFacts:
 
 @functools.lru_cache(maxsize=8192)
 def facts_of(code: CodeType) -> CodeFacts:
-    facts, steps = CodeFacts(), steps_of(code)
-    for step in steps:
-        _note(facts, step)
+    facts, instructions = CodeFacts(), instructions_of(code)
+    for instruction in instructions:
+        _note(facts, instruction)
     facts.only_called -= facts.names
     facts.names.update(code.co_names)
     if not REFLECTION.isdisjoint(code.co_names):
-        facts.lookups = [
-            (_at_entry(subject, steps), _at_entry(name, steps)) for subject, name in _find_lookups(code, steps)
-        ]
+        facts.lookups = [(_at_entry(subject, code), _at_entry(name, code)) for subject, name in _find_lookups(code)]
     if "modules" in code.co_names:
-        facts.module_keys = [_at_entry(key, steps) for key in _find_module_keys(steps)]
+        facts.module_keys = [_at_entry(key, code) for key in _find_module_keys(code)]
     return facts
 
 
@@ -66,93 +71,103 @@ def _add_words(constants: Iterable[object], names: set[str]) -> None:
             names.update(words_in(constant))
 
 
-def _note(facts: CodeFacts, step: Step) -> None:
-    operation, operand = step.operation, step.operand
+def _note(facts: CodeFacts, instruction: Instruction) -> None:
+    operation, argument = instruction.operation, instruction.argument
     if operation in ("LOAD_CONST", "RETURN_CONST", "KW_NAMES"):  # a function's docstring is never loaded
-        _add_words([operand], facts.names)
+        _add_words([argument], facts.names)
     elif operation == "MATCH_CLASS":
         facts.names.add("__match_args__")
-    if not isinstance(operand, str):
+    if not isinstance(argument, str):
         return
-    facts.lines.setdefault(operand, step.line)
+    facts.lines.setdefault(argument, instruction.line)
     if operation == "LOAD_METHOD":
-        facts.only_called.add(operand)
+        facts.only_called.add(argument)
     elif operation in _NAMING:
-        facts.names.add(operand)
+        facts.names.add(argument)
     if operation in _NAMED_STORES:
-        facts.stores.setdefault(operand, step.line)
+        facts.stores.setdefault(argument, instruction.line)
     if operation.endswith("_GLOBAL") or operation in _GLOBAL_LOADS:
-        facts.globals.add(operand)
+        facts.globals.add(argument)
     elif operation == "IMPORT_NAME":
-        facts.imports.add(operand)
+        facts.imports.add(argument)
 
 
-def _at_entry(operand: Operand, steps: list[Step]) -> Operand:
+@functools.lru_cache(maxsize=1024)
+def call_sites(code: CodeType) -> dict[int, CallSite]:
+    """By the offset of the instruction. Calls with keywords or stars are left out."""
+    instructions, sites = instructions_of(code), {}
+    for index, call in enumerate(instructions):
+        if call.operation == "CALL" and instructions[index - 1].operation != "KW_NAMES":
+            items = call.top(call.argument + 2)
+            start = max(each.producer for each in items[:2])
+            between = [each.operation for each in instructions[start + 1 : index]] if start >= 0 else ["CALL"]
+            arguments = [_unless_assigned(each, instructions, index) for each in items[2:]]
+            runs_code = any(each.startswith("CALL") for each in between)
+            sites[call.offset] = CallSite(arguments, runs_code, [each.producer for each in items[:2]])
+    return sites
+
+
+def _unless_assigned(item: StackItem, instructions: list[Instruction], index: int) -> Operand:
+    """As `a` is in `f(a, a := b)`, so that the frame no longer has it."""
+    since = instructions[item.producer : index] if item.operand else ()
+    return None if any(each.operation.startswith("STORE_") for each in since) else item.operand
+
+
+def _at_entry(operand: Operand, code: CodeType) -> Operand:
     """Unknown if the code assigns any part of it."""
-    variable, attributes = operand.chain[:1], operand.chain[1:]
-    for step in steps if variable else ():
-        if step.operation.startswith("STORE_") and step.operand in (
-            attributes if step.operation == "STORE_ATTR" else variable
-        ):
-            return UNKNOWN
+    if type(operand) is Route:
+        for each in instructions_of(code):
+            parts = operand.steps if each.operation == "STORE_ATTR" else (operand.variable,)
+            if each.operation.startswith("STORE_") and each.argument in parts:
+                return None
     return operand
 
 
-def _calls_by_callee(steps: list[Step]) -> dict[int, list[Operand]]:
-    """The arguments of calls, by the last step of the expression that is called."""
-    calls = {}
-    for index, step in enumerate(steps):
-        if step.operation == "CALL":
-            arguments, start = arguments_of(steps, index)
-            if start > 0 and not steps[start].is_target:
-                calls[start - 1 - (steps[start - 1].operation == "PUSH_NULL")] = arguments
-    return calls
+def _calls_by_callee(code: CodeType) -> dict[int, list[Operand]]:
+    return {index: site.arguments for site in call_sites(code).values() for index in site.callee}
 
 
-def _find_lookups(code: CodeType, steps: list[Step]) -> Iterable[tuple[Operand, Operand]]:
-    calls = _calls_by_callee(steps)
-    for index, step in enumerate(steps):
-        name, is_attribute = step.operand, step.operation in _ATTRIBUTE_LOADS
-        if not (is_attribute or step.operation in _GLOBAL_LOADS) or name not in REFLECTION:
+def _find_lookups(code: CodeType) -> Iterable[tuple[Operand, Operand]]:
+    calls, instructions = _calls_by_callee(code), instructions_of(code)
+    for index, each in enumerate(instructions):
+        name, is_attribute = each.argument, each.operation in _ATTRIBUTE_LOADS
+        if not (is_attribute or each.operation in _GLOBAL_LOADS) or name not in REFLECTION:
             continue
         if name == "__dict__":
-            receiver = UNKNOWN if step.operation == "LOAD_SUPER_ATTR" else operands_before(steps, index, 1)[0][0]
-            yield receiver, UNKNOWN
+            yield None if each.operation == "LOAD_SUPER_ATTR" else each.top(1)[0].operand, None
         elif name in _SLOTS:
-            arguments, position = calls.get(index, []), _SLOTS[str(name)]
-            key = arguments[-position] if len(arguments) >= position else UNKNOWN
+            arguments, position = calls.get(index, []), _SLOTS[name]
+            key = arguments[-position] if len(arguments) >= position else None
             if len(arguments) > position:
                 yield arguments[0], key
-            elif arguments and code.co_argcount and _follows_super(steps, index):
-                yield Operand(chain=code.co_varnames[:1]), key
+            elif arguments and code.co_argcount and _follows_super(instructions, index):
+                yield Route(code.co_varnames[0]), key
             else:
-                yield UNKNOWN, key
+                yield None, key
         elif name in BY_ARGUMENT:
             # A function that is passed on, as to map() or reduce(), is called from C.
-            is_called = step.effect == 2 or index in calls
+            is_called = each.effect == 2 or index in calls
             if not is_called and (name == "getattr" or not is_attribute):
-                yield UNKNOWN, UNKNOWN
+                yield None, None
         elif not (is_attribute and name in ("eval", "exec")):
-            yield UNKNOWN, UNKNOWN
+            yield None, None
 
 
-def _follows_super(steps: list[Step], index: int) -> bool:
+def _follows_super(instructions: list[Instruction], index: int) -> bool:
     """Whether the attribute is asked of `super()`."""
-    before = [step.operand for step in steps[max(index - 3, 0) : index]]
+    before = [each.argument for each in instructions[max(index - 3, 0) : index]]
     return before[-2:] == ["super", 0] or before[:2] == ["super", "__class__"]
 
 
-def _find_module_keys(steps: list[Step]) -> Iterable[Operand]:
+def _find_module_keys(code: CodeType) -> Iterable[Operand]:
     """One for each mention of `sys.modules`."""
-    calls, keys = _calls_by_callee(steps), {}
-    for index, step in enumerate(steps):
-        if step.operation == "BINARY_SUBSCR":
-            (key,), start = operands_before(steps, index, 1)
-            keys[start - 1] = key
-        elif step.operation == "CONTAINS_OP":
-            keys[index - 1] = operands_before(steps, index, 2)[0][0]
-        elif step.operand == "get" and calls.get(index):
+    calls, instructions, keys = _calls_by_callee(code), instructions_of(code), {}
+    for index, each in enumerate(instructions):
+        if each.operation in ("BINARY_SUBSCR", "CONTAINS_OP"):
+            table, key = each.top(2)[:: 1 if each.operation == "BINARY_SUBSCR" else -1]
+            keys[table.producer] = key.operand
+        elif each.argument == "get" and calls.get(index):
             keys[index - 1] = calls[index][0]
-    for index, step in enumerate(steps):
-        if step[:2] == ("LOAD_ATTR", "modules") and str(steps[index - 1].operand).endswith("sys"):
-            yield keys.get(index, UNKNOWN)
+    for index, each in enumerate(instructions):
+        if each[:2] == ("LOAD_ATTR", "modules") and str(instructions[index - 1].argument).endswith("sys"):
+            yield keys.get(index)

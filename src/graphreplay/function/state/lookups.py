@@ -6,8 +6,8 @@ import weakref
 from types import FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, facts_of, words_in
-from graphreplay.function.state.operands import UNKNOWN, CallSite, Operand, call_sites
+from graphreplay.function.state.bytecode import Constant, Operand, Route
+from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, CallSite, call_sites, facts_of, words_in
 from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.walk import Walk
@@ -21,7 +21,7 @@ _FORMATTERS = {"format", "format_map"}
 BUILTINS = {*BY_ARGUMENT, *_STATE_COPIERS, *_SERIALIZERS, *_FORMATTERS, "__import__"}
 # These answer with the attributes of another object.
 _PROXIES = (*weakref.ProxyTypes, super, MethodType)
-_UNKNOWN_SITE = CallSite([UNKNOWN], True)
+_UNKNOWN_SITE = CallSite([None], True, [])
 
 
 def note_start(frame: FrameType, walk: Walk) -> bool:
@@ -55,8 +55,9 @@ def note_builtin(builtin: Any, frame: FrameType, walk: Walk) -> None:
 
 
 def _note_call(function: str, site: CallSite, frame: FrameType, walk: Walk) -> None:
-    first, second = (*site.arguments, UNKNOWN)[:2]
-    if type(second.constant) is str and second.constant.isidentifier() and second.constant not in REFLECTION:
+    first, second = (*site.arguments, None)[:2]
+    text = second.value if type(second) is Constant else None
+    if type(text) is str and text.isidentifier() and text not in REFLECTION:
         return  # The code names it.
     subject, name = (_resolve_argument(each, site, frame, walk) for each in (first, second))
     if function != "__import__":
@@ -91,23 +92,25 @@ def _look_up(frame: FrameType, walk: Walk, subject: Any, name: Any) -> None:
 
 def _resolve_argument(operand: Operand, site: CallSite, frame: FrameType, walk: Walk) -> Any:
     """The value that the argument had, which code that ran for a later argument may have replaced."""
-    is_local = bool(operand.chain) and operand.chain[0] in frame.f_code.co_varnames
-    names = operand.chain[is_local:] if site.runs_code else ()
-    if names and any(name in facts_of(code).stores for code in walk.codes for name in names):
-        return MISSING
+    if site.runs_code and type(operand) is Route:
+        names = operand.steps if operand.variable in frame.f_code.co_varnames else (operand.variable, *operand.steps)
+        if any(name in facts_of(code).stores for code in walk.codes for name in names):
+            return MISSING
     return _resolve(operand, frame, walk)
 
 
 def _resolve(operand: Operand, frame: FrameType, walk: Walk) -> Any:
     """Evaluate it without running any code. MISSING if that would take some."""
-    if not operand.chain:
-        return MISSING if operand.constant is None else operand.constant
-    variable, *attributes = operand.chain
-    value = frame.f_locals.get(variable, MISSING)
+    if type(operand) is Constant and operand.value is not None:
+        return operand.value
+    # The variables of a class's body, or of eval(), may be in any kind of mapping.
+    if type(operand) is not Route or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return MISSING
+    value = frame.f_locals.get(operand.variable, MISSING)
     if value is MISSING:
-        value = dict.get(frame.f_globals, variable, MISSING)
-    for name in attributes:
-        value = MISSING if value is MISSING else _attribute(value, name, walk)
+        value = dict.get(frame.f_globals, operand.variable, MISSING)
+    for step in operand.steps:
+        value = _attribute(value, step, walk) if value is not MISSING and type(step) is str else MISSING
     return value
 
 

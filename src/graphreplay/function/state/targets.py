@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any
 
+from graphreplay.function.state.bytecode import Constant, Route
 from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.stores import (
     ANY,
@@ -16,7 +17,6 @@ from graphreplay.function.state.stores import (
     ITEM_SLOTS,
     MUTATORS,
     WRITING_FUNCTIONS,
-    Route,
     Stores,
     stores_of,
 )
@@ -153,11 +153,11 @@ def _value(route: Route, scopes: Scopes, unsteady: frozenset[str]) -> Any:
     value = MISSING if route.variable in unsteady else scopes[route.is_global].get(route.variable, MISSING)
     if value is MISSING and route.is_global and route.variable not in unsteady:
         value = vars(builtins).get(route.variable, MISSING)
-    for is_item, key in route.steps:
-        key = _value(key, scopes, unsteady) if type(key) is Route else key
+    for step in route.steps:
+        key = _value(step, scopes, unsteady) if type(step) is Route else step.value if type(step) is Constant else step
         if value is MISSING or type(key) not in (str, int):
             return MISSING
-        value = _item(value, key) if is_item else _attribute(value, key)
+        value = _attribute(value, step) if type(step) is str else _item(value, key)
     return value
 
 
