@@ -146,6 +146,17 @@ def origin_of_file(file: str) -> Origin:
     return Origin.STANDARD if file.startswith("<frozen") else Origin.USER
 
 
+def origin_of_frame(frame: FrameType) -> Origin:
+    return origin_of_file(frame.f_code.co_filename)
+
+
+def is_on_users_behalf(frame: FrameType | None) -> bool:
+    """Whether this is the user's code, or the standard library's as called by the user's."""
+    while frame is not None and origin_of_frame(frame) is Origin.STANDARD:
+        frame = frame.f_back
+    return frame is not None and origin_of_frame(frame) is Origin.USER
+
+
 def _variables_of(name: str) -> dict[str, Any]:
     """Asking a lazy module for an attribute would import it."""
     module = sys.modules.get(name)

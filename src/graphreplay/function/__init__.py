@@ -1,1 +1,1 @@
-"""The decorator: signatures, guards, effects and reports. Imports no framework."""
+"""The decorator. `dispatch.py` shows a whole call. Arrays are opaque here, and no framework is imported."""

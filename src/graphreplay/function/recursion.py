@@ -9,8 +9,8 @@ from typing import Any
 
 from graphreplay.reasons import Origin, origin_of_file
 
-# For what runs on top of the body's deepest frame when it is watched or captured, and for the deepest arguments.
-_FRAMES_TO_WATCH = 500
+# For what runs on top of the body's deepest frame when it is observed, and for the deepest arguments.
+_FRAMES_TO_OBSERVE = 500
 # Calling an object instead of a function counts once more on Python 3.11.
 _FOR_CALLING_A_WRAPPER = int(sys.version_info < (3, 12))
 # The C stack has room for this many more, and a recursion with no end must still raise.
@@ -52,7 +52,7 @@ def call_beyond_own_frames(function: Callable[..., Any], args: tuple[Any, ...], 
 class Headroom:
     """Raises the recursion limit for a block. A limit that the program sets meanwhile stays as it is."""
 
-    def __init__(self, frames: int = _FRAMES_TO_WATCH) -> None:
+    def __init__(self, frames: int = _FRAMES_TO_OBSERVE) -> None:
         self._frames = frames
 
     def __enter__(self) -> None:

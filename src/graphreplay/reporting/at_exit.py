@@ -15,7 +15,7 @@ _Reporter = weakref.WeakMethod[Callable[[], Report]]
 # A module keeps its stats when its `forward` is patched, and gets another reporter.
 _reporters: dict[CallStats, _Reporter] = {}
 _gone: dict[tuple[str, str], CallStats] = {}  # summed by name and backend, as a method's instances may be many
-_not_news: dict[CallStats, tuple[int, int, int]] = {}  # the counts at a fork, or when last printed
+_printed: dict[CallStats, tuple[int, int, int]] = {}  # the counts at a fork, or when last printed
 
 
 def remember(stats: CallStats, report: Callable[[], Report]) -> None:
@@ -37,34 +37,33 @@ def _install() -> None:
     print_when_worker_ends()
     util.register_after_fork(_print_all, print_when_worker_ends)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_mark_as_told)
+        os.register_at_fork(after_in_child=_mark_as_printed)
 
 
 def _counts(stats: CallStats) -> tuple[int, int, int]:
     return stats.captures, stats.replays, stats.eager_calls
 
 
-def _is_news(stats: CallStats) -> bool:
-    return _counts(stats) != _not_news.get(stats, (0, 0, 0))
+def _has_changed(stats: CallStats) -> bool:
+    return _counts(stats) != _printed.get(stats, (0, 0, 0))
 
 
 def _add_to_gone(stats: CallStats, reference: _Reporter) -> None:
     if _reporters.get(stats) is not reference:
         return
     del _reporters[stats]
-    if _is_news(stats) and (total := _gone.setdefault((stats.name, stats.backend), stats)) is not stats:
-        total.captures, total.replays, total.eager_calls = map(sum, zip(_counts(total), _counts(stats), strict=True))
-        total.reasons |= stats.reasons
-    _not_news.pop(stats, None)
+    if _has_changed(stats) and (total := _gone.setdefault((stats.name, stats.backend), stats)) is not stats:
+        total.absorb(stats)
+    _printed.pop(stats, None)
 
 
-def _mark_as_told() -> None:
+def _mark_as_printed() -> None:
     _gone.clear()
-    _not_news.update({stats: _counts(stats) for stats in list(_reporters)})
+    _printed.update({stats: _counts(stats) for stats in list(_reporters)})
 
 
 def _print_all() -> None:
-    living = [report for stats, each in list(_reporters.items()) if (report := each()) and _is_news(stats)]
+    living = [report for stats, each in list(_reporters.items()) if (report := each()) and _has_changed(stats)]
     for report in [*living, *(stats.report for stats in list(_gone.values()))]:
         print(report(), file=sys.stderr, flush=True)
-    _mark_as_told()
+    _mark_as_printed()

@@ -81,7 +81,7 @@ class Budget:
         if not self._has_retried:
             self.patience = 1
 
-    def take_over(self, patience: int) -> None:
+    def start_spent(self, patience: int) -> None:
         """Start out spent, as another budget is."""
         self._credit, self.patience, self._has_retried = 0, patience, True
 

@@ -159,7 +159,7 @@ class CacheEntry(Variant):
         super().__init__(walk, flat, ignored, quick=True)
         self.slots = slots
         self.slot_tokens = whole.tokens if slots else []
-        self._slot_states = whole.states if slots else []
+        self._slot_states = whole.states if slots else []  # held, since the tokens have their ids
         # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
         self.state_arrays = walk.reached_arrays

@@ -1,4 +1,4 @@
-"""The warm-up records and graphs of one signature, and what changes of its state teach about it."""
+"""The warm-up records and graphs of one signature, and which of its state to carry, ignore or give up on."""
 
 import math
 import operator
@@ -77,10 +77,10 @@ class SignatureCache:
             self._unsettled_calls, self._outside_drift = 0, {}
         return True
 
-    def suspect(self, reason: Reason, probe: Probe, patience: int) -> None:
+    def inherit_probe(self, reason: Reason, probe: Probe, patience: int) -> None:
         """This state never settled for a similar signature."""
         self.last_reason, self.probe = reason, probe
-        self.budget.take_over(patience)
+        self.budget.start_spent(patience)
 
     def add_warmup(self, record: WarmupRecord) -> None:
         self.warmups = [record, *self.warmups[: _WARMUPS_KEPT - 1]]

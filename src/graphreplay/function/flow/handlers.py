@@ -1,4 +1,4 @@
-"""What `eager` and the conditionals do inside a call that is studied. Inside any other they are plain Python."""
+"""What `eager` and the conditionals do during a warm-up, a dry run or a capture. Elsewhere they are plain Python."""
 
 import contextlib
 import threading
@@ -45,6 +45,8 @@ def arrays_given(args: Sequence[Any], kwargs: dict[str, Any], arrays: Arrays) ->
 
 
 class FlowHandler:
+    """Receives this thread's eager calls and conditionals inside its block."""
+
     brancher: Brancher | None = None
 
     def __init__(self) -> None:
@@ -72,7 +74,7 @@ this_thread = _HandlerOfThread()
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Graphed functions in the block run plainly, as they do wherever the call around them is studied."""
+    """Graphed functions in the block run plainly, as they do wherever the call around them is observed."""
     outer = this_thread.handler, observer.this_thread.observer
     this_thread.handler, observer.this_thread.observer = None, observer.PASSTHROUGH
     try:

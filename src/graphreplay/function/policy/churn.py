@@ -1,12 +1,13 @@
-"""Notices signatures that never repeat, and arguments that are a new object on every call."""
+"""Notices signatures that never repeat, and cures them or proposes the options that would."""
 
+import ast
+import re
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.function.policy.proposals import proposal
 from graphreplay.function.state.places import reference
 from graphreplay.function.values.explain import Facts, nearest_difference
 from graphreplay.function.values.signature import METHOD, NUMBER, STATE, FlatArgs, owner_of
@@ -14,6 +15,10 @@ from graphreplay.reasons import Reason, reason_here
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.
 _RUN_OF_DEAD, _RUN_OF_LIVING = 2, 6
+# Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
+_SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
+_NUMBER = re.compile(r"-?(\d[\d.e+-]*|inf|nan)")
+_MOST_SIZES = 6
 
 
 class FreshObjects:
@@ -49,10 +54,6 @@ def _is_dead(held: Callable[[], Any]) -> bool:
 
 def _count_references(held: Callable[[], Any]) -> int:
     return sys.getrefcount(held())
-
-
-# Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
-_SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
 
 
 class NewSignatures:
@@ -98,7 +99,7 @@ class NewSignatures:
         return nearest_difference(self._facts(new), [self._facts(old)])
 
     def _advised(self, kind: str, message: str) -> Reason:
-        return reason_here(kind, message, proposal(list(map(self._facts, self._recent))))
+        return reason_here(kind, message, _proposal(list(map(self._facts, self._recent))))
 
     def crowding(self, is_full: bool, key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""
@@ -111,3 +112,53 @@ class NewSignatures:
             )
             self._reason = self._advised(kind, f"{problem}: {change}")
         return self._reason
+
+
+def _proposal(calls: Sequence[Facts]) -> str | None:
+    """The `buckets=` or `dynamic=` for these calls. Only whole arguments and items of a dict argument can be named."""
+    if not calls:
+        return None
+    varying = {
+        fact: values
+        for fact in calls[-1]
+        if len(set(values := [call.get(fact, calls[-1][fact]) for call in calls])) > 1
+    }
+    numbers = tuple(
+        name for name, values in varying.items() if name.isidentifier() and all(map(_NUMBER.fullmatch, values))
+    )
+    shapes = {
+        fact.removesuffix(" shape"): list(map(ast.literal_eval, values))
+        for fact, values in varying.items()
+        if re.fullmatch(r"\w+((\.data)?\['\w+'\])? shape", fact)
+    }
+    options = [_buckets(shapes), f"dynamic={numbers!r}" if numbers else None]
+    return f"Give graphed {' and '.join(filter(None, options))}." if any(options) else None
+
+
+def _buckets(shapes: dict[str, list[tuple[int, ...]]]) -> str | None:
+    names: dict[tuple[int, ...], str] = {}  # dimensions that change in step are one
+    inputs: dict[str, object] = {}
+    specs = []
+    for path, seen in shapes.items():
+        if len({len(shape) for shape in seen}) > 1:
+            return None
+        words = []
+        for axis, sizes in enumerate(zip(*seen, strict=True)):
+            if len(set(sizes)) > 1 and sizes not in names:
+                usual = "seq" if axis else "batch"
+                names[sizes] = f"size{len(names) + 1}" if usual in names.values() else usual
+            words.append(names.get(sizes, "_"))
+        specs.append(" ".join(words))
+        argument, *key = re.findall(r"^\w+|(?<=')\w+(?=')", path)
+        inputs[argument] = {**inputs.get(argument, {}), key[0]: specs[-1]} if key else specs[-1]  # type: ignore[dict-item]
+    if not names:
+        return None
+    ladders = {name: _ladder(min(seen), max(seen)) for seen, name in names.items()}
+    outputs = re.sub(r"( _)*$", " ...", specs[0], count=1)
+    return f"buckets=graphreplay.Buckets({ladders!r}, {inputs!r}, {outputs!r}), with the result's own dimensions last"
+
+
+def _ladder(smallest: int, largest: int) -> tuple[int, ...]:
+    """With one size to spare, since few calls have been seen."""
+    powers = range((max(smallest, 1) - 1).bit_length(), (largest - 1).bit_length() + 2)
+    return tuple(1 << power for power in powers)[-_MOST_SIZES:]

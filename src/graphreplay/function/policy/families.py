@@ -54,7 +54,7 @@ class Families:
             return None
         family = cache.family
         if family in self._changing:
-            cache.suspect(*self._changing[family])
+            cache.inherit_probe(*self._changing[family])
         elif (known := self._refusals.get(family)) is not None:
             if not known.guards.hold():
                 del self._refusals[family]

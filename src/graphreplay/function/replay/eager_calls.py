@@ -110,7 +110,7 @@ class EagerCallRunner:
             error = raised
         this_thread.observer = outer
 
-        redo = self._take_back(slots) if slots else []
+        redo = self._restore_slots(slots) if slots else []
         is_as_expected = graph.guards.hold() or self._ignore_unread_changes()
         if conditions:
             is_as_expected &= held == list(map(operator.call, conditions))
@@ -152,7 +152,7 @@ class EagerCallRunner:
             _put(place, key, new)
         return list(found.values())
 
-    def _take_back(self, slots: Sequence[Any]) -> list[Callable[[], object]]:
+    def _restore_slots(self, slots: Sequence[Any]) -> list[Callable[[], object]]:
         """Returns what would repeat the eager call's own assignments to these."""
         redo: list[Callable[[], object]] = []
         for place, key, old, new in reversed(slots):

@@ -18,7 +18,7 @@ from graphreplay.function.state.hooks import can_observe
 from graphreplay.function.values.signature import Arguments, FlatArgs, flatten
 from graphreplay.reasons import FIXES
 
-_STRAYED = "its ops before a branch changed with state that no guard sees"
+_OPS_CHANGED = "its ops before a branch changed with state that no guard sees"
 
 
 def replay_with_breaks(
@@ -38,20 +38,20 @@ def replay_with_breaks(
         try:
             outputs = graph.executable.run(arrays)
             break
-        except Diverged as diverged:
-            stop = diverged.with_traceback(None)
+        except Diverged as error:
+            diverged = error.with_traceback(None)
         first.is_likeliest = False
-        mismatch = runner.mismatch() if stop.index in graph.eager_breaks else None
+        mismatch = runner.mismatch() if diverged.index in graph.eager_breaks else None
         returned = mismatch and mismatch.returned
         if mismatch is not None:
             outcome = returned and returned.outcome(roles.arrays)
             # If the graph refused arrays that are as expected, so would any other.
-            stop.outcome = None if outcome == graph.path[stop.index] else outcome
-        flat = flatten(() if stop.outcome is None else (*given[0], *given[1].values()), roles)
-        start = stop, returned.arrays if returned else None
-        if stop.outcome is None or (found := _graph_to_continue(cache, graph, flat, *start)) is None:
+            diverged.outcome = None if outcome == graph.path[diverged.index] else outcome
+        flat = flatten(() if diverged.outcome is None else (*given[0], *given[1].values()), roles)
+        start = diverged, returned.arrays if returned else None
+        if diverged.outcome is None or (found := _graph_to_continue(cache, graph, flat, *start)) is None:
             with Headroom():
-                return _resume_plainly(ObservedCall(engine, given, flat, cache), first, graph, stop, mismatch)
+                return _resume_plainly(ObservedCall(engine, given, flat, cache), first, graph, diverged, mismatch)
         graph, arguments, arrays = found[0], found[1].arguments(), found[1].arrays
 
     graph.count.add(engine.stats)
@@ -62,32 +62,32 @@ def replay_with_breaks(
     return graph.finish(arguments, outputs)
 
 
-def _path_taken(graph: CacheEntry, stop: Diverged) -> tuple[Any, ...]:
-    return (*graph.path[: stop.index], stop.outcome)
+def _path_taken(graph: CacheEntry, diverged: Diverged) -> tuple[Any, ...]:
+    return (*graph.path[: diverged.index], diverged.outcome)
 
 
 def _graph_to_continue(
-    cache: SignatureCache, graph: CacheEntry, flat: FlatArgs, stop: Diverged, results: list[Any] | None
+    cache: SignatureCache, graph: CacheEntry, flat: FlatArgs, diverged: Diverged, results: list[Any] | None
 ) -> tuple[CacheEntry, FlatArgs] | None:
-    path = _path_taken(graph, stop)
+    path = _path_taken(graph, diverged)
     for other in cache.graphs:
         if other.path[: len(path)] == path and (bound := other.bind(flat)) is not None:
             assert other.executable.breaks is not None
-            if other.executable.breaks.can_continue(stop, results, bound.arrays):
+            if other.executable.breaks.can_continue(diverged, results, bound.arrays):
                 return other, bound
     return None
 
 
 def _resume_plainly(
-    call: ObservedCall, first: CacheEntry, graph: CacheEntry, stop: Diverged, mismatch: EagerMismatch | None
+    call: ObservedCall, first: CacheEntry, graph: CacheEntry, diverged: Diverged, mismatch: EagerMismatch | None
 ) -> Any:
     """The Python runs from the top, and skips the ops up to the break. A common path warms up as it does so."""
     assert graph.executable.breaks is not None
     engine, cache, path, reason = (
         call.engine,
         call.cache,
-        _path_taken(graph, stop),
-        graph.executable.breaks.reasons[stop.index],
+        _path_taken(graph, diverged),
+        graph.executable.breaks.reasons[diverged.index],
     )
     paths, stats = cache.paths, engine.stats
     stats.eager_calls += 1
@@ -96,10 +96,10 @@ def _resume_plainly(
         cache.give_up(paths.reason or reason, stats.eager_calls)
     for undo in reversed(mismatch.undo if mismatch else ()):
         undo()
-    resumption = engine.backend.resumption(stop.progress)
+    resumption = engine.backend.resumption(diverged.progress)
     handler = ResumeHandler(resumption, engine.roles, graph.eager_breaks, mismatch)
     try:
-        if gave_up or stop.outcome is None or not _is_due_for_warm_up(engine, cache, count):
+        if gave_up or diverged.outcome is None or not _is_due_for_warm_up(engine, cache, count):
             with unobserved(), handler, resumption:
                 return engine.function(*call.given[0], **call.given[1])
         known = cache.warmups
@@ -110,7 +110,7 @@ def _resume_plainly(
         call.close()
         if resumption.has_strayed:
             cache.obstacle = dataclasses.replace(
-                reason, kind="opaque_state", message=_STRAYED, fix=FIXES["opaque_state"]
+                reason, kind="opaque_state", message=_OPS_CHANGED, fix=FIXES["opaque_state"]
             )
             cache.give_up(cache.obstacle, stats.eager_calls)
     if found is not known:

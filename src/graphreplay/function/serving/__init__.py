@@ -1,1 +1,1 @@
-"""Changing shapes and numbers, and capturing ahead of time."""
+"""Pads changing shapes up to a few sizes, and checks that this changes no result."""

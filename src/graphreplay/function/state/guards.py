@@ -74,7 +74,7 @@ class Guards:
             return self._arm()
         for stage in self._stages:
             now = self._memory[stage.indices].tobytes()
-            if now != stage.expected and not self._forgive(stage, now):
+            if now != stage.expected and not self._accept_new_words(stage, now):
                 return self._still_fails is None and self._arm()
         if self._dicts is not None and not self._dicts.unchanged():
             return self._arm()
@@ -108,7 +108,7 @@ class Guards:
                 return False
         return True
 
-    def _forgive(self, stage: _Stage, now: bytes) -> bool:
+    def _accept_new_words(self, stage: _Stage, now: bytes) -> bool:
         """Accept new words if their watches still hold. False with no failed watch asks for arming anew."""
         moved = np.flatnonzero(np.frombuffer(now, np.uint64) != np.frombuffer(stage.expected, np.uint64))
         suspects = list(dict.fromkeys(stage.owners[index] for index in moved.tolist()))

@@ -6,7 +6,6 @@ import importlib.util
 import logging
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -15,29 +14,13 @@ import numpy as np
 
 from graphreplay.function.state import lookups, process
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.impure import impurity, impurity_in_user_code
-from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
+from graphreplay.function.state.impure import OBJECTIONS_TO_USERS
 from graphreplay.function.state.walk import FUNCTION_PARTS, Walk
 from graphreplay.function.values.constants import MISSING
-from graphreplay.reasons import Origin, origin_of_module, within
-
-Objection = tuple[str, str]  # the kind and message of a reason
+from graphreplay.reasons import Origin, is_on_users_behalf, origin_of_frame, origin_of_module, within
 
 _Environment: Any = type(os.environ)
 _Manager: Any = logging.Manager
-_OBJECTIONS: dict[CodeType, Objection] = {
-    logging.Logger._log.__code__: ("io", "it writes a log message"),
-    logging.Logger.callHandlers.__code__: ("io", "it writes a log message"),
-    **dict.fromkeys(
-        [getattr(_Environment, name).__code__ for name in ("__iter__", "__len__", "__setitem__", "__delitem__")],
-        ("io", "it changes or lists the environment variables"),
-    ),
-}
-# Libraries do these for their own bookkeeping.
-_OBJECTIONS_TO_USERS: dict[CodeType, Objection] = {
-    _Manager._clear_cache.__code__: ("ambient", "it sets a log level"),
-    weakref.finalize.__init__.__code__: ("io", "it registers a finalizer"),
-}
 _PYTHON_GETTERS: dict[CodeType, tuple[str, Callable[[], Any]]] = {
     threading.current_thread.__code__: ("the current thread", threading.current_thread),
     threading.active_count.__code__: ("the number of threads", threading.active_count),
@@ -47,12 +30,6 @@ _PYTHON_GETTERS: dict[CodeType, tuple[str, Callable[[], Any]]] = {
 _BUILTINS = lookups.BUILTINS | process.BUILTINS
 
 
-def objection_to_call(frame: FrameType) -> Objection | None:
-    if frame.f_code in _OBJECTIONS_TO_USERS and is_on_users_behalf(frame):
-        return _OBJECTIONS_TO_USERS[frame.f_code]
-    return _OBJECTIONS.get(frame.f_code)
-
-
 def note_call(frame: FrameType, walk: Walk) -> bool:
     """Watch what this call is about to read. False if later calls of the same code can add nothing."""
     code = frame.f_code
@@ -60,30 +37,22 @@ def note_call(frame: FrameType, walk: Walk) -> bool:
         reader(frame, walk)
         walk.drain()
         return True
-    inspects = trust_in_frame(frame) is Origin.STANDARD and not FUNCTION_PARTS.isdisjoint(facts_of(code).names)
+    inspects = origin_of_frame(frame) is Origin.STANDARD and not FUNCTION_PARTS.isdisjoint(facts_of(code).names)
     if inspects and is_on_users_behalf(frame):
         walk.inspect([value for value in frame.f_locals.values() if type(value) is FunctionType])
-    return lookups.note_start(frame, walk) or inspects or code in _OBJECTIONS_TO_USERS
-
-
-def note_builtin(builtin: Any, frame: FrameType, walk: Walk) -> Objection | None:
-    """The frame is about to call this C function."""
-    found = impurity(builtin)
-    if found is None and trust_in_frame(frame) is Origin.USER:
-        found = impurity_in_user_code(builtin)
-    return found
+    return lookups.note_start(frame, walk) or inspects or code in OBJECTIONS_TO_USERS
 
 
 def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> bool:
     """Watch what this C function is about to read. True if the walk may have grown."""
-    if builtin.__name__ not in _BUILTINS or trust_in_frame(frame) is Origin.OURS:
+    if builtin.__name__ not in _BUILTINS or origin_of_frame(frame) is Origin.OURS:
         return False
     if within(str(frame.f_globals.get("__name__")), walk.arrays.machinery):
         return False
     if builtin.__name__ in lookups.BUILTINS:
         lookups.note_builtin(builtin, frame, walk)
     elif is_on_users_behalf(frame):
-        process.note_getter(builtin, walk, trust_in_frame(frame) is Origin.USER)
+        process.note_getter(builtin, walk, origin_of_frame(frame) is Origin.USER)
         walk.drain()
     return True
 

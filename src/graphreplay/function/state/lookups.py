@@ -8,12 +8,11 @@ from typing import Any
 
 from graphreplay.function.state.bytecode import Constant, Operand, Route
 from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, CallSite, call_sites, facts_of, words_in
-from graphreplay.function.state.trust import is_on_users_behalf, trust_in_frame
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict
-from graphreplay.reasons import Origin
+from graphreplay.reasons import Origin, is_on_users_behalf, origin_of_frame
 
 _STATE_COPIERS = {"__reduce_ex__", "__reduce__", "__getstate__"}
 _SERIALIZERS = {"dumps", "dump"}
@@ -33,7 +32,7 @@ def note_start(frame: FrameType, walk: Walk) -> bool:
         _look_up(frame, walk, _resolve(subject, frame, walk), _resolve(key, frame, walk))
     for key in keys:
         # The standard library looks up the modules of classes only to read their annotations.
-        if (name := _resolve(key, frame, walk)) is not MISSING or trust_in_frame(frame) is Origin.USER:
+        if (name := _resolve(key, frame, walk)) is not MISSING or origin_of_frame(frame) is Origin.USER:
             walk.add_imported(name)
     return bool(lookups or keys)
 
@@ -70,7 +69,7 @@ def _look_up(frame: FrameType, walk: Walk, subject: Any, name: Any) -> None:
     """Either may be MISSING, for unknown."""
     if is_module(subject) and frame.f_code is inspect.get_annotations.__code__:
         return  # It takes a module's variables only to evaluate annotations, which is code that the observer sees.
-    is_users = trust_in_frame(frame) is Origin.USER
+    is_users = origin_of_frame(frame) is Origin.USER
     is_named = type(name) is str and name not in REFLECTION
     if is_module(subject) and is_on_users_behalf(frame):
         walk.add_from_module(subject, name if is_named else None)

@@ -16,8 +16,8 @@ from typing import Any
 from graphreplay.backend import Arrays, Tracer, unwatched, watched
 from graphreplay.function.state import hooks, implicit_reads
 from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.impure import objection_to_builtin, objection_to_call
 from graphreplay.function.state.ownership import Ownership
-from graphreplay.function.state.trust import trust_in_frame
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import Path
 from graphreplay.reasons import (
@@ -26,6 +26,7 @@ from graphreplay.reasons import (
     Reason,
     Refusal,
     origin_of_file,
+    origin_of_frame,
     reason_among,
     reason_at,
     stack_places,
@@ -43,12 +44,12 @@ _TOOL_FIX = "Start debuggers and profilers outside the graphed function."
 
 
 class _Mode(enum.Enum):
-    WATCHING = enum.auto()
+    OBSERVING = enum.auto()
     INTERNAL = enum.auto()  # in a library that compiles and caches, until it calls the user's code back
     MUTED = enum.auto()
 
 
-_WATCHING, _INTERNAL, _MUTED = _Mode
+_OBSERVING, _INTERNAL, _MUTED = _Mode
 
 
 class Passthrough:
@@ -88,7 +89,7 @@ class Observer(Passthrough):
         self._switch: FrameType | None = None
         self._compiled: FrameType | None = None
         self._collector: FrameType | None = None  # the frame that is in gc.collect()
-        self._mode = _WATCHING
+        self._mode = _OBSERVING
         self._previous: Any = None  # the profiler from before the call
         self._installed: Callable[..., None] | None = None
         self._inner_walks: list[Walk] = []
@@ -105,7 +106,7 @@ class Observer(Passthrough):
         this_thread.observer, ownership.tracer = self, self._tracer
         try:
             with self._tracer:
-                ownership.is_running, self._mode = True, _WATCHING
+                ownership.is_running, self._mode = True, _OBSERVING
                 if self._installed is not None:
                     sys.setprofile(self._installed)
                 try:
@@ -160,15 +161,15 @@ class Observer(Passthrough):
         has_read_variables = False
         try:
             if event == "return":
-                has_read_variables = self._mode is _WATCHING and self._targets.note_return(frame)
+                has_read_variables = self._mode is _OBSERVING and self._targets.note_return(frame)
                 if frame is self._switch:
                     self._leave()
                 elif frame is self._compiled:
                     self._compiled = None
                     self._tracer.after_compiled()
-            elif self._mode is not _WATCHING:
+            elif self._mode is not _OBSERVING:
                 if event == "call" and frame.f_code is _WATCHED:
-                    self._enter(frame, _WATCHING)
+                    self._enter(frame, _OBSERVING)
                 elif event == "call" and self._mode is _INTERNAL:
                     self._on_internal_call(frame)
                 elif arg is gc.collect and frame is self._collector:
@@ -211,7 +212,7 @@ class Observer(Passthrough):
 
     def _on_internal_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
+        origin, module = origin_of_frame(frame), str(frame.f_globals.get("__name__"))
         if self._is_ignored(frame, origin, module):
             self._enter(frame, _MUTED)
         elif within(module, self._arrays.internals):
@@ -219,7 +220,7 @@ class Observer(Passthrough):
         elif origin is Origin.LIBRARY and code.co_name in _ARRAY_INTERFACES:
             pass  # The library that asks is known, unlike whoever else might.
         elif self._is_callback(frame, origin, module):
-            self._enter(frame, _WATCHING)
+            self._enter(frame, _OBSERVING)
             self._on_call(frame)
 
     def _is_callback(self, frame: FrameType, origin: Origin, module: str) -> bool:
@@ -232,7 +233,7 @@ class Observer(Passthrough):
     def _on_call(self, frame: FrameType) -> None:
         code, walk = frame.f_code, self._walk
         key = id(code), id(frame.f_globals)
-        origin, module = trust_in_frame(frame), str(frame.f_globals.get("__name__"))
+        origin, module = origin_of_frame(frame), str(frame.f_globals.get("__name__"))
         if self._is_ignored(frame, origin, module):
             self._enter(frame, _MUTED)
             return
@@ -259,7 +260,7 @@ class Observer(Passthrough):
         for each in (walk, *self._inner_walks):
             if key not in each.ran:
                 each.enter(code, frame.f_globals)
-        if (objection := implicit_reads.objection_to_call(frame)) is not None:
+        if (objection := objection_to_call(frame)) is not None:
             self._refuse(*objection, frame)
         elif code in _WAKERS:
             if self._stop and (stopped := self.refusal or self._tracer.refusal):
@@ -284,7 +285,7 @@ class Observer(Passthrough):
             self._tracer.before_builtin(builtin, frame)
             self.ownership.was_interrupted, self._collector = True, frame
             self._enter(frame, _MUTED)
-        elif (found := implicit_reads.note_builtin(builtin, frame, self._walk)) is None:
+        elif (found := objection_to_builtin(builtin, frame)) is None:
             self._tracer.before_builtin(builtin, frame)
         elif not self._is_machinery(frame):
             self._refuse(*found, frame)
@@ -295,16 +296,16 @@ class Observer(Passthrough):
         return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
-        self._decline(self.refusal or reason_among(kind, message, stack_places(frame)))
+        self._refuse_with(self.refusal or reason_among(kind, message, stack_places(frame)))
 
-    def _decline(self, reason: Reason) -> None:
+    def _refuse_with(self, reason: Reason) -> None:
         # What a handler does about an earlier refusal is not the cause.
         self.refusal = self.refusal or (self._tracer.refusal if self._stop else None) or reason
         if self._stop:
             raise Refusal(self.refusal)
 
     def _refuse_tool(self, message: str, frame: FrameType) -> None:
-        self._decline(dataclasses.replace(reason_among("profiler", message, stack_places(frame)), fix=_TOOL_FIX))
+        self._refuse_with(dataclasses.replace(reason_among("profiler", message, stack_places(frame)), fix=_TOOL_FIX))
 
     def _take_problems(self, frame: FrameType | None) -> None:
         walk = self._walk
@@ -318,14 +319,14 @@ class Observer(Passthrough):
         # Each stops the call once. Stopping every later frame would keep `with` blocks from ending.
         if len(walk.problems) > self._problems:
             self._problems = len(walk.problems)
-            self._decline(self.refusal or blame(*walk.problems[0], walk.codes, frame))
+            self._refuse_with(self.refusal or blame(*walk.problems[0], walk.codes, frame))
 
 
 def _cleans_up_for_us(frame: FrameType | None) -> bool:
     """A refusal that is raised there would leave one of our own blocks open. `inner` is a user's decorated function."""
     while frame is not None and frame.f_globals.get("__name__") in _HELPERS and frame.f_code.co_name != "inner":
         frame = frame.f_back
-    return frame is not None and trust_in_frame(frame) is Origin.OURS
+    return frame is not None and origin_of_frame(frame) is Origin.OURS
 
 
 def _drop_variables(error: BaseException) -> None:

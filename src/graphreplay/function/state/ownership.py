@@ -12,11 +12,11 @@ from typing import Any
 from graphreplay.backend import Tracer, unwatched
 from graphreplay.function.state import signals
 from graphreplay.function.state.code import facts_of
-from graphreplay.function.state.gil import thread_switches
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
 from graphreplay.function.state.targets import WriteTargets
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Placement
+from graphreplay.function.state.words import thread_switches
 from graphreplay.function.values.constants import MISSING, is_exact, same
 from graphreplay.function.values.containers import own_dict
 from graphreplay.graph import quiet
@@ -25,7 +25,7 @@ from graphreplay.graph import quiet
 class Ownership:
     """A block that spans a call, from before its state is read until its changes are known, or undone.
 
-    If no other code ran, all changes are the call's own. Otherwise a capture owns those that the watched call made
+    If no other code ran, all changes are the call's own. Otherwise a capture owns those that the warm-up made
     from the same state, which are `expected`. With no such call to go by, it owns those that its code can make.
     """
 
@@ -35,7 +35,7 @@ class Ownership:
         self._copies: Container[int] = ()
         self.tracer: Tracer | None = None
         self.is_running = self.was_interrupted = False
-        self.was_stopped = False  # so that error handlers ran, which the watched call skipped
+        self.was_stopped = False  # so that error handlers ran, which the warm-up skipped
 
     def __enter__(self) -> "Ownership":
         with contextlib.ExitStack() as exits:
@@ -76,7 +76,7 @@ class Ownership:
         return self.expected is None or self.was_stopped
 
     def without_expectation(self) -> "Ownership":
-        """For state that the watched call's walk did not cover, such as the capture's local variables."""
+        """For state that the warm-up's walk did not cover, such as the capture's local variables."""
         other = copy.copy(self)
         other.expected = None
         return other
@@ -85,7 +85,7 @@ class Ownership:
         """The call's own part of a change, and the rest."""
         watch = change.watch
         if not isinstance(watch, Contents):
-            # The watched call made no such change. But `.data = x` is one only if x is new, as a stand-in is.
+            # The warm-up made no such change. But `.data = x` is one only if x is new, as a static input is.
             is_own = self._is_unforeseen or (type(watch) is Placement and _may_assign_data(walk))
             return (change, None) if is_own else (None, change)
         if isinstance(watch.place, ContextValue | ThreadAttributes) and not self.was_interrupted:
@@ -118,7 +118,7 @@ class Ownership:
             return False
         if self.targets.include(walk, watch, part.key, part.new):
             return True
-        # The watched call did not make this change, so another thread that has the object is the likelier cause.
+        # The warm-up did not make this change, so another thread that has the object is the likelier cause.
         is_theirs = self.was_stopped and self.expected is not None and _is_named_by_other_threads(watch.place.holder)
         return not is_theirs and self.targets.might_include(walk, watch, part.key, part.new)
 

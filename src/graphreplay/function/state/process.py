@@ -5,12 +5,10 @@ import functools
 import random
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from graphreplay.function.state.found import FoundState
 from graphreplay.function.state.watches import Reading, Snapshot
-
-if TYPE_CHECKING:
-    from graphreplay.function.state.walk import Walk
 
 # C functions with no arguments and no effects, by module.
 _GETTERS = {
@@ -32,7 +30,7 @@ DECIMAL_NAMES = {"Decimal", "getcontext", "setcontext", "localcontext"}
 _DECIMAL_SETTINGS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
-def note_getter(builtin: Any, walk: "Walk", is_direct: bool) -> None:
+def note_getter(builtin: Any, walk: FoundState, is_direct: bool) -> None:
     """`is_direct` if the user's own code calls it."""
     name, owner = builtin.__name__, builtin.__self__
     if name == "__subclasses__" and issubclass(type(owner), type):
@@ -45,20 +43,20 @@ def note_getter(builtin: Any, walk: "Walk", is_direct: bool) -> None:
         add_reading(walk, name, f"the result of {name}()", builtin)
 
 
-def add_reading(walk: "Walk", identity: Any, path: str, read: Callable[[], Any]) -> None:
+def add_reading(walk: FoundState, identity: Any, path: str, read: Callable[[], Any]) -> None:
     if walk.is_first(identity):
         watch = Reading(path, identity, read)
         walk.watches.append(watch)
         walk.push(watch.expected, path, False)
 
 
-def add_subclass_check(walk: "Walk", cls: type, candidate: type) -> None:
+def add_subclass_check(walk: FoundState, cls: type, candidate: type) -> None:
     """`register()` changes the answer of an abstract class, in a table that only C code sees."""
     path = f"whether {candidate.__name__} is a {cls.__name__}"
     add_reading(walk, (id(cls), id(candidate)), path, functools.partial(issubclass, candidate, cls))
 
 
-def add_decimal_context(walk: "Walk") -> None:
+def add_decimal_context(walk: FoundState) -> None:
     """All arithmetic on decimals reads it."""
     if walk.is_first("decimal"):
         walk.watches.append(Snapshot("the decimal context", "ambient", _decimal_settings, _set_decimal_settings))

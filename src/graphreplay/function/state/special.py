@@ -19,10 +19,11 @@ import types
 import typing
 import weakref
 from collections import namedtuple
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphreplay.function.state import host, places, process
 from graphreplay.function.state.code import REFLECTION, words_in
+from graphreplay.function.state.found import FoundState
 from graphreplay.function.state.impure import impurity
 from graphreplay.function.state.memos import LRU_CACHE, LruCache
 from graphreplay.function.state.variables import is_module
@@ -33,9 +34,6 @@ from graphreplay.function.values.containers import container_type, own_dict
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
 from graphreplay.reasons import Origin, origin_of_module, within
-
-if TYPE_CHECKING:
-    from graphreplay.function.state.walk import Walk
 
 _CONTEXT_MANAGER = type(contextlib.contextmanager(lambda: iter(()))())
 # Extension types that only lead to other objects, for good.
@@ -56,7 +54,7 @@ _CYTHON_FUNCTION = "cython_function_or_method"
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
 
 
-def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
+def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
     """True if there is nothing more to do for this object."""
     cls: Any = type(value)
     module = str(cls.__module__)
@@ -81,9 +79,6 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
         return False
     elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
-    elif value is sys.modules:
-        if not inside:
-            walk.globals.add_imported(None)
     elif any(value is each for each in (sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
         pass  # The observer sees what is done with these.
     elif issubclass(cls, _CONTEXT_MANAGER):
@@ -118,7 +113,7 @@ def add_special(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     return True
 
 
-def _add_generator(walk: "Walk", value: Any, watch: Snapshot, path: Path, inside: bool) -> None:
+def _add_generator(walk: FoundState, value: Any, watch: Snapshot, path: Path, inside: bool) -> None:
     """Others may draw from it between calls, unless the call can copy or read its state."""
     walk.unguarded.append(watch)
     if origin_of_module(type(value).__module__) is Origin.USER:
@@ -133,7 +128,7 @@ def _add_generator(walk: "Walk", value: Any, watch: Snapshot, path: Path, inside
         walk.reach.when_called(name, guard)
 
 
-def _add_launcher(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_launcher(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     """A kernel, a handle or a setting of a library that launches kernels with no op."""
     cls, arrays = type(value), walk.arrays
     walk.modules[cls.__module__] = None
@@ -155,7 +150,7 @@ def _add_launcher(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
         walk.problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
 
 
-def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
+def _add_extension(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
     cls = type(value)
     if (access := walk.arrays.attributes_of(value)) is not None:
         walk.add_place(places.Exposed(value, *access), path, inside)
@@ -189,13 +184,13 @@ def _add_extension(walk: "Walk", value: Any, path: Path, inside: bool) -> bool:
     return False
 
 
-def _add_own_attributes(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_own_attributes(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     """Those of the user's subclass of an extension type."""
     if origin_of_module(type(value).__module__) is Origin.USER and (attributes := own_dict(value)) is not None:
         walk.add_attributes(value, attributes, path, inside)
 
 
-def _add_file(walk: "Walk", file: Any, path: Path) -> None:
+def _add_file(walk: FoundState, file: Any, path: Path) -> None:
     """Iterating over a file calls no method that the observer could see."""
     try:
         walk.unguarded.append(host.position_watch(file, path))
@@ -204,7 +199,7 @@ def _add_file(walk: "Walk", file: Any, path: Path) -> None:
             walk.problem("io", "it can read from the file {}", path)
 
 
-def _add_links(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_links(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     if type(value) in (operator.attrgetter, operator.methodcaller):
         maker, arguments = value.__reduce__()
         texts = [each for each in (*getattr(maker, "args", ()), *arguments) if type(each) is str]
@@ -223,7 +218,7 @@ def _add_links(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
         walk.push(each, path, inside)
 
 
-def _add_builtin(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_builtin(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     owner = value.__self__
     if owner is builtins and value.__name__ in REFLECTION and not inside:
         walk.reach.open_all()
@@ -233,7 +228,7 @@ def _add_builtin(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
         walk.push(owner, path, inside or "pybind11" in type(owner).__name__)
 
 
-def _add_weak_reference(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_weak_reference(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     try:
         is_proxy = not issubclass(type(value), weakref.ref)
         target = value.__repr__.__self__ if is_proxy else weakref.ref.__call__(value)
@@ -244,7 +239,7 @@ def _add_weak_reference(walk: "Walk", value: Any, path: Path, inside: bool) -> N
         walk.push(value._func_ref, path, inside)  # type: ignore[attr-defined]
 
 
-def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
+def _add_lru_cache(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
     attributes = vars(value)
     origin = origin_of_module(attributes.get("__module__"))
     if inside and origin is Origin.STANDARD:
@@ -261,6 +256,6 @@ def _add_lru_cache(walk: "Walk", value: Any, path: Path, inside: bool) -> None:
 
 
 def _is_python_class(cls: type) -> bool:
-    """Whether only `__del__` keeps it from having a shape."""
+    """Whether only `__del__` keeps it from having a ContainerType."""
     native = (vars(base).get("__new__") for base in cls.__mro__ if base not in (object, dict, list, tuple, set))
     return not cls.__flags__ & IMMUTABLE_TYPE and not any(type(new) is types.BuiltinFunctionType for new in native)

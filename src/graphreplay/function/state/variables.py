@@ -7,18 +7,16 @@ import os
 import sys
 from collections.abc import Iterable, Set
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphreplay.function.state.code import CodeFacts
+from graphreplay.function.state.found import FoundState
 from graphreplay.function.state.places import Names
 from graphreplay.function.state.process import add_reading
 from graphreplay.function.state.watches import Variables
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
-
-if TYPE_CHECKING:
-    from graphreplay.function.state.walk import Walk
 
 # The variables of these modules of the standard library are constants, caches, or seen in other ways.
 _STANDARD_BOOKKEEPING = (
@@ -30,7 +28,7 @@ _IMPORT_SYSTEM = {"__builtins__", "__spec__", "__loader__", "__path__", "__name_
 
 
 class Globals:
-    def __init__(self, walk: "Walk") -> None:
+    def __init__(self, walk: FoundState) -> None:
         self._walk = walk
         self._watches: dict[int, Variables] = {}
         # Modules that code can get hold of as values, so that any name may be asked of them.

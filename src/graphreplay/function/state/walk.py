@@ -8,6 +8,7 @@ import decimal
 import functools
 import gc
 import operator
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Set
 from types import CodeType, FunctionType, ModuleType
@@ -16,29 +17,22 @@ from typing import Any
 from graphreplay.backend import Arrays, Link
 from graphreplay.function.state import places, process
 from graphreplay.function.state.code import CodeFacts, facts_of
-from graphreplay.function.state.memos import MissingEntries
+from graphreplay.function.state.found import MAX_WATCHED, Edge, FoundState, is_leaf
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.special import add_special
 from graphreplay.function.state.variables import Globals, is_module
-from graphreplay.function.state.watches import Contents, Path, Placement, Snapshot, Watch, spell
+from graphreplay.function.state.watches import Path, Placement
 from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.constants import MISSING, is_constant_type
+from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 
-MAX_WATCHED = 1_000_000
-
 FUNCTION_PARTS = frozenset({"__closure__", "__defaults__", "__kwdefaults__"})
 _ANY_GLOBALS = "<globals>"  # stands among the names once the user's code asks a function for its globals
-_NEVER_FOLLOWED = {
-    *("__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"),
-    *("_abc_impl", "__orig_bases__", "__parameters__", "__type_params__"),
-}
 # Python fills these in when it first needs them.
 _CACHED_ON_CLASSES = frozenset({"__slotnames__", "__annotations__"})
 _CONTAINERS = ((dict, places.Entries), (list, places.Items), (deque, places.Items), (set, places.Members))
 
-Edge = tuple[Any, Path, bool]  # a value, the way to it, and whether that way starts inside a library
 Ran = tuple[CodeType, dict[str, Any]]  # code, and its globals
 
 
@@ -49,47 +43,23 @@ class Transparent:
     __wrapped__: Any
 
 
-def _is_leaf(cls: type) -> bool:
-    """The members of a user's enum are constants that can have state, and decimals read their context."""
-    if cls is decimal.Decimal:
-        return False
-    return is_constant_type(cls) and not (cls.__dictoffset__ and origin_of_module(cls.__module__) is Origin.USER)
-
-
 def _has_attributes(ordered: OrderedDict[Any, Any]) -> bool:
     """Modules hold thousands of ordered dicts, and asking for their attributes would create a dict for each."""
     return any(type(first) is dict and first for first in gc.get_referents(ordered)[:1])
 
 
-class Walk:
+class Walk(FoundState):
     def __init__(self, arrays: Arrays, carried: Container[tuple[Any, Any]], trust_extensions: bool) -> None:
         arrays.refresh()
-        self.arrays, self.carried, self.trust_extensions = arrays, carried, trust_extensions
-        self.watches: list[Watch] = []
-        self.unguarded: list[Snapshot] = []  # the call must not change these, but others may
-        self.problems: list[tuple[str, str, Path]] = []
-        self.reached: dict[int, Any] = {}
-        self.reached_arrays: list[Any] = []
-        self.seen: set[int] = set()  # values that a watch holds, whether or not they were followed
+        super().__init__(arrays, carried, trust_extensions)
         self.held: list[Any] = []
         self.ran: dict[tuple[int, int], Ran] = {}
-        self.reach = Reach()
         self.globals = Globals(self)
-        self.modules: dict[str, None] = {}  # whose code, functions or objects it reaches, in the order met
-        self.launches_kernels = False
-        self.overflowed = False
-        self._size = 0
-        self._queue: deque[Edge] = deque()
-        self._weak: set[int] = set()
-        self._owners: dict[Watch, int] = {}
-        self._dicts: dict[int, Contents] = {}
         self._idle_functions: defaultdict[int, list[Edge]] = defaultdict(list)  # by the id of their code
         self._running: set[int] = set()
         self._nested: set[int] = set()
         self._linked: set[tuple[Any, str]] = set()
         self._inlines = False
-        self._met: set[Any] = set()
-        self._missing_entries: dict[int, MissingEntries] = {}
         for cls in arrays.array_types:
             self.push(cls, "", True)
 
@@ -102,11 +72,6 @@ class Walk:
         """Start from this value. The watches of a weak root do not keep it alive."""
         self.push(value, path, False, weak)
         self.drain()
-
-    def add_unwatched(self, arrays: list[Any]) -> None:
-        """Arrays that nobody else can get hold of."""
-        self.reached.update((id(array), array) for array in arrays)
-        self.reached_arrays += arrays
 
     def enter(self, code: CodeType, module: dict[str, Any]) -> None:
         """This code is about to run for the first time."""
@@ -201,69 +166,13 @@ class Walk:
         self.globals.add_from_module(module, name)
         self.drain()
 
-    def expect(self, registry: dict[str, Any], key: str, path: str) -> None:
-        """The call may add this entry, and go on to read state in it."""
-        if id(registry) not in self._missing_entries:
-            self._missing_entries[id(registry)] = MissingEntries(path, registry)
-            self.watches.append(self._missing_entries[id(registry)])
-        self._missing_entries[id(registry)].add(key)
-
-    def is_first(self, identity: Any) -> bool:
-        """True once for each."""
-        is_new = identity not in self._met
-        self._met.add(identity)
-        return is_new
-
     @property
     def codes(self) -> list[CodeType]:
         return [code for code, _ in self.ran.values()]
 
-    def older_objects(self) -> set[int]:
-        """The ids of the objects that are known to have been there before the call."""
-        return self.seen | self.reached.keys()
-
     def expects(self, code: CodeType) -> bool:
         """Whether this is the code of a function that was reached, or made by code that ran."""
         return id(code) in self._nested or id(code) in self._running or bool(self._idle_functions.get(id(code)))
-
-    def is_read(self, watch: Watch, key: Any) -> bool:
-        """False only for an attribute that no code that ran has any way to reach."""
-        owner = self._owners.get(watch)
-        if owner is None or not isinstance(watch, Contents):
-            return True
-        return self.reach.covers(owner, key, watch.expected.get(key, len))
-
-    def unread(self, watch: Contents) -> set[Any]:
-        owner, covers = self._owners.get(watch), self.reach.covers
-        return (
-            set() if owner is None else {key for key, value in watch.expected.items() if not covers(owner, key, value)}
-        )
-
-    def push(self, value: Any, path: Path, inside: bool, weak: bool = False) -> None:
-        if weak:
-            self._weak.add(id(value))
-        self._queue.append((value, path, inside))
-
-    def problem(self, kind: str, message: str, path: Path) -> None:
-        self.problems.append((kind, message.replace("{}", spell(path)), path))
-
-    def add_place(self, place: places.Place, path: Path, inside: bool, owner: int | None = None) -> Contents:
-        """With an `owner`, the keys are that object's attributes."""
-        watch = Contents(path, place)
-        self.watches.append(watch)
-        if owner is not None:
-            self._owners[watch] = owner
-        for key, value in watch.expected.items():
-            if self.carried and (place.identity, key) in self.carried:
-                watch.loose.add(key)
-            elif not _is_leaf(type(value)):
-                self.seen.add(id(value))
-                edge = value, (path, place.label, key), inside
-                if owner is None:
-                    self._queue.append(edge)
-                elif key not in _NEVER_FOLLOWED and key not in self.arrays.implied_attributes:
-                    self.reach.when_covered(owner, key, value, functools.partial(self._queue.append, edge))
-        return watch
 
     def drain(self) -> None:
         while self._queue:
@@ -278,19 +187,12 @@ class Walk:
                     self.problem("opaque_state", f"it uses {{}}, which raises {kind} when a guard reads it", path)
 
     def _reach(self, value: Any, path: Path, inside: bool) -> None:
-        if not _is_leaf(type(value)):
+        if not is_leaf(type(value)):
             self.reached[id(value)] = value
             if id(value) not in self._weak:
                 self.held.append(value)
             if self._fits(1, path):
                 self._visit(value, type(value), path, inside)
-
-    def _fits(self, count: int, path: Path) -> bool:
-        self._size += count
-        if self._size > MAX_WATCHED and not self.overflowed:
-            self.overflowed = True
-            self.problem("limit", f"it can reach over {MAX_WATCHED:,} objects, {{}} among them", path)
-        return not self.overflowed
 
     def _visit(self, value: Any, cls: type, path: Path, inside: bool) -> None:
         if issubclass(cls, self.arrays.constant_types):
@@ -311,6 +213,9 @@ class Walk:
             self._add_array(value, path, inside)
         elif issubclass(cls, Transparent):
             self.push(value.__wrapped__, path, inside)
+        elif value is sys.modules:
+            if not inside:
+                self.globals.add_imported(None)
         elif cls in (list, tuple) or (cls is OrderedDict and not _has_attributes(value)):
             self._add_items(value, cls, path, inside)
         elif not add_special(self, value, path, inside):
@@ -340,23 +245,6 @@ class Walk:
         count = sum(size for identity, size in inner.items() if identity not in self.reached)
         return self._size + count <= MAX_WATCHED or self._fits(count, path)
 
-    def add_instance(self, value: Any, path: Path, inside: bool) -> None:
-        cls, attributes = type(value), own_dict(value)
-        if not cls.__flags__ & IMMUTABLE_TYPE:
-            weak = id(value) in self._weak
-            self.add_place(places.Instance(value, weak, attributes is not None), path, inside, owner=id(value))
-        if attributes is not None:
-            self.add_attributes(value, attributes, path, inside)
-
-    def add_attributes(self, value: Any, attributes: dict[str, Any], path: Path, inside: bool) -> None:
-        if id(attributes) in self._dicts:
-            # Reflection on this object would not open the other's watch.
-            self.reach.when_covered(
-                id(value), "", None, lambda: self.reach.open(self._owners[self._dicts[id(attributes)]])
-            )
-        elif self._fits(len(attributes), path):
-            self._dicts[id(attributes)] = self.add_place(places.Attributes(attributes), path, inside, owner=id(value))
-
     def _add_array(self, array: Any, path: Path, inside: bool) -> None:
         self.reached_arrays.append(array)
         self.watches.append(Placement(path, array, self.arrays))
@@ -382,7 +270,7 @@ class Walk:
         watched = origin in (Origin.USER, Origin.LIBRARY) or generated
         if watched and not within(str(cls.__module__), self.arrays.machinery):
             watch = self.add_place(places.ClassAttributes(cls), cls.__name__, origin is Origin.LIBRARY, id(cls))
-            watch.forgiven = _CACHED_ON_CLASSES
+            watch.exempt = _CACHED_ON_CLASSES
             if (fields := watch.expected.get("__match_args__", MISSING)) is not MISSING:
                 self.reach.when_named("__match_args__", functools.partial(self.reach.add_names, fields))
         self._queue.extend((base, "", True) for base in (*cls.__bases__, type(cls)))

@@ -1,4 +1,4 @@
-"""A watch remembers one piece of state as a call found it."""
+"""Watches: each remembers one piece of Python state as a call found it, and tells whether it has changed."""
 
 import functools
 import operator
@@ -99,11 +99,11 @@ class Watch:
         return lambda: not self.holds()
 
     def undo(self, change: Change) -> None:
-        raise NotImplementedError
+        """Some state needs none: a reading cannot be set, and what a cache has lost is computed again."""
 
     def redoer(self, change: Change) -> Callable[[], object]:
         """Before `undo`: a function that makes the change again."""
-        raise NotImplementedError
+        return lambda: None
 
     def words(self) -> Words | None:
         return None
@@ -112,7 +112,7 @@ class Watch:
 class Contents(Watch):
     """The keys and values in a place. The values at `loose` keys are not compared."""
 
-    forgiven: frozenset[str] = frozenset()  # changes at these keys are no changes at all
+    exempt: frozenset[str] = frozenset()  # changes at these keys are no changes at all
 
     def __init__(self, path: Path, place: Place) -> None:
         super().__init__(path, place.identity)
@@ -146,7 +146,7 @@ class Contents(Watch):
             Change(self, key, old, new)
             for key in expected | current
             if (old := expected.get(key, MISSING)) is not (new := current.get(key, MISSING)) and not same(old, new)
-            if key not in self.forgiven
+            if key not in self.exempt
         ]
 
     def failure_test(self) -> Callable[[], bool]:
@@ -270,12 +270,6 @@ class Reading(Watch):
     def holds(self) -> bool:
         return same(self.expected, self._outcome())
 
-    def undo(self, change: Change) -> None:
-        """Nothing can set it."""
-
-    def redoer(self, change: Change) -> Callable[[], object]:
-        return tuple
-
 
 class Memo(Watch):
     """A cache that may grow, but must keep what the call found in it."""
@@ -290,12 +284,6 @@ class Memo(Watch):
 
     def holds(self) -> bool:
         return all(self._cache.get(key, MISSING) is value for key, value in self._expected.items())
-
-    def undo(self, change: Change) -> None:
-        """What a cache has lost is computed again."""
-
-    def redoer(self, change: Change) -> Callable[[], object]:
-        return tuple
 
     def grew(self) -> bool:
         return len(self._cache) != len(self._expected) or not self.holds()

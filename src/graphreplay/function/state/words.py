@@ -1,19 +1,25 @@
-"""Where CPython keeps the machine words that change when an object does.
+"""Where CPython keeps the machine words that change when an object does, or when another thread runs.
 
 Comparing those words checks thousands of objects in microseconds. Each layout is tried on a sample
 first; one that fails gives None, and its objects are compared the ordinary way.
 """
 
+import ctypes
 import functools
+import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from types import CellType
+from typing import Any
 
 from graphreplay.memory_words import READABLE, WORD, changed_offsets, offset_of, word_at
 
 IMMUTABLE_TYPE = 1 << 8
 _MANAGED_DICT = 1 << 4
+# Python 3.11 keeps the GIL in the runtime's state, and later versions in the interpreter's. Both are larger.
+_RUNTIME_BYTES, _INTERPRETER_BYTES = 2048, 16_384
+_unknown = itertools.count()
 
 
 def _pointer_offset(holder: object, target: object) -> int | None:
@@ -100,3 +106,29 @@ def set_fields() -> tuple[int, int, int] | None:
         return None
     found = offset_of(id(member), id(sample), start, start + 16 * WORD)
     return (used, mask, table) if found is not None and (found - start) % (2 * WORD) == 0 else None
+
+
+def thread_switches() -> int:
+    """Stays the same only while no other thread runs Python, whether or not `threading` knows of that thread."""
+    address = _switch_counter()
+    return next(_unknown) if address is None else word_at(address)
+
+
+@functools.cache
+def _switch_counter() -> int | None:
+    """The GIL's fields are the switch interval, its holder, whether it is held, and the count."""
+    if not READABLE:
+        return None
+    try:
+        runtime = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+    except ValueError:
+        return None
+    pointer: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)
+    thread, interpreter = (pointer((f"Py{name}State_Get", ctypes.pythonapi))() for name in ("Thread", "Interpreter"))
+    interval = round(sys.getswitchinterval() * 1e6)
+    for start, size in ((runtime, _RUNTIME_BYTES), (interpreter, _INTERPRETER_BYTES)):
+        for address in range(start, start + size, WORD):
+            is_lock = word_at(address) == interval and word_at(address + WORD) == thread
+            if is_lock and ctypes.c_int.from_address(address + 2 * WORD).value == 1:
+                return address + 3 * WORD
+    return None

@@ -1,0 +1,142 @@
+"""The state that a walk has found so far, and the ways to add to it."""
+
+import decimal
+import functools
+from collections import deque
+from collections.abc import Container, Iterable
+from typing import Any
+
+from graphreplay.backend import Arrays
+from graphreplay.function.state import places
+from graphreplay.function.state.memos import MissingEntries
+from graphreplay.function.state.reach import Reach
+from graphreplay.function.state.watches import Contents, Path, Snapshot, Watch, spell
+from graphreplay.function.state.words import IMMUTABLE_TYPE
+from graphreplay.function.values.constants import is_constant_type
+from graphreplay.function.values.containers import own_dict
+from graphreplay.reasons import Origin, origin_of_module
+
+MAX_WATCHED = 1_000_000
+_NEVER_FOLLOWED = {
+    *("__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"),
+    *("_abc_impl", "__orig_bases__", "__parameters__", "__type_params__"),
+}
+Edge = tuple[Any, Path, bool]  # a value, the way to it, and whether that way starts inside a library
+
+
+def is_leaf(cls: type) -> bool:
+    """The members of a user's enum are constants that can have state, and decimals read their context."""
+    if cls is decimal.Decimal:
+        return False
+    return is_constant_type(cls) and not (cls.__dictoffset__ and origin_of_module(cls.__module__) is Origin.USER)
+
+
+class FoundState:
+    def __init__(self, arrays: Arrays, carried: Container[tuple[Any, Any]], trust_extensions: bool) -> None:
+        self.arrays, self.carried, self.trust_extensions = arrays, carried, trust_extensions
+        self.watches: list[Watch] = []
+        self.unguarded: list[Snapshot] = []  # the call must not change these, but others may
+        self.problems: list[tuple[str, str, Path]] = []
+        self.reached: dict[int, Any] = {}
+        self.reached_arrays: list[Any] = []
+        self.seen: set[int] = set()  # values that a watch holds, whether or not they were followed
+        self.reach = Reach()
+        self.modules: dict[str, None] = {}  # whose code, functions or objects it reaches, in the order met
+        self.launches_kernels = False
+        self.overflowed = False
+        self._size = 0
+        self._queue: deque[Edge] = deque()  # values that are yet to be followed
+        self._weak: set[int] = set()
+        self._owners: dict[Watch, int] = {}
+        self._dicts: dict[int, Contents] = {}
+        self._met: set[Any] = set()
+        self._missing_entries: dict[int, MissingEntries] = {}
+
+    def name(self, names: Iterable[str]) -> None:
+        """Code can use these names, so whatever has one is followed."""
+        raise NotImplementedError
+
+    def push(self, value: Any, path: Path, inside: bool, weak: bool = False) -> None:
+        if weak:
+            self._weak.add(id(value))
+        self._queue.append((value, path, inside))
+
+    def problem(self, kind: str, message: str, path: Path) -> None:
+        self.problems.append((kind, message.replace("{}", spell(path)), path))
+
+    def is_first(self, identity: Any) -> bool:
+        """True once for each."""
+        is_new = identity not in self._met
+        self._met.add(identity)
+        return is_new
+
+    def expect(self, registry: dict[str, Any], key: str, path: str) -> None:
+        """The call may add this entry, and go on to read state in it."""
+        if id(registry) not in self._missing_entries:
+            self._missing_entries[id(registry)] = MissingEntries(path, registry)
+            self.watches.append(self._missing_entries[id(registry)])
+        self._missing_entries[id(registry)].add(key)
+
+    def add_unwatched(self, arrays: list[Any]) -> None:
+        """Arrays that nobody else can get hold of."""
+        self.reached.update((id(array), array) for array in arrays)
+        self.reached_arrays += arrays
+
+    def add_place(self, place: places.Place, path: Path, inside: bool, owner: int | None = None) -> Contents:
+        """With an `owner`, the keys are that object's attributes."""
+        watch = Contents(path, place)
+        self.watches.append(watch)
+        if owner is not None:
+            self._owners[watch] = owner
+        for key, value in watch.expected.items():
+            if self.carried and (place.identity, key) in self.carried:
+                watch.loose.add(key)
+            elif not is_leaf(type(value)):
+                self.seen.add(id(value))
+                edge = value, (path, place.label, key), inside
+                if owner is None:
+                    self._queue.append(edge)
+                elif key not in _NEVER_FOLLOWED and key not in self.arrays.implied_attributes:
+                    self.reach.when_covered(owner, key, value, functools.partial(self._queue.append, edge))
+        return watch
+
+    def add_instance(self, value: Any, path: Path, inside: bool) -> None:
+        cls, attributes = type(value), own_dict(value)
+        if not cls.__flags__ & IMMUTABLE_TYPE:
+            weak = id(value) in self._weak
+            self.add_place(places.Instance(value, weak, attributes is not None), path, inside, owner=id(value))
+        if attributes is not None:
+            self.add_attributes(value, attributes, path, inside)
+
+    def add_attributes(self, value: Any, attributes: dict[str, Any], path: Path, inside: bool) -> None:
+        if id(attributes) in self._dicts:
+            # Reflection on this object would not open the other's watch.
+            self.reach.when_covered(
+                id(value), "", None, lambda: self.reach.open(self._owners[self._dicts[id(attributes)]])
+            )
+        elif self._fits(len(attributes), path):
+            self._dicts[id(attributes)] = self.add_place(places.Attributes(attributes), path, inside, owner=id(value))
+
+    def _fits(self, count: int, path: Path) -> bool:
+        self._size += count
+        if self._size > MAX_WATCHED and not self.overflowed:
+            self.overflowed = True
+            self.problem("limit", f"it can reach over {MAX_WATCHED:,} objects, {{}} among them", path)
+        return not self.overflowed
+
+    def older_objects(self) -> set[int]:
+        """The ids of the objects that are known to have been there before the call."""
+        return self.seen | self.reached.keys()
+
+    def is_read(self, watch: Watch, key: Any) -> bool:
+        """False only for an attribute that no code that ran has any way to reach."""
+        owner = self._owners.get(watch)
+        if owner is None or not isinstance(watch, Contents):
+            return True
+        return self.reach.covers(owner, key, watch.expected.get(key, len))
+
+    def unread(self, watch: Contents) -> set[Any]:
+        owner, covers = self._owners.get(watch), self.reach.covers
+        return (
+            set() if owner is None else {key for key, value in watch.expected.items() if not covers(owner, key, value)}
+        )
