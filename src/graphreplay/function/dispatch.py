@@ -111,7 +111,8 @@ def _capture_or_fall_back(call: ObservedCall, key: Any, record: WarmupRecord | N
     with engine.mutex:
         if (bound := outcome.bind(call.flat)) is not None:
             add_graph(call, key, record, outcome, bound)
-            graph_backward_pass(engine, cache, outcome, dispatch)
+            if (backward := outcome.executable.backward) is not None:
+                graph_backward_pass(backward, engine, cache, outcome, dispatch)
             if call.substitute is not None:
                 return replay_for(call.substitute, engine, cache, outcome, bound, call.given)
             return replay(engine, cache, outcome, bound, call.given)

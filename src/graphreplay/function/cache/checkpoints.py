@@ -18,18 +18,14 @@ class Checkpoints:
     def __init__(self) -> None:
         self._routes: weakref.WeakKeyDictionary[object, list[_Route]] = weakref.WeakKeyDictionary()
         self._repeating: weakref.WeakKeyDictionary[object, Iterator[_Route]] = weakref.WeakKeyDictionary()
-        self._replayed: dict[int, CacheEntry | None] = {}  # by the threads that are in a first call
-
-    def note(self, graph: CacheEntry) -> None:
-        if threading.get_ident() in self._replayed:
-            self._replayed[threading.get_ident()] = graph
+        self.replayed: dict[int, CacheEntry | None] = {}  # set by a replay, for each thread that is in a first call
 
     def first_call(self, checkpoint: Checkpoint, tokens: Any, call: Callable[[], Any]) -> Any:
-        self._replayed[threading.get_ident()] = None
+        self.replayed[threading.get_ident()] = None
         try:
             return call()
         finally:
-            graph = self._replayed.pop(threading.get_ident(), None)
+            graph = self.replayed.pop(threading.get_ident(), None)
             self._routes.setdefault(checkpoint.region, []).append((graph, tokens))
 
     def graph_to_repeat(self, checkpoint: Checkpoint, tokens: Any) -> CacheEntry | None:

@@ -8,7 +8,7 @@ from typing import Any
 from graphreplay.backend import Executable, NeedsWarmup, Retry, unwatched
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, WarmupRecord
 from graphreplay.function.capture.call import ObservedCall, at_function, reason_for_error
-from graphreplay.function.effects.builder import ArgumentContainers, ExprBuilder, finalizer_in
+from graphreplay.function.effects import ArgumentContainers, ExprBuilder, finalizer_in
 from graphreplay.function.flow.eager_breaks import CaptureHandler
 from graphreplay.function.state import signals
 from graphreplay.function.state.changes import CarriedState, ObservedRun, Write

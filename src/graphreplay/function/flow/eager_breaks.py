@@ -8,7 +8,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
 from graphreplay.backend import NeedsWarmup, Recording, watched
-from graphreplay.function.effects.builder import ArgumentContainers, ExprBuilder
+from graphreplay.function.effects import ArgumentContainers, ExprBuilder
 from graphreplay.function.flow.handlers import EagerCall, FlowHandler, Returned, arrays_given
 from graphreplay.function.state.changes import Changes, ObservedRun
 from graphreplay.function.state.code import facts_of

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from graphreplay.backend import Backward
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.cache.signature_cache import SignatureCache
@@ -17,9 +18,9 @@ from graphreplay.function.values.signature import Function
 from graphreplay.reasons import Reason
 
 
-def graph_backward_pass(engine: Engine, cache: SignatureCache, graph: CacheEntry, dispatch: Function) -> None:
-    if (backward := graph.executable.backward) is None:
-        return
+def graph_backward_pass(
+    backward: Backward, engine: Engine, cache: SignatureCache, graph: CacheEntry, dispatch: Function
+) -> None:
     stats = engine.stats.for_backward(blame("gradients", "", "", graph.codes))
     # Warm-up was done by the plain calls' backward passes.
     options = Options(0, engine.options.strict, optimize=engine.options.optimize, backend=engine.backend.name)

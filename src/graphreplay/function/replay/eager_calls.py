@@ -16,7 +16,6 @@ from graphreplay.function.state.watches import WHOLE, Contents
 from graphreplay.function.values import pytree
 from graphreplay.function.values.constants import same
 from graphreplay.function.values.containers import container_type
-from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, Roles
 from graphreplay.ir.expr import Made
 
@@ -24,10 +23,8 @@ from graphreplay.ir.expr import Made
 class EagerMismatch:
     """An eager call that did not go as the one in the warm-up."""
 
-    def __init__(
-        self, roles: Roles, eager_break: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]
-    ) -> None:
-        self._roles, self._eager_break, self._given, self._before = roles, eager_break, given, before
+    def __init__(self, roles: Roles, site: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]) -> None:
+        self._roles, self._site, self._given, self._before = roles, site, given, before
         self.result: Any = None
         self.error: BaseException | None = None
         self.returned: Returned | None = None  # set only if its result is all that differs
@@ -36,42 +33,31 @@ class EagerMismatch:
 
     def hand_over(self, call: EagerCall) -> Any:
         """Give the plain call, which has made its own arguments, all that the eager call did."""
-        own = [
-            call.function,
-            *call.args,
-            *call.kwargs.values(),
-            *(_get(*each[:2]) for each in self._eager_break.assigned),
-        ]
-        counterparts: dict[int, Any] = {}
+        assigned = [_get(place, key) for place, key, _ in self._site.assigned]
+        own = [call.function, *call.args, *call.kwargs.values(), *assigned]
+        mapped: dict[int, Any] = {}  # the plain call's objects, by the ids of the replay's
         for old, new in zip(self._given, own, strict=True):
-            self._pair(old, new, counterparts)
+            self._pair(old, new, mapped)
         for identity, (old, parts) in self._before.items():
-            if (shape := container_type(type(old))) and shape.mutable and _differ(parts, now := shape.split(old)):
-                shape.fill(
-                    counterparts.get(identity, old), now[0], [counterparts.get(id(each), each) for each in now[1]]
-                )
+            if (kind := container_type(type(old))) and kind.mutable and _differ(parts, now := kind.split(old)):
+                kind.fill(mapped.get(identity, old), now[0], [mapped.get(id(each), each) for each in now[1]])
         for redo in self.redo:
             redo()
         if self.error is not None:
             error, self.error = self.error, None
             raise error
-        is_handed_back = any(id(each) in counterparts for each in Returned.of(self.result, self._roles.arrays).arrays)
-        return (
-            copy_containers(self.result, self._roles, counterparts)
-            if is_handed_back
-            else counterparts.get(id(self.result), self.result)
-        )
+        if any(id(each) in mapped for each in Returned.of(self.result, self._roles.arrays).arrays):
+            return pytree.copy_containers(self.result, self._roles, mapped)
+        return mapped.get(id(self.result), self.result)
 
-    def _pair(self, old: Any, new: Any, counterparts: dict[int, Any]) -> None:
+    def _pair(self, old: Any, new: Any, mapped: dict[int, Any]) -> None:
         if type(old) is MethodType:
-            self._pair(old.__self__, new.__self__, counterparts)
-        elif (
-            old is not new and id(old) not in counterparts and (id(old) in self._before or self._roles.of(old) is ARRAY)
-        ):
-            counterparts[id(old)] = new
+            self._pair(old.__self__, new.__self__, mapped)
+        elif old is not new and id(old) not in mapped and (id(old) in self._before or self._roles.of(old) is ARRAY):
+            mapped[id(old)] = new
             if id(old) in self._before:
                 for pair in zip(self._before[id(old)][1][1], _parts_of(new)[1], strict=False):
-                    self._pair(*pair, counterparts)
+                    self._pair(*pair, mapped)
 
 
 class EagerCallRunner:
@@ -85,16 +71,14 @@ class EagerCallRunner:
 
     def call(self, index: int, given: list[Any]) -> list[Any] | None:
         graph, arguments, made = self._graph, self._arguments, {}  # type: ignore[var-annotated]
-        eager_break = graph.eager_breaks[index]
-        function = eager_break.function.evaluate(arguments, given, made)
-        args = [expr.evaluate(arguments, given, made) for expr in eager_break.args]
-        kwargs = eager_break.kwargs and {
-            name: expr.evaluate(arguments, given, made) for name, expr in eager_break.kwargs.items()
-        }
+        site = graph.eager_breaks[index]
+        function = site.function.evaluate(arguments, given, made)
+        args = [expr.evaluate(arguments, given, made) for expr in site.args]
+        kwargs = site.kwargs and {name: expr.evaluate(arguments, given, made) for name, expr in site.kwargs.items()}
         # Each with the value that it had, and the one that the eager call finds.
         slots: Any = graph.slots and [(slot.place, slot.key, value := slot.get(), value) for slot in graph.slots]
-        if eager_break.assigned:
-            slots = self._assign(eager_break, slots, given, made)
+        if site.assigned:
+            slots = self._assign(site, slots, given, made)
         edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()
         before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
 
@@ -117,27 +101,25 @@ class EagerCallRunner:
         is_as_expected &= error is None and not (
             redo or (before and any(_differ(was, _parts_of(v)) for v, was in before.values()))
         )
-        if is_as_expected and result is None and eager_break.returns_none:
+        if is_as_expected and result is None and site.returns_none:
             return []
         # Kept even if all is as expected, since the graph may yet refuse the arrays.
-        self._latest = eager_break, function, args, kwargs, slots, before, result, error, redo, is_as_expected
+        self._latest = site, function, args, kwargs, slots, before, result, error, redo, is_as_expected
         if not is_as_expected:
             return None
         roles = self._roles
-        if eager_break.returns_one_array and roles.of(result) is ARRAY:
-            return [result] if roles.describe(result) == eager_break.outcome[1] else None
+        if site.returns_one_array and roles.of(result) is ARRAY:
+            return [result] if roles.describe(result) == site.outcome[1] else None
         returned = Returned.of(result, roles.arrays, arrays_given(args, kwargs, roles.arrays))
-        return returned.arrays if returned.outcome(roles.arrays) == eager_break.outcome else None
+        return returned.arrays if returned.outcome(roles.arrays) == site.outcome else None
 
     def mismatch(self) -> EagerMismatch:
         """Once the graph has diverged at an eager call."""
-        (eager_break, function, args, kwargs, slots, before, result, error, redo, is_as_expected), self._latest = (
-            self._latest,
-            None,
-        )
+        site, function, args, kwargs, slots, before, result, error, redo, is_as_expected = self._latest
+        self._latest = None
         shown = {(place, key): new for place, key, _, new in slots}
-        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in eager_break.assigned)]
-        mismatch = EagerMismatch(self._roles, eager_break, given, before)
+        given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in site.assigned)]
+        mismatch = EagerMismatch(self._roles, site, given, before)
         mismatch.result, mismatch.error, mismatch.redo = result, error, redo
         if is_as_expected:
             mismatch.returned = Returned.of(result, arrays := self._roles.arrays, arrays_given(args, kwargs, arrays))
@@ -145,9 +127,9 @@ class EagerCallRunner:
             self._rewind(mismatch, before)
         return mismatch
 
-    def _assign(self, eager_break: EagerBreak, slots: Any, given: list[Any], made: Made) -> list[Any]:
+    def _assign(self, site: EagerBreak, slots: Any, given: list[Any], made: Made) -> list[Any]:
         found = {each[:2]: each for each in slots}
-        for place, key, expr in eager_break.assigned:
+        for place, key, expr in site.assigned:
             found[place, key] = place, key, _get(place, key), (new := expr.evaluate(self._arguments, given, made))
             _put(place, key, new)
         return list(found.values())
@@ -177,11 +159,11 @@ class EagerCallRunner:
             mismatch.redo.append(change.watch.redoer(change))
             mismatch.undo.append(functools.partial(change.watch.undo, change))
         for position in self._graph.containers:
-            container, was = before.pop(id(self._arguments[position]))
-            shape = container_type(type(container))
-            assert shape is not None
-            mismatch.redo.append(functools.partial(shape.fill, container, *shape.split(container)))
-            mismatch.undo.append(functools.partial(shape.fill, container, *was))
+            value, was = before.pop(id(self._arguments[position]))
+            kind = container_type(type(value))
+            assert kind is not None
+            mismatch.redo.append(functools.partial(kind.fill, value, *kind.split(value)))
+            mismatch.undo.append(functools.partial(kind.fill, value, *was))
 
 
 class ResumeHandler(WarmupHandler):
@@ -220,13 +202,10 @@ def _put(place: Place, key: Any, value: Any) -> None:
 
 def _parts_of(value: Any) -> tuple[Any, list[Any]]:
     if type(value) is FunctionType:
-        return None, [
-            value.__defaults__,
-            value.__kwdefaults__,
-            *(cell.cell_contents for cell in value.__closure__ or ()),
-        ]
-    shape = container_type(type(value))
-    return (None, []) if shape is None else shape.split(value)
+        variables = [cell.cell_contents for cell in value.__closure__ or ()]
+        return None, [value.__defaults__, value.__kwdefaults__, *variables]
+    kind = container_type(type(value))
+    return (None, []) if kind is None else kind.split(value)
 
 
 def _differ(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:

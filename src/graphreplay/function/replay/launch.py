@@ -1,6 +1,7 @@
 """Replays a graph that fits a call: as usual, for a substitute, against the clock, or in an activation checkpoint."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,8 @@ def replay(engine: Engine, cache: SignatureCache, graph: CacheEntry, flat: FlatA
         graph.is_likeliest = True
         return replay_with_breaks(engine, cache, graph, given, flat.arguments(), flat.arrays)
     graph.count.add(stats)
-    engine.checkpoints.note(graph)
+    if (first_calls := engine.checkpoints.replayed) and threading.get_ident() in first_calls:
+        first_calls[threading.get_ident()] = graph
     return graph.run(flat)
 
 

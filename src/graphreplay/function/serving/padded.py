@@ -1,18 +1,21 @@
 """A call that replays on padded arguments, once that has been seen to change nothing."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, cast
 
-from graphreplay.backend import Backend
+from graphreplay.backend import Arrays, Backend
 from graphreplay.errors import InputError
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.fallback import PlainRunner
-from graphreplay.function.serving.dry_runs import CheckedArrays, dry_runs
 from graphreplay.function.serving.padding import Padding
 from graphreplay.function.state import signals
-from graphreplay.function.state.outcome import Outcome, difference, outcome_of
-from graphreplay.function.values.signature import ARRAY, FlatArgs, Function, Roles
+from graphreplay.function.state.changes import CarriedState
+from graphreplay.function.state.outcome import ComparableCall, Outcome, difference, outcome_of
+from graphreplay.function.values.pytree import copy_containers
+from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Function, Roles, flatten
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 # A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
@@ -27,6 +30,32 @@ _APART = "Pass a clone() of that argument."
 _LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
 _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
 _NO_FLOW = "Pad the arguments yourself, or graph only the parts without control flow."
+
+
+class GradientComparison(Protocol):
+    """Takes samples of one call's gradients, or of its updates of the parameters, and compares them."""
+
+    def isolated(self) -> AbstractContextManager[dict[int, Any]]: ...
+
+    def backward_from(self, arrays: Sequence[Any]) -> Callable[..., Any]: ...
+
+    def updates(self, untouched: Sequence[Any]) -> Any: ...
+
+    def are_zero(self, sample: Any) -> bool: ...
+
+    def difference(self, got: Any, want: Any, tolerance: float) -> str | None: ...
+
+
+class CheckedArrays(Arrays, Protocol):
+    """What the padding check asks of a framework's arrays."""
+
+    def scale_of(self, array: Any) -> float:
+        """The size of its values, which is 0 only if they all are."""
+
+    def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None: ...
+
+    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> GradientComparison | None:
+        """None if none of these arrays needs a gradient."""
 
 
 class CheckSchedule:
@@ -133,7 +162,7 @@ class PaddedCall:
         # What a signal handler raises, such as a timeout, is no failure of the check.
         with signals.postponed():
             try:
-                want, got = dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
+                want, got = _dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
             except Refusal as refusal:
                 message = f"padding cannot be checked without an effect: {refusal.reason.message}"
                 return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
@@ -170,3 +199,49 @@ class PaddedCall:
         change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
         cause = ", and its random numbers depend on the shape" * graph.executable.draws
         return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}", fix)
+
+
+class _DryRunResult(NamedTuple):
+    outcome: Outcome
+    gradients: Any
+
+
+def _dry_runs(
+    function: Function,
+    runs: Sequence[Function],
+    arguments: Arguments,
+    graph: CacheEntry,
+    backend: Backend,
+    comparison: GradientComparison | None,
+) -> list[_DryRunResult]:
+    """What each of `runs` gives, gradients included. Each calls the function, and is undone."""
+    roles, found = Roles(backend.arrays), []
+    with contextlib.ExitStack() as exits:
+        if comparison is not None and graph.executable.backward is not None:
+            aliases = exits.enter_context(comparison.isolated())
+            arguments = exits.enter_context(_replaced(arguments, aliases, graph, roles))
+        for run in runs:
+            with ComparableCall.dry(function, arguments, backend, run) as call:
+                outcome = call.outcome(call.result, call.changes)
+                if comparison is None:
+                    found.append(_DryRunResult(outcome, None))
+                elif graph.executable.backward is None:
+                    found.append(_DryRunResult(outcome, comparison.updates(call.untouched)))
+                else:
+                    # As part of the call, so that the effects of hooks and custom functions are undone with it.
+                    call.run(comparison.backward_from(call.arrays_handed_out()))
+                    found.append(_DryRunResult(outcome, call.result))
+    return found
+
+
+@contextlib.contextmanager
+def _replaced(arguments: Arguments, aliases: dict[int, Any], graph: CacheEntry, roles: Roles) -> Iterator[Arguments]:
+    """In the arguments, and for the block in the state that is carried from call to call."""
+    carried = CarriedState(graph.slots)
+    given = flatten([arguments, carried.at_entry], roles)
+    copies = {id(each): each for each in given.objects if id(each) in graph.state_ids} | aliases
+    try:
+        carried.assign([copy_containers(value, roles, copies) for value in carried.at_entry])
+        yield copy_containers(arguments[0], roles, copies), copy_containers(arguments[1], roles, copies)
+    finally:
+        carried.restore()
