@@ -123,13 +123,13 @@ def _capture_or_fall_back(call: ObservedCall, key: Any, record: WarmupRecord | N
 def _fall_back(
     engine: Engine, given: Arguments, flat: FlatArgs, key: Any, reason: Reason, substitute: SubstituteCall | None
 ) -> Any:
-    plain = engine.plain
+    plain, (args, kwargs) = engine.plain, given
     if substitute is not None:
         plain.report(reason)
         return substitute.plainly()
     can_test = key is not None and plain.skipping.is_routine and engine.options.key is None
     quick_test = engine.policy.quick_test_for(key, reason, engine.roles) if can_test else None
-    return plain.fall_back(*given, reason, len(flat.tokens), quick_test)
+    return plain.fall_back(args, kwargs, reason, len(flat.tokens), quick_test)
 
 
 def _join_outer_call(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

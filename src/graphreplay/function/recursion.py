@@ -13,8 +13,8 @@ from graphreplay.reasons import Origin, origin_of_file
 _FRAMES_TO_OBSERVE = 500
 # Calling an object instead of a function counts once more on Python 3.11.
 _FOR_CALLING_A_WRAPPER = int(sys.version_info < (3, 12))
-# The C stack has room for this many more, and a recursion with no end must still raise.
-_MOST_EXTRA_FRAMES = 6000
+# Enough for 1000 levels of wrappers. The C stack has room for them, and a recursion with no end must still raise.
+_MOST_EXTRA_FRAMES = 10_000
 _LARGEST = 2**31 - 1
 
 
