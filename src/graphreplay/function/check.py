@@ -9,7 +9,7 @@ from graphreplay.backend import Backend
 from graphreplay.errors import GraphError, InputError, UnsupportedError
 from graphreplay.function.backends import find_backend
 from graphreplay.function.options import Options
-from graphreplay.function.state.changes import Changes
+from graphreplay.function.state.observed_run import Changes
 from graphreplay.function.state.outcome import ComparableCall, as_call, difference
 from graphreplay.function.values.signature import Arguments, Roles, flatten
 from graphreplay.function.wrapper import engine_of, wrap

@@ -9,7 +9,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from graphreplay.function.recursion import Headroom
-from graphreplay.function.state.changes import Write
+from graphreplay.function.state.observed_run import Write
 from graphreplay.function.state.stores import stores_of
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, spell

@@ -8,8 +8,8 @@ from graphreplay.backend import Executable
 from graphreplay.function.cache.speed_check import SpeedCheck
 from graphreplay.function.flow.eager_breaks import EagerBreak
 from graphreplay.function.flow.handlers import Returned
-from graphreplay.function.state.changes import ObservedRun, Slot
 from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.observed_run import ObservedRun, Slot
 from graphreplay.function.state.places import reference
 from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.unreachable import Holder

@@ -10,7 +10,7 @@ from typing import Any
 from graphreplay.function.cache.budget import Budget, PathBudget
 from graphreplay.function.cache.entries import CacheEntry, Variant, WarmupRecord
 from graphreplay.function.cache.probe import Probe, probe_for
-from graphreplay.function.state.changes import Slot
+from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell

@@ -11,8 +11,8 @@ from graphreplay.function.capture.call import ObservedCall, at_function, reason_
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder, finalizer_in
 from graphreplay.function.flow.eager_breaks import CaptureHandler
 from graphreplay.function.state import signals
-from graphreplay.function.state.changes import CarriedState, ObservedRun, Write
 from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.observed_run import CarriedState, ObservedRun, Write
 from graphreplay.function.state.observer import blame
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.places import Linked

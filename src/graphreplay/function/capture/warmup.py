@@ -6,7 +6,7 @@ from graphreplay.backend import Tracer
 from graphreplay.function.cache.entries import WarmupRecord
 from graphreplay.function.capture.call import ObservedCall, at_function, reason_for_error
 from graphreplay.function.flow.handlers import DryRunHandler, Returned, WarmupHandler
-from graphreplay.function.state.changes import CarriedState, ObservedRun
+from graphreplay.function.state.observed_run import CarriedState, ObservedRun
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.values.pytree import copy_containers

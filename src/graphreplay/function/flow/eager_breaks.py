@@ -10,8 +10,8 @@ from typing import Any
 from graphreplay.backend import NeedsWarmup, Recording, watched
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder
 from graphreplay.function.flow.handlers import EagerCall, FlowHandler, Returned, arrays_given
-from graphreplay.function.state.changes import Changes, ObservedRun
 from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.observed_run import Changes, ObservedRun
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE

@@ -12,7 +12,7 @@ from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.fallback import PlainRunner
 from graphreplay.function.serving.padding import Padding
 from graphreplay.function.state import signals
-from graphreplay.function.state.changes import CarriedState
+from graphreplay.function.state.observed_run import CarriedState
 from graphreplay.function.state.outcome import ComparableCall, Outcome, difference, outcome_of
 from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Function, Roles, flatten
@@ -32,7 +32,7 @@ _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding ou
 _NO_FLOW = "Pad the arguments yourself, or graph only the parts without control flow."
 
 
-class GradientComparison(Protocol):
+class ComparesGradients(Protocol):
     """Takes samples of one call's gradients, or of its updates of the parameters, and compares them."""
 
     def isolated(self) -> AbstractContextManager[dict[int, Any]]: ...
@@ -54,7 +54,7 @@ class CheckedArrays(Arrays, Protocol):
 
     def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None: ...
 
-    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> GradientComparison | None:
+    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> ComparesGradients | None:
         """None if none of these arrays needs a gradient."""
 
 
@@ -212,7 +212,7 @@ def _dry_runs(
     arguments: Arguments,
     graph: CacheEntry,
     backend: Backend,
-    comparison: GradientComparison | None,
+    comparison: ComparesGradients | None,
 ) -> list[_DryRunResult]:
     """What each of `runs` gives, gradients included. Each calls the function, and is undone."""
     roles, found = Roles(backend.arrays), []

@@ -7,7 +7,7 @@ from typing import Any, Self
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.recursion import Headroom
-from graphreplay.function.state.changes import CarriedState, Changes, ObservedRun
+from graphreplay.function.state.observed_run import CarriedState, Changes, ObservedRun
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import spell

@@ -1,4 +1,4 @@
-"""What one observed run of a function changed in Python state, and undoing that."""
+"""One run of a function under the observer: what it changed in Python state, and undoing that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
