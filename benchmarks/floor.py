@@ -8,19 +8,20 @@ import torch
 
 from graphreplay.function.wrapper import engine_of
 from graphreplay.passes.dependencies import critical_path, predecessors
+from graphreplay.passes.footprints import footprints_of
 
 LAUNCHES = 5
 # The profiler drops events that seem to lie outside its window, and the device's clock is not quite the host's.
 MARGIN_SECONDS = 0.02
 
 
-def profile_launches(plan, device):
+def profile_launches(executable, device):
     """The device's events in start order. Launching the bare graph leaves out the copies around it."""
     device.synchronize()
     with torch.profiler.profile(activities=[device.profiler_activity], acc_events=True) as profile:
         time.sleep(MARGIN_SECONDS)
         for _ in range(LAUNCHES):
-            plan.launch(plan.current_stream())
+            executable.launch(executable.current_stream())
             device.synchronize()
         time.sleep(MARGIN_SECONDS)
     events = [each for each in profile.events() if each.device_type == device.event_type]
@@ -44,19 +45,19 @@ def durations(launch):
     return found
 
 
-def floor_of(units, nodes, events):
+def floor_of(footprints, nodes, events):
     launches = complete_launches(events, nodes)
     if not launches:
         return {"unmeasured": f"the profiler saw {len(events)} events in {LAUNCHES} launches of {nodes} nodes"}
-    if [node for unit in units for node in unit.nodes] != list(range(nodes)):
+    if [node for footprint in footprints for node in footprint.nodes] != list(range(nodes)):
         return {"unmeasured": "the graph's nodes could not be matched with its ops"}
     node_costs = [statistics.median(each) for each in zip(*map(durations, launches), strict=True)]
-    costs = [sum(node_costs[node] for node in unit.nodes) for unit in units]
-    path = critical_path(predecessors(units), costs)
+    costs = [sum(node_costs[node] for node in footprint.nodes) for footprint in footprints]
+    path = critical_path(predecessors(footprints), costs)
     return {
         "nodes": nodes,
         "kernels_us": sum(costs),
-        "critical_nodes": sum(len(units[index].nodes) for index in path),
+        "critical_nodes": sum(len(footprints[index].nodes) for index in path),
         "critical_path_us": sum(costs[index] for index in path),
     }
 
@@ -64,5 +65,5 @@ def floor_of(units, nodes, events):
 def measure(chain, device):
     """`chain` is a graphed function whose one graph was not rewired, so its nodes run in their own order."""
     ((_, graph),) = engine_of(chain).table.graphs()
-    program = graph.executable
-    return floor_of(program.plan.units, program.nodes, profile_launches(program.plan, device))
+    executable = graph.executable
+    return floor_of(footprints_of(executable.program.body), executable.nodes, profile_launches(executable, device))

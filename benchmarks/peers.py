@@ -10,7 +10,7 @@ import torch
 
 import graphreplay as gr
 from benchmarks.workloads import Function
-from graphreplay import passes
+from graphreplay.tuning import TUNING
 
 CALLS_TO_FIRST_REPLAY = 3
 # A graph that could lose to the plain call is timed against two of them.
@@ -108,7 +108,7 @@ def reach_first_replay(fast, inputs):
 
 def start_graphreplay(function, inputs, device, only=None, **options):
     fast = gr.graphed(function, backend=device.graphreplay_backend, **options)
-    with mock.patch.object(passes, "ENABLED", passes.ENABLED if only is None else {only}):
+    with mock.patch.object(TUNING, "passes", TUNING.passes if only is None else {only}):
         reach_first_replay(fast, inputs)
 
     def describe():

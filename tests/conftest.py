@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from helpers.pytorch import inputs, randn
 
 import graphreplay as gr
 from graphreplay.driver import nodes
-from graphreplay.function.cache import speed_check
+from graphreplay.tuning import TUNING, UNTIMED
 
 BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
 
@@ -20,6 +19,9 @@ BACKENDS = {"cpu": "rehearsal", "cuda": "cuda"}
 def pytest_addoption(parser):
     help_text = "on PyTorch 2.11 with a GPU, take the branches of this later release and imitate how it captures"
     parser.addoption("--as-torch", choices=later_torch.RELEASES, help=help_text)
+    parser.addoption(
+        "--recapture", action="store_true", help="on a GPU, launch the interpreter's graph of each program"
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -60,13 +62,9 @@ def pytest_collection_modifyitems(items):
 def _timing_decides_nothing(request, monkeypatch):
     """On the GPU, every pass that is proved stays, and so does every graph."""
     if request.node.get_closest_marker("gpu"):
-        from graphreplay.frameworks.torch.cuda import bench, optimizer, rebinding, rewiring
-
-        monkeypatch.setattr(rewiring, "MARGIN", math.inf)
-        monkeypatch.setattr(rebinding, "TOLERANCE", math.inf)
-        monkeypatch.setattr(optimizer, "_LONGEST_SECONDS", math.inf)
-        monkeypatch.setattr(bench, "_MOST_ROUNDS", 1)
-        monkeypatch.setattr(speed_check, "_SECONDS", math.inf)
+        for name, value in UNTIMED.items():
+            monkeypatch.setattr(TUNING, name, value)
+        monkeypatch.setattr(TUNING, "always_recapture", request.config.getoption("--recapture"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=BACKENDS.get)

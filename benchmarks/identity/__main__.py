@@ -1,5 +1,7 @@
 """Check that the passes, all forced on, leave results bit-identical to optimize=False, and close to eager.
 
+On a GPU, the same goes for a second capture, which the interpreter makes from the program with no pass applied.
+
 A row counts only if optimize=False gives the same bits twice, its results are finite and follow the input, and a
 pass applied. Exits with 1 if a row failed, or if too few count.
 """
@@ -16,6 +18,7 @@ from benchmarks.devices import DEVICES
 from benchmarks.identity import pool
 from benchmarks.identity.architectures import ARCHITECTURES
 from benchmarks.identity.comparison import IDENTICAL
+from benchmarks.identity.steps import STEPS
 from benchmarks.results import installed_versions
 from benchmarks.workloads import WORKLOADS
 
@@ -89,6 +92,7 @@ def main():
     print()
     for title, group, enough in [
         ("workloads", WORKLOADS, len(WORKLOADS)),
+        ("training steps", STEPS, len(STEPS)),
         ("architectures", ARCHITECTURES, ENOUGH_ARCHITECTURES),
     ]:
         verdicts = [row.get("verdict") for name, row in rows.items() if name in group]

@@ -1,13 +1,16 @@
-"""Compares one model's optimized graph with the graph as captured, bit for bit, and with eager."""
+"""Compares one model's optimized graph, and its interpreted one, with the graph as captured, and with eager."""
 
-import math
+import contextlib
 from collections import deque
+from unittest import mock
 
 import torch
 
 import graphreplay as gr
 from benchmarks.accuracy import TOLERANCES, make_probes, relative_error, variation
 from benchmarks.peers import reach_first_replay
+from graphreplay.function.wrapper import engine_of
+from graphreplay.tuning import TUNING, UNTIMED
 
 IDENTICAL = "identical"
 APPLIED = ("folded", "rewired", "rebound")
@@ -17,16 +20,23 @@ CALLS_KEPT = 3
 
 def force_passes():
     """Timing decides which passes stay, and it means nothing while processes share the GPU."""
-    from graphreplay.frameworks.torch.cuda import optimizer, rebinding, rewiring
-
-    rewiring.MARGIN = rebinding.TOLERANCE = optimizer._LONGEST_SECONDS = math.inf
+    vars(TUNING).update(UNTIMED)
 
 
 def bits_differ(first, second):
     return (first.contiguous().view(torch.uint8) != second.contiguous().view(torch.uint8)).any()
 
 
-def count_faults(optimized, captured, make_input, count):
+def recapturing():
+    """Graphs that are captured in the block come from the interpreter, with no pass applied."""
+    return mock.patch.object(TUNING, "always_recapture", True)
+
+
+def is_recaptured(wrapper):
+    return all(entry.executable.is_recaptured for _, entry in engine_of(wrapper).table.graphs())
+
+
+def count_faults(optimized, captured, interpreted, make_input, count):
     """On how many inputs each thing went wrong. Nothing waits for the device until the end."""
     recent, flags = deque(), []
     previous = captured(make_input())
@@ -39,6 +49,7 @@ def count_faults(optimized, captured, make_input, count):
         x = make_input()
         got, wanted = optimized(x), captured(x)
         others = [bits_differ(captured(x), wanted), ~bits_differ(wanted, previous), ~wanted.isfinite().all()]
+        others.append(bits_differ(interpreted(x), wanted))
         recent.append((x, got, wanted, others))
         previous = wanted
         if len(recent) > CALLS_KEPT:
@@ -46,7 +57,11 @@ def count_faults(optimized, captured, make_input, count):
     while recent:
         retire_oldest()
     return dict(
-        zip(("different", "unstable", "repeated", "not_finite"), torch.stack(flags).sum(0).tolist(), strict=True)
+        zip(
+            ("different", "unstable", "repeated", "not_finite", "misinterpreted"),
+            torch.stack(flags).sum(0).tolist(),
+            strict=True,
+        )
     )
 
 
@@ -66,6 +81,8 @@ def judge(row):
     """A row is a failure, or has a verdict. Only `IDENTICAL` counts as evidence."""
     if row["different"] and not row["unstable"]:
         return {"failure": f"differs from optimize=False on {row['different']} of {row['inputs']} inputs"}
+    if row["misinterpreted"] and not row["unstable"]:
+        return {"failure": f"its second capture differs on {row['misinterpreted']} of {row['inputs']} inputs"}
     if not row["eager_is_finite"]:
         return {"verdict": "does not count: eager's results are not finite"}
     if row["eager_error"] > row["tolerance"]:
@@ -81,13 +98,18 @@ def judge(row):
 
 def compare(workload, count, backend):
     # Strict, or a graph that other processes slowed down could be given up for plain calls.
-    wrappers = [gr.graphed(workload.function, backend=backend, strict=True, optimize=each) for each in (True, False)]
-    optimized, captured = wrappers
+    wrappers = [
+        gr.graphed(workload.function, backend=backend, strict=True, optimize=each) for each in (True, False, False)
+    ]
+    optimized, _, interpreted = wrappers
     try:
         for wrapper in wrappers:
-            reach_first_replay(wrapper, [workload.make_input() for _ in range(4)])
+            with recapturing() if wrapper is interpreted else contextlib.nullcontext():
+                reach_first_replay(wrapper, [workload.make_input() for _ in range(4)])
+        if backend == "cuda" and not is_recaptured(interpreted):
+            return {"failure": "its program could not be captured a second time"}
         before = [gr.report(wrapper) for wrapper in wrappers]
-        row = count_faults(optimized, captured, workload.make_input, count) | against_eager(optimized, workload)
+        row = count_faults(*wrappers, workload.make_input, count) | against_eager(optimized, workload)
         for earlier, report in zip(before, map(gr.report, wrappers), strict=True):
             if report.captures != 1 or report.eager_calls != earlier.eager_calls:
                 return {"replayed": False, "failure": f"did not replay one graph throughout: {report}"}

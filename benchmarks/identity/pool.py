@@ -14,11 +14,13 @@ import torch
 from benchmarks.devices import DEVICES
 from benchmarks.identity.architectures import ARCHITECTURES
 from benchmarks.identity.comparison import compare, force_passes
+from benchmarks.identity.steps import STEPS, compare_steps
 from benchmarks.measurement import describe_exception
 from benchmarks.worker import EXIT_SECONDS
 from benchmarks.workloads import WORKLOADS
 
-CASES = WORKLOADS | ARCHITECTURES
+MODELS = WORKLOADS | ARCHITECTURES
+CASES = [*STEPS, *MODELS]
 
 
 def work(connection, device_name):
@@ -32,7 +34,10 @@ def work(connection, device_name):
             name, count = connection.recv()
             try:
                 torch.manual_seed(0)
-                row = compare(CASES[name](device_name), count, device.graphreplay_backend)
+                if name in STEPS:
+                    row = compare_steps(name, device_name, count, device.graphreplay_backend)
+                else:
+                    row = compare(MODELS[name](device_name), count, device.graphreplay_backend)
                 device.start_clean()
             except Exception as error:
                 traceback.print_exc()

@@ -6,34 +6,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.graph.pool import Pool
-from graphreplay.ir.picture import Picture
 from graphreplay.reasons import Reason
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.hints import CaptureHints
 
 T = TypeVar("T")
 
 # Addresses of machine words, in stages: a stage may be read only while the words of those before it are unchanged.
 Words = Sequence[Sequence[int]]
-
-
-class Retry(BaseException):
-    """The capture met something that it could have prepared for. Another, given these hints, will be."""
-
-    def __init__(self, hints: Any) -> None:
-        self.hints = hints
-
-
-class NeedsWarmup(BaseException):
-    """The call cannot be captured yet, but can be after more plain calls."""
-
-
-class Diverged(BaseException):
-    """A cut graph stopped at this cut, because the rest of it was captured for another outcome.
-
-    All that came before has taken effect on the device. `progress` holds the values that the rest can need.
-    """
-
-    def __init__(self, index: int, outcome: Hashable, progress: Any) -> None:
-        self.index, self.outcome, self.progress = index, outcome, progress
 
 
 class Link(NamedTuple):
@@ -65,7 +45,10 @@ def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 class Tracer(Protocol):
     """Sees the device work of one call, between `__enter__` and `__exit__`."""
 
-    refusal: Reason | None
+    found: CaptureHints
+
+    @property
+    def refusal(self) -> Reason | None: ...
 
     def __enter__(self) -> object: ...
 
@@ -128,7 +111,7 @@ class Brancher(Protocol):
 
 
 class Resumption(Tracer, Brancher, Protocol):
-    """Traces a plain call that takes over from a diverged graph. Up to that cut, no device work is done again."""
+    """Traces a plain call that takes over from a diverged graph. It repeats no device work before that break."""
 
     is_behind: bool
     has_strayed: bool
@@ -137,86 +120,8 @@ class Resumption(Tracer, Brancher, Protocol):
         """At an eager call that was made already: the arrays that it returned, or None if the graph diverged here."""
 
 
-# Makes the eager call at a cut, given its arrays. Returns those of its result, or None if it went another way.
-EagerCallback = Callable[[int, list[Any]], list[Any] | None]
-
-
-class Breaks(Protocol):
-    """Where a program stops for the host: to read a value, or to make an eager call."""
-
-    outcomes: list[Hashable]  # of the reads, and None for the calls
-    reasons: list[Reason]  # to give if the outcomes never repeat
-    # For the next run.
-    on_eager_call: EagerCallback | None
-    start: tuple[Diverged, list[Any] | None] | None
-
-    def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
-        """Whether a run can start where another program stopped, given that the outcomes were the same."""
-
-
-class Backward(Protocol):
-    """The backward pass of a program whose results need gradients."""
-
-    own_arrays: list[Any]  # the memory that the forward pass leaves for it
-    weights: list[Any]  # the outside memory that it reads
-    runs_python: bool  # such as hooks, which can read whatever the forward pass could
-
-    @property
-    def plain(self) -> Callable[..., Any]: ...
-
-    fast: Callable[..., Any]  # what autograd calls in its place
-    give_up: Callable[[Reason], None] | None  # makes later forward passes run plainly
-
-
-class Executable(Protocol):
-    """A captured call."""
-
-    nodes: int
-    passes: list[str]  # what each pass did, or why not
-    checks_inputs: bool  # whether `accepts` can say no
-    conditions: dict[str, Callable[[], bool]]  # tests that are part of `accepts`, by what it means if one fails
-    # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
-    # as long as this test passes. Guards may then be checked while the device works.
-    early: Callable[[], bool] | None
-    # From a trial launch, or 0 if there was none. None if the graph must be used even if it is slower.
-    kernel_seconds: float | None
-    unused_settings: frozenset[str]  # ambient ones on which the call cannot depend
-    unused_inputs: set[int]
-    is_pure: bool  # a run leaves nothing but its results
-    draws: bool
-    has_flow: bool  # cuts or conditional nodes
-    tolerance: float  # that suits the coarsest arithmetic in it
-    needs_warm_up: bool  # as code does that compiles or tunes itself for each shape
-    backward: Backward | None
-    breaks: Breaks | None
-
-    @property
-    def to_dot(self) -> Callable[[], str]: ...
-
-    @property
-    def picture(self) -> Callable[[], Picture]: ...
-
-    def copy_seconds(self, arrays: Sequence[Any]) -> float:
-        """At most about how long a run on these inputs spends on copies that a plain call would not make."""
-
-    @property
-    def holdings(self) -> Callable[[], dict[int, int]]:
-        """The bytes that it keeps, by keys that other programs share if they share that memory."""
-
-    @property
-    def accepts_unpadded(self) -> Callable[[Sequence[Any]], bool]:
-        """Whether padded copies of these inputs would behave as they do."""
-
-    @property
-    def accepts(self) -> Callable[[Sequence[Any]], bool]:
-        """Whether these inputs overlap each other, and outside memory, as the captured ones did."""
-
-    @property
-    def run(self) -> Callable[[Sequence[Any]], list[Any]]: ...
-
-
 class Recording(Tracer, Brancher, Protocol):
-    """A capture. Its device work takes no effect until the program runs."""
+    """A capture. Its device work takes no effect until the executable runs."""
 
     static_inputs: list[Any]
 
@@ -224,10 +129,10 @@ class Recording(Tracer, Brancher, Protocol):
     def break_count(self) -> int: ...
 
     def prepare_break(self) -> None:
-        """Raises unless the graph can be cut here."""
+        """Raises unless the graph can break here."""
 
     def break_for_call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
-        """Each replay makes an eager call here, which can use these arrays. Returns stand-ins for its results."""
+        """Each replay makes an eager call here, which can use these arrays. Returns static inputs for its results."""
 
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
@@ -244,8 +149,8 @@ class Recording(Tracer, Brancher, Protocol):
 class CaptureContext(Protocol):
     """The memory that one function's graphs share."""
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
-        """Arrays at the `pinned` positions are used in place. `hints` is a finished `Backend.tracer()`, or None."""
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Recording:
+        """Arrays at the `pinned` positions are used in place. The capture may add to the hints, and raise Retry."""
 
     def trim(self) -> None:
         """Give back the memory that the framework caches."""
@@ -318,7 +223,7 @@ class Arrays(Protocol):
     def linked(self, array: Any) -> list[Link]: ...
 
     def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
-        """Attributes in which a stand-in for this array would differ from it, as far as this code could care."""
+        """Attributes in which a static input for this array would differ from it, as far as this code could care."""
 
     def attributes_of(self, value: object) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]] | None:
         """For an extension object of the framework that holds state: functions to read all of it, and to write."""

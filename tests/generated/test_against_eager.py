@@ -5,6 +5,7 @@ import os
 from collections import Counter
 
 import pytest
+from helpers.pytorch import executables, recapturing
 from hypothesis import HealthCheck, Phase, given, settings
 
 import graphreplay as gr
@@ -67,6 +68,35 @@ def test_the_passes_change_no_bit(device, graphed):
     assert not applied["launched as captured"], applied
     assert applied["rewired"] or (device == "cuda" and nodes.edge_data_fault()), applied
     assert applied["rebound"] or device == "cpu", applied
+
+
+@pytest.mark.gpu
+def test_a_second_capture_changes_no_bit():
+    tally = Counter()
+
+    def with_recapture(is_on, wrappers, warmup):
+        def wrap(function):
+            wrappers.append(fast := gr.graphed(function, warmup=warmup, optimize=False))
+
+            def call(*arguments):
+                with recapturing(is_on):
+                    return fast(*arguments)
+
+            return call
+
+        return wrap
+
+    @seeded("cuda", EXAMPLES // 2)
+    @given(scenarios())
+    def play(scenario):
+        second, first = [], []
+        wraps = with_recapture(True, second, scenario.warmup), with_recapture(False, first, scenario.warmup)
+        compare(scenario, "cuda", *wraps, exact=True)
+        tally.update(("second", each.is_recaptured) for each in executables(second[0]))
+        tally.update(("first", each.is_recaptured) for each in executables(first[0]))
+
+    play()
+    assert tally.keys() == {("second", True), ("first", False)} and tally["second", True] >= EXAMPLES // 4, tally
 
 
 def _caching(function):

@@ -1,8 +1,13 @@
 """Small tensors and models."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+
+from graphreplay.function.wrapper import engine_of
+from graphreplay.tuning import TUNING
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
@@ -21,3 +26,12 @@ def network(device, *middle):
 
 def trainable(device, *middle):
     return network(device, *middle).requires_grad_()
+
+
+def executables(wrapper):
+    return [entry.executable for _, entry in engine_of(wrapper).table.graphs()]
+
+
+def recapturing(is_on=True):
+    """On a GPU, graphs that are captured in the block come from the interpreter, even with no pass applied."""
+    return mock.patch.object(TUNING, "always_recapture", is_on)

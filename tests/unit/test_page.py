@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 import graphreplay as gr
-from graphreplay.ir.picture import Node, Source
+from graphreplay.ir.picture import Node
+from graphreplay.ir.source import Source
 from graphreplay.reasons import Reason
 from graphreplay.reporting.summary import GraphSummary
 from graphreplay.reporting.text import short_kernel_name

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from graphreplay.ir.picture import Node, Source
+from graphreplay.ir.picture import Node
+from graphreplay.ir.source import Source
 from graphreplay.reporting.page.layout import lay_out
 
 

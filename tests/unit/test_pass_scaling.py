@@ -7,13 +7,13 @@ from helpers.work import lines_run
 
 from graphreplay.ir.spans import overlap
 from graphreplay.passes import dependencies, edges
+from graphreplay.passes.footprints import Allocation, Footprint
 from graphreplay.passes.sites import Uses, find_sites, first_user
-from graphreplay.passes.trace import Allocation, Unit
 
 
 def numbered(accesses):
     """Units from pairs of reads and writes. None is a barrier."""
-    return [Unit("op", range(n, n + 1), *(each or ([], [])), each is not None) for n, each in enumerate(accesses)]
+    return [Footprint("op", range(n, n + 1), *(each or ([], [])), each is not None) for n, each in enumerate(accesses)]
 
 
 def random_span(generator, size):
@@ -27,7 +27,7 @@ def random_units(generator):
     def spans():
         return [random_span(generator, size) for _ in range(generator.randrange(3))]
 
-    return [Unit("op", range(n, n + 1), spans(), spans(), generator.random() > 0.03) for n in range(60)]
+    return [Footprint("op", range(n, n + 1), spans(), spans(), generator.random() > 0.03) for n in range(60)]
 
 
 def without_implied(required):
@@ -39,17 +39,17 @@ def without_implied(required):
     return found
 
 
-def naive_predecessors(units):
+def naive_predecessors(footprints):
     def addresses(spans):
         return {address for span in spans for address in range(*span)}
 
-    writes = [addresses(unit.writes) for unit in units]
-    uses = [addresses(unit.reads + unit.writes) for unit in units]
+    writes = [addresses(footprint.writes) for footprint in footprints]
+    uses = [addresses(footprint.reads + footprint.writes) for footprint in footprints]
 
     def conflict(a, b):
-        return writes[a] & uses[b] or uses[a] & writes[b] or not (units[a].understood and units[b].understood)
+        return writes[a] & uses[b] or uses[a] & writes[b] or not (footprints[a].understood and footprints[b].understood)
 
-    return without_implied([[a for a in range(b) if conflict(a, b)] for b in range(len(units))])
+    return without_implied([[a for a in range(b) if conflict(a, b)] for b in range(len(footprints))])
 
 
 def cell(n):
@@ -69,18 +69,18 @@ PATTERNS = {
 
 @pytest.mark.parametrize("seed", range(100))
 def test_random_traces_get_the_naive_order(seed):
-    units = random_units(random.Random(seed))
-    before = dependencies.predecessors(units)
-    assert before == naive_predecessors(units)
-    limited = dependencies.limited_to(3, before, [1] * len(units))
+    footprints = random_units(random.Random(seed))
+    before = dependencies.predecessors(footprints)
+    assert before == naive_predecessors(footprints)
+    limited = dependencies.limited_to(3, before, [1] * len(footprints))
     assert limited == without_implied([old + new for old, new in zip(before, limited, strict=True)])
 
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_ordering_ten_times_the_units(name):
-    def rewire(units):
-        before = dependencies.limited_to(4, dependencies.predecessors(units), [1] * len(units))
-        edges.rewired(units, before, ())
+    def rewire(footprints):
+        before = dependencies.limited_to(4, dependencies.predecessors(footprints), [1] * len(footprints))
+        edges.rewired(footprints, before, ())
 
     small, large = (numbered(PATTERNS[name](count)) for count in (100, 1000))
     assert dependencies.predecessors(small) == naive_predecessors(small)
@@ -89,8 +89,11 @@ def test_ordering_ten_times_the_units(name):
 
 def test_many_units_after_a_long_one():
     def work(count):
-        units = [Unit("long", range(count)), *(Unit("op", range(n, n + 1)) for n in range(count, 2 * count))]
-        return lines_run(edges.rewired, units, [[], *[[0]] * count], [(n, n + 1) for n in range(count - 1)])
+        footprints = [
+            Footprint("long", range(count)),
+            *(Footprint("op", range(n, n + 1)) for n in range(count, 2 * count)),
+        ]
+        return lines_run(edges.rewired, footprints, [[], *[[0]] * count], [(n, n + 1) for n in range(count - 1)])
 
     assert work(500) < 11 * work(50)
 
@@ -109,15 +112,17 @@ def naive_first_user(allocations, span):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_narrowed_trace_gives_the_same_sites(seed):
     generator = random.Random(seed)
-    units, firsts = random_units(generator), sorted(generator.sample(range(60), 30))
+    footprints, firsts = random_units(generator), sorted(generator.sample(range(60), 30))
     allocations = [Allocation(random_span(generator, 30), at, at + generator.randrange(6)) for at in firsts]
-    words = [[address for span in unit.reads + unit.writes for address in range(*span)] for unit in units]
-    uses = Uses(units, allocations)
+    words = [
+        [address for span in footprint.reads + footprint.writes for address in range(*span)] for footprint in footprints
+    ]
+    uses = Uses(footprints, allocations)
     for block in allocations:
         span, first = block.span, block.first
         assert first_user(uses.allocations(span), span) == naive_first_user(allocations, span)
-        assert find_sites(uses.units(span, first), words.__getitem__, span) == find_sites(
-            units[first:], words.__getitem__, span
+        assert find_sites(uses.footprints(span, first), words.__getitem__, span) == find_sites(
+            footprints[first:], words.__getitem__, span
         )
 
 
@@ -126,8 +131,8 @@ def test_the_sites_of_ten_times_the_buffers():
         spans = [(8 * n, 8 * n + 4) for n in range(count)]
         uses = Uses(numbered(([], [span]) for span in spans), [Allocation(spans[n], n, count) for n in range(count)])
         for span in spans:
-            units = uses.units(span, first_user(uses.allocations(span), span))
-            assert len(find_sites(units, lambda node: [8 * node], span)) == 1
+            footprints = uses.footprints(span, first_user(uses.allocations(span), span))
+            assert len(find_sites(footprints, lambda node: [8 * node], span)) == 1
 
     assert lines_run(find_all, 500) < 11 * lines_run(find_all, 50)
 

@@ -9,8 +9,8 @@ import torch
 import graphreplay as gr
 from graphreplay.ir.spans import Region, overlap
 from graphreplay.passes import dependencies, edges
+from graphreplay.passes.footprints import Allocation, Footprint
 from graphreplay.passes.sites import Site, find_sites, first_user
-from graphreplay.passes.trace import Allocation, Unit
 
 
 def random_units(seed):
@@ -20,7 +20,7 @@ def random_units(seed):
         starts = [generator.randrange(60) for _ in range(generator.randrange(3))]
         return [(start, start + generator.randint(1, 6)) for start in starts]
 
-    return [Unit("op", range(n, n + 1), spans(), spans(), generator.random() > 0.05) for n in range(25)]
+    return [Footprint("op", range(n, n + 1), spans(), spans(), generator.random() > 0.05) for n in range(25)]
 
 
 def conflict(first, second):
@@ -38,9 +38,11 @@ def closure(before):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_order_is_exactly_what_conflicts_require(seed):
-    units = random_units(seed)
-    before = dependencies.predecessors(units)
-    required = [[n for n in range(index) if conflict(units[n], unit)] for index, unit in enumerate(units)]
+    footprints = random_units(seed)
+    before = dependencies.predecessors(footprints)
+    required = [
+        [n for n in range(index) if conflict(footprints[n], footprint)] for index, footprint in enumerate(footprints)
+    ]
     ancestors = closure(before)
     assert ancestors == closure(required)
     assert not any(a in ancestors[b] for earlier in before for a in earlier for b in earlier)
@@ -68,21 +70,24 @@ def test_the_critical_path_is_the_costliest():
 
 
 def test_inner_edges_stay_and_units_meet_at_their_ends():
-    units = [Unit("a", range(2)), Unit("b", range(2, 3)), Unit("c", range(3, 6))]
+    footprints = [Footprint("a", range(2)), Footprint("b", range(2, 3)), Footprint("c", range(3, 6))]
     captured = {(0, 1), (1, 2), (2, 3), (2, 4), (3, 5), (4, 5)}
-    assert edges.follows_trace(units, 6, captured)
-    assert not edges.follows_trace(units, 7, captured)
-    assert not edges.follows_trace(units, 6, {(1, 0)})
-    assert edges.rewired(units, [[], [], [0]], captured) == {(0, 1), (1, 3), (1, 4), (3, 5), (4, 5)}
+    assert edges.matches_nodes(footprints, 6, captured)
+    assert not edges.matches_nodes(footprints, 7, captured)
+    assert not edges.matches_nodes(footprints, 6, {(1, 0)})
+    assert edges.rewired(footprints, [[], [], [0]], captured) == {(0, 1), (1, 3), (1, 4), (3, 5), (4, 5)}
 
 
 def test_sites_are_found_or_the_buffer_stays():
-    reader, other = Unit("op", range(1), [(100, 120)], [], True), Unit("op", range(1, 2), [(300, 310)], [], True)
+    reader, other = (
+        Footprint("op", range(1), [(100, 120)], [], True),
+        Footprint("op", range(1, 2), [(300, 310)], [], True),
+    )
     words = [[7, 100, 108], [100, 300]]
     assert find_sites([reader, other], words.__getitem__, (100, 120)) == [Site(0, 1, 0), Site(0, 2, 8)]
     assert find_sites([reader], lambda node: [7], (100, 120)) is None
     assert find_sites([reader], lambda node: [100, 120], (100, 120)) is None
-    assert find_sites([Unit("foreign", range(1))], lambda node: None, (100, 120)) is None
+    assert find_sites([Footprint("foreign", range(1))], lambda node: None, (100, 120)) is None
 
 
 def test_a_result_moves_only_with_blocks_inside_it():
@@ -117,8 +122,8 @@ def test_rehearsal_catches_each_dropped_edge(edge, monkeypatch):
     assert mismatches(overwrite_after_reading) == 0
     find = dependencies.predecessors
 
-    def without_edge(units):
-        before = find(units)
+    def without_edge(footprints):
+        before = find(footprints)
         before[edge[1]].remove(edge[0])
         return before
 

@@ -77,7 +77,7 @@ def test_generators_are_recognized_in_an_ops_arguments():
     generator, seen = torch.Generator(), []
     with private.DispatchMode(lambda op, args, kwargs: seen.append(kwargs["generator"]) or op(*args, **kwargs)):
         torch.rand(1, generator=generator)
-    assert private.same_generator(seen[0], generator) and not private.same_generator(seen[0], torch.Generator())
+    assert private.generator_id(seen[0]) == private.generator_id(generator) != private.generator_id(torch.Generator())
 
 
 def test_the_tensor_matcher(device):

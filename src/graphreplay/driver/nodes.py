@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from graphreplay.driver import devices, memory
@@ -39,6 +39,15 @@ def name_of(node: Any) -> str:
         with contextlib.suppress(RuntimeError):
             name: bytes = call("cuFuncGetName", call("cuGraphKernelNodeGetParams", node).func)
             return name.decode(errors="replace")
+    return kind
+
+
+def identity_of(node: Any) -> Hashable:
+    """The same for two nodes of one kind, and for kernel nodes, of one kernel and grid."""
+    if (kind := kind_of(node)) == "kernel":
+        with contextlib.suppress(RuntimeError):
+            launch = call("cuGraphKernelNodeGetParams", node)
+            return int(launch.func), launch.gridDimX, launch.gridDimY, launch.gridDimZ
     return kind
 
 

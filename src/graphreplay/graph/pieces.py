@@ -6,10 +6,10 @@ from graphreplay.driver import graphs, nodes
 from graphreplay.errors import CaptureError
 from graphreplay.graph.clone import GraphClone
 
-Call = tuple[int, Callable[[], object]]  # how many nodes had been captured before it, and what to call
+HostCall = tuple[int, Callable[[], object]]  # how many nodes had been captured before it, and what to call
 
 
-def in_pieces(graph: int, calls: Sequence[Call], closers: list[Callable[[], None]]) -> Callable[[int], None]:
+def in_pieces(graph: int, calls: Sequence[HostCall], closers: list[Callable[[], None]]) -> Callable[[int], None]:
     """Nodes are listed in the order they were made, so consecutive runs of them can be launched one after another."""
     if any(source > target for source, target in nodes.edge_positions(graph, nodes.nodes_of(graph))):
         raise CaptureError("the driver does not list a graph's nodes in the order they were made")

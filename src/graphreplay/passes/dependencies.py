@@ -1,4 +1,4 @@
-"""The order that a trace's reads and writes require, and no more. Sets of units are the bits of an integer."""
+"""The order that a program's reads and writes require, and no more. Sets of footprints are the bits of an integer."""
 
 import random
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphreplay.ir.spans import Span
-from graphreplay.passes.trace import Unit
+from graphreplay.passes.footprints import Footprint
 
 Predecessors = list[list[int]]
 
@@ -19,7 +19,7 @@ class _Place(NamedTuple):
 
 
 class _Accesses:
-    """Which units have touched which spans."""
+    """Which footprints have touched which spans."""
 
     def __init__(self) -> None:
         self._covering: defaultdict[int, int] = defaultdict(int)
@@ -64,24 +64,24 @@ def _places(spans: set[Span]) -> dict[Span, _Place]:
     return places
 
 
-def predecessors(units: Sequence[Unit]) -> Predecessors:
-    """For each unit, the earlier ones that it must wait for, without those that others already imply."""
-    places = _places({span for unit in units for span in (*unit.reads, *unit.writes)})
+def predecessors(footprints: Sequence[Footprint]) -> Predecessors:
+    """For each footprint, the earlier ones that it must wait for, without those that others already imply."""
+    places = _places({span for footprint in footprints for span in (*footprint.reads, *footprint.writes)})
     writers, users = _Accesses(), _Accesses()
     barrier = 0
     with_ancestors: list[int] = []
     found: Predecessors = []
-    for index, unit in enumerate(units):
+    for index, footprint in enumerate(footprints):
         bit = 1 << index
-        if unit.understood:
+        if footprint.understood:
             needed = barrier
-            for span in unit.reads:
+            for span in footprint.reads:
                 needed |= writers.overlapping(places[span])
-            for span in unit.writes:
+            for span in footprint.writes:
                 needed |= users.overlapping(places[span])
-            for span in unit.reads:
+            for span in footprint.reads:
                 users.add(places[span], bit, is_write=False)
-            for span in unit.writes:
+            for span in footprint.writes:
                 users.add(places[span], bit, is_write=True)
                 writers.add(places[span], bit, is_write=True)
         else:
@@ -93,7 +93,7 @@ def predecessors(units: Sequence[Unit]) -> Predecessors:
 
 
 def _reduced(needed: int, with_ancestors: Sequence[int]) -> tuple[list[int], int]:
-    """The needed units that no other implies, the latest first, and all that they stand for."""
+    """The needed footprints that no other implies, the latest first, and all that they stand for."""
     direct, implied = [], 0
     while needed:
         direct.append(needed.bit_length() - 1)
@@ -107,7 +107,7 @@ def is_chain(before: Predecessors) -> bool:
 
 
 def critical_path(before: Predecessors, costs: Sequence[float]) -> list[int]:
-    """The costliest run of units that must follow one another."""
+    """The costliest run of footprints that must follow one another."""
     finish: list[float] = []
     for earlier, cost in zip(before, costs, strict=True):
         finish.append(cost + max((finish[each] for each in earlier), default=0))
@@ -119,33 +119,33 @@ def critical_path(before: Predecessors, costs: Sequence[float]) -> list[int]:
     return path[::-1]
 
 
-def limited_to(lanes: int, before: Predecessors, costs: Sequence[float]) -> Predecessors:
-    """Add order until no more than `lanes` units can run at once.
+def limited_to(branches: int, before: Predecessors, costs: Sequence[float]) -> Predecessors:
+    """Add order until no more than `branches` footprints can run at once.
 
     A branch costs CUDA a stream and a signal at each end, so many short ones can lose more than they win.
-    The critical path keeps a lane to itself.
+    The critical path keeps a branch to itself.
     """
     critical = set(critical_path(before, costs))
     finish: list[float] = []
-    last: list[int | None] = [None] * lanes
+    last: list[int | None] = [None] * branches
     with_ancestors: list[int] = []
     found: Predecessors = []
     for index, earlier in enumerate(before):
         if index in critical:
-            lane = 0
+            branch = 0
         else:
             ready = max((finish[each] for each in earlier), default=0)
             starts = {
-                lane: (max(ready, 0 if tail is None else finish[tail]), tail not in earlier)
-                for lane, tail in enumerate(last)
-                if lane
+                branch: (max(ready, 0 if tail is None else finish[tail]), tail not in earlier)
+                for branch, tail in enumerate(last)
+                if branch
             }
-            lane = min(starts, key=starts.__getitem__)
-        tail = last[lane]
+            branch = min(starts, key=starts.__getitem__)
+        tail = last[branch]
         needed = sum(1 << each for each in {*earlier, tail} if each is not None)
         direct, implied = _reduced(needed, with_ancestors)
         finish.append(costs[index] + max((finish[each] for each in direct), default=0))
-        last[lane] = index
+        last[branch] = index
         with_ancestors.append(implied | 1 << index)
         found.append(direct)
     return found

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from graphreplay.ir.spans import Span, SpanIndex, overlap
-from graphreplay.passes.trace import Allocation, Unit
+from graphreplay.passes.footprints import Allocation, Footprint
 
 # The words of a node's parameters, or None for a node that cannot be edited.
 WordsOf = Callable[[int], Sequence[int] | None]
@@ -26,21 +26,21 @@ def sites_in(nodes: Iterable[int], words_of: WordsOf, span: Span) -> list[Site]:
     ]
 
 
-def find_sites(units: Sequence[Unit], words_of: WordsOf, span: Span) -> list[Site] | None:
+def find_sites(footprints: Sequence[Footprint], words_of: WordsOf, span: Span) -> list[Site] | None:
     """All that must change to move the buffer, or None if some use of it cannot be accounted for."""
     found = []
-    for unit in units:
-        known = [*unit.reads, *unit.writes]
+    for footprint in footprints:
+        known = [*footprint.reads, *footprint.writes]
         declared = any(overlap(each, span) for each in known)
-        if unit.understood and not declared:
+        if footprint.understood and not declared:
             continue
-        all_words = [words_of(node) for node in unit.nodes]
+        all_words = [words_of(node) for node in footprint.nodes]
         if any(words is None for words in all_words):
             return None
         # A pointer just past the end would have to move too, but may be the start of the next buffer.
         if all(each[0] != span[1] for each in known) and any(span[1] in (words or ()) for words in all_words):
             return None
-        sites = sites_in(unit.nodes, words_of, span)
+        sites = sites_in(footprint.nodes, words_of, span)
         if declared and not sites:
             return None
         found += sites
@@ -48,9 +48,9 @@ def find_sites(units: Sequence[Unit], words_of: WordsOf, span: Span) -> list[Sit
 
 
 def first_user(allocations: Sequence[Allocation], span: Span) -> int | None:
-    """The unit from which on a result's block is its alone, so that earlier uses of the memory can stay.
+    """The footprint from which on a result's block is its alone, so that earlier uses of the memory can stay.
 
-    Blocks that shared its memory within that unit move with it. None if one of them reaches beyond it.
+    Blocks that shared its memory within that footprint move with it. None if one of them reaches beyond it.
     """
     sharing = [each for each in allocations if overlap(each.span, span)]
     if not sharing or sharing[-1].span[0] != span[0]:
@@ -66,18 +66,18 @@ def first_user(allocations: Sequence[Allocation], span: Span) -> int | None:
 
 
 class Uses:
-    """Narrows a trace down to what concerns one buffer, so that many buffers do not each cost a pass over all of it."""
+    """Finds what concerns one buffer, so that many buffers do not each cost a pass over all footprints."""
 
-    def __init__(self, units: Sequence[Unit], allocations: Sequence[Allocation]) -> None:
-        self._units, self._allocations = units, allocations
-        self._declared = SpanIndex((*unit.reads, *unit.writes) for unit in units)
-        self._not_understood = [index for index, unit in enumerate(units) if not unit.understood]
+    def __init__(self, footprints: Sequence[Footprint], allocations: Sequence[Allocation]) -> None:
+        self._footprints, self._allocations = footprints, allocations
+        self._declared = SpanIndex((*footprint.reads, *footprint.writes) for footprint in footprints)
+        self._not_understood = [index for index, footprint in enumerate(footprints) if not footprint.understood]
         self._blocks = SpanIndex([each.span] for each in allocations)
 
-    def units(self, span: Span, first: int) -> list[Unit]:
+    def footprints(self, span: Span, first: int) -> list[Footprint]:
         """For `find_sites`: those from `first` on that may use it."""
         indices = sorted({*self._declared.overlapping(span), *self._not_understood})
-        return [self._units[index] for index in indices if index >= first]
+        return [self._footprints[index] for index in indices if index >= first]
 
     def allocations(self, span: Span) -> list[Allocation]:
         """For `first_user`."""

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from graphreplay.backend import Recording
-from graphreplay.frameworks.torch.base import TorchBackend
+import torch
+
+from graphreplay.frameworks.torch.backend import TorchBackend
+from graphreplay.frameworks.torch.capture import TorchCapture
 from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.graph.pool import Pool
-from graphreplay.rehearsal.recording import RehearsalRecording
+from graphreplay.rehearsal.memory import HostMemory
+from graphreplay.rehearsal.target import RehearsalTarget
+from graphreplay.runtime.hints import CaptureHints
 
 
 class RehearsalBackend(TorchBackend):
@@ -30,8 +34,12 @@ class RehearsalCaptureContext:
     def __init__(self, optimize: bool) -> None:
         self._optimize = optimize
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
-        return RehearsalRecording(arrays, pinned, reached, hints, self._optimize)
+    def record(
+        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
+    ) -> TorchCapture:
+        return TorchCapture(
+            HostMemory(torch.device("cpu")), RehearsalTarget, arrays, pinned, reached, hints, self._optimize
+        )
 
     def trim(self) -> None:
         pass

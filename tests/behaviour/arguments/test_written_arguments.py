@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import graphreplay as gr
-from graphreplay.frameworks.torch import inputs
+from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.function.serving.padding import Padding
+from graphreplay.ir.spans import Region
+from graphreplay.rehearsal.memory import HostMemory
+from graphreplay.runtime.inputs import StaticInputs
 
 DTYPES = [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 VIEWS = {
@@ -35,11 +38,11 @@ def test_a_write_of_minus_zero_reaches_the_caller(pair, device):
 
 def test_a_write_by_someone_else_between_the_copies_stays(device):
     x = torch.zeros(2, 4, device=device)
-    staged = inputs.Inputs([x], set(), x.device)
-    staged.plan(set(staged.members), set(), staged.reached, staged.reached)
-    staged.loader([0], None)([x], 0)
-    staged.static_inputs[0][0], x[1] = 1, 2
-    staged.storer([0], None)([x], 0)
+    inputs = StaticInputs([x], set(), (TensorMemory if x.is_cuda else HostMemory)(x.device))
+    inputs.plan({0}, set(), Region(()), Region(()))
+    inputs.loader([0])([x], 0)
+    inputs.arrays[0][0], x[1] = 1, 2
+    inputs.storer([0])([x], 0)
     assert x.tolist() == [[1] * 4, [2] * 4]
 
 

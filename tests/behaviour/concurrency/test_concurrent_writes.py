@@ -20,9 +20,10 @@ from helpers import CALLS, assert_same, counts, expect_fallbacks, kinds
 from helpers.threads import let_a_thread_run, on_a_thread, threads
 
 import graphreplay as gr
-from graphreplay.backend import Retry, unwatched
+from graphreplay.backend import unwatched
 from graphreplay.function.state import places
-from graphreplay.rehearsal.recording import RehearsalRecording
+from graphreplay.rehearsal.target import RehearsalTarget
+from graphreplay.runtime.hints import Retry
 
 # The warm-up, and the number of the call that is observed or captured.
 MOMENTS = pytest.mark.parametrize(("warmup", "moment"), [(2, 1), (2, 2), (0, 0)], ids=["observed", "captured", "cold"])
@@ -441,20 +442,18 @@ def test_a_finalizer_of_older_garbage_runs_once(graphed, rand, collects, warmup,
 
 def test_a_backend_can_restart_a_capture_before_the_body_collects(monkeypatch):
     """The CUDA backend does, because freeing another graph would break the capture."""
-    original, stopped = RehearsalRecording.before_builtin, []
+    stopped = []
 
-    def before_builtin(recording, builtin, frame):
-        if builtin is gc.collect and not recording.hints.collects:
-            recording.hints.collects = True
+    def before_builtin(target, builtin):
+        if builtin is gc.collect and not stopped:
             stopped.append(garbage() is not None)
-            raise Retry(recording.hints)
-        original(recording, builtin, frame)
+            raise Retry
 
     def step(x):
         gc.collect(1)
         return x * 2
 
-    monkeypatch.setattr(RehearsalRecording, "before_builtin", before_builtin)
+    monkeypatch.setattr(RehearsalTarget, "before_builtin", before_builtin)
     fast = gr.graphed(step, backend="rehearsal", strict=True)
     gc.disable()
     try:

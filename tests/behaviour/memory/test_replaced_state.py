@@ -184,8 +184,8 @@ def test_release_needs_no_collection_after_captures_that_were_tried_again(graphe
     try:
         for _ in range(30):
             fast(rand())
-        plans = [weakref.ref(graph.executable.plan) for _, graph in fast._engine.table.graphs()]
+        executables = [weakref.ref(graph.executable) for _, graph in fast._engine.table.graphs()]
         gr.release(fast)
-        assert [each() for each in plans] == [None, None]
+        assert [each() for each in executables] == [None, None]
     finally:
         gc.enable()

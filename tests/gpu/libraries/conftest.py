@@ -1,12 +1,11 @@
 """This is the only conftest that the run without PyTorch loads."""
 
-import math
-
 import pytest
 
-from graphreplay.frameworks.adapted import rewiring
+from graphreplay.tuning import TUNING, UNTIMED
 
 
 @pytest.fixture(autouse=True)
-def _every_rewired_graph_stays(monkeypatch):
-    monkeypatch.setattr(rewiring, "MARGIN", math.inf)
+def _timing_decides_nothing(monkeypatch):
+    for name, value in UNTIMED.items():
+        monkeypatch.setattr(TUNING, name, value)

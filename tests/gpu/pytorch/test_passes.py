@@ -7,9 +7,11 @@ from torch import nn
 
 import graphreplay as gr
 from graphreplay.driver import nodes
-from graphreplay.frameworks.torch.cuda import bench, rebinding, rewiring
+from graphreplay.frameworks.torch.cuda import rebinding
 from graphreplay.function.cache import speed_check
 from graphreplay.function.wrapper import engine_of
+from graphreplay.runtime.trials import TrialRunner
+from graphreplay.tuning import TUNING
 
 pytestmark = pytest.mark.gpu
 
@@ -42,9 +44,9 @@ def branches(x):
 
 
 @pytest.mark.rewires
-@pytest.mark.parametrize("candidate", rewiring.CANDIDATES)
+@pytest.mark.parametrize("candidate", TUNING.rewiring_candidates)
 def test_independent_ops_are_rewired_and_buffers_rebound(monkeypatch, candidate):
-    monkeypatch.setattr(rewiring, "CANDIDATES", [candidate])
+    monkeypatch.setattr(TUNING, "rewiring_candidates", [candidate])
     notes = compare(branches)
     assert ("critical path first" in notes["rewired"]) == candidate[1]
     assert notes["rebound"] == "1 of 1 inputs, 1 of 1 results"
@@ -204,13 +206,13 @@ def test_an_argmax_is_rebound():
 
 
 def test_trials_touch_only_the_part_of_a_tensor_that_the_graph_writes(monkeypatch):
-    rows, restore, restores = torch.zeros(2, 64, device="cuda"), bench.Bench.restore, []
+    rows, restore, restores = torch.zeros(2, 64, device="cuda"), TrialRunner.restore, []
 
     def restore_beside_another_writer(self):
         restores.append(rows[1].add_(1))
         restore(self)
 
-    monkeypatch.setattr(bench.Bench, "restore", restore_beside_another_writer)
+    monkeypatch.setattr(TrialRunner, "restore", restore_beside_another_writer)
     fast = gr.graphed(lambda x: branches(x) + rows[0].add_(1), strict=True)
     for _ in range(6):
         fast(sample())

@@ -10,7 +10,7 @@ from helpers.pytorch import randn, trainable
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.frameworks.torch.cuda.gathering import gatherer_for
+from graphreplay.frameworks.torch.memory import TensorMemory
 
 pytestmark = pytest.mark.gpu
 
@@ -97,8 +97,9 @@ def test_memory_goes_with_the_wrapper(whole):
 
 def test_the_gathering_kernel_copies_each_piece_and_no_more():
     sources = [torch.randint(1, 255, (size,), dtype=torch.uint8, device="cuda") for size in (1, 16, 4097, 50_000)]
-    block, starts, kept = torch.zeros(1 << 17, dtype=torch.uint8, device="cuda"), (0, 256, 512, 8192), []
+    block, starts = torch.zeros(1 << 17, dtype=torch.uint8, device="cuda"), (0, 256, 512, 8192)
     pieces = [(each.data_ptr(), start, len(each)) for each, start in zip(sources, starts, strict=True)]
-    gatherer_for(block.device, kept, pieces)(block.data_ptr(), 0)
+    memory = TensorMemory(block.device)
+    memory.gatherer(pieces)(block.data_ptr(), 0)
     for each, start, end in zip(sources, starts, (*starts[1:], None), strict=True):
         assert torch.equal(block[start : start + len(each)], each) and not block[start + len(each) + 15 : end].any()

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 from graphreplay.backend import Arrays
 from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.arrays import AdaptedArrays
-from graphreplay.frameworks.adapted.recording import Recording
-from graphreplay.frameworks.adapted.tracing import DryRun, Tracer
+from graphreplay.frameworks.adapted.capture import AdaptedCapture
+from graphreplay.frameworks.adapted.tracer import AdaptedDryRun, AdaptedTracer
 from graphreplay.graph import current, quiet
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
+from graphreplay.runtime.hints import CaptureHints
 
 
 class AdaptedBackend:
@@ -47,14 +48,14 @@ class AdaptedBackend:
     def checkpoint(self) -> None:
         return None
 
-    def tracer(self) -> Tracer:
-        return Tracer()
+    def tracer(self) -> AdaptedTracer:
+        return AdaptedTracer()
 
-    def dry_run(self, stop: bool) -> DryRun:
-        return DryRun(stop)
+    def dry_run(self, stop: bool) -> AdaptedDryRun:
+        return AdaptedDryRun(stop)
 
     def resumption(self, progress: Any) -> NoReturn:
-        raise AssertionError("These graphs are never cut.")
+        raise AssertionError("These graphs have no breaks.")
 
     def labelled(self, name: str) -> NoReturn:
         raise AssertionError("There is no profiler to tell.")
@@ -76,12 +77,14 @@ class AdaptedCaptureContext:
     def trim(self) -> None:
         pass
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
+    def record(
+        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
+    ) -> AdaptedCapture:
         device = devices.current_device()
         if device not in self._queues:
             # The arena cannot use the blocks that warm-up left in the libraries' caches.
-            for adapter in hints.guests.adapters if hints else ():
+            for adapter in hints.adapters:
                 quiet.when_quiet(device, adapter._trim)
         queue = self._queues.setdefault(device, queue_for(device, next(filter(None, current.library_streams()), 0)))
         arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
-        return Recording(queue, arena, arrays, pinned, reached, hints, self._optimize)
+        return AdaptedCapture(queue, arena, arrays, pinned, reached, hints, self._optimize)

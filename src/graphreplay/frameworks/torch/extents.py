@@ -2,6 +2,7 @@
 
 import torch
 
+from graphreplay.ir.program import View
 from graphreplay.ir.spans import Span
 
 
@@ -19,18 +20,13 @@ def collapsed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided(shape, tensor.stride())
 
 
-def has_gaps(tensor: torch.Tensor) -> bool:
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+def has_gaps(array: torch.Tensor | View) -> bool:
+    covered, strides = 1, array.strides if isinstance(array, View) else array.stride()
+    for stride, size in sorted(zip(strides, array.shape, strict=True)):
         if size > 1 and stride > covered:
-            return 0 not in tensor.shape
+            return 0 not in array.shape
         covered += (size - 1) * stride
     return False
-
-
-def span_of(tensor: torch.Tensor) -> Span:
-    start = tensor.data_ptr()
-    return start, start + span_bytes(tensor)
 
 
 def storage_span(storage: torch.UntypedStorage) -> Span:

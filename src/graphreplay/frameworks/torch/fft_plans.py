@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable, Iterator
 
 from graphreplay.frameworks.torch import private
+from graphreplay.reasons import refuse
+from graphreplay.runtime.hints import CaptureHints, NeedsWarmup
 
 FIX = "Raise torch.backends.cuda.cufft_plan_cache.max_size, or clear that cache."
 
@@ -37,3 +39,24 @@ def are_kept(device: int) -> Callable[[], bool]:
     _watch_the_cache()
     losses = _losses
     return lambda: _losses == losses and not is_full(device)
+
+
+def note_unseen(found: CaptureHints) -> None:
+    """After a call. A custom op or an extension may run a transform that no op shows."""
+    device = found.device
+    if (
+        found.uses_foreign_code
+        and device is not None
+        and device.type == "cuda"
+        and private.fft_plan_count(device.index)
+    ):
+        found.fft_plans_are_kept = found.fft_plans_are_kept or are_kept(device.index)
+
+
+def require_kept(found: CaptureHints, device: int) -> None:
+    """Raises unless the plans that this call used are all still there."""
+    if found.fft_plans_are_kept is None or found.fft_plans_are_kept():
+        return
+    if is_full(device):
+        raise refuse("ambient", "the cache of cuFFT plans is full, and may free one under a graph", FIX)
+    raise NeedsWarmup

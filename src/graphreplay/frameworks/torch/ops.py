@@ -4,10 +4,11 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from graphreplay.backend import watched
 from graphreplay.frameworks.torch import private
 
 # Their schemas do not say that they update these arguments while training.
@@ -41,7 +42,7 @@ _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
 
 
 @dataclass(frozen=True)
-class Op:
+class OpInfo:
     name: str
     argument_names: tuple[str, ...]
     written: tuple[str, ...]
@@ -60,8 +61,9 @@ class Op:
     may_size_by_values: bool
 
     @property
-    def may_use_scratch(self) -> bool:
-        return not self.is_simple
+    def is_recorded(self) -> bool:
+        """Views differ between a capture and a plain call, and do no work."""
+        return self.name == "lift_fresh" or not (self.is_view or self.changes_metadata)
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
         if name in self.argument_names[: len(args)]:
@@ -102,7 +104,7 @@ class Op:
 
 
 @functools.cache
-def op_of(overload: Any, device_type: str) -> Op:
+def op_of(overload: Any, device_type: str) -> OpInfo:
     schema, tags, Tag = private.schema_of(overload), overload.tags, torch.Tag
     name = schema.name.partition("::")[2]
     names = tuple(argument.name for argument in schema.arguments)
@@ -117,7 +119,7 @@ def op_of(overload: Any, device_type: str) -> Op:
     if is_collective:
         written = [names[0]]
     simple = Tag.pointwise in tags or overload.is_view
-    return Op(
+    return OpInfo(
         name=name,
         argument_names=names,
         written=tuple(written),
@@ -137,6 +139,38 @@ def op_of(overload: Any, device_type: str) -> Op:
         reads_on_host=Tag.data_dependent_output in tags or hidden_read,
         may_size_by_values=Tag.dynamic_output_shape in tags,
     )
+
+
+class Step(NamedTuple):
+    """One op about to run."""
+
+    overload: Any
+    op: OpInfo
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]
+    written: list[torch.Tensor]
+
+    @property
+    def draws(self) -> bool:
+        return self.op.draws(self.args, self.kwargs)
+
+    def run(self) -> Any:
+        if self.op.is_foreign:
+            return watched(self.overload, *self.args, **self.kwargs)
+        return self.overload(*self.args, **self.kwargs)
+
+
+def step_of(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str) -> Step:
+    op = op_of(overload, device_type)
+    return Step(overload, op, args, kwargs, tensors_in((*args, *kwargs.values())), op.writes(args, kwargs))
+
+
+def frozen(value: Any) -> Any:
+    """Like a kernel's argument: the same memory, whatever later happens to the tensor that named it."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    return [frozen(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -250,9 +250,18 @@ def unobserved() -> contextlib.AbstractContextManager[object]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
-def same_generator(first: Any, second: Any) -> bool:
+def generator_id(generator: Any) -> int:
     """An op's argument is a new Python object for the same C++ generator."""
-    return bool(first._cdata == second._cdata)
+    return int(generator._cdata)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Such a tensor has a storage with a size and no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+set_conjugated: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_negated: Callable[[torch.Tensor, bool], None] = _C._set_neg
 
 
 def is_view(tensor: torch.Tensor) -> bool:

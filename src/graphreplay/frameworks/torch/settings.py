@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphreplay.frameworks.torch import private_settings
+from graphreplay.reasons import Reason, reason_here
 
 _BY_FUNCTION = {
     function: name for name, setting in private_settings.ASKED_SETTINGS.items() for function in setting.functions
@@ -31,6 +32,10 @@ class AskedSettings:
 
     def left_changed(self) -> list[str]:
         return sorted(name for name in self._asked if _value(name) != self._at_start[name])
+
+    def objection(self) -> Reason | None:
+        changed = self.left_changed()
+        return reason_here("ambient", f"it leaves the setting '{changed[0]}' changed") if changed else None
 
     def restore(self) -> None:
         for name in self.left_changed():

@@ -1,5 +1,6 @@
 """Where PyTorch keeps a tensor's address, shape and flags, found by looking at samples."""
 
+import ctypes
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -114,3 +115,28 @@ def storage_matcher(storages: Sequence[torch.UntypedStorage]) -> Callable[[], bo
     words, indices = memory(), indices_of([private.raw_storage_id(storage) + at.data for storage in storages])
     expected: bytes = words[indices].tobytes()
     return lambda: expected == words[indices].tobytes()
+
+
+@functools.cache
+def _memory_fields() -> range | None:
+    """The bytes of a storage from its pointer to its size."""
+    if (at := offsets()) is None:
+        return None
+    sample = torch.UntypedStorage(1000, device="cpu")
+    # Between them lie the deleter, its argument and the device.
+    size = offset_of(sample.nbytes(), private.raw_storage_id(sample), at.data, _STORAGE_BYTES)
+    return range(at.data, size + WORD) if size == at.data + 4 * WORD else None
+
+
+def can_swap_memory() -> bool:
+    return _memory_fields() is not None
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """For storages of one allocator. The tensors on each get the other's memory. PyTorch 2.11 has no such call."""
+    fields = _memory_fields()
+    assert fields is not None
+    one, other = (private.raw_storage_id(each) + fields.start for each in (first, second))
+    before = ctypes.string_at(one, len(fields))
+    ctypes.memmove(one, other, len(fields))
+    ctypes.memmove(other, before, len(fields))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Executable
 from graphreplay.function.cache.speed_check import SpeedCheck
 from graphreplay.function.flow.eager_breaks import EagerBreak
 from graphreplay.function.flow.handlers import Returned
@@ -22,6 +21,7 @@ from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal
 from graphreplay.reporting.stats import CallStats
 from graphreplay.reporting.summary import GraphSummary
+from graphreplay.runtime.executable import Executable
 
 EntryPoint = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -124,7 +124,7 @@ class WarmupRecord(Variant):
         self._roles = flat.roles
         self.refusal = refusal
         # For the capture: the code that ran, the names that it used, what the tracer saw, what eager calls returned.
-        self.ran, self.reach, self.hints, self.returns = list(walk.ran.values()), walk.reach, run.tracer, returns
+        self.ran, self.reach, self.hints, self.returns = list(walk.ran.values()), walk.reach, run.tracer.found, returns
         self.is_dry = False
         self.carried: list[tuple[Slot, list[Any] | None]] = []
 

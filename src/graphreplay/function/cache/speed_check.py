@@ -4,17 +4,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.backend import Backend, Executable
+from graphreplay.backend import Backend
+from graphreplay.runtime.executable import Executable
+from graphreplay.tuning import TUNING
 
 # A graph loses if it is slower by more than both of these.
-_RATIO, _SECONDS = 1.2, 50e-6
+_RATIO = 1.2
 # For the estimate: few plain calls issue their kernels faster.
 _SECONDS_PER_LAUNCH = 3e-6
 _CALLS_OF_EACH = 4
 
 
 def _loses(graphed: float, plain: float) -> bool:
-    return graphed > _RATIO * plain and graphed > plain + _SECONDS
+    return graphed > _RATIO * plain and graphed > plain + TUNING.tolerated_loss_seconds
 
 
 def could_lose(executable: Executable, arrays: Sequence[Any], guard_seconds: float) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import Executable, NeedsWarmup, Retry, unwatched
+from graphreplay.backend import unwatched
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, WarmupRecord
 from graphreplay.function.capture.call import ObservedCall, at_function, reason_for_error
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder, finalizer_in
@@ -21,6 +21,8 @@ from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, tokens_of
 from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal, refuse
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.hints import CaptureHints, NeedsWarmup, Retry
 
 _RETRIES = 16
 
@@ -35,7 +37,7 @@ class Failure:
 
 def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Failure | None:
     """It has no effect, however it ends. None if it did not go as the warm-up had, so that another one is needed."""
-    cache, hints = call.cache, record and record.hints
+    cache, hints = call.cache, record.hints if record else CaptureHints()
     cache.budget.spend()
     if record is not None:
         cache.warmups.remove(record)
@@ -46,8 +48,7 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
             with signals.postponed(), contextlib.ExitStack() as until_undone:
                 ownership = until_undone.enter_context(Ownership(True, call.expected_writes))
                 outcome = _Attempt(call, record, hints, ownership).make(until_undone.close)
-        except Retry as retry:
-            hints = retry.hints
+        except Retry:
             continue
         except NeedsWarmup:
             break
@@ -62,7 +63,9 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
 
 
 class _Attempt:
-    def __init__(self, call: ObservedCall, record: WarmupRecord | None, hints: Any, ownership: Ownership) -> None:
+    def __init__(
+        self, call: ObservedCall, record: WarmupRecord | None, hints: CaptureHints, ownership: Ownership
+    ) -> None:
         """Starts a recording, and makes the copies of the arguments and of the carried state that it works on."""
         self._call, self._record, self._hints = call, record, hints
         engine, flat, walk, carried = call.engine, call.flat, call.start_walk(), CarriedState(call.slots)
@@ -152,7 +155,7 @@ class _Attempt:
             if changes.own and call.expected_writes is None:
                 # With no warm-up to compare with, the writes that a second capture repeats are the call's own.
                 call.expected_writes = self._run.ownership.expectation(walk, changes.own)
-                raise Retry(self._hints)
+                raise Retry
             raise NeedsWarmup
 
     def _entry(self, result: Any, writes: list[Write], at_exit: list[Any]) -> CacheEntry:

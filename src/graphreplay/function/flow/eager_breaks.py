@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
-from graphreplay.backend import NeedsWarmup, Recording, watched
+from graphreplay.backend import Recording, watched
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder
 from graphreplay.function.flow.handlers import EagerCall, FlowHandler, Returned, arrays_given
 from graphreplay.function.state.code import facts_of
@@ -19,6 +19,7 @@ from graphreplay.function.values import pytree
 from graphreplay.function.values.signature import Roles
 from graphreplay.ir.expr import Apply, Const, Expr
 from graphreplay.reasons import Refusal, refuse
+from graphreplay.runtime.hints import NeedsWarmup
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 

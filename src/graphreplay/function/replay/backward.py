@@ -6,7 +6,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from graphreplay.backend import Backward
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.cache.signature_cache import SignatureCache
@@ -16,6 +15,7 @@ from graphreplay.function.options import Options
 from graphreplay.function.state.observer import blame
 from graphreplay.function.values.signature import Function
 from graphreplay.reasons import Reason
+from graphreplay.runtime.executable import Backward
 
 
 def graph_backward_pass(

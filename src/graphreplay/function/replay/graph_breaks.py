@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from graphreplay.backend import Diverged
 from graphreplay.function.cache.budget import MOST_PATHS
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.cache.signature_cache import SignatureCache
@@ -17,6 +16,7 @@ from graphreplay.function.replay.eager_calls import EagerCallRunner, EagerMismat
 from graphreplay.function.state.hooks import can_observe
 from graphreplay.function.values.signature import Arguments, FlatArgs, flatten
 from graphreplay.reasons import FIXES
+from graphreplay.runtime.executable import Diverged
 
 _OPS_CHANGED = "its ops before a branch changed with state that no guard sees"
 

@@ -3,7 +3,8 @@
 import functools
 from collections import Counter
 
-from graphreplay.ir.picture import Node, Picture, Source
+from graphreplay.ir.picture import Node, Picture
+from graphreplay.ir.source import Source
 from graphreplay.reporting.page import svg
 from graphreplay.reporting.page.layout import GraphLayout, lay_out
 from graphreplay.reporting.text import clipped, code_at, counted, escaped, short_kernel_name, without_folders

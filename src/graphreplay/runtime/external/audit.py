@@ -9,8 +9,8 @@ from graphreplay.driver import about, memory, nodes
 from graphreplay.driver.parameters import Kernel, parameters_of
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.ir.program import Block, Buffer, Kind, Opaque, View
 from graphreplay.ir.spans import Region, Span
-from graphreplay.passes.trace import Unit
 from graphreplay.reasons import refuse
 
 _KINDS = {"kernel", "memcpy", "memset", "empty"}
@@ -18,21 +18,37 @@ _UPDATE_DRIVER = "Update the NVIDIA driver."
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 24, 1 << 57
 
 
-def units_of(handles: Sequence[Any], adapters: Sequence[Adapter], blocks: Region, state: Region) -> list[Unit]:
-    """One for each node. An address stands for its whole block, or outside those for its whole allocation."""
-    units = []
-    for index, node in enumerate(handles):
-        kind, name, parameters = nodes.kind_of(node), nodes.name_of(node), _parameters(node)
+def launches_of(
+    block: Block, handles: Sequence[Any], adapters: Sequence[Adapter], made: Region, state: Region
+) -> Block:
+    """Splits opaque launches into one for each node, which is understood if it is known what that writes.
+
+    An address stands for the whole block of the `made` memory that it lies in, or outside that for its allocation.
+    """
+    buffers: dict[Span, View] = {}
+
+    def views(words: Iterable[int]) -> tuple[View, ...]:
+        spans = [span for word in words if (span := _around(word, made))]
+        for start, end in (each for each in spans if each not in buffers):
+            kind = Kind.TEMPORARY if made.around(start) else Kind.STATE
+            buffers[start, end] = Buffer(kind, len(buffers), end - start, start).whole()
+        return tuple(buffers[each] for each in spans)
+
+    launches: Block = []
+    for index, source in ((index, each.source) for each in block for index in each.nodes):
+        kind, name, parameters = nodes.kind_of(node := handles[index]), nodes.name_of(node), _parameters(node)
         if kind == "kernel":
             found = next(filter(None, (each._footprint(name, parameters) for each in adapters)), ([], []))
         else:
             # A copy or a fill has its destination last.
             found = [each[0] for each in parameters[:-1]], [each[0] for each in parameters[-1:]]
-        reads, writes = ([span for word in words if (span := _around(word, blocks))] for words in found)
+        reads, writes = map(views, found)
+        launch = Opaque(name=name, source=source, nodes=range(index, index + 1), reads=reads, writes=writes)
         # Memory that is no array's could not be backed up.
-        is_known = all(blocks.around(word) or state.around(word) or not _around(word, blocks) for word in found[1])
-        units.append(Unit(name, range(index, index + 1), reads, writes, understood=bool(writes) and is_known))
-    return units
+        is_known = all(made.around(word) or state.around(word) or not _around(word, made) for word in found[1])
+        launch.operands, launch.is_understood = tuple(dict.fromkeys(reads + writes)), bool(writes) and is_known
+        launches.append(launch)
+    return launches
 
 
 def _parameters(node: Any) -> list[Sequence[int]]:
@@ -59,7 +75,7 @@ def check_host_copies(handles: Iterable[Any]) -> None:
 def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout_of: Callable[[Any], Any]) -> None:
     """Refuses nodes that involve the host, or that use an array outside the `known` memory."""
     check_host_copies(handles)
-    strangers: set[int] = set()
+    unknown: set[int] = set()
     for node in handles:
         kind = nodes.kind_of(node)
         if kind not in _KINDS:
@@ -68,11 +84,11 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
             raise refuse("version", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each]
-        strangers.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
-    if any(map(memory.is_pinned, strangers)):
+        unknown.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
+    if any(map(memory.is_pinned, unknown)):
         raise refuse("host_array", "it gives a kernel pinned host memory, which a replay could find changed or freed")
     # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
-    addresses = Region((word, word + 1) for word in strangers if memory.allocation_around(word))
+    addresses = Region((word, word + 1) for word in unknown if memory.allocation_around(word))
     for array in gc.get_objects() if addresses else ():
         layout: Layout | None = layout_of(array) if issubclass(type(array), types) else None
         if layout is not None and addresses.touches(*span_of(layout)):

@@ -17,7 +17,7 @@ _CORE_LAUNCHES = {"launch", "fill", "copy_to", "copy_from"}
 _UNRECORDED = re.compile(r"cu(da)?(\w+Synchronize\w*|(Stream|Event)Query|GraphLaunch|Mem(set|cpy)\w*)$|sync$")
 _LOAD = re.compile(r"cu(da)?(Module|Library)Load|(compile|from_(cubin|ptx|fatbin))$")
 _PYBIND = ("PyCapsule", "pybind11")
-_CORE_HANDLES = {"Kernel", "ObjectCode", "Executable", "Buffer", "Device", "Context"}
+_CORE_HANDLES = {"Kernel", "ObjectCode", "Program", "Buffer", "Device", "Context"}
 _ASKS_FOR_STREAM = re.compile("current_?(raw_?|cuda_?)?stream", re.IGNORECASE)
 
 

@@ -9,20 +9,24 @@ import torch
 
 from graphreplay.backend import Recording
 from graphreplay.driver import devices
+from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.adapted.backend import AdaptedCaptureContext
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.base import TorchBackend
+from graphreplay.frameworks.torch.backend import TorchBackend
+from graphreplay.frameworks.torch.capture import TorchCapture
 from graphreplay.frameworks.torch.cuda import allocator, self_test
-from graphreplay.frameworks.torch.cuda.mixed import MixedRecording
-from graphreplay.frameworks.torch.cuda.mixed_arrays import MixedArrays, tensors_among
+from graphreplay.frameworks.torch.cuda.mixed_arrays import MixedArrays
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
-from graphreplay.frameworks.torch.cuda.recording import CudaRecording
-from graphreplay.frameworks.torch.tracing import Tracer
+from graphreplay.frameworks.torch.cuda.target import CudaTarget
+from graphreplay.frameworks.torch.memory import TensorMemory
+from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.graph import adapters, current, quiet
 from graphreplay.graph.current import this_thread
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Refusal, refuse
+from graphreplay.runtime.external.libraries import ExternalLibraries
+from graphreplay.runtime.hints import CaptureHints
 
 
 @functools.cache
@@ -77,17 +81,13 @@ class CudaCaptureContext:
         for device in self._queues:
             quiet.when_quiet(device, torch.cuda.empty_cache)
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: Any) -> Recording:
-        tensors = tensors_among([*arrays, *reached])
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Recording:
+        tensors = tensors_in([*arrays, *reached])
         if len(tensors) < len(arrays) + len(reached):
-            hints = hints or Tracer("cuda")
-            hints.guests.note((), [*arrays, *reached], frozenset())
-            hints.guests.forget_arrays()
-        has_guests = hints is not None and bool(hints.guests)
-        if has_guests and hints.has_run and not hints.guests.meets_torch and hints.device is None:
+            ExternalLibraries(hints).note((), [*arrays, *reached], frozenset())
+        if hints.has_external and hints.has_run and not hints.reaches_torch and hints.device is None:
             return self._adapted.record(arrays, pinned, reached, hints)
-        known = [hints.device] if hints is not None and hints.device is not None else []
-        found = known or [array.device for array in tensors if array.is_cuda]
+        found = [hints.device] if hints.device is not None else [array.device for array in tensors if array.is_cuda]
         device = found[0].index if found else private.current_device()
         if device not in self._queues:
             # The pool cannot use the blocks that warm-up left in the cache, nor free them during a capture.
@@ -98,28 +98,19 @@ class CudaCaptureContext:
                 raise Refusal(obstacle)
             if fault := self_test.faults(device).capture:
                 raise refuse("version", fault)
-            if hints is not None and hints.keeps_history:
-                # Other graphs would overwrite what it saves for its backward pass.
-                part = PrivatePool(device)
-            elif hints is not None and hints.is_cut:
-                # Other functions may run during an eager call, and an argument may be another graph's borrowed result.
-                part = self._unshared.get(device) or self._unshared.setdefault(device, PrivatePool(device))
-            else:
-                part = self._memory.get(device) or self._memory.setdefault(device, PrivatePool(device, self._is_shared))
-            kind = MixedRecording if has_guests else CudaRecording
-            if device != private.current_device():
-                if has_guests:
-                    raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
-                kind = _OtherDeviceRecording
-            return kind(queue, part, arrays, pinned, reached, hints, self._optimize, self._short_trials)
-        except torch.OutOfMemoryError:
+            if hints.has_external and device != private.current_device():
+                raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
+            pool = self._pool_for(device, hints)
+            memory = TensorMemory(torch.device("cuda", device), pool.arena)
+            target = functools.partial(CudaTarget, queue, pool, self._short_trials)
+            return TorchCapture(memory, target, arrays, pinned, reached, hints, self._optimize)
+        except (torch.OutOfMemoryError, DriverError):
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 
-
-class _OtherDeviceRecording(CudaRecording):
-    """For tensors on a device that is not the current one. The current device is part of the signature."""
-
-    def finish(self, *arguments: Any, **keywords: Any) -> Any:
-        executable = super().finish(*arguments, **keywords)
-        executable.run = devices.on_device(self.target.index)(executable.run)
-        return executable
+    def _pool_for(self, device: int, hints: CaptureHints) -> PrivatePool:
+        if hints.keeps_history:
+            # Other graphs would overwrite what it saves for its backward pass.
+            return PrivatePool(device)
+        # Other functions may run during an eager call, and an argument may be another graph's borrowed result.
+        pools, is_shared = (self._unshared, False) if hints.has_breaks else (self._memory, self._is_shared)
+        return pools.get(device) or pools.setdefault(device, PrivatePool(device, is_shared))

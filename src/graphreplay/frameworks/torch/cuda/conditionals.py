@@ -12,7 +12,7 @@ from graphreplay.frameworks.torch.cuda import allocator
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.manual import refusing_random_ops
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
-from graphreplay.frameworks.torch.flow.brancher import Brancher, Node, Tensors
+from graphreplay.frameworks.torch.flow.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.graph.conditional import Conditional
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.manual import Graph
@@ -54,7 +54,7 @@ class CudaNode:
         self._node.again(self.stream, flag.data_ptr())
 
 
-class ManualBrancher(Brancher):
+class ManualBrancher(TensorBrancher):
     """Under a manual capture, where what Python does is the user's affair."""
 
     def __init__(self, device: torch.device) -> None:
@@ -63,11 +63,11 @@ class ManualBrancher(Brancher):
             raise CaptureError("cond, switch and while_loop can be captured only by graphed, Graph and StaticGraph.")
         if (obstacle := allocator.obstacle(device.index)) is not None:
             raise CaptureError(f"cond, switch and while_loop cannot be captured: {obstacle.message}. {obstacle.fix}")
-        self.target, self._part = device, PrivatePool.of(graph.pool, device.index)
+        self.device, self._part = device, PrivatePool.of(graph.pool, device.index)
         # Bodies that share a stream share its cuBLAS workspace, so each captured stream gets its own.
         self._queue = queue_for(device.index, graph._stream)
 
-    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
         why = "the body of a conditional node cannot do"
         node = CudaNode(self._queue, self._part, choice, branches, limit, lambda _: refusing_random_ops(why))
         with streams.relaxed():

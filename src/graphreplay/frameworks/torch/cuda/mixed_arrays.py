@@ -9,6 +9,7 @@ import torch
 
 from graphreplay.frameworks.adapted.arrays import AdaptedArrays
 from graphreplay.frameworks.torch.arrays import TorchArrays
+from graphreplay.frameworks.torch.ops import tensors_in
 
 _TORCH = TorchArrays()
 
@@ -75,11 +76,7 @@ class MixedArrays(TorchArrays):
     # These serve eager functions, which a call with adapted arrays cannot have.
 
     def shares_memory(self, array: Any, others: Sequence[Any]) -> bool:
-        return not self.is_adapted(array) and super().shares_memory(array, tensors_among(others))
+        return not self.is_adapted(array) and super().shares_memory(array, tensors_in(others))
 
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         return (self._adapted if any(map(self.is_adapted, arrays)) else _TORCH).probe(arrays)
-
-
-def tensors_among(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [each for each in values if isinstance(each, torch.Tensor)]

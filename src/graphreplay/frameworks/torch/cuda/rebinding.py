@@ -1,127 +1,178 @@
 """Pointing the graph at the caller's inputs and at new outputs, where a trial proves that it follows."""
 
-import copy
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.cuda.bench import Bench, identical, is_telling
-from graphreplay.frameworks.torch.cuda.tracing import Trace
-from graphreplay.frameworks.torch.extents import span_of, storage_span
-from graphreplay.frameworks.torch.outputs import BoundOutput, Maker, is_worth_binding
-from graphreplay.frameworks.torch.program import Executable, Plan
+from graphreplay.driver import memory
+from graphreplay.frameworks.torch.extents import collapsed, storage_span
+from graphreplay.frameworks.torch.memory import bytes_of
 from graphreplay.graph.binding import Binding
 from graphreplay.graph.clone import GraphClone
 from graphreplay.ir.spans import Span
-from graphreplay.passes.sites import find_sites, first_user
+from graphreplay.passes.footprints import Allocation, Footprint
+from graphreplay.passes.sites import Uses, find_sites, first_user
+from graphreplay.runtime.executable import Executable, Run
+from graphreplay.runtime.memory import Allocator, Maker
+from graphreplay.runtime.trials import TrialRunner
+from graphreplay.tuning import TUNING
 
 # Setting one node's parameters takes about a third of a small copy's time, or that of copying this much.
 _NODES_PER_COPY, _BYTES_PER_NODE = 6, 1 << 20
-# Rebinding also frees the device of work, so it stays unless it clearly loses.
-TOLERANCE = 1.03
+_SMALL = 1 << 20
+# As floats of any width, these bytes are small and finite.
+_FLOAT_POISON = 0x3C
 
 
-class Rebinding:
-    """`copies` has the makers that copy results out of the graph, by storage."""
+def rebind(
+    footprints: Sequence[Footprint],
+    allocations: Sequence[Allocation],
+    trials: TrialRunner,
+    is_allowed: bool,
+    executable: Executable,
+    clone: GraphClone,
+    reference: list[Any] | None,
+) -> Executable:
+    rebound: Executable | str = "its results vary from launch to launch, so nothing can be proved"
+    if "rebinding" not in TUNING.passes:
+        rebound = "switched off"
+    elif not is_allowed:
+        rebound = "its backward pass reads its buffers"
+    elif reference is not None:
+        rebound = _Rebinding(clone, Uses(footprints, allocations), trials, executable).best(reference)
+    if isinstance(rebound, str):
+        executable.passes.append(f"not rebound: {rebound}")
+        return executable
+    inputs = f"{len(rebound.bound_inputs)} of {len(rebound.inputs.extents)}"
+    rebound.passes.append(
+        f"rebound: {inputs} inputs, {len(rebound.bound_outputs)} of {len(rebound.results.groups)} results"
+    )
+    return rebound
 
-    def __init__(self, clone: GraphClone, trace: Trace, bench: Bench, plan: Plan, copies: dict[int, Maker]) -> None:
-        self._draft, self._trace, self._bench, self._plan, self._copies = clone, trace, bench, plan, copies
 
-    def best(self, reference: list[torch.Tensor]) -> Plan | str:
-        """A plan with bindings, or why everything is still copied."""
+class _Rebinding:
+    def __init__(self, clone: GraphClone, uses: Uses, trials: TrialRunner, executable: Executable) -> None:
+        self._clone, self._uses, self._trials, self._copying = clone, uses, trials, executable
+        self._homes: dict[Maker, Span] = {}
+
+    def best(self, reference: list[Any]) -> Executable | str:
+        """An executable with bindings, or why everything is still copied."""
         inputs, outputs = self._inputs(), self._outputs()
         if not inputs and not outputs:
             return "no buffer is used only by a few kernels whose parameters name it"
         choices = [(inputs, outputs)] + [(inputs, {}), ({}, outputs)] * bool(inputs and outputs)
-        results_tell = is_telling(self._bench.outcome(self._draft.launch))
+        # A misread input may not show in the results: an argmax, a test or a layer of zeros can hide one.
+        results = self._trials.outcome(self._clone.launch)
+        results_tell = any((each.is_floating_point() or each.is_complex()) and each.any() for each in results)
         for chosen_inputs, chosen_outputs in choices:
-            plan = self._with(chosen_inputs, chosen_outputs)
-            proved = self._follows(plan, reference, results_tell)
-            if proved and self._is_fast(plan):
-                return plan
-            _send_home(plan)
+            bound = dataclasses.replace(self._copying, bound_inputs=chosen_inputs, bound_outputs=chosen_outputs)
+            proved = self._follows(bound, reference, results_tell)
+            if proved and self._is_fast(bound):
+                return bound
+            _send_home(bound)
             if proved:
                 return "copying was faster"
         return "its results differed in a trial"
 
     def _binding(self, span: Span, first: int) -> Binding | None:
-        sites = find_sites(self._trace.units[first:], self._draft.words, span)
+        sites = find_sites(self._uses.footprints(span, first), self._clone.words, span)
         if sites is None:
             return None
         users = {site.node for site in sites}
         # A copy or a fill refers to its operands' allocations, which the caller is free to give back to the driver.
-        if not all(map(self._draft.is_kernel, users)):
+        if not all(map(self._clone.is_kernel, users)):
             return None
         is_cheap = len(users) <= _NODES_PER_COPY + (span[1] - span[0]) // _BYTES_PER_NODE
-        return Binding(self._draft, span[0], sites) if is_cheap else None
+        return Binding(self._clone, span[0], sites) if is_cheap else None
 
     def _inputs(self) -> dict[int, Binding]:
-        inputs = self._bench.inputs
-        alone = [members[0] for members in inputs.members.values() if len(members) == 1 and members[0] in inputs.sizes]
-        return {
-            index: binding for index in alone if (binding := self._binding(span_of(inputs.static_inputs[index]), 0))
-        }
+        inputs = self._trials.inputs
+        alone = [group[0] for group in inputs.groups if len(group) == 1 and group[0] in inputs.spans]
+        return {index: binding for index in alone if (binding := self._binding(inputs.spans[index], 0))}
 
-    def _outputs(self) -> dict[int, BoundOutput]:
-        found = {}
-        for storage in self._copies:
-            group = {at: each for at, each in enumerate(self._bench.outputs) if private.storage_id(each) == storage}
-            span = storage_span(next(iter(group.values())).untyped_storage())
-            first = first_user(self._trace.allocations, span) if is_worth_binding(group) else None
-            if first is not None and (binding := self._binding(span, first)):
-                found[storage] = BoundOutput(group, binding)
+    def _outputs(self) -> dict[Maker, tuple[Binding, Allocator]]:
+        found, arrays = {}, self._trials.inputs.memory
+        for outputs, (start, end), maker in self._copying.results.groups:
+            span = self._homes[maker] = arrays.allocation(next(iter(outputs.values())))
+            # A bound result gets all of its storage, which a small view of a large one should not keep alive.
+            if start < end and span[1] - span[0] <= max(2 * (end - start), _SMALL):
+                first = first_user(self._uses.allocations(span), span)
+                if first is not None and (binding := self._binding(span, first)):
+                    found[maker] = binding, arrays.allocator(outputs, span)
         return found
 
-    def _with(self, inputs: dict[int, Binding], outputs: dict[int, BoundOutput]) -> Plan:
-        replaced = [self._copies[storage] for storage in outputs]
-        makers = [maker for maker in self._plan.makers if maker not in replaced]
-        return dataclasses.replace(self._plan, makers=makers, bound_inputs=inputs, bound_outputs=list(outputs.values()))
+    def _runner(self, executable: Executable, **changes: Any) -> Run:
+        return dataclasses.replace(executable, written_inputs=[], written_state=[], **changes).prepare().run
 
-    def _runner(self, plan: Plan) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
-        trial = dataclasses.replace(plan, launch=self._draft.launch, written_inputs=[], written_outside=[])
-        return Executable(trial, self._bench.inputs).run
-
-    def _follows(self, plan: Plan, reference: list[torch.Tensor], results_tell: bool) -> bool:
+    def _follows(self, bound: Executable, reference: list[Any], results_tell: bool) -> bool:
         """Launch at other addresses, with other values at the old ones and in the new results."""
-        bench, bound = self._bench, list(plan.bound_inputs)
-        homes = [(each.binding.home, each.binding.home + each.size) for each in plan.bound_outputs]
+        trials, homes = self._trials, [self._homes[each] for each in bound.bound_outputs]
         steps = None
         if not results_tell:
             # The values that lead to them must then be the same too.
-            bench.outcome(self._draft.launch)
-            steps = bench.temporaries(homes)
-        moved = bench.moved_inputs(bound)
-        bench.reset()
-        bench.poison(bound)
-        outputs = [copy.copy(output) for output in plan.bound_outputs]
-        for output in outputs:
-            output.allocate = functools.partial(bench.poisoned, output.allocate)
-        run = self._runner(dataclasses.replace(plan, bound_outputs=outputs))
-        effects = bench.effects(run(moved), moved)
-        return identical(effects, reference) and (steps is None or steps == bench.temporaries(homes))
+            trials.outcome(self._clone.launch)
+            steps = trials.temporaries(homes)
+        moved = self._moved_arguments(list(bound.bound_inputs))
+        trials.reset()
+        for index in bound.bound_inputs:
+            self._poison_input(index)
+        outputs = {
+            maker: (binding, allocator._replace(allocate=functools.partial(self._poisoned, allocator.allocate)))
+            for maker, (binding, allocator) in bound.bound_outputs.items()
+        }
+        effects = trials.effects(self._runner(bound, bound_outputs=outputs)(moved), moved)
+        return trials.have_bits(effects, reference) and (steps is None or steps == trials.temporaries(homes))
 
-    def _is_fast(self, plan: Plan) -> bool:
+    def _moved_arguments(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """The call's arguments, with these and all written ones copied to new addresses."""
+        trials, inputs = self._trials, self._trials.inputs
+        moved, chosen = list(trials.arguments), {*indices, *inputs.written} & inputs.extents.keys()
+        for group in (each for each in inputs.groups if not chosen.isdisjoint(each)):
+            # Arguments that overlap move together, laid out as their static inputs are.
+            start, end = storage_span(inputs.arrays[group[0]].untyped_storage())
+            likes, offsets = {i: inputs.arrays[i] for i in group}, {i: inputs.spans[i][0] - start for i in group}
+            for index, tensor in inputs.memory.static_inputs(likes, offsets, end - start).items():
+                moved[index], size = tensor.detach(), inputs.extents[index][1]
+                inputs.memory.copy(tensor.data_ptr(), trials.arguments[index].data_ptr(), size, trials.stream)
+        return moved
+
+    def _poison_input(self, index: int) -> None:
+        """Fills it with other values than the call's, chosen to be valid as indices too."""
+        static_input = self._trials.inputs.arrays[index]
+        if static_input.is_floating_point() or static_input.is_complex():
+            self._poisoned(lambda: static_input)
+        else:
+            collapsed(static_input).fill_(0 if bytes_of(self._trials.arguments[index]).any() else 1)
+
+    def _poisoned(self, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """New memory may well hold the right results already, from an earlier trial."""
+        block = allocate()
+        start, end = storage_span(block.untyped_storage())
+        memory.fill(start, _FLOAT_POISON, end - start, self._trials.stream)
+        return block
+
+    def _is_fast(self, bound: Executable) -> bool:
         seconds = []
-        for candidate in (self._plan, plan):
-            _send_home(plan)
-            seconds.append(_time_runs(self._runner(candidate), self._bench, list(candidate.bound_inputs)))
-        return seconds[1] <= TOLERANCE * seconds[0]
+        for candidate in (self._copying, bound):
+            _send_home(bound)
+            seconds.append(self._seconds(self._runner(candidate), list(candidate.bound_inputs)))
+        return seconds[1] <= TUNING.rebinding_margin * seconds[0]
+
+    def _seconds(self, run: Run, bound: Sequence[int]) -> float:
+        """With an input that the graph writes, each run needs new copies, and that is timed too."""
+        trials = self._trials
+        if trials.inputs.written:
+            return trials.seconds([lambda: run(self._moved_arguments(()))])[0]
+        # Bound inputs cost nothing unless their addresses change.
+        turns = itertools.cycle([trials.arguments, self._moved_arguments(bound)])
+        return trials.seconds([lambda: run(next(turns))])[0]
 
 
-def _send_home(plan: Plan) -> None:
-    for binding in [*plan.bound_inputs.values(), *(each.binding for each in plan.bound_outputs)]:
+def _send_home(executable: Executable) -> None:
+    for binding in [*executable.bound_inputs.values(), *(each for each, _ in executable.bound_outputs.values())]:
         if binding.address != binding.home:
             binding.move(binding.home)
-
-
-def _time_runs(run: Callable[[Sequence[torch.Tensor]], object], bench: Bench, bound: Sequence[int]) -> float:
-    """With an input that the graph writes, each run needs new copies, and that is timed too."""
-    if bench.inputs.written:
-        return bench.seconds([lambda: run(bench.moved_inputs(()))])[0]
-    # Bound inputs cost nothing unless their addresses change.
-    turns = itertools.cycle([bench.arrays, bench.moved_inputs(bound)])
-    return bench.seconds([lambda: run(next(turns))])[0]

@@ -13,7 +13,7 @@ from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
-from graphreplay.frameworks.torch.tracing import default_generator
+from graphreplay.frameworks.torch.tracer import default_generator
 from graphreplay.graph.framework import DriverCapture, discard_capture
 from graphreplay.graph.handles import private_stream
 from graphreplay.graph.launch_queue import LaunchQueue

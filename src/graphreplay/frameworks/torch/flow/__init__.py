@@ -1,1 +1,1 @@
-"""Graphs that are cut where the host must step in, and conditional nodes."""
+"""Graph breaks, at which the host steps in, and conditional nodes."""

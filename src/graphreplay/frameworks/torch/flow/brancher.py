@@ -12,7 +12,7 @@ from graphreplay.frameworks.torch.resizing import dense_copy
 Tensors = list[torch.Tensor]
 
 
-class Node(Protocol):
+class ConditionalNode(Protocol):
     def body(self, index: int) -> contextlib.AbstractContextManager[object]:
         """The block's ops go into that body."""
 
@@ -20,10 +20,10 @@ class Node(Protocol):
         """At the end of a loop's body."""
 
 
-class Brancher:
-    target: torch.device
+class TensorBrancher:
+    device: torch.device
 
-    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
         """The choice is a bool or an int32. With no `branches`, the node is a loop."""
         raise NotImplementedError
 
@@ -37,7 +37,7 @@ class Brancher:
         """This body made them, but every body fills them."""
 
     def is_on_device(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.device == self.target
+        return isinstance(value, torch.Tensor) and value.device == self.device
 
     def switch(self, choice: Any, is_test: bool, branches: Sequence[Callable[[], Tensors]]) -> Tensors:
         choice = choice.bool() if is_test else choice.long().clamp(0, len(branches) - 1).int()
@@ -71,7 +71,7 @@ class Brancher:
 
 
 @contextlib.contextmanager
-def _inside(node: Node, index: int) -> Iterator[None]:
+def _inside(node: ConditionalNode, index: int) -> Iterator[None]:
     with node.body(index):
         try:
             yield

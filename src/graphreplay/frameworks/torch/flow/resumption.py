@@ -1,9 +1,10 @@
 """A plain call that takes over from a diverged graph.
 
-Its Python starts from the top. Up to the cut, each op only hands back what the graph has computed.
+Its Python starts from the top. Up to the graph break, each op only hands back what the graph has computed.
 """
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,32 +12,42 @@ import torch
 from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import attention, private
 from graphreplay.frameworks.torch.ambient import without_cached_casts
-from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.capturing import is_recording, this_thread
-from graphreplay.frameworks.torch.flow.brancher import Brancher, Node
-from graphreplay.frameworks.torch.flow.script import CALL, Given, Line, Made, Progress, is_scripted
-from graphreplay.frameworks.torch.tracing import Step, Tracer
+from graphreplay.frameworks.torch.flow.brancher import ConditionalNode, TensorBrancher
+from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.ops import Step
+from graphreplay.frameworks.torch.tracer import OpTracer
+from graphreplay.ir.program import Break, Op, View
 
 
-class Resumption(Tracer, Brancher):
+@dataclass
+class Progress:
+    """How far a diverged graph got."""
+
+    device: torch.device
+    done: list[Any]  # its ops and breaks, with the break at which it stopped
+    value: Any  # that was read there
+    fingerprint: int
+    caches_casts: bool
+    values: dict[int, torch.Tensor]  # copies of the temporaries that were alive there, by their numbers
+
+
+class ResumedCall(OpTracer, TensorBrancher):
     def __init__(self, progress: Progress) -> None:
         super().__init__(progress.device.type)
-        self.target, self._values = progress.device, progress.values
-        self._lines = progress.lines[::-1]
-        self._caches_casts = progress.caches_casts
+        self.device, self._progress, self._ahead = progress.device, progress, progress.done[::-1]
         self.is_behind, self.has_strayed = True, False
 
-    def __enter__(self) -> object:
+    def begin(self, exits: contextlib.ExitStack) -> None:
         # The code must take the same turns as it did in the capture.
         private.report_capturing_when(is_recording)
         torch.clear_autocast_cache()
-        super().__enter__()
-        self._modes.enter_context(private.visible_literals())
-        if not self._caches_casts:
-            self._modes.enter_context(without_cached_casts())
-        self._modes.callback(self._catch_up)
+        super().begin(exits)
+        exits.enter_context(private.visible_literals())
+        if not self._progress.caches_casts:
+            exits.enter_context(without_cached_casts())
+        exits.callback(self._catch_up)
         this_thread.recording = True
-        return self
 
     def __exit__(self, *error: Any) -> None:
         was_behind = self.is_behind
@@ -46,57 +57,68 @@ class Resumption(Tracer, Brancher):
 
     def _catch_up(self) -> None:
         self.is_behind = this_thread.recording = False
-        self._values.clear()
+        self._progress.values.clear()
 
-    def _next(self, op: Any) -> Line:
-        if self._lines[-1].op != op:
-            raise self._strayed(op)
-        line = self._lines.pop()
-        if not self._lines:
+    def _next(self, target: Any) -> Op | Break:
+        if self._ahead[-1].target != target:
+            raise self._strayed(target)
+        instruction: Op | Break = self._ahead.pop()
+        if not self._ahead:
             self._catch_up()
-        return line
+        return instruction
 
     def _strayed(self, found: object) -> GraphError:
         self.has_strayed = True
         return GraphError(
-            f"A graphed call took a new branch, but its Python then came to {found} where its capture had "
-            f"{self._lines[-1].op}. Only its work before the branch has taken effect, and later calls run plainly. "
-            "Give key= the state that no guard sees."
+            f"A graphed call took a new branch, but its Python then came to {found or 'an eager call'} where its "
+            f"capture had {self._ahead[-1].target or 'an eager call'}. Only its work before the branch has taken "
+            "effect, and later calls run plainly. Give key= the state that no guard sees."
         )
 
     def execute(self, step: Step) -> Any:
-        if not (self.is_behind and is_scripted(step)):
+        if not (self.is_behind and step.op.is_recorded):
             return step.run()
-        line = self._next(step.overload)
-        if not line.is_skipped:
+        instruction = self._next(step.overload)
+        if isinstance(instruction, Break):
+            return instruction.results if self.is_behind else self._progress.value
+        # These do no device work. The second kind only gives its arguments other names.
+        if instruction.is_on_host or not (instruction.makes or instruction.writes):
             return step.run()
-        result = self._result(line.result, step.tensors)
-        has_seeds = step.op.name in attention.FORWARD and step.op.draws(step.args, step.kwargs)
-        return attention.as_plain(result) if has_seeds else result
+        given = list(zip(_leaves([instruction.args, list(instruction.kwargs.values())]), step.tensors, strict=True))
+        result = self._result(instruction, instruction.results, given)
+        return attention.as_plain(result) if step.op.name in attention.FORWARD and step.draws else result
 
     def pass_call(self) -> list[Any] | None:
-        line = self._next(CALL)
+        instruction = self._next(None)
         with self.suspended():
-            return self._result(line.result, []) if self.is_behind else None
+            return self._result(instruction, instruction.results, []) if self.is_behind else None
 
-    def _result(self, template: Any, given: list[torch.Tensor]) -> Any:
-        if type(template) is Given:
-            tensor = given[template.position]
-            if tensor.shape != template.shape:
-                tensor.resize_(template.shape).as_strided_(template.shape, template.strides)
-            return tensor
-        if type(template) is Made:
-            # What was dead at the cut is never read.
-            memory = self._values.get(template.number)
+    def _result(self, instruction: Op | Break, recorded: Any, given: list[tuple[Any, torch.Tensor]]) -> Any:
+        if type(recorded) in (list, tuple):
+            return type(recorded)(self._result(instruction, each, given) for each in recorded)
+        if type(recorded) is not View:
+            return recorded.clone() if isinstance(recorded, torch.Tensor) else recorded
+        if recorded.buffer in instruction.makes:
+            # What was dead at the break is never read.
+            memory = self._progress.values.get(recorded.buffer.number)
             if memory is None:
-                memory = torch.empty(template.size, dtype=torch.uint8, device=self.target)
-            return on_storage(memory.untyped_storage(), *template.layout)
-        if type(template) in (list, tuple):
-            return type(template)(self._result(each, given) for each in template)
-        return template.clone() if isinstance(template, torch.Tensor) else template
+                memory = torch.empty(recorded.buffer.nbytes, dtype=torch.uint8, device=self.device)
+            return tensor_on(memory.untyped_storage(), recorded)
+        # One of the op's own tensors, which it may have resized.
+        tensor = next(tensor for view, tensor in given if view is recorded)
+        if tensor.shape != recorded.shape:
+            tensor.resize_(recorded.shape).as_strided_(recorded.shape, recorded.strides)
+        return tensor
 
-    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> Node:
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
         return _PassedNode()
+
+
+def _leaves(values: Any) -> list[Any]:
+    """What stands for each tensor among an op's arguments."""
+    if type(values) in (list, tuple):
+        return [leaf for each in values for leaf in _leaves(each)]
+    return [values] if isinstance(values, View | torch.Tensor) else []
 
 
 class _PassedNode:

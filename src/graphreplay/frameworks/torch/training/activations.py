@@ -10,8 +10,8 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import on_storage
-from graphreplay.frameworks.torch.program import Plan
 from graphreplay.frameworks.torch.training.deferral import Deferred
+from graphreplay.runtime.executable import Executable
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time: the saved tensors of this graphed call have been freed. "
@@ -49,11 +49,11 @@ class Activations:
     Use it inside a `with` block, which orders threads and streams.
     """
 
-    def __init__(self, storages: Sequence[Any], plan: Plan) -> None:
+    def __init__(self, storages: Sequence[Any], executable: Executable) -> None:
         with torch.inference_mode(False):
             self.views = [on_storage(each, torch.uint8, 0, (each.nbytes(),), (1,)) for each in storages]
         self._sizes = [len(each) for each in self.views]
-        self._queue, self._current_stream = plan.queue, plan.current_stream
+        self._queue, self._current_stream = executable.queue, executable.current_stream
         self._lock = threading.RLock()
         self._resident: weakref.ref[Ticket] | None = None
 

@@ -4,22 +4,18 @@ A capture therefore sends nothing, and every rank issues the same collectives in
 captures, replays or has fallen back.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.tracing import Step, frozen
+from graphreplay.frameworks.torch.ops import Step
 
 
-class Collective:
-    def __init__(self, step: Step) -> None:
-        self._op, self._args = step.overload, frozen(step.args)
-        self._kwargs = {name: frozen(value) for name, value in step.kwargs.items()}
-
-    def __call__(self) -> None:
-        result = self._op(*self._args, **self._kwargs)
-        private.wait_for_work(result[-1] if isinstance(result, tuple) else result)
+def communicate(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    result = overload(*args, **kwargs)
+    private.wait_for_work(result[-1] if isinstance(result, tuple) else result)
 
 
 def pretend(step: Step) -> Any:

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import NeedsWarmup
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.ops import op_of
-from graphreplay.frameworks.torch.tracing import Step
+from graphreplay.frameworks.torch.ops import step_of
 from graphreplay.frameworks.torch.training.collectives import pretend
 from graphreplay.reasons import refuse
+from graphreplay.runtime.hints import NeedsWarmup
 
 
 def prepare(module: Any, accumulates: bool | None) -> None:
@@ -52,11 +51,10 @@ def _settle(module: Any) -> None:
 
 
 def _without_effect(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    op = op_of(overload, "cpu")
-    written = op.writes(args, kwargs)
-    if op.is_collective:
-        return pretend(Step(overload, op, args, kwargs, [], written))
-    return written[0] if written else overload(*args, **kwargs)
+    step = step_of(overload, args, kwargs, "cpu")
+    if step.op.is_collective:
+        return pretend(step)
+    return step.written[0] if step.written else overload(*args, **kwargs)
 
 
 def is_reducer_at_work() -> bool:

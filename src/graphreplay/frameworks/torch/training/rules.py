@@ -4,16 +4,12 @@ import contextlib
 import functools
 import operator
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from graphreplay.backend import Retry
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.inputs import Inputs
-from graphreplay.frameworks.torch.program import Executable
-from graphreplay.frameworks.torch.tracing import Tracer
 from graphreplay.frameworks.torch.training.activations import Activations
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
 from graphreplay.frameworks.torch.training.history import edge_of, history_of, history_of_pass, results_reached
@@ -21,6 +17,9 @@ from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 from graphreplay.frameworks.torch.training.retained import Exclusive, Retained
 from graphreplay.frameworks.torch.training.saving import Saving
 from graphreplay.reasons import refuse
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.hints import CaptureHints, Retry
+from graphreplay.runtime.inputs import StaticInputs
 
 _HOOK_SETTERS = {"register_hook", "register_prehook", "_register_hook_dict"}
 _WHOLE_STEP = "Graph the whole step, with its backward pass."
@@ -38,17 +37,22 @@ class AutogradRules:
     """
 
     def __init__(
-        self, hints: Tracer, arrays: Sequence[torch.Tensor], inputs: Inputs, reached: Sequence[torch.Tensor]
+        self, hints: CaptureHints, arrays: Sequence[Any], inputs: StaticInputs, reached: Sequence[torch.Tensor]
     ) -> None:
         self._hints, self._arrays, self._inputs, self._reached = hints, arrays, inputs, reached
-        pairs = enumerate(zip(inputs.static_inputs, arrays, strict=True))
-        self._arguments = {id(each): index for index, (each, real) in pairs if each is not real and each.requires_grad}
+        pairs = enumerate(zip(inputs.arrays, arrays, strict=True))
+        self._arguments = {
+            id(each): index
+            for index, (each, real) in pairs
+            if each is not real and getattr(each, "requires_grad", False)
+        }
         needs_leaves = not hints.accumulates and (torch.is_grad_enabled() or hints.builds_history)
         self._leaves = PrivateLeaves([*reached, *hints.trained] if needs_leaves else ())
         self.saving = Saving()
         self._first_node = private.next_node_number()
         self._spent_nodes: set[Any] = set()
         self._has_hooks = self._has_saving_hooks = self.is_backward = self.runs_backward = False
+        self._must_be_leaves: set[int] = set()  # arguments, which may have no hooks either
         self._tracked: list[int] = []
         self._views: dict[int, int] = {}  # the position of each one's base
         self.retained: Retained | None = None
@@ -62,14 +66,16 @@ class AutogradRules:
             exits.enter_context(self.saving.hooks())
 
     @property
-    def stands_in_for_history(self) -> bool:
+    def hides_history(self) -> bool:
         return bool(self._arguments or self._leaves.with_history)
 
     def before_builtin(self, name: str) -> None:
         self._has_hooks |= name in _HOOK_SETTERS
         self._has_saving_hooks |= name == private.PUSH_SAVED_TENSOR_HOOKS
 
-    def before_backward(self, request: private.BackwardRequest | None, fresh: Container[int]) -> set[Any]:
+    def before_backward(
+        self, request: private.BackwardRequest | None, is_made_or_given: Callable[[torch.Tensor], bool]
+    ) -> set[Any]:
         """Returns the accumulators that the pass will reach. No request stands for that of a Retained."""
         self.runs_backward = True
         if request is None:
@@ -79,12 +85,12 @@ class AutogradRules:
             _refuse("it runs a backward pass inside another, or inside a checkpoint", _WHOLE_STEP)
         if request.accumulates and not self._hints.accumulates:
             self._hints.accumulates, self._hints.keeps_history = True, False
-            raise Retry(self._hints)
+            raise Retry
         history = history_of_pass(request.roots)
         leaves = {id(node.variable): node.variable for node in history.accumulators}
         if request.accumulates:
             self._check_older(history.nodes)
-            self._check_accumulation(leaves, fresh)
+            self._check_accumulation(leaves, is_made_or_given)
         else:
             self._require_private(history.nodes, leaves, self._leaves.private)
             self._check_cut_histories(leaves, request.inputs)
@@ -101,12 +107,14 @@ class AutogradRules:
         if self._has_older(nodes):
             _refuse("its backward pass goes on into history from before the call", _FORWARD_TOO)
 
-    def _check_accumulation(self, leaves: dict[int, torch.Tensor], fresh: Container[int]) -> None:
+    def _check_accumulation(
+        self, leaves: dict[int, torch.Tensor], is_made_or_given: Callable[[torch.Tensor], bool]
+    ) -> None:
         if not leaves.keys().isdisjoint(self._arguments):
             _refuse("its backward pass reaches an argument that needs a gradient", _FORWARD_TOO)
-        storages = {*self._inputs.members, *map(private.storage_id, self._dense_reached())}
+        storages = set(map(private.storage_id, self._dense_reached()))
         for leaf in leaves.values():
-            if private.storage_id(leaf) not in fresh and private.storage_id(leaf) not in storages:
+            if not is_made_or_given(leaf) and private.storage_id(leaf) not in storages:
                 message = f"it trains a tensor of shape {tuple(leaf.shape)} that is kept where no guard can see it"
                 raise refuse("unreachable_tensor", message)
 
@@ -123,11 +131,11 @@ class AutogradRules:
             if hints.builds_history and {id(each) for each in hints.trained}.issuperset(map(id, late)):
                 _refuse("it uses a kind of parameter that cannot be captured by itself", _WHOLE_STEP)
             hints.trained, hints.builds_history = [*hints.trained, *late], True
-            raise Retry(hints)
+            raise Retry
         self._check_older(nodes)
 
     def _check_cut_histories(self, leaves: dict[int, torch.Tensor], inputs: Sequence[Any]) -> None:
-        """A stand-in or a private leaf hides the real tensor's history and hooks, which `autograd.grad` would use."""
+        """A static input or a private leaf hides the real tensor's history and hooks from `autograd.grad`."""
         real = {id(each): each for each in self._leaves.real}
         real |= {identity: self._arrays[index] for identity, index in self._arguments.items()}
         wanted = {id(each) for each in inputs} & {*real, *map(id, self._reached)}
@@ -139,7 +147,7 @@ class AutogradRules:
             if identity in self._leaves.with_history or real[identity].grad_fn is not None:
                 _refuse("it takes gradients through a tensor with history from before the call", _FORWARD_TOO)
             if identity in self._arguments:
-                self._inputs.must_be_leaves.add(self._arguments[identity])
+                self._must_be_leaves.add(self._arguments[identity])
 
     def inspect(self, outputs: Sequence[torch.Tensor], exclusive: Exclusive) -> list[torch.Tensor]:
         """After the call. Sets `retained` if a backward pass is to come, and returns any further outputs for it."""
@@ -148,7 +156,7 @@ class AutogradRules:
             _refuse("it returns or stores a new leaf that needs a gradient", "Call requires_grad_() after the call.")
         self._tracked = [position for position, each in enumerate(outputs) if each.grad_fn is not None]
         results = [outputs[position] for position in self._tracked]
-        if any(private.gradient_hooks(self._inputs.static_inputs[index]) for index in self._arguments.values()):
+        if any(private.gradient_hooks(self._inputs.arrays[index]) for index in self._arguments.values()):
             _refuse("it registers a gradient hook on an argument", "Register it before the call.")
         if any(each.retains_grad or private.gradient_hooks(each) for each in results):
             _refuse("it registers a gradient hook, or calls retain_grad(), on a result", "Do that after the call.")
@@ -162,11 +170,11 @@ class AutogradRules:
             return []
         if bool(results) != hints.keeps_history:
             hints.keeps_history = bool(results)
-            raise Retry(hints)
+            raise Retry
         if not results:
             return []
         extended = self._with_bases(outputs)
-        leaves = [*(self._inputs.static_inputs[index] for index in self._arguments.values()), *self._leaves.private]
+        leaves = [*(self._inputs.arrays[index] for index in self._arguments.values()), *self._leaves.private]
         self.retained = Retained([extended[position] for position in self._tracked], leaves, exclusive)
         self._check_retained(self.retained)
         return extended[len(outputs) :]
@@ -218,9 +226,17 @@ class AutogradRules:
             return False
         return self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, self.retained.nodes))
 
+    def input_tests(self) -> list[Callable[[Sequence[Any]], bool]]:
+        indices = self._must_be_leaves
+
+        def are_leaves(arrays: Sequence[Any]) -> bool:
+            return not any(arrays[i].grad_fn is not None or private.gradient_hooks(arrays[i]) for i in indices)
+
+        return [are_leaves] if indices else []
+
     def attach(self, executable: Executable, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
-        """Have the program's results need gradients as the plain call's do. `state` are the outside storages."""
-        retained, static_inputs, saved = self.retained, self._inputs.static_inputs, list(self.saving.saved)
+        """Have the executable's results need gradients as the plain call's do. `state` are the outside storages."""
+        retained, static_inputs, saved = self.retained, self._inputs.arrays, list(self.saving.saved)
         if retained is None:
             if self._tracked:
                 executable.run = with_spent_history(executable.run, self._tracked)
@@ -239,7 +255,7 @@ class AutogradRules:
         differentiable = Differentiable(
             executable.run,
             retained,
-            Activations(list(reused.values()), executable.plan),
+            Activations(list(reused.values()), executable),
             self._tracked,
             unshared=[position for position in self._tracked if private.storage_id(outputs[position]) in alone],
             views=self._views,

@@ -1,0 +1,42 @@
+"""Compares a training step's optimized graph, and its interpreted one, with the graph as captured."""
+
+import contextlib
+
+import torch
+
+import graphreplay as gr
+from benchmarks.identity.comparison import IDENTICAL, is_recaptured, recapturing
+from benchmarks.training.workloads import WORKLOADS, Trainer
+
+STEPS = {f"train_{name}": name for name in WORKLOADS}
+
+
+def train(workload, device, count, backend, optimize, context=contextlib.nullcontext):
+    """Returns the wrapper, and the losses, the weights and the next random numbers. Dropout is on the loss."""
+    trainer = Trainer(workload, device)
+    scale = torch.ones(64, device=device)
+    step = trainer.stepper(lambda x: trainer.model(x) * torch.nn.functional.dropout(scale).mean())
+    fast = gr.graphed(step, backend=backend, strict=True, optimize=optimize)
+    with context(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        losses = [fast(trainer.make_input()) for _ in range(count)]
+    return fast, [*losses, *trainer.model.state_dict().values(), torch.rand(4, device=device)]
+
+
+def compare_steps(name, device, count, backend):
+    count += 3  # for the warm-up
+    runs = [train(STEPS[name], device, count, backend, optimize) for optimize in (False, False, True)]
+    runs.append(train(STEPS[name], device, count, backend, False, recapturing))
+    wanted = runs[0][1]
+    is_steady, is_optimized_same, is_interpreted_same = (all(map(torch.equal, got, wanted)) for _, got in runs[1:])
+    (graph,) = gr.report(runs[2][0]).graphs
+    row = {"dtype": "float32", "replayed": graph.replays > 0, "inputs": count, "nodes": graph.nodes}
+    row["passes"] = list(graph.passes)
+    if any(gr.report(fast).replays < count - 3 for fast, _ in runs):
+        return row | {"failure": "did not replay throughout"}
+    if backend == "cuda" and not is_recaptured(runs[3][0]):
+        return row | {"failure": "its program could not be captured a second time"}
+    if not is_steady:
+        return row | {"verdict": "does not count: optimize=False itself varies between runs"}
+    if not (is_optimized_same and is_interpreted_same):
+        return row | {"failure": f"its {'second capture' if is_optimized_same else 'optimized graph'} differs"}
+    return row | {"verdict": IDENTICAL}

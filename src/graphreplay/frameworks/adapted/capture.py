@@ -1,0 +1,192 @@
+"""Capturing a call that uses no PyTorch. Its program has only opaque launches."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence, Set
+from types import FrameType
+from typing import Any, NoReturn
+
+from graphreplay.driver import graphs, nodes, streams
+from graphreplay.driver.api import DriverError
+from graphreplay.frameworks.adapted.arrays import adapter_for
+from graphreplay.frameworks.adapted.tracer import AdaptedTracer
+from graphreplay.graph import adapters, current, session
+from graphreplay.graph.arena import Arena, Lease
+from graphreplay.graph.arrays import span_of
+from graphreplay.graph.framework import DriverCapture, NoFramework
+from graphreplay.graph.launch_queue import CaptureQueue
+from graphreplay.graph.topology import topology_of
+from graphreplay.ir.picture import picture_of
+from graphreplay.ir.program import Program
+from graphreplay.ir.source import Source
+from graphreplay.ir.spans import Region
+from graphreplay.passes.footprints import Footprint, footprints_of
+from graphreplay.reasons import refuse
+from graphreplay.runtime import rewiring
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.external import audit
+from graphreplay.runtime.external.external_capture import NO_FLOW, ExternalCapture, is_alone
+from graphreplay.runtime.external.launch_monitor import explanation
+from graphreplay.runtime.graph_passes import GraphPasses
+from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.memory import ArrayMemory
+from graphreplay.runtime.node_counter import NodeCounter
+from graphreplay.runtime.results import Results
+from graphreplay.runtime.trials import TrialRunner
+
+_HELD_BYTES = 24 << 20
+_MOST_TRIAL_BYTES = 64 << 20  # which a trial reads on the host
+_NO_ROOM = "there is no memory for copies of its arguments"
+
+
+class AdaptedCapture(AdaptedTracer):
+    break_count = 0
+
+    def __init__(
+        self,
+        queue: CaptureQueue,
+        arena: Arena,
+        arguments: Sequence[Any],
+        pinned: set[int],
+        reached: Sequence[Any],
+        hints: CaptureHints,
+        optimize: bool,
+    ) -> None:
+        super().__init__(stop=True)
+        self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
+        memory, lease = ArrayMemory(queue.device, adapter_for, arena), Lease(arena, _HELD_BYTES * optimize)
+        self._external = ExternalCapture(hints, self.libraries, self.refuse, lease, memory)
+        for array in arguments:
+            self._external.check_array(array, "is given")
+        try:
+            self._inputs = StaticInputs(arguments, self._external.pin(arguments, pinned, reached), memory)
+        except DriverError:
+            raise refuse("out_of_memory", _NO_ROOM) from None
+        self.static_inputs = self._inputs.arrays
+        self._program, self._line = Program(), Source()
+
+    def note_reach(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> None:
+        super().note_reach(modules, arrays, names)
+        self._external.note_reach()
+
+    def before_internal(self, frame: FrameType) -> None:
+        super().before_internal(frame)
+        self._external.before_internal(frame)
+
+    def __enter__(self) -> object:
+        queue = self._queue
+        with contextlib.ExitStack() as exits:
+            exits.enter_context(session.turn())
+            stream = self._stream = queue.blocking_stream if is_alone() else queue.stream
+            self._external.begin(exits, stream, self._enter_line)
+            begun = session.Session(NoFramework(), DriverCapture(), queue.device, stream, "thread_local")
+            exits.push(functools.partial(self._end, begun))
+            self._counter = NodeCounter(stream)
+            self._external.watch(exits)
+            self._exits = exits.pop_all()
+        return self
+
+    def _enter_line(self, line: Source) -> None:
+        if streams.capture_status(self._stream) == "active":
+            self._flush()
+        self._line = line
+
+    def _flush(self) -> None:
+        self._program.body += filter(None, [self._counter.flush(self._line)])
+
+    def __exit__(self, *error: Any) -> None:
+        own = self._external.streams()
+        asks = self.libraries.asked_for_stream or len(own) < max(len(self._hints.adapters), 1)
+        self._streams = [*own, *[current.stream_to_launch_on] * asks]
+        self._exits.__exit__(*error)
+
+    def _end(self, begun: session.Session, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            begun.abort()
+            return
+        self._graph = begun.finish()
+        self._graph.wait = self._queue.wait
+        self._flush()
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        return explanation(error)
+
+    def is_on_device(self, value: Any) -> bool:
+        return False
+
+    def _no_flow(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise refuse("eager_call", "it calls an eager function, and only a graph of PyTorch's ops can be cut", NO_FLOW)
+
+    switch = loop = prepare_break = break_for_call = _no_flow
+
+    def finish(
+        self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
+    ) -> Executable:
+        graph, external, inputs, program = self._graph, self._external, self._inputs, self._program
+        state, handles = external.state(), nodes.nodes_of(graph.graph)
+        if inputs.were_altered():
+            raise refuse("tensor_metadata", "it changes the shape or the memory of an array argument")
+        if not handles:
+            raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+        known, static, made = Region(state), Region(inputs.spans.values()), Region(external.lease.spans)
+        external.audit(handles, [*known, *static], tuple(each.array_type for each in adapters.active))
+        with streams.relaxed():
+            blocks = Region([*made, *static])
+            program.body = audit.launches_of(program.body, handles, self._hints.adapters, blocks, known)
+        footprints = footprints_of(program.body)
+        is_understood = all(each.understood for each in footprints)
+        writes = Region((span for each in footprints for span in each.writes) if is_understood else [*known, *static])
+        written = {index for index, span in inputs.spans.items() if writes.touches(*span)}
+        try:
+            inputs.plan(written, set(), known, Region(span for span in state if writes.touches(*span)))
+        except DriverError:
+            raise refuse("out_of_memory", _NO_ROOM) from None
+        external.require_accepted(inputs, self._arguments)
+        for output in outputs:
+            external.check_array(output, "returns or stores")
+        new = {id(each) for each in outputs if external.is_new(inputs.memory.placed(each), known, static, made)}
+        # An argument that is copied back may be a borrowed result of the call before.
+        results = Results(
+            outputs, [each or bool(written) for each in lasting], gradients, inputs, lambda x: id(x) in new
+        )
+
+        graph.keep_alive += [*external.kept(), inputs]
+        device = self._queue.device
+        executable = Executable(
+            *(program, inputs, self._queue, self._streams[0], graph.launch, len(handles)),
+            to_dot=functools.partial(graphs.to_dot, graph.graph),
+            picture=lambda: picture_of(program, [topology_of(device, graph.graph)]),
+            pool_holdings=external.lease.arena.holdings,
+            owner=graph,
+            keep_alive=graph.keep_alive,
+            results=results,
+            other_streams=self._streams[1:],
+            has_external=True,
+            needs_warm_up=True,
+            is_pure=is_understood and not (written or inputs.written_state),
+        )
+        if self._optimize and inputs.accepts(self._arguments):
+            executable.kernel_seconds = 0.0
+            changed = [x for x in self.libraries.arrays if writes.touches(*span_of(inputs.memory.placed(x)))]
+            executable = self._rewired(executable, footprints, [x for x in outputs if id(x) in new], changed, made)
+        return executable.prepare()
+
+    def _rewired(
+        self, executable: Executable, footprints: list[Footprint], new: list[Any], written: list[Any], made: Region
+    ) -> Executable:
+        inputs = self._inputs
+        trials = TrialRunner(self._arguments, inputs, new, written, made, is_short=True)
+        spans = (span_of(inputs.memory.placed(each)) for each in trials.effects(new, inputs.arrays))
+        if (unknown := next((each for each in footprints if not each.understood), None)) is not None:
+            note = f"launched as captured: nothing says what the kernel {unknown.name[:40]} writes"
+        elif (obstacle := rewiring.obstacle(footprints, "kernels")) is not None:
+            note = f"not rewired: {obstacle}"
+        elif sum(end - start for start, end in spans) > _MOST_TRIAL_BYTES:
+            note = "launched as captured: its arrays are too large for launches to matter"
+        elif any(made.touches(*span) for span in inputs.spans_of(self._arguments).values()):
+            note = "launched as captured: a trial would overwrite an argument, which is a borrowed result"
+        else:
+            return GraphPasses(self._graph, footprints, [self._queue], trials).apply(executable)
+        executable.passes.append(note)
+        return executable

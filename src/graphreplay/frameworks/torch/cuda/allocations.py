@@ -1,0 +1,96 @@
+"""What the allocator did during a capture. Its history supplies what no op shows: the op's own temporaries."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.extents import storage_span
+from graphreplay.frameworks.torch.ops import Step, tensors_in
+from graphreplay.ir.spans import Span
+from graphreplay.passes.footprints import Allocation, Footprint
+
+# Memory that is reused at once would chain ops that are otherwise independent, so recent blocks are held back.
+_HELD_BLOCKS, _HELD_BYTES, _LARGEST_HELD = 96, 24 << 20, 6 << 20
+
+
+class AllocationHistory:
+    """Each allocation is labelled with the position of the next instruction that has nodes."""
+
+    def __init__(self, device: int, stream: int, exits: contextlib.ExitStack) -> None:
+        self._device, self._stream = device, stream
+        self.allocations: list[Allocation] = []
+        self._position = self._held_bytes = self._freed_before = 0
+        self._held: dict[int, Any] = {}  # oldest first
+        self._results: set[Span] = set()
+        self._never_freed: set[int] = set()  # the ids of allocations
+        exits.enter_context(private.allocator_history())
+        # Tells this capture's entries from those of earlier ones in a history that the user keeps.
+        self._label, self._known_entries = f"graphreplay op {id(self)} ", len(private.history_entries(device))
+        exits.callback(self._read)
+
+    def advance(self, count: int) -> None:
+        self._position += count
+        private.label_allocations(f"{self._label}{self._position}")
+
+    def before(self, step: Step) -> None:
+        if not step.op.is_simple:
+            self._freed_before = private.bytes_freed(self._device)
+
+    def after(self, step: Step, result: Any, has_nodes: bool, in_backward: bool) -> None:
+        scratch = 0 if step.op.is_simple else private.bytes_freed(self._device) - self._freed_before
+        given = set(map(private.storage_id, step.tensors))
+        if in_backward:
+            # Saved tensors are freed as soon as they are read.
+            for storage in (each.untyped_storage() for each in step.tensors):
+                if storage_span(storage) in self._results:
+                    self._hold(storage)
+        for tensor in tensors_in([result]):
+            if tensor.is_cuda and tensor.numel() and private.storage_id(tensor) not in given:
+                self._results.add(storage_span(tensor.untyped_storage()))
+                self._hold(tensor.untyped_storage())
+        if 0 < scratch <= _LARGEST_HELD:
+            # Most likely takes the block that the op has just given back.
+            private.label_allocations("")
+            block = torch.empty(scratch, dtype=torch.uint8, device=torch.device("cuda", self._device))
+            self._hold(block.untyped_storage())
+        self.advance(has_nodes)
+
+    def _hold(self, storage: Any) -> None:
+        held = self._held
+        if storage.nbytes() <= _LARGEST_HELD:
+            if held.pop(private.raw_storage_id(storage), None) is None:
+                self._held_bytes += storage.nbytes()
+            held[private.raw_storage_id(storage)] = storage
+            while len(held) > _HELD_BLOCKS or self._held_bytes > _HELD_BYTES:
+                self._held_bytes -= held.pop(next(iter(held))).nbytes()
+
+    def _read(self) -> None:
+        self._held.clear()
+        live: dict[int, Allocation] = {}
+        for entry in private.history_entries(self._device)[self._known_entries :]:
+            label = entry.get("user_metadata", "")
+            if entry.get("stream") != self._stream or not label.startswith(self._label) or "addr" not in entry:
+                continue
+            index, address = int(label.removeprefix(self._label)), entry["addr"]
+            if entry["action"] == "alloc":
+                live[address] = Allocation((address, address + entry["size"]), index, self._position)
+                self.allocations.append(live[address])
+            elif entry["action"] == "free_requested" and address in live:
+                live.pop(address).last = index
+        self._never_freed = set(map(id, live.values()))
+
+    def complete(self, footprints: list[Footprint]) -> str | None:
+        """After the capture. Adds each op's own temporaries to its writes, or says why they are not known."""
+        starts = {each.span[0] for each in self.allocations}
+        if len(footprints) != self._position or not starts.issuperset(start for start, _ in self._results):
+            return "the allocator's history is incomplete"
+        is_understood = all(each.understood for each in footprints)
+        for allocation in self.allocations:
+            is_own = allocation.first == allocation.last or allocation.span not in self._results
+            if is_own and allocation.first < len(footprints):
+                footprints[allocation.first].writes.append(allocation.span)
+                if is_understood and id(allocation) in self._never_freed:
+                    return f"{footprints[allocation.first].name} keeps memory of its own"
+        return None

@@ -1,0 +1,219 @@
+"""The graphs of a finished CUDA capture, and their way through the passes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.driver import graphs
+from graphreplay.errors import GraphError
+from graphreplay.frameworks.torch import fft_plans, private, private_settings
+from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE, is_dense
+from graphreplay.frameworks.torch.cuda import recapture
+from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
+from graphreplay.frameworks.torch.cuda.pools import PrivatePool
+from graphreplay.frameworks.torch.cuda.rebinding import rebind
+from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
+from graphreplay.frameworks.torch.extents import collapsed, storage_span
+from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.ops import op_of, tensors_in
+from graphreplay.frameworks.torch.target import Captured, Recording
+from graphreplay.frameworks.torch.tensor_words import storage_matcher
+from graphreplay.graph import adapters, quiet
+from graphreplay.graph.arrays import span_of
+from graphreplay.graph.launch_queue import CaptureQueue
+from graphreplay.graph.topology import topology_of
+from graphreplay.ir.picture import picture_of
+from graphreplay.ir.program import Buffer, Instruction, Kind, Op, Opaque, Program, View, walk
+from graphreplay.ir.spans import Region
+from graphreplay.passes.footprints import footprints_of
+from graphreplay.runtime.executable import Executable, Launch
+from graphreplay.runtime.external import audit
+from graphreplay.runtime.external.external_capture import ExternalCapture
+from graphreplay.runtime.graph_passes import GraphPasses
+from graphreplay.runtime.hints import Retry
+from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.node_counter import FOREIGN
+from graphreplay.runtime.results import Results
+from graphreplay.runtime.trials import TrialRunner
+from graphreplay.tuning import TUNING
+
+_MOST_BACKUP_BYTES = 2 << 30
+# Trials that needed more than this leave the allocator's cache emptied of it.
+_NEGLIGIBLE_BYTES = 8 << 20
+
+
+@dataclasses.dataclass
+class CapturedGraphs(Captured):
+    recording: Recording
+    queue: CaptureQueue
+    pool: PrivatePool
+    builder: GraphBuilder
+    external: ExternalCapture | None
+    kept: list[object]  # for as long as the graphs live
+    short_trials: bool
+    _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
+
+    @functools.cached_property
+    def _segments(self) -> Region:
+        """A pool grows only during a capture."""
+        return self.pool.measure()
+
+    def _nodes_of(self, is_wanted: Callable[[Instruction], bool]) -> list[Any]:
+        return [node for _, nodes in self.builder.handles(is_wanted) for node in nodes]
+
+    def check(self, inputs: StaticInputs, is_idle: bool) -> None:
+        recording, external = self.recording, self.external
+        if external is not None:
+            tensors = (*recording.libraries.tensors, *tensors_in(inputs.arrays))
+            storages = (storage_span(each.untyped_storage()) for each in tensors if is_dense(each) and each.is_cuda)
+            self._static, self._known = Region(inputs.spans.values()), Region([*external.state(), *storages])
+            types = (torch.Tensor, *(each.array_type for each in adapters.active))
+            external.audit(self._nodes_of(_is_unknown), [*self._known, *self._static, *self._segments], types)
+        if is_idle and not self.builder.node_count():
+            recording.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+        audit.check_host_copies(self._nodes_of(lambda each: _is_unknown(each) or _is_custom_op(each)))
+        fft_plans.note_unseen(recording.found)
+        fft_plans.require_kept(recording.found, self.queue.device)
+
+    def has_unseen_writes(self) -> bool:
+        """Beside other libraries, even an op may write an argument or a weight through their name for it."""
+        opaque = self.builder.opaque
+        is_unknown = any(map(_is_unknown, opaque)) or (self.recording.found.uses_foreign_code and bool(opaque))
+        return is_unknown or self.external is not None
+
+    def _is_pooled(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory stays the graph's after it is freed."""
+        address = tensor.untyped_storage().data_ptr()
+        regions = [self._segments, Region(self.external.lease.spans if self.external else ())]
+        return any(each.around(address) for each in regions)
+
+    def is_accounted_for(self, tensor: torch.Tensor) -> bool:
+        if self.external is not None and tensor.is_cuda:
+            # One that came by way of another library has a storage of its own.
+            span = span_of(self.recording.memory.placed(tensor))
+            if self._known.covers(*span) or self._static.covers(*span):
+                return True
+        if self._is_pooled(tensor):
+            self._made_without_ops.add(private.storage_id(tensor))
+        return private.storage_id(tensor) in self._made_without_ops
+
+    def is_new(self, output: Any) -> bool:
+        if self.external is None:
+            return private.storage_id(output) in self._made_without_ops
+        made = Region([*self.external.lease.spans, *self._segments])
+        return self.external.is_new(self.recording.memory.placed(output), self._known, self._static, made)
+
+    def obstacle_to_rewriting(self) -> str | None:
+        return self.recording.hints.recapture_fault or recapture.obstacle(self.recording.recorder.program, self.builder)
+
+    def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
+        self._program, self._storages = program, storages
+        is_forced = TUNING.always_recapture and not self.recording.hints.uses_foreign_code
+        self._is_recaptured = is_rewritten or (is_forced and not self.obstacle_to_rewriting())
+        self._constants: list[Any] = []
+        if self._is_recaptured:
+            self.builder.note_kernels()
+            calls = [call for _, call in self.builder.collectives]
+            self.builder = GraphBuilder(self.recording, self.queue, self.pool)
+            vars(self).pop("_segments", None)
+            try:
+                self._constants = recapture.Recapture(program, storages, self.recording.device).capture(self.builder)
+            except (RuntimeError, GraphError) as error:
+                self.recording.hints.recapture_fault = f"in a second capture, {str(error).partition('. ')[0]}"
+                raise Retry from None
+            # Their tensors have escaped, and so now have the second capture's memory.
+            self.builder.collectives = [(at, x) for (at, _), x in zip(self.builder.collectives, calls, strict=True)]
+        return self.builder.launches
+
+    def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
+        builder, device, program, pool = self.builder, self.queue.device, self._program, self.pool
+        last, pieces = builder.graphs[-1], [each.graph for each in builder.graphs]
+        # Results that are copied out leave their place in the pool to later captures.
+        unpooled = [each.untyped_storage() for each in tensors_in(outputs) if not self._is_pooled(each)]
+        last.keep_alive += [self._segments, self.kept, self._constants, unpooled, *builder.graphs[:-1]]
+        constants = {id(each): each.nbytes() for each in self._constants}
+        executable = Executable(
+            *(program, inputs, self.queue, functools.partial(private.current_raw_stream, device)),
+            launch=builder.last_launch(),
+            nodes=builder.node_count(),
+            to_dot=lambda: "".join(map(graphs.to_dot, pieces)),
+            picture=lambda: picture_of(program, [topology_of(device, each) for each in pieces]),
+            pool_holdings=lambda: pool.holdings() | constants,
+            owner=last,
+            keep_alive=last.keep_alive,
+            results=results,
+            is_recaptured=self._is_recaptured,
+        )
+        if self.external is not None:
+            last.keep_alive += self.external.kept()
+            executable.other_streams, executable.has_external = self.external.streams(), True
+        convolves = any("conv" in each.name or "rnn" in each.name for each in walk(program.body))
+        if private_settings.uses_tf32("matmul") or (convolves and private_settings.uses_tf32("conv")):
+            executable.tolerance = TF32_TOLERANCE
+        if (are_kept := self.recording.found.fft_plans_are_kept) is not None:
+            executable.has_its_kernels = executable.conditions["PyTorch may have freed a cuFFT plan"] = are_kept
+        return executable
+
+    def improve(
+        self,
+        executable: Executable,
+        arguments: Sequence[Any],
+        outputs: Sequence[Any],
+        state: list[Any],
+        can_rebind: bool,
+    ) -> Executable:
+        builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
+        # The time of a collective says more about the other ranks than about the graph.
+        executable.kernel_seconds = None if builder.collectives else 0.0
+        fault = CANNOT_UNDO if self.has_unseen_writes() else builder.fault
+        fault = fault or ("it uses streams of its own" if builder.uses_other_streams else None)
+        footprints = footprints_of(body)
+        if builder.history is None or (fault := fault or builder.history.complete(footprints)):
+            executable.passes.append(f"launched as captured: {fault}")
+            return executable
+        guarded = set(map(id, state))
+        older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
+        views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}
+        written = [collapsed(tensor_on(self._storages[view.buffer], view)) for view in views]
+        draws, can_trap = self.recording.hints.draws, any(not isinstance(x, Op) or x.can_trap for x in body if x.nodes)
+        if executable.results.lends or self.pool.is_shared:
+            # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
+            executable.unbindable = Region([*self._segments, *(storage_span(x.untyped_storage()) for x in outputs)])
+        elif not (can_trap or written or inputs.written or draws):
+            executable.early = _while_current(device, storage_matcher(state))
+        if sum(each.nbytes for each in written) > _MOST_BACKUP_BYTES:
+            executable.passes.append("launched as captured: it may write more memory than a trial can back up")
+            return executable
+
+        reserved, allocations = torch.cuda.memory_reserved(device), builder.history.allocations
+        trials = TrialRunner(
+            arguments, inputs, outputs, written, Region(x.span for x in allocations), self.short_trials
+        )
+        queues = [self.queue, random_queue(device)] if draws else [self.queue]
+        rebinding = functools.partial(rebind, footprints, allocations, trials, can_rebind)
+        improved = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding).apply(
+            executable
+        )
+        if improved is not executable:
+            improved.launch = builder.seeded(improved.launch)
+        if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:
+            quiet.when_quiet(device, torch.cuda.empty_cache)
+        return improved
+
+
+def _is_unknown(instruction: Instruction) -> bool:
+    return isinstance(instruction, Opaque) and instruction.name == FOREIGN
+
+
+def _is_custom_op(instruction: Instruction) -> bool:
+    return isinstance(instruction, Op) and op_of(instruction.target, "cuda").is_foreign
+
+
+def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:
+    """Results are allocated on the current device, so that setting cannot wait for the guards."""
+    if test is None or torch.cuda.device_count() == 1:
+        return test
+    return lambda: private.current_device() == device and test()

@@ -1,0 +1,211 @@
+"""From a recorded call to an executable: the last checks, the passes, and the plan for inputs and results."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphreplay.driver import devices
+from graphreplay.frameworks.torch import attention, private, private_settings
+from graphreplay.frameworks.torch.arrays import is_dense, tolerance_of
+from graphreplay.frameworks.torch.extents import has_gaps, storage_span
+from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
+from graphreplay.frameworks.torch.ops import op_of, tensors_in
+from graphreplay.frameworks.torch.rewrites import rewrite
+from graphreplay.frameworks.torch.settings import AskedSettings
+from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.tracer import default_generator, is_among
+from graphreplay.frameworks.torch.training.rules import AutogradRules
+from graphreplay.ir.program import Kind, Op, Opaque, Program, buffers_of, walk
+from graphreplay.ir.spans import Region
+from graphreplay.reasons import Reason, refuse
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.results import Results
+
+_DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
+
+
+class Finisher:
+    """Made before the call."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        target: Target,
+        autograd: AutogradRules,
+        breaks: BreakRecorder,
+        arguments: Sequence[Any],
+        inputs: StaticInputs,
+        reached: Sequence[torch.Tensor],
+    ) -> None:
+        self._recording, self._target, self._autograd, self._breaks = recording, target, autograd, breaks
+        self._arguments, self._inputs = arguments, inputs
+        self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
+        self.hidden_seeds: Reason | None = None  # the objection, should plain code come to use them
+        tensors = tensors_in(arguments)
+        self._has_other_arrays = len(tensors) < len(arguments)
+        if self._has_other_arrays and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            raise refuse(
+                "gradients", "a tensor that needs a gradient is passed beside other libraries' arrays", _DETACH
+            )
+
+    def finish(
+        self,
+        outputs: Sequence[Any],
+        lasting: Sequence[bool],
+        reached: Sequence[Any],
+        gradients: set[int],
+        settings: AskedSettings,
+        only_dense_math: bool,
+    ) -> Executable:
+        recording, autograd, inputs = self._recording, self._autograd, self._inputs
+        recorder, found = recording.recorder, recording.found
+        captured = self._captured = self._target.finish()
+        # A backward pass that only hands its gradient on is nobody's mistake.
+        captured.check(inputs, is_idle=found.device is None and not autograd.is_backward)
+        outputs = self._checked_outputs(outputs)
+        state = self._checked_state(reached)
+        recorded, unseen = recorder.finish(tensors_in(outputs)), captured.has_unseen_writes()
+        is_opaque = unseen or found.uses_foreign_code or found.runs_compiled_code
+        written = {view.buffer for each in walk(recorded.body) for view in each.writes}
+        changed = [each for each in state if recorder.find(each) in written]
+        changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
+        self._plan_inputs(recorded, is_opaque, state, state if unseen else changed, None if unseen else changed_inputs)
+
+        program, notes = self._rewritten(recorded, is_opaque)
+        pieces = captured.load(program, recorder.storages(), program is not recorded)
+        # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
+        copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(unseen and inputs.written)
+        constants = buffers_of(program.setup)
+        lasting = [
+            copies_all or lasting[position] or (torch.is_tensor(each) and recorder.find(each) in constants)
+            for position, each in enumerate(outputs)
+        ]
+        executable = captured.executable(inputs, Results(outputs, lasting, gradients, inputs, self._is_new), outputs)
+        executable.passes += notes
+        executable.written_state = list(filter(self._counts_write, changed))
+        counted = changed_inputs if torch.is_inference_mode_enabled() else sorted(inputs.written)
+        executable.written_inputs = [index for index in counted if self._counts_write(inputs.arrays[index])]
+        if only_dense_math and not (found.uses_foreign_code or unseen):
+            executable.unused_settings = private_settings.LAYER_SETTINGS
+        if not autograd.runs_backward:
+            executable.unused_settings |= {"anomaly detection"}
+        executable.draws, executable.needs_warm_up = found.draws, is_opaque
+        has_effects = changed or changed_inputs or found.draws or self._breaks.communicates
+        executable.is_pure = not (has_effects or unseen or found.uses_foreign_code)
+        executable.tolerance = max(executable.tolerance, tolerance_of(_dtypes(recorded)))
+        executable.conditions |= settings.conditions()
+        executable.input_tests += autograd.input_tests()
+        executable.has_flow = bool(self._breaks.count or recording.hints.depth)
+        storages = _storages_of(state)
+        executable.keep_alive += [inputs, storages]
+
+        if recording.optimize and executable.nodes and inputs.accepts(self._arguments):
+            executable = captured.improve(executable, self._arguments, outputs, storages, autograd.retained is None)
+        self._breaks.attach(executable, recorded, pieces)
+        autograd.attach(executable, outputs, set(map(private.storage_id, state)))
+        if recording.device.type == "cuda" and recording.device.index != private.current_device():
+            # The current device is part of the signature.
+            executable.run = devices.on_device(recording.device.index)(executable.run)
+        return executable
+
+    def _checked_outputs(self, outputs: Sequence[Any]) -> list[Any]:
+        """With any that a backward pass needs too."""
+        recording, target, tensors = self._recording, self._target, tensors_in(outputs)
+        has_other_arrays = self._has_other_arrays or len(tensors) < len(outputs)
+        if has_other_arrays and any(each.requires_grad for each in tensors):
+            raise refuse("gradients", "a result that needs a gradient comes with other libraries' arrays", _DETACH)
+        recording.checks.handed_out(tensors, "returns or stores")
+        for output in outputs:
+            if target.external is not None and not torch.is_tensor(output):
+                target.external.check_array(output, "returns or stores")
+        around = target.around_backward
+        if any(isinstance(x, Op) and x.draws and x.name in attention.FORWARD for x in recording.recorder.program.body):
+            around = functools.partial(attention.backward_pass, around)
+        further = self._autograd.inspect([] if has_other_arrays else tensors, around)
+        recording.checks.note_used([*tensors, *further])
+        if recording.hints.draws and (self._autograd.retained or self._breaks.count):
+            recording.refuse.add(self.hidden_seeds)
+        return [*outputs, *further]
+
+    def _checked_state(self, reached: Sequence[Any]) -> list[torch.Tensor]:
+        """The guarded tensors on the device. Arguments that are used in place are guarded by their address."""
+        recording, device = self._recording, self._recording.device
+        known = [default_generator(device), *(each for each in reached if type(each) is torch.Generator)]
+        if not all(is_among(each, known) for each in recording.found.generators):
+            recording.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
+        if self._inputs.were_altered():
+            recording.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
+        candidates = (*reached, *self._inputs.arrays, *recording.checks.buckets)
+        tensors = (x for x in candidates if issubclass(type(x), torch.Tensor) and is_dense(x) and x.device == device)
+        state = [each for each in tensors if recording.recorder.kind_of(each) is not Kind.INPUT]
+        recording.checks.outside_memory(set(map(private.storage_id, state)), self._captured.is_accounted_for)
+        return state
+
+    def _plan_inputs(
+        self, program: Program, is_opaque: bool, state: list[Any], writable: list[Any], written: list[int] | None
+    ) -> None:
+        """With no list of `written` arguments, the graph may write any."""
+        inputs, external = self._inputs, self._target.external
+        # A backward pass, or a kernel that is no op, may use one unseen.
+        if self._autograd.retained is None and not is_opaque:
+            used = {*buffers_of(program.body), *(each.buffer for each in program.outputs)}
+            numbers = {each.number for each in used if each.kind is Kind.INPUT}
+            inputs.drop(
+                group[0] for number, group in enumerate(inputs.groups) if len(group) == 1 and number not in numbers
+            )
+        regions = [Region(map(storage_span, _storages_of(each))) for each in (state, writable)]
+        if external is not None:
+            regions = [Region(external.state())] * 2
+        # With control flow, a replay may skip the op that overwrites an argument.
+        overwritten = set() if self._breaks.count or self._recording.hints.depth else _overwritten(program, inputs)
+        inputs.plan(set(inputs.extents if written is None else written), overwritten, *regions)
+        if external is not None:
+            external.require_accepted(inputs, self._arguments)
+
+    def _rewritten(self, program: Program, is_opaque: bool) -> tuple[Program, list[str]]:
+        hints = self._recording.hints
+        has_only_ops = not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body))
+        if not (self._recording.optimize and has_only_ops) or hints.has_flow:
+            return program, []
+        # Python in a backward pass may write to a constant.
+        rewritten, notes = rewrite(program, can_fold=not self._autograd.backward_runs_python)
+        if rewritten is not program and (obstacle := self._captured.obstacle_to_rewriting()):
+            return program, [f"not folded: {obstacle}"] if notes else []
+        return rewritten, notes
+
+    def _is_new(self, output: Any) -> bool:
+        is_made = torch.is_tensor(output) and self._recording.recorder.is_fresh(output)
+        return is_made or self._captured.is_new(output)
+
+    def _counts_write(self, array: Any) -> bool:
+        """Running statistics and writes through `.data` leave a tensor's version alone."""
+        if not torch.is_tensor(array):
+            return False
+        return torch.is_inference_mode_enabled() or self._versions.get(id(array)) != private.version_of(array)
+
+
+def _overwritten(program: Program, inputs: StaticInputs) -> set[int]:
+    """The static inputs of which an op writes every element."""
+    ops = (each for each in program.body if isinstance(each, Op) and each.writes)
+    views = [view for op in ops if op_of(op.target, "cuda").writes_every_element for view in op.writes]
+    return {
+        index
+        for view in views
+        if view.buffer.kind is Kind.INPUT and not has_gaps(view)
+        for index in inputs.groups[view.buffer.number]
+        if inputs.spans.get(index) == view.span and torch.is_tensor(inputs.arrays[index])
+        if not has_gaps(inputs.arrays[index])
+    }
+
+
+def _dtypes(program: Program) -> set[torch.dtype]:
+    """Of the temporaries."""
+    views = (*program.outputs, *(view for each in walk(program.body) for view in each.operands))
+    return {each.dtype for each in views if each.buffer.kind is Kind.TEMPORARY}
+
+
+def _storages_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return list({private.storage_id(each): each.untyped_storage() for each in tensors}.values())

@@ -1,0 +1,214 @@
+"""Replaying a graph in pieces, with a read on the host or an eager call after each but the last."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.flow.resumption import Progress
+from graphreplay.frameworks.torch.training.differentiable import without_history
+from graphreplay.ir.program import Break, Buffer, Instruction, Kind, Op, Opaque, Program, View, buffers_of, walk
+from graphreplay.reasons import Reason
+from graphreplay.runtime.executable import Diverged, EagerCallback, Executable, Launch, Run
+from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.memory import Maker, Transfer
+from graphreplay.runtime.results import Results
+
+_CopyBack = tuple[
+    int, int, int
+]  # the position of a copy that an eager call got, and the address and size of its source
+
+
+@dataclass
+class HostRead:
+    run: Callable[[], Any]
+    only_truth: bool
+
+    def outcome_of(self, value: Any) -> Hashable:
+        return bool(value) if self.only_truth else value
+
+
+@dataclass
+class EagerCall:
+    """It gets copies of the graph's own tensors, because it may keep them. They go back, because it may write them."""
+
+    given: list[torch.Tensor]
+    switched: Callable[[], contextlib.AbstractContextManager[None]] | None  # to the settings that it runs under
+    results: StaticInputs
+    in_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
+    # Set by `plan`.
+    makers: list[Maker] = field(default_factory=list)
+    copies: list[_CopyBack] = field(default_factory=list)
+    needed: list[_CopyBack] = field(default_factory=list)  # if the replay goes on
+    reload: Transfer | None = None
+    load_results: Transfer | None = None
+
+    def plan(self, views: Sequence[View], inputs: StaticInputs, used_later: set[Buffer] | None) -> None:
+        """With no `used_later`, any buffer may be."""
+        made = {id(each) for each, view in zip(self.given, views, strict=True) if view.buffer.kind is Kind.TEMPORARY}
+        with torch.inference_mode(self.in_inference_mode):
+            self.makers = Results(self.given, [True] * len(views), set(), inputs, lambda x: id(x) in made).makers
+        if tracked := [position for position, each in enumerate(self.given) if each.requires_grad]:
+            self.makers.append(without_history(tracked))
+        for position, view in enumerate(views):
+            if view.buffer.kind is Kind.TEMPORARY and 0 not in view.shape:
+                self.copies.append((position, view.span[0], view.span[1] - view.span[0]))
+                self.needed += self.copies[-1:] if used_later is None or view.buffer in used_later else []
+        used = (index for x in used_later or () if x.kind is Kind.INPUT for index in inputs.groups[x.number])
+        self.reload = inputs.loader(inputs.extents if used_later is None else {*used, *inputs.written})
+        # A second capture may have moved them.
+        self.results.spans = self.results.spans_of(self.results.arrays)
+        self.results.plan(set(), set(), inputs.state, inputs.state)
+        self.load_results = self.results.loader(self.results.extents)
+
+
+@dataclass
+class _Stop:
+    piece: Launch  # all since the previous break
+    turn: HostRead | EagerCall
+    expected: Hashable
+    position: int  # among the recorded instructions
+    fingerprint: int  # of the instructions before it
+    live: dict[int, tuple[int, int]]  # addresses and sizes, by the buffers' numbers
+
+
+class BreakRunner:
+    """Takes over the executable's launch. The caller serializes runs. With `keeps_all`, a backward pass is to come."""
+
+    device: torch.device
+    caches_casts: bool
+
+    def __init__(
+        self,
+        executable: Executable,
+        program: Program,
+        pieces: list[Launch],
+        turns: list[HostRead | EagerCall],
+        reasons: list[Reason],
+        keeps_all: bool,
+    ) -> None:
+        inputs = executable.inputs
+        self._instructions: list[Instruction] = [each for each in walk(program.body) if isinstance(each, Op | Break)]
+        self._last, self._copy, self._queue = executable.launch, inputs.memory.copy, executable.queue
+        self._store = inputs.storer(inputs.extents)
+        self._stops: list[_Stop] = []
+        fingerprint = 0
+        for position, each in enumerate(self._instructions):
+            if isinstance(each, Break):
+                index, places = len(self._stops), zip(each.live, each.addresses, strict=True)
+                live = {view.buffer.number: (address, view.shape[0]) for view, address in places}
+                self._stops.append(_Stop(pieces[index], turns[index], each.expected, position, fingerprint, live))
+                if isinstance(call := turns[index], EagerCall):
+                    call.plan(each.args, inputs, _used_after(each, program, keeps_all))
+            fingerprint = hash((fingerprint, getattr(each, "target", None), *(x.number for x in each.makes)))
+        self.outcomes, self.reasons = [each.expected for each in self._stops], reasons
+        self.on_eager_call: EagerCallback | None = None
+        self.start: tuple[Diverged, list[Any] | None] | None = None
+        self._arrays: Sequence[Any] = ()
+
+    def around(self, run: Run) -> Run:
+        def run_in_pieces(arrays: Sequence[Any]) -> list[Any]:
+            self._arrays = arrays
+            try:
+                return run(arrays)
+            finally:
+                self._arrays, self.on_eager_call, self.start = (), None, None
+
+        return run_in_pieces
+
+    def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
+        own, progress = self._stops[stop.index], stop.progress
+        if own.fingerprint != progress.fingerprint or not own.live.keys() <= progress.values.keys():
+            return False
+        return isinstance(own.turn, HostRead) or (results is not None and _accepts(own.turn, results, arrays))
+
+    def launch(self, stream: int) -> None:
+        stops = self._stops
+        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(stops)):
+            stop = stops[index]
+            stop.piece(stream)
+            if isinstance(turn := stop.turn, EagerCall):
+                self._call(index, turn, stream)
+            elif (outcome := turn.outcome_of(value := turn.run())) != stop.expected:
+                if self._store:
+                    self._store(self._arrays, stream)
+                raise Diverged(index, outcome, self._progress(stop, value, stream))
+        self._last(stream)
+
+    def _take_over(self, diverged: Diverged, results: list[Any] | None, stream: int) -> int:
+        stop = self._stops[diverged.index]
+        for number, (address, size) in stop.live.items():
+            if size:
+                self._copy(address, diverged.progress.values[number].data_ptr(), size, stream)
+        if isinstance(stop.turn, EagerCall) and stop.turn.load_results and results:
+            stop.turn.load_results(results, stream)
+        return diverged.index + 1
+
+    def _call(self, index: int, call: EagerCall, stream: int) -> None:
+        arrays, copy = self._arrays, self._copy
+        if self._store:
+            self._store(arrays, stream)
+        given: list[Any] = [None] * len(call.given)
+        if call.switched is None:
+            results = self._call_unlocked(index, call, given, stream)
+        else:
+            with call.switched():
+                results = self._call_unlocked(index, call, given, stream)
+        goes_on = results is not None and (not results or _accepts(call, results, (*arrays, *given)))
+        for position, address, size in call.needed if goes_on else call.copies:
+            copy(address, given[position].data_ptr(), size, stream)
+        if not goes_on:
+            raise Diverged(index, None, self._progress(self._stops[index], None, stream))
+        if call.reload:
+            call.reload(arrays, stream)
+        if call.load_results and results:
+            call.load_results(results, stream)
+
+    def _call_unlocked(self, index: int, call: EagerCall, given: list[Any], stream: int) -> list[Any] | None:
+        assert self.on_eager_call is not None
+        queue = self._queue
+        for make in call.makers:
+            make(given, self._arrays, stream)
+        # The function may wait for a thread that launches other functions' graphs.
+        if stream:
+            queue.leave(stream)
+        queue.lock.release()
+        try:
+            return self.on_eager_call(index, given)
+        finally:
+            queue.lock.acquire()
+            if stream or queue.last_stream != 0:
+                queue.enter(stream)
+
+    def _progress(self, stop: _Stop, value: Any, stream: int) -> Progress:
+        """Other graphs of the function share this memory."""
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=self.device)
+        values = {number: allocate(size) for number, (_, size) in stop.live.items()}
+        for number, (address, size) in stop.live.items():
+            if size:
+                self._copy(values[number].data_ptr(), address, size, stream)
+        done = self._instructions[: stop.position + 1]
+        return Progress(self.device, done, value, stop.fingerprint, self.caches_casts, values)
+
+
+def _used_after(call: Break, program: Program, keeps_all: bool) -> set[Buffer] | None:
+    """Up to the next eager call, at which all that is alive counts as used. None if it cannot be told."""
+    used: set[Buffer] = set()
+    for instruction in program.body[program.body.index(call) + 1 :]:
+        if any(isinstance(each, Opaque) for each in walk([instruction])):
+            return None
+        used |= buffers_of([instruction])
+        if isinstance(instruction, Break) and instruction.target is None:
+            return used
+    return None if keeps_all else used.union(each.buffer for each in program.outputs)
+
+
+def _accepts(call: EagerCall, results: list[Any], others: Sequence[Any]) -> bool:
+    """A copy of a result would lose its tie to memory that the call has another name for."""
+    if call.results.need_check and not call.results.accepts(results):
+        return False
+    return set(map(private.storage_id, results)).isdisjoint(map(private.storage_id, others))

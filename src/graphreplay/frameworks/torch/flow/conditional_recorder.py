@@ -1,0 +1,104 @@
+"""Recording `cond`, `switch` and `while_loop`, and what a capture allows in their bodies."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.checks import IN_BODY
+from graphreplay.frameworks.torch.flow.brancher import ConditionalNode, TensorBrancher, Tensors
+from graphreplay.frameworks.torch.ops import Step
+from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.ir.program import Block, Buffer, Cond, Kind, While, walk
+from graphreplay.ir.source import source_here
+from graphreplay.runtime.hints import Retry
+
+
+class _OpenBody(NamedTuple):
+    block: Block
+    first_buffer: int  # the position of the first that the recorder met in it
+    results: set[Buffer | None]
+
+
+class ConditionalRecorder(TensorBrancher):
+    def __init__(self, recording: Recording, target: Target) -> None:
+        self._recording, self._target, self.device = recording, target, recording.device
+        self._recorder, self._refuse = recording.recorder, recording.refuse
+        self.open_bodies: list[_OpenBody] = []
+
+    def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
+        hints = self._recording.hints
+        if len(self.open_bodies) == hints.depth:
+            hints.depth += 1
+            raise Retry
+        if branches is None:
+            instruction: Cond | While = While(name="while", source=source_here(), body=[], limit=limit)
+        else:
+            instruction = Cond(name="switch", source=source_here(), bodies=[[] for _ in range(branches)])
+        self.add_operand(instruction, choice)
+        with private.untraced():
+            node = self._target.add_node(instruction, choice)
+        self._recorder.add(instruction)
+        return _RecordedNode(self, instruction, node)
+
+    def add_operand(self, instruction: Cond | While, flag: torch.Tensor) -> None:
+        self._recording.checks.note_used([flag])
+        with private.untraced():
+            instruction.reads = instruction.operands = (*instruction.operands, self._recorder.view_of(flag))
+
+    @contextlib.contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        with self._recorder.into(block):
+            self.open_bodies.append(_OpenBody(block, len(self._recorder.buffers), set()))
+            yield
+            self._recording.checks.left_in_bodies |= self._made() - self.open_bodies[-1].results
+            self.open_bodies.pop()
+
+    def _made(self) -> set[Buffer]:
+        """In the innermost body."""
+        met = self._recorder.buffers[self.open_bodies[-1].first_buffer :]
+        return {each for each in met if each.kind in (Kind.TEMPORARY, Kind.HOST)}
+
+    def keep_results(self, buffers: Tensors) -> None:
+        self.open_bodies[-1].results.update(map(self._recorder.find, buffers))
+
+    def check_values(self, values: Tensors) -> None:
+        if torch.is_grad_enabled() and any(each.requires_grad for each in values):
+            self._refuse("gradients", "a tensor that goes through cond, switch or while_loop needs a gradient")
+        if not all(map(self.is_on_device, values)):
+            self._refuse("cpu_tensor", "a tensor that goes through cond, switch or while_loop is on another device")
+
+    def check_round(self, buffers: Tensors, values: Tensors) -> None:
+        """In a plain loop the next round gets these values themselves, where the graph has copies."""
+        made, written = self._made(), {view.buffer for x in walk(self.open_bodies[-1].block) for view in x.writes}
+        own, given = set(map(self._recorder.buffer_of, buffers)), list(map(self._recorder.buffer_of, values))
+        shared = {each for each in given if given.count(each) > 1 or not (each in made or each in own)}
+        if shared and written & (own | (shared - made)):
+            self._refuse("conditional", "the body of a while_loop writes in place to a carry that has another name")
+
+    def before_op(self, step: Step) -> None:
+        if not self.open_bodies:
+            return
+        if step.draws:
+            self._refuse("conditional", f"it draws random numbers with {step.op.name} {IN_BODY}")
+        if step.op.is_collective:
+            self._refuse("collective", f"it communicates with {step.op.name} {IN_BODY}")
+        if step.op.changes_metadata and self._recorder.find(step.args[0]) not in self._made():
+            self._refuse("conditional", f"{step.op.name} reshapes an older tensor {IN_BODY}")
+
+
+class _RecordedNode:
+    def __init__(self, recorder: ConditionalRecorder, instruction: Cond | While, node: ConditionalNode) -> None:
+        self._recorder, self._instruction, self._node = recorder, instruction, node
+
+    @contextlib.contextmanager
+    def body(self, index: int) -> Iterator[None]:
+        with self._recorder.inside(self._instruction.blocks[index]), self._node.body(index):
+            yield
+
+    def again(self, flag: torch.Tensor) -> None:
+        self._recorder.add_operand(self._instruction, flag)
+        with private.untraced():
+            self._node.again(flag)

@@ -1,0 +1,144 @@
+"""Running a program's instructions as PyTorch ops."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.arrays import on_storage
+from graphreplay.frameworks.torch.extents import collapsed
+from graphreplay.frameworks.torch.training import collectives
+from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Instruction, Op, Program, View, While, buffers_of, walk
+
+_LITERAL, _COPY_OF_LITERAL = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
+
+
+def tensor_on(storage: Any, view: View) -> torch.Tensor:
+    tensor = on_storage(
+        storage, torch.uint8 if view.dtype is BYTE else view.dtype, view.offset, view.shape, view.strides
+    )
+    if view.is_conjugated or view.is_negated:
+        private.set_conjugated(tensor, view.is_conjugated)
+        private.set_negated(tensor, view.is_negated)
+    return tensor
+
+
+class Interpreter:
+    """The buffers in `fixed` keep that memory, so an op's result is copied there.
+
+    Any other buffer takes the memory of the result that makes it, and unless it escapes, frees it after its last use.
+    """
+
+    def __init__(self, program: Program, fixed: dict[Buffer, Any], device: torch.device) -> None:
+        self.storages, self._device = dict(fixed), device
+        self._fixed, self._kept = set(fixed), {*fixed, *program.escaping}
+        self._tensors: dict[Buffer, dict[View, torch.Tensor]] = {}
+        self._mentions = _mentions([*program.setup, *program.body])
+        self._freeable: dict[Instruction, list[Buffer]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The recorded ops are those below autograd and autocast. No tensor here needs a gradient."""
+        with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False), private.unobserved():
+            yield
+
+    def run(self, block: Block) -> None:
+        """Inside `running`."""
+        if block and block[0] not in self._freeable:
+            local = {buffer for buffer, count in _mentions(block).items() if count == self._mentions[buffer]}
+            local -= self._kept
+            self._freeable.update((each, list(buffers_of([each]) & local)) for each in block)
+        users = Counter(buffer for each in block for buffer in self._freeable[each])
+        for instruction in self.order(block):
+            self.execute(instruction)
+            for buffer in self._freeable[instruction]:
+                users[buffer] -= 1
+                if not users[buffer]:
+                    self.storages.pop(buffer, None)
+                    self._tensors.pop(buffer, None)
+
+    def order(self, block: Block) -> Iterable[Instruction]:
+        return block
+
+    def execute(self, instruction: Instruction) -> None:
+        if isinstance(instruction, Op):
+            if not instruction.is_on_host:
+                private.set_grad_enabled(instruction.grad_mode)
+                args, kwargs = self.values(instruction.args), {k: self.values(v) for k, v in instruction.kwargs.items()}
+                self.call(
+                    instruction,
+                    _COPY_OF_LITERAL if instruction.target is _LITERAL else instruction.target,
+                    args,
+                    kwargs,
+                )
+        elif isinstance(instruction, Cond):
+            self.run(instruction.bodies[int(self.tensor(instruction.operands[0]))])
+        elif isinstance(instruction, While):
+            rounds = 0
+            while self.tensor(instruction.operands[min(rounds, 1)]) and rounds != instruction.limit:
+                self.run(instruction.body)
+                rounds += 1
+        else:
+            raise AssertionError(f"{instruction.name} cannot be interpreted.")
+
+    def call(self, op: Op, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if target.namespace == "c10d":
+            collectives.communicate(target, args, kwargs)
+        else:
+            self.bind(op, op.results, target(*args, **kwargs))
+
+    def values(self, value: Any) -> Any:
+        if type(value) is View:
+            return self.tensor(value)
+        return type(value)([self.values(each) for each in value]) if type(value) in (list, tuple) else value
+
+    def tensor(self, view: View) -> torch.Tensor:
+        tensors = self._tensors.setdefault(view.buffer, {})
+        if (tensor := tensors.get(view)) is None:
+            tensor = tensors[view] = tensor_on(self.storage(view.buffer), view)
+        return tensor
+
+    def storage(self, buffer: Buffer) -> Any:
+        """One that nothing has made, such as a result of a `Cond` whose first body is skipped, gets new memory."""
+        if buffer not in self.storages:
+            self._adopt(buffer, torch.empty(buffer.nbytes, dtype=torch.uint8, device=self._device).untyped_storage())
+        return self.storages[buffer]
+
+    def fix(self, buffer: Buffer) -> int:
+        """Before the first run. Returns the address at which the buffer stays."""
+        self._fixed.add(buffer)
+        self._kept.add(buffer)
+        return int(self.storage(buffer).data_ptr())
+
+    def bind(self, op: Op, recorded: Any, result: Any) -> None:
+        """Gives the buffers that the op makes their values."""
+        if type(recorded) in (list, tuple):
+            for each, part in zip(recorded, result, strict=True):
+                self.bind(op, each, part)
+        elif type(recorded) is View and recorded.buffer in op.makes:
+            layout = (
+                result.dtype,
+                result.storage_offset(),
+                result.shape,
+                result.stride(),
+                result.is_conj(),
+                result.is_neg(),
+            )
+            if recorded.buffer in self._fixed or layout != recorded[1:]:
+                collapsed(self.tensor(recorded)).copy_(result if 0 not in recorded.strides else collapsed(result))
+            else:
+                self._adopt(recorded.buffer, result.untyped_storage())
+                self._tensors[recorded.buffer] = {recorded: result}
+
+    def _adopt(self, buffer: Buffer, storage: Any) -> None:
+        if storage.nbytes() < buffer.nbytes:
+            # The call went on to resize it.
+            storage.resize_(buffer.nbytes)
+        self.storages[buffer], buffer.address = storage, storage.data_ptr()
+
+
+def _mentions(block: Block) -> Counter[Buffer]:
+    return Counter(buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands)))

@@ -1,0 +1,157 @@
+"""What a capture records onto: a CUDA stream, or in rehearsal the CPU."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch import triton
+from graphreplay.frameworks.torch.checks import Checks
+from graphreplay.frameworks.torch.flow.brancher import ConditionalNode
+from graphreplay.frameworks.torch.interception import Interceptor
+from graphreplay.frameworks.torch.memory import TensorMemory
+from graphreplay.frameworks.torch.ops import Step
+from graphreplay.frameworks.torch.recorder import Recorder
+from graphreplay.frameworks.torch.training.retained import Exclusive
+from graphreplay.ir.program import Buffer, Cond, Program, While
+from graphreplay.runtime.executable import Executable, Launch
+from graphreplay.runtime.external.external_capture import ExternalCapture
+from graphreplay.runtime.external.libraries import ExternalLibraries
+from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.refusals import Refusals
+from graphreplay.runtime.results import Results
+
+
+@dataclass
+class Recording:
+    """What the parts of one capture share. None refers back to the capture, so it is freed as soon as it is dropped."""
+
+    device: torch.device
+    optimize: bool
+    hints: CaptureHints  # what it was prepared for
+    found: CaptureHints  # what it has met so far
+    refuse: Refusals
+    libraries: ExternalLibraries
+    recorder: Recorder
+    checks: Checks
+    interceptor: Interceptor
+    memory: TensorMemory
+
+
+class Target(abc.ABC):
+    external: ExternalCapture | None = None
+    around_backward: Exclusive = contextlib.nullcontext  # for a pass through this capture's own autograd graph
+
+    @abc.abstractmethod
+    def begin(self, exits: contextlib.ExitStack) -> None: ...
+
+    @abc.abstractmethod
+    def admit(self, step: Step) -> bool:
+        """Refuse an op that cannot be captured. False if it can just run, because it queues no device work."""
+
+    @abc.abstractmethod
+    def record(self, step: Step) -> Any:
+        """Capture the op, add it to the program, and return its result."""
+
+    @abc.abstractmethod
+    def next_piece(self) -> None:
+        """At a graph break."""
+
+    @abc.abstractmethod
+    def add_node(self, instruction: Cond | While, choice: torch.Tensor) -> ConditionalNode: ...
+
+    @abc.abstractmethod
+    def ran_code_without_ops(self) -> bool: ...
+
+    # For a target on which ops really run.
+
+    def fill(self, static_inputs: Sequence[Any], values: Sequence[Any]) -> None:
+        return
+
+    def note_guess(self, is_right: Callable[[], bool]) -> None:
+        """The capture goes on as if a read on the host had given the value that it gave in warm-up."""
+        return
+
+    # What the tracer sees beside ops.
+
+    def before_builtin(self, builtin: Any) -> None:
+        return
+
+    def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        return
+
+    def before_internal(self, frame: FrameType) -> None:
+        return
+
+    def before_backward(self, nodes: set[Any]) -> None:
+        """It is about to reach these accumulators."""
+        return
+
+    def note_libraries(self) -> None:
+        return
+
+    @abc.abstractmethod
+    def expect_foreign_code(self) -> None: ...
+
+    def before_triton(self, launch: triton.Launch) -> None:
+        return
+
+    def before_compiled(self) -> None:
+        self.expect_foreign_code()
+
+    def after_compiled(self) -> None:
+        return
+
+    def explain(self, error: Exception) -> tuple[str, str] | None:
+        return None
+
+    @abc.abstractmethod
+    def finish(self) -> "Captured": ...
+
+
+class Captured(abc.ABC):
+    """What a target holds once the call has ended."""
+
+    @abc.abstractmethod
+    def check(self, inputs: StaticInputs, is_idle: bool) -> None:
+        """Refuse what only the finished graph shows. It `is_idle` if it should have run an op, and has not."""
+
+    def has_unseen_writes(self) -> bool:
+        """Whether kernels were launched that no op accounts for. They may write anything."""
+        return False
+
+    def is_accounted_for(self, tensor: torch.Tensor) -> bool:
+        """For one that no op made and no guard has: whether it is on new memory, or on guarded memory after all."""
+        return False
+
+    def is_new(self, output: Any) -> bool:
+        """For an output that no op made."""
+        return False
+
+    def obstacle_to_rewriting(self) -> str | None:
+        """Why it can only load the program as it was recorded."""
+        return None
+
+    @abc.abstractmethod
+    def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
+        """Returns the launch of each piece. Afterwards the addresses in the program, and of its storages, are final."""
+
+    @abc.abstractmethod
+    def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
+        """For the loaded program. It launches the last piece."""
+
+    @abc.abstractmethod
+    def improve(
+        self,
+        executable: Executable,
+        arguments: Sequence[Any],
+        outputs: Sequence[Any],
+        state: list[Any],
+        can_rebind: bool,
+    ) -> Executable:
+        """Apply the passes that reorder and rebind. The graph may use the outside storages in `state`."""

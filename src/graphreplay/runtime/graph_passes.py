@@ -1,0 +1,103 @@
+"""Runs the passes that edit a captured graph, and keeps those that are proved and pay."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphreplay.driver import devices, streams
+from graphreplay.graph import current
+from graphreplay.graph.clone import GraphClone
+from graphreplay.graph.launch_queue import LaunchQueue
+from graphreplay.graph.session import GraphExec
+from graphreplay.graph.topology import topology_of
+from graphreplay.ir.picture import picture_of
+from graphreplay.ir.spans import Span
+from graphreplay.passes.footprints import Footprint
+from graphreplay.runtime import rewiring
+from graphreplay.runtime.executable import Executable
+from graphreplay.runtime.trials import TrialRunner
+from graphreplay.tuning import TUNING
+
+# Given the clone that is launched and the reference bits, if they are steady.
+Rebind = Callable[[Executable, GraphClone, list[Any] | None], Executable]
+
+
+@dataclasses.dataclass
+class GraphPasses:
+    """Without `rebind` the graph is of other libraries' kernels, whose footprints are less certain than ops'."""
+
+    graph: GraphExec
+    footprints: Sequence[Footprint]
+    queues: Sequence[LaunchQueue]
+    trials: TrialRunner
+    workspaces: Sequence[Span] = ()  # of cuBLAS
+    rebind: Rebind | None = None
+
+    def apply(self, executable: Executable) -> Executable:
+        """Returns the same one if it is to be launched as captured."""
+        device, stream = self.queues[0].device, executable.current_stream()
+        clones: list[GraphClone] = []
+        try:
+            with contextlib.ExitStack() as exits:
+                exits.enter_context(devices.on_device(device))
+                exits.enter_context(streams.relaxed())
+                exits.enter_context(current.in_step_with([each() for each in executable.other_streams], stream))
+                exits.callback(_close_all, clones)
+                for queue in self.queues:
+                    exits.enter_context(queue.lock)
+                    queue.enter(stream, executable.has_external)
+                    exits.callback(queue.leave, stream)
+                self.trials.begin(stream)
+                exits.callback(self.trials.restore)
+                return self._improved(executable, clones)
+        except RuntimeError as error:
+            executable.passes.append(f"launched as captured: a trial failed ({str(error).partition('.')[0]})")
+            return executable
+
+    def _improved(self, executable: Executable, clones: list[GraphClone]) -> Executable:
+        """The clone that it launches is taken out of `clones`."""
+
+        def new_clone() -> GraphClone:
+            clones.append(GraphClone(self.graph.graph))
+            return clones[-1]
+
+        trials, clone, is_external = self.trials, new_clone(), self.rebind is None
+        clone.instantiate()
+        first = trials.bits(trials.outcome(clone.launch))
+        streams.synchronize(trials.stream)
+        start = time.perf_counter()
+        outcome = trials.outcome(clone.launch)
+        streams.synchronize(trials.stream)
+        if time.perf_counter() - start > TUNING.longest_trial_seconds / (10 if is_external else 1):
+            executable.passes.append("launched as captured: its kernels run too long for launches to matter")
+            return executable
+        reference = first if trials.have_bits(outcome, first) else None
+        improved = dataclasses.replace(executable, passes=list(executable.passes))
+        (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
+
+        if is_external and reference is None:
+            rewired: rewiring.Rewired | str = "its results differed in a trial"
+        else:
+            candidates = rewiring.Rewiring(new_clone, clone, self.footprints, self.workspaces, trials)
+            rewired = rewiring.obstacle(self.footprints, "ops") or candidates.best(reference)
+        if isinstance(rewired, str):
+            improved.passes.append(f"not rewired: {rewired}")
+        else:
+            clone = rewired.clone
+            improved.passes.append(f"rewired: {rewired.note}")
+        improved.launch, improved.to_dot = clone.launch, clone.to_dot
+        program, device = improved.program, self.queues[0].device
+        improved.picture = lambda: picture_of(program, [topology_of(device, clone.graph, clone.nodes)])
+        if self.rebind is not None:
+            improved = self.rebind(improved, clone, reference)
+        clones.remove(clone)
+        self.graph.closers.append(clone.close)
+        return improved
+
+
+def _close_all(clones: Sequence[GraphClone]) -> None:
+    for clone in clones:
+        clone.close()

@@ -1,0 +1,57 @@
+"""What a capture must know before it begins, and how it asks to begin again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphreplay.graph.adapters import Adapter
+
+
+class Retry(BaseException):
+    """The capture met something that it could have prepared for, and has added that to its hints."""
+
+
+class NeedsWarmup(BaseException):
+    """The call cannot be captured yet, but can be after more plain calls."""
+
+
+@dataclass(eq=False)
+class CaptureHints:
+    """What one call was seen to do. A capture starts from those of the last warm-up call, or from none."""
+
+    has_run: bool = False
+    device: Any = None  # of its first op
+    written_storages: set[int] = field(default_factory=set)  # older than the call
+    draws: bool = False
+    generators: list[Any] = field(default_factory=list)
+    collects_garbage: bool = False
+    makes_hidden_literals: bool = False  # from lists, by a way that does not show their items
+    # Kernels that are not PyTorch's own.
+    uses_libraries: bool = False  # such as cuBLAS, which keep a workspace
+    uses_foreign_code: bool = False
+    runs_compiled_code: bool = False
+    fft_plans_are_kept: Callable[[], bool] | None = None
+    seedless_ops: set[Any] = field(default_factory=set)  # custom ops whose plain call returned no seed on the host
+    adapters: list[Adapter] = field(default_factory=list)
+    uses_raw_cuda: bool = False
+    reaches_torch: bool = False
+    # Autograd.
+    builds_history: bool = False
+    accumulates: bool = False  # gradients, in a backward pass of its own
+    keeps_history: bool = False  # its results need gradients; a guess until it has been captured
+    reads: dict[Any, list[Any]] = field(default_factory=dict)  # the values read on the host, by place, in order
+    # What only a capture finds. Libraries skip their reads on the host in one.
+    has_breaks: bool = False
+    calls_eagerly: bool = False
+    depth: int = 0  # of conditional nodes
+    trained: list[Any] = field(default_factory=list)  # parameters that were reached only during the call
+    arguments_overlap_state: bool = False  # and one of the two may be written
+    recapture_fault: str | None = None  # why the program must be launched as it was first captured
+
+    @property
+    def has_flow(self) -> bool:
+        return self.has_breaks or self.depth > 0
+
+    @property
+    def has_external(self) -> bool:
+        return bool(self.adapters) or self.uses_raw_cuda

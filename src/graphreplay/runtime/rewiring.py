@@ -1,0 +1,130 @@
+"""Replacing the captured chain by the dependencies that the data requires."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphreplay.driver import memory, nodes, streams
+from graphreplay.graph.clone import GraphClone
+from graphreplay.ir.spans import Span
+from graphreplay.passes import dependencies, edges
+from graphreplay.passes.dependencies import Predecessors
+from graphreplay.passes.footprints import Footprint
+from graphreplay.passes.sites import Site, sites_in
+from graphreplay.runtime.trials import TrialRunner
+from graphreplay.tuning import TUNING
+
+_PROOF_LAUNCHES = 2
+_MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
+_CANARY, _SLICE_GRAIN = 0xA5, 1 << 16
+
+
+@dataclasses.dataclass
+class Rewired:
+    clone: GraphClone
+    note: str
+
+
+def obstacle(footprints: Sequence[Footprint], noun: str) -> str | None:
+    """Why no trial is needed. The noun says what the footprints are of."""
+    if "rewiring" not in TUNING.passes:
+        return "switched off"
+    is_chain = dependencies.is_chain(dependencies.predecessors(footprints))
+    return nodes.edge_data_fault() or (f"no two of its {noun} are independent" if is_chain else None)
+
+
+class Rewiring:
+    def __init__(
+        self,
+        new_clone: Callable[[], GraphClone],
+        chain: GraphClone,
+        footprints: Sequence[Footprint],
+        workspaces: Sequence[Span],
+        trials: TrialRunner,
+    ) -> None:
+        self._new_clone, self._chain, self._workspaces, self._trials = new_clone, chain, workspaces, trials
+        self._footprints = [dataclasses.replace(footprint, writes=list(footprint.writes)) for footprint in footprints]
+        self._moves: list[tuple[Site, int]] = []
+        self._sliced = False
+
+    def best(self, reference: list[Any] | None) -> Rewired | str:
+        """The fastest rewired graph, or why the chain stays. No `reference` means that the chain's results vary."""
+        captured = self._chain.edges()
+        if not edges.matches_nodes(self._footprints, len(self._chain.nodes), captured):
+            return "its nodes could not be matched with its ops"
+        self._account_for_workspaces(can_slice=reference is not None)
+        required = dependencies.predecessors(self._footprints)
+        costs = [len(footprint.nodes) for footprint in self._footprints]
+        urgent = [
+            node for index in dependencies.critical_path(required, costs) for node in self._footprints[index].nodes
+        ]
+        candidates = []
+        for branches, prioritized in TUNING.rewiring_candidates:
+            order = required if branches is None else dependencies.limited_to(branches, required, costs)
+            note = f", {branches} branches at most" * (branches is not None) + ", critical path first" * prioritized
+            candidates.append(Rewired(self._rewired_clone(order, captured, urgent if prioritized else ()), note))
+        chain_seconds, *seconds = self._seconds([self._chain, *(each.clone for each in candidates)])
+        best = candidates[seconds.index(min(seconds))]
+        if min(seconds) > TUNING.rewiring_margin * chain_seconds:
+            return "the chain was as fast"
+        for _ in range(_PROOF_LAUNCHES if reference is not None else 0):
+            if not self._trials.have_bits(self._trials.outcome(best.clone.launch), reference or ()):
+                return "its results differed in a trial"
+        best.note = (
+            f"{chain_seconds / min(seconds):.2f}x in a trial{best.note}" + ", a workspace per branch" * self._sliced
+        )
+        return best
+
+    def _seconds(self, clones: Sequence[GraphClone]) -> list[float]:
+        self._trials.load()
+        return self._trials.seconds([functools.partial(clone.launch, self._trials.stream) for clone in clones])
+
+    def _rewired_clone(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int]) -> GraphClone:
+        clone = self._new_clone()
+        clone.set_edges(edges.rewired(self._footprints, before, captured))
+        moved = {}
+        for site, start in self._moves:
+            parameters = moved[site.node] = clone.parameters(site.node)
+            assert parameters is not None
+            parameters.words[site.word] = start + site.offset
+        for parameters in moved.values():
+            assert parameters is not None
+            parameters.apply_to_graph()
+        if urgent:
+            clone.prioritize(urgent)
+        clone.instantiate()
+        return clone
+
+    def _account_for_workspaces(self, can_slice: bool) -> None:
+        """cuBLAS kernels share scratch memory that no schema shows. Its address is in their parameters."""
+        callers = [footprint for footprint in self._footprints if footprint.understood and footprint.calls_library]
+        for footprint in callers:
+            footprint.understood = all(self._chain.words(node) is not None for node in footprint.nodes)
+        for workspace in self._workspaces:
+            users = [
+                (footprint, sites)
+                for footprint in callers
+                if (sites := sites_in(footprint.nodes, self._chain.words, workspace))
+            ]
+            sliceable = (
+                can_slice and len(users) > 1 and all(footprint.name in _MATRIX_PRODUCTS for footprint, _ in users)
+            )
+            whole = workspace[1] - workspace[0]
+            size = self._used_bytes(workspace, users) if sliceable else whole
+            for turn, (footprint, sites) in enumerate(users):
+                start = workspace[0] + turn % (whole // size) * size
+                footprint.writes.append((start, start + size))
+                if start != workspace[0]:
+                    self._moves += [(site, start) for site in sites]
+                    self._sliced = True
+
+    def _used_bytes(self, workspace: Span, users: list[tuple[Footprint, list[Site]]]) -> int:
+        """How much of it matrix products use follows from their shapes, so one launch shows it."""
+        trials, (start, end) = self._trials, workspace
+        memory.fill(start, _CANARY, end - start, trials.stream)
+        trials.outcome(self._chain.launch)
+        streams.synchronize(trials.stream)
+        written = len(memory.read(start, end - start).rstrip(bytes([_CANARY])))
+        used = max(written, *(site.offset for _, sites in users for site in sites))
+        return min((used // _SLICE_GRAIN + 2) * _SLICE_GRAIN, end - start)
