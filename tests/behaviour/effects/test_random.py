@@ -104,8 +104,8 @@ def test_seeding_globally_inside_the_body_falls_back(pair):
 
 
 def test_a_generator_made_inside_the_body(pair, device):
-    # A CUDA capture must know its generators beforehand, and each attempt meets a new one.
-    kind = "changing_state" if device == "cuda" else "generator_state"
+    # PyTorch refuses to make a CUDA generator during a capture.
+    kind = "capture_failed" if device == "cuda" else "generator_state"
     pair(lambda x: x + torch.rand(4, device=device, generator=torch.Generator(device))).falls_back(
         kind, calls=16, blamed=False
     )

@@ -93,13 +93,13 @@ def test_host_reads_in_inference_mode(pair, name):
         pair(HOST_READS[name]).falls_back("host_read")
 
 
-@pytest.mark.parametrize(
-    "read",
-    [lambda x: x * float(x.cpu().numpy()[0, 0]), lambda x: (x + 1, repr(x))],
-    ids=["numpy", "repr"],
-)
-def test_roundabout_host_reads(pair, read):
-    pair(read).falls_back("host_read", blamed=False)
+def test_a_read_through_numpy(pair):
+    pair(lambda x: x * float(x.cpu().numpy()[0, 0])).falls_back("host_read", blamed=False)
+
+
+def test_a_read_through_repr(pair, device):
+    # PyTorch formats a tensor with dispatch modes off, so on a GPU it is CUDA that rejects the read.
+    pair(lambda x: (x + 1, repr(x))).falls_back("capture_failed" if device == "cuda" else "host_read", blamed=False)
 
 
 @pytest.mark.parametrize("name", DYNAMIC_SHAPES)

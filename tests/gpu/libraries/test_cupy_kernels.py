@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import Twins
+from helpers import Twins, expect_fallbacks
 from helpers.cupy_arrays import bump, cp, one, zeros
 from helpers.threads import threads
 
@@ -60,7 +60,9 @@ def test_cupyx_jit(warmup):
 
     fast = gr.graphed(lambda x: twice[1, 32](x), warmup=warmup)
     x = zeros() + 1
-    [fast(x) for _ in range(8)]
+    # With no warm-up, the first capture meets the compiler, which reads the kernel's source and fills its cache.
+    with expect_fallbacks(maybe=() if warmup else ("io", "result")):
+        [fast(x) for _ in range(8)]
     assert float(x[0]) == 256 and gr.report(fast).replays >= 4, gr.report(fast)
 
 

@@ -87,7 +87,7 @@ class LaunchMonitor:
             self._refuse("other_stream", f"{what} on {_NOT_CAPTURED}")
 
     def _on_line(self, code: CodeType, line: int) -> None:
-        if origin_of_file(code.co_filename) is Origin.USER and code.co_filename != GENERATED:
+        if _is_users(code):
             self._enter_line(Source(code.co_filename, line))
         # A second refusal would keep a `with` block from ending.
         for adapter in self._adapters if self._refuse.first is None else ():
@@ -95,7 +95,7 @@ class LaunchMonitor:
 
     def _on_leaving(self, code: CodeType, offset: int, result: object) -> None:
         """The rest of the caller's line has no event of its own."""
-        if origin_of_file(code.co_filename) is Origin.USER:
+        if _is_users(code):
             self._enter_line(source_here(skip=code))
 
     def _on_call(self, code: CodeType, offset: int, function: object, first: Any) -> None:
@@ -148,6 +148,11 @@ class LaunchMonitor:
     def _on_handled(self, code: CodeType, offset: int, error: BaseException) -> None:
         if self.swallowed is None and isinstance(error, Exception) and explanation(error):
             self.swallowed = reason_here("capture_failed", f"it catches an error that only a capture raises: {error}")
+
+
+def _is_users(code: CodeType) -> bool:
+    """Generated code may be ours, such as the `__init__` of a dataclass."""
+    return origin_of_file(code.co_filename) is Origin.USER and code.co_filename != GENERATED
 
 
 def _nodes_so_far() -> int:
