@@ -10,7 +10,7 @@ from graphreplay.function.phases import phase
 from graphreplay.function.precapture import precapture
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.wrapper import graphed, release, report
-from graphreplay.graph.current import current_stream
+from graphreplay.graph.current_streams import current_stream
 from graphreplay.graph.manual import Graph, capture, is_supported
 from graphreplay.graph.nesting import current_capture
 from graphreplay.graph.pool import Pool

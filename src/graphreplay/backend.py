@@ -32,12 +32,12 @@ class Checkpoint(NamedTuple):
     recomputation: object | None  # new for each one, and None in the first pass
 
 
-def watched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call_observed(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run the user's code from within a tracer, whose own frames the observer skips."""
     return function(*args, **kwargs)
 
 
-def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call_unobserved(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run code that the observer must not take for the call's own."""
     return function(*args, **kwargs)
 
@@ -120,7 +120,7 @@ class Resumption(Tracer, Brancher, Protocol):
         """At an eager call that was made already: the arrays that it returned, or None if the graph diverged here."""
 
 
-class Recording(Tracer, Brancher, Protocol):
+class Capture(Tracer, Brancher, Protocol):
     """A capture. Its device work takes no effect until the executable runs."""
 
     static_inputs: list[Any]
@@ -149,7 +149,7 @@ class Recording(Tracer, Brancher, Protocol):
 class CaptureContext(Protocol):
     """The memory that one function's graphs share."""
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Recording:
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Capture:
         """Arrays at the `pinned` positions are used in place. The capture may add to the hints, and raise Retry."""
 
     def trim(self) -> None:
@@ -162,7 +162,7 @@ class Arrays(Protocol):
     array_types: tuple[type, ...]
     constant_types: tuple[type, ...]
     # Modules whose objects and globals are the framework's own bookkeeping.
-    machinery: tuple[str, ...]
+    framework_modules: tuple[str, ...]
     # Code that uses `__dict__` only to reach the attribute that its caller named.
     attribute_code: frozenset[CodeType]
 
@@ -251,7 +251,7 @@ class Arrays(Protocol):
     def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
         """A copy that is padded or cut at the end of these axes."""
 
-    def cut(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
+    def narrowed(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
 
     def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
         """With a tolerance that follows the dtype, and the size of the wanted values."""

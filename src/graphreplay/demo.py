@@ -19,7 +19,7 @@ CALLS = 50
 TOLERANCE = 1e-4
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.to_qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
@@ -37,7 +37,7 @@ class Block(nn.Module):
 
 
 def build_transformer() -> nn.Module:
-    blocks = [Block() for _ in range(LAYERS)]
+    blocks = [TransformerBlock() for _ in range(LAYERS)]
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
 

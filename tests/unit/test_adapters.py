@@ -10,7 +10,7 @@ import pytest
 
 import graphreplay as gr
 from graphreplay.adapters import Adapter, Layout, register
-from graphreplay.graph import adapters, arena, arrays
+from graphreplay.graph import adapters, arena, layouts
 from graphreplay.ir.spans import overlaps
 from graphreplay.runtime.external import raw
 
@@ -68,7 +68,7 @@ def memory(monkeypatch):
         segments.append((start, start + size))
         return start
 
-    monkeypatch.setattr(arena.memory, "allocate", allocate)
+    monkeypatch.setattr(arena.device_memory, "allocate", allocate)
     monkeypatch.setattr(arena.devices, "on_device", contextlib.nullcontext)
     monkeypatch.setattr(arena.streams, "relaxed", contextlib.nullcontext)
     monkeypatch.setattr(arena.Arena, "finalize", lambda self: self._free.clear())
@@ -95,11 +95,11 @@ def test_blocks_never_overlap_and_freed_memory_comes_together_again(memory, seed
 
 
 def test_a_lease_holds_recent_blocks_back_and_keeps_other_streams_apart(memory):
-    lease = arena.Lease(memory[0], held_bytes=2 * arena.GRAIN)
-    addresses = [lease.allocate(1).address for _ in range(6)]
+    allocator = arena.ArenaAllocator(memory[0], held_bytes=2 * arena.GRAIN)
+    addresses = [allocator.allocate(1).address for _ in range(6)]
     assert len(set(addresses[:3])) == len(set(addresses)) == 3
-    apart = lease.allocate(1, on_other_stream=True).address
-    assert apart not in addresses and apart not in [lease.allocate(2 << 20).address, lease.allocate(1).address]
+    apart = allocator.allocate(1, on_other_stream=True).address
+    assert apart not in addresses and apart not in [allocator.allocate(2 << 20).address, allocator.allocate(1).address]
 
 
 VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[::-1, 1::2], lambda a: a[1:, ::-1, ::-2], lambda a: a[..., :0]]
@@ -113,7 +113,7 @@ def test_a_copy_writes_the_elements_and_not_the_gaps(view, dense_source):
     target, values = np.zeros((3, 4, 5), np.int16), view(np.arange(1, 61, dtype=np.int16).reshape(3, 4, 5))
     source, want = values.copy() if dense_source else values, target.copy()
     view(want)[...] = source
-    for to, to_pitch, origin, origin_pitch, width, rows in arrays._rows(layout(view(target)), layout(source)):
+    for to, to_pitch, origin, origin_pitch, width, rows in layouts._rows(layout(view(target)), layout(source)):
         assert min(to_pitch, origin_pitch) >= width
         for row in range(rows):
             ctypes.memmove(to + row * to_pitch, origin + row * origin_pitch, width)

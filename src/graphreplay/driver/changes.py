@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings
-from graphreplay.driver.modules import load_kernel
+from graphreplay.driver.kernels import load_kernel
 
 Transfer = Callable[[int, int], None]  # the caller's address, stream
 

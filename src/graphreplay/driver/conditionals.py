@@ -1,11 +1,11 @@
-"""Conditional nodes, and the kernel that steers them."""
+"""Conditional nodes, and the kernel that sets their condition."""
 
 import ctypes
 import functools
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call, driver_version, version_text
-from graphreplay.driver.modules import load_kernel
+from graphreplay.driver.kernels import load_kernel
 
 _FIRST_VERSIONS = {"WHILE": 12040, "IF": 12080, "SWITCH": 12080}  # an IF always has an ELSE here
 # Reads a byte or a word. With a counter, it also takes one off that, and chooses 0 once none is left.
@@ -14,8 +14,8 @@ _SOURCE = """
 .target sm_75
 .address_size 64
 .extern .func cudaGraphSetConditional(.param .b64 handle, .param .b32 value);
-.visible .entry steer(.param .u64 handle_argument, .param .u64 choice_argument, .param .u64 width_argument,
-                      .param .u64 counter_argument) {
+.visible .entry set_conditional(.param .u64 handle_argument, .param .u64 choice_argument, .param .u64 width_argument,
+                                .param .u64 counter_argument) {
     .reg .pred test;
     .reg .b32 value;
     .reg .b64 handle, choice, width, counter, left;
@@ -48,7 +48,7 @@ set:
 
 @functools.cache
 def _kernel(device: int) -> Any:
-    return load_kernel(device, _SOURCE, b"steer")
+    return load_kernel(device, _SOURCE, b"set_conditional")
 
 
 def unsupported_cause(kind: str, device: int) -> str | None:
@@ -67,7 +67,7 @@ def create_handle(graph: int) -> Any:
     return call("cuGraphConditionalHandleCreate", graph, call("cuCtxGetCurrent"), 0, 0)
 
 
-def steer(device: int, stream: int, handle: Any, choice: int, width: int, counter: int) -> None:
+def set_conditional(device: int, stream: int, handle: Any, choice: int, width: int, counter: int) -> None:
     """`choice` and `counter` are addresses, and `counter` may be 0."""
     values = (ctypes.c_uint64 * 4)(int(handle), choice, width, counter)
     places = (ctypes.c_uint64 * 4)(*(ctypes.addressof(values) + 8 * index for index in range(4)))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings
-from graphreplay.driver.modules import load_kernel
+from graphreplay.driver.kernels import load_kernel
 
 GRAIN = 16  # addresses, offsets and sizes are multiples of it
-Piece = tuple[int, int, int]  # the source's address, the offset in the destination, and the size
+Chunk = tuple[int, int, int]  # the source's address, the offset in the destination, and the size
 
 _THREADS, _BYTES_PER_BLOCK = 256, 16 << 10
 # Each block copies one piece of the table.
@@ -53,10 +53,10 @@ def kernel(device: int) -> Any:
         return None
 
 
-def table_of(pieces: Sequence[Piece]) -> list[Piece]:
+def table_of(chunks: Sequence[Chunk]) -> list[Chunk]:
     return [
         (source + start, offset + start, min(size - start, _BYTES_PER_BLOCK))
-        for source, offset, size in pieces
+        for source, offset, size in chunks
         for start in range(0, size, _BYTES_PER_BLOCK)
     ]
 

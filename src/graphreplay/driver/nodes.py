@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from graphreplay.driver import devices, memory
+from graphreplay.driver import device_memory, devices, streams
 from graphreplay.driver.api import FIRST_WITH_EDGE_DATA, DriverError, bindings, call, driver_version
+from graphreplay.ir.picture import Topology
 
 _ATTRIBUTE_BYTES = 64
 
@@ -58,8 +59,8 @@ def copies_with_host(node: Any) -> bool:
         is_unified = kind == types.CU_MEMORYTYPE_UNIFIED
         if (
             kind == types.CU_MEMORYTYPE_HOST
-            or memory.is_pinned(address)
-            or (is_unified and memory.device_of(address) is None)
+            or device_memory.is_pinned(address)
+            or (is_unified and device_memory.device_of(address) is None)
         ):
             return True
     return False
@@ -137,3 +138,14 @@ def cluster_shapes(graph: int, device: int) -> bytes:
     for status in statuses - {int(driver.CUresult.CUDA_SUCCESS), int(driver.CUresult.CUDA_ERROR_INVALID_VALUE)}:
         raise DriverError("cuGraphKernelNodeGetAttribute", driver.CUresult(status))
     return b"".join(values.raw[offset::_ATTRIBUTE_BYTES] for offset in (0, 4, 8))
+
+
+def topology_of(device: int, graph: int, handles: Sequence[Any] = ()) -> Topology:
+    """For a clone, `handles` has its nodes in the original's order."""
+    with devices.on_device(device), streams.relaxed():
+        handles = handles or nodes_of(graph)
+        after: list[list[int]] = [[] for _ in handles]
+        for source, target in edge_positions(graph, handles):
+            if source < target:
+                after[target].append(source)
+        return list(zip(map(name_of, handles), after, strict=True))

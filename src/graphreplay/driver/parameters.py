@@ -12,7 +12,7 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the markers in a kernel's `extra` list
 _MOST_PARAMETERS = 8192
 
 
-class Parameters:
+class NodeParameters:
     """An own copy: the node's memory goes when its parameters are set."""
 
     words: memoryview
@@ -30,7 +30,7 @@ class Parameters:
         call(f"cuGraph{self._kind}NodeSetParams", self._node, self._struct)
 
 
-class Kernel(Parameters):
+class KernelParameters(NodeParameters):
     _kind = "Kernel"
     lengths: list[int]  # of each parameter in words, or of all as one where the launch gave no table
 
@@ -55,13 +55,13 @@ class Kernel(Parameters):
         else:
             self._copy([])
 
-    def _copy(self, pieces: list[tuple[int, int]]) -> list[int]:
+    def _copy(self, sources: list[tuple[int, int]]) -> list[int]:
         """Each piece starts on a word, so that a pointer in it is one of the words."""
-        lengths = self.lengths = [-(-size // WORD) for _, size in pieces]
+        lengths = self.lengths = [-(-size // WORD) for _, size in sources]
         self._memory = (ctypes.c_uint64 * max(sum(lengths), 1))()
         self.words = memoryview(self._memory).cast("B").cast("Q")
         addresses, address = [], ctypes.addressof(self._memory)
-        for (source, size), length in zip(pieces, lengths, strict=True):
+        for (source, size), length in zip(sources, lengths, strict=True):
             ctypes.memmove(address, source, size)
             addresses.append(address)
             address += WORD * length
@@ -93,7 +93,7 @@ def _parameter_sizes(function: Any) -> list[int]:
     return sizes
 
 
-class _Fields(Parameters):
+class _CopyParameters(NodeParameters):
     """A copy or a fill, whose only addresses are fields of its struct."""
 
     def __init__(self, node: Any, kind: str, fields: tuple[str, ...]) -> None:
@@ -109,16 +109,16 @@ class _Fields(Parameters):
             setattr(self._struct, name, word)
 
 
-def parameters_of(node: Any) -> Parameters | None:
+def parameters_of(node: Any) -> NodeParameters | None:
     """None for a node whose addresses cannot be listed."""
     kind = kind_of(node)
     try:
         if kind == "kernel":
-            return Kernel(node)
+            return KernelParameters(node)
         if kind == "memcpy":
-            return _Fields(node, "Memcpy", ("srcDevice", "dstDevice"))
+            return _CopyParameters(node, "Memcpy", ("srcDevice", "dstDevice"))
         if kind == "memset":
-            return _Fields(node, "Memset", ("dst",))
+            return _CopyParameters(node, "Memset", ("dst",))
     except (RuntimeError, KeyError):
         # Drivers before CUDA 12.4 cannot describe a kernel's parameters.
         return None

@@ -37,7 +37,7 @@ class Event:
         if status:
             raise DriverError("cuEventRecord", status)
 
-    def hold_back(self, stream: int) -> None:
+    def make_stream_wait(self, stream: int) -> None:
         call("cuStreamWaitEvent", stream, self._handle, 0)
 
     def synchronize(self) -> None:
@@ -55,7 +55,7 @@ def order(first: int, then: int) -> None:
     event = Event()
     try:
         event.record(first)
-        event.hold_back(then)
+        event.make_stream_wait(then)
     finally:
         event.close()
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
-from graphreplay.frameworks.adapted.numbers import Placer
-from graphreplay.graph import adapters, current, framework
+from graphreplay.frameworks.adapted.numbers import NumberPlacer
+from graphreplay.graph import adapters, current_streams, framework
 
 
 def _torch_framework() -> framework.Framework | None:
     if sys.modules.get("torch") is None:
         return None
-    from graphreplay.frameworks.torch.cuda import lending
+    from graphreplay.frameworks.torch.cuda.framework import find_framework
 
-    return lending.framework()
+    return find_framework()
 
 
 def _cupy_adapter() -> adapters.Adapter:
@@ -85,7 +85,7 @@ def is_whole_number(value: Any) -> bool:
     return hasattr(type(value), "__index__")
 
 
-def as_arrays(numbers: dict[str, Any], others: Sequence[Any], placer: Placer, backend: str) -> dict[str, Any]:
+def as_arrays(numbers: dict[str, Any], others: Sequence[Any], placer: NumberPlacer, backend: str) -> dict[str, Any]:
     """0-d arrays beside the `others`. With no framework, the numbers stay as they are."""
     has_torch = sys.modules.get("torch") is not None
     if adapters.present() and (made := placer(numbers, others, has_torch)) is not None:
@@ -101,13 +101,13 @@ def is_capturing() -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return True
-    return current.this_thread.lent is not None and current.is_capturing()
+    return current_streams.this_thread.capture_stream is not None and current_streams.is_capturing()
 
 
 def manual_brancher(choice: Any) -> Brancher | None:
     """If this array is on a GPU whose stream is being captured."""
     if not (is_array(choice) and choice.is_cuda and is_capturing()):
         return None
-    from graphreplay.frameworks.torch.cuda.conditionals import ManualBrancher
+    from graphreplay.frameworks.torch.cuda.conditional_bodies import ManualBrancher
 
     return ManualBrancher(choice.device)

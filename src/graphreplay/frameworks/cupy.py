@@ -12,9 +12,9 @@ import cupy
 from cupy import cuda
 
 from graphreplay.graph.adapters import DEFINES_KERNEL, Adapter, Memory, Objection
-from graphreplay.graph.arena import Block
-from graphreplay.graph.arrays import Layout, span_of
-from graphreplay.graph.current import StreamHandle
+from graphreplay.graph.arena import ArenaBlock
+from graphreplay.graph.current_streams import StreamHandle
+from graphreplay.graph.layouts import Layout, span_of
 
 _HANDLES = (cuda.Device, cuda.MemoryPointer, cuda.BaseMemory, cupy.RawModule)
 _FFT = "cupy.cuda.cufft"  # importing it loads cuFFT
@@ -39,7 +39,7 @@ class CupyAdapter(Adapter):
         pointer = owner.data if isinstance(owner, cupy.ndarray) else owner
         if type(pointer) is not cuda.MemoryPointer or not pointer.ptr:
             # CuPy takes arrays to overlap only if their memories start at the same address.
-            start, end = (owner.address, owner.address + owner.size) if type(owner) is Block else span_of(layout)
+            start, end = (owner.address, owner.address + owner.size) if type(owner) is ArenaBlock else span_of(layout)
             pointer = cuda.MemoryPointer(cuda.UnownedMemory(start, end - start, owner, device), 0)
         if address != pointer.ptr:
             pointer = cuda.MemoryPointer(pointer.mem, address - pointer.mem.ptr)

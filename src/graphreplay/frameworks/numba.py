@@ -10,8 +10,8 @@ from numba import cuda
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 
 from graphreplay.graph.adapters import DEFINES_KERNEL, Adapter, Memory, Objection
-from graphreplay.graph.arrays import Layout
 from graphreplay.graph.handles import stream_handle
+from graphreplay.graph.layouts import Layout
 from graphreplay.reasons import within
 
 _ON_DEVICE = "Keep the data in a device array, and copy it outside the graphed function."

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
-from graphreplay.frameworks.adapted.numbers import Placer
+from graphreplay.frameworks.adapted.numbers import NumberPlacer
 from graphreplay.function import phases
 from graphreplay.function.dispatch import connect, dispatch, look_up
 from graphreplay.function.engine import Engine
@@ -27,7 +27,7 @@ class Frontend:
         self.engine, self._buckets = engine, engine.options.buckets
         self._numbers = NamedArguments(engine.function, engine.options.dynamic, "dynamic")
         self._written: set[str] = set()
-        self._placer = Placer(engine.function)
+        self._placer = NumberPlacer(engine.function)
         self._padded = NamedArguments(engine.function, self._buckets._inputs if self._buckets else (), "buckets")
 
     def with_numbers_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from graphreplay.driver import devices
 from graphreplay.errors import InputError
-from graphreplay.graph.arrays import Layout, layout_by_interface
+from graphreplay.graph.layouts import Layout, layout_by_interface
 
 Objection = tuple[str, str, str]  # a reason's kind, message and fix
 DEFINES_KERNEL = "foreign_code", "it defines a kernel on each call", "Define it once, outside the graphed function."

@@ -5,8 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from graphreplay.driver import devices, memory, streams
-from graphreplay.graph import quiet
+from graphreplay.driver import device_memory, devices, streams
+from graphreplay.graph import cleanup
 
 Span = tuple[int, int]
 
@@ -14,7 +14,7 @@ GRAIN, _SEGMENT_GRAIN = 512, 2 << 20
 _LARGEST_HELD = 6 << 20
 
 
-class Block:
+class ArenaBlock:
     __slots__ = ("_arena", "_segment", "address", "size")
 
     def __init__(self, arena: "Arena", segment: Span, address: int, size: int) -> None:
@@ -25,7 +25,7 @@ class Block:
         self._arena.returned.append((self._segment, (self.address, self.address + self.size)))
 
 
-class Arena(quiet.Finalized):
+class Arena(cleanup.Finalized):
     """It gives nothing back to the device while a graph or a block holds it."""
 
     def __init__(self, device: int) -> None:
@@ -37,7 +37,7 @@ class Arena(quiet.Finalized):
     def holdings(self) -> dict[int, int]:
         return {id(self): sum(end - start for start, end in list(self._free))}
 
-    def allocate(self, size: int, unused: bool = False) -> Block:
+    def allocate(self, size: int, unused: bool = False) -> ArenaBlock:
         """With `unused`, memory that nothing has had before."""
         size = _rounded(size, GRAIN)
         with self._lock:
@@ -54,12 +54,12 @@ class Arena(quiet.Finalized):
             spans = self._free[segment]
             index = spans.index((start, start + room))
             spans[index : index + 1] = [(start + size, start + room)] * (room > size)
-            return Block(self, segment, start, size)
+            return ArenaBlock(self, segment, start, size)
 
     def _grow(self, size: int) -> tuple[int, int, Span]:
         size = _rounded(size, _SEGMENT_GRAIN)
         with devices.on_device(self.device), streams.relaxed():
-            start = memory.allocate(size)
+            start = device_memory.allocate(size)
         segment = start, start + size
         self._free[segment] = [segment]
         return size, start, segment
@@ -69,10 +69,10 @@ class Arena(quiet.Finalized):
 
         def teardown() -> None:
             for start, _ in segments:
-                memory.free(start)
+                device_memory.free(start)
 
         if segments:
-            quiet.when_quiet(self.device, teardown)
+            cleanup.after_all_captures(self.device, teardown)
 
 
 def _rounded(size: int, grain: int) -> int:
@@ -91,17 +91,17 @@ def _merge(spans: list[Span], span: Span) -> None:
     spans[low:high] = [(start, end)]
 
 
-class Lease:
+class ArenaAllocator:
     """One capture's use of an arena. It holds `held_bytes` of recent blocks back, as reuse would chain their users."""
 
     def __init__(self, arena: Arena, held_bytes: int = 0) -> None:
         self.arena, self._room = arena, held_bytes
         self.spans: list[Span] = []
         self.kept: list[object] = [arena]  # for as long as the graph lives
-        self._recent: deque[Block] = deque()
-        self._on_other_streams: list[Block] = []
+        self._recent: deque[ArenaBlock] = deque()
+        self._on_other_streams: list[ArenaBlock] = []
 
-    def allocate(self, size: int, on_other_stream: bool = False) -> Block:
+    def allocate(self, size: int, on_other_stream: bool = False) -> ArenaBlock:
         """Only the captured stream's order makes reuse safe, so a block for another stream shares with none."""
         block = self.arena.allocate(size, on_other_stream)
         self.spans.append((block.address, block.address + block.size))
@@ -114,7 +114,7 @@ class Lease:
                 self._room += self._recent.popleft().size
         return block
 
-    def allocator(self, current_stream: Callable[[], int | None], stream: int) -> Callable[[int], Block]:
+    def allocator(self, current_stream: Callable[[], int | None], stream: int) -> Callable[[int], ArenaBlock]:
         return lambda size: self.allocate(size, current_stream() not in (None, stream))
 
     def end(self) -> None:

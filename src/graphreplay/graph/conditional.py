@@ -12,11 +12,11 @@ from typing import Any
 
 from graphreplay.driver import conditionals, graphs, streams
 from graphreplay.errors import UnsupportedError
-from graphreplay.graph import quiet
+from graphreplay.graph import cleanup
 from graphreplay.graph.framework import discard_capture
 
 
-class Pieces(quiet.Finalized):
+class BodyGraphs(cleanup.Finalized):
     """The graphs that a node's bodies were copied from. Handles of their nodes are valid while this lives."""
 
     def __init__(self, device: int) -> None:
@@ -25,21 +25,21 @@ class Pieces(quiet.Finalized):
 
     def finalize(self) -> None:
         for graph in self.graphs:
-            quiet.when_quiet(self._device, functools.partial(graphs.destroy_graph, graph))
+            cleanup.after_all_captures(self._device, functools.partial(graphs.destroy_graph, graph))
 
 
 class _Body:
     """A chain of pieces and nested nodes."""
 
-    def __init__(self, graph: int, stream: int, pieces: Pieces) -> None:
-        self.graph, self._stream, self._pieces = graph, stream, pieces
+    def __init__(self, graph: int, stream: int, body_graphs: BodyGraphs) -> None:
+        self.graph, self._stream, self._body_graphs = graph, stream, body_graphs
         self._last: list[Any] = []
 
     def begin_piece(self) -> None:
         streams.begin_capture(self._stream, "relaxed")
 
     def end_piece(self) -> None:
-        self._pieces.graphs.append(piece := streams.end_capture(self._stream))
+        self._body_graphs.graphs.append(piece := streams.end_capture(self._stream))
         if graphs.node_count(piece):
             self._last = [graphs.add_child(self.graph, self._last, piece)]
 
@@ -61,10 +61,10 @@ class Conditional:
         kind = "WHILE" if branches is None else "IF" if width == 1 else "SWITCH"
         if cause := conditionals.unsupported_cause(kind, device):
             raise UnsupportedError(cause)
-        self._device, self._counter, self.pieces = device, counter, Pieces(device)
+        self._device, self._counter, self.body_graphs = device, counter, BodyGraphs(device)
         outer = _open_bodies.get(stream)
         self._handle = conditionals.create_handle(outer.graph if outer else streams.graph_under_capture(stream))
-        conditionals.steer(device, stream, self._handle, choice, width, counter)
+        conditionals.set_conditional(device, stream, self._handle, choice, width, counter)
         add_node = outer.add_node if outer else functools.partial(conditionals.capture_node, stream)
         self._bodies = add_node(self._handle, kind, branches or 1)
         if kind == "IF":
@@ -73,7 +73,7 @@ class Conditional:
     @contextlib.contextmanager
     def body(self, index: int, stream: int) -> Iterator[None]:
         """Captures another stream into the body for that choice."""
-        body = _Body(self._bodies[index], stream, self.pieces)
+        body = _Body(self._bodies[index], stream, self.body_graphs)
         # The warm-up may never have come this way, so libraries may have yet to set themselves up.
         with streams.relaxed():
             body.begin_piece()
@@ -87,4 +87,4 @@ class Conditional:
                     discard_capture(stream)
 
     def again(self, stream: int, flag: int) -> None:
-        conditionals.steer(self._device, stream, self._handle, flag, 1, self._counter)
+        conditionals.set_conditional(self._device, stream, self._handle, flag, 1, self._counter)

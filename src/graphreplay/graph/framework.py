@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.driver.api import DriverError
-from graphreplay.graph.arrays import ArrayFacts
+from graphreplay.graph.layouts import ArrayFacts
 from graphreplay.graph.pool import Pool
 
 T = TypeVar("T")

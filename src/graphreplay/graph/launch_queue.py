@@ -21,7 +21,7 @@ class LaunchQueue:
         # Handle 2 names a different stream in each thread, and a new stream may have a destroyed one's handle.
         if stream != self.last_stream or stream == 2 or may_be_new:
             self._mark_default_stream()
-            self._finished.hold_back(stream)
+            self._finished.make_stream_wait(stream)
             self.last_stream = stream
 
     def leave(self, stream: int) -> None:

@@ -10,10 +10,10 @@ from typing import Any, Self
 from graphreplay.driver import api, devices, graphs, streams
 from graphreplay.errors import GraphError, InputError
 from graphreplay.graph import nesting
+from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.handles import checked_mode, device_index, private_stream, stream_handle
-from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
-from graphreplay.graph.session import GraphExec, Session
+from graphreplay.graph.session import CaptureSession, GraphExec
 
 
 def is_supported() -> bool:
@@ -53,18 +53,18 @@ class Graph:
         if not isinstance(pool, Pool | None):
             raise InputError(f"pool must be a graphreplay.Pool or None, not {pool!r}.")
         mode = self._mode if mode is None else checked_mode(mode)
-        pool, framework, device = pool or self.pool, Libraries(), self._device
+        pool, framework, device = pool or self.pool, CombinedFramework(), self._device
         if mode == "relaxed" and not framework.keeps_memory(device):
             mode = "thread_local"  # in which CUDA refuses such an allocation
         handle = framework.current_stream(device) if stream is None else stream_handle(stream)
-        with contextlib.ExitStack() as lease:
+        with contextlib.ExitStack() as exits:
             if handle in streams.LEGACY_STREAMS:
                 if stream is not None:
                     raise InputError("The default stream cannot be captured. Pass another, or None for a private one.")
-                handle = lease.enter_context(private_stream(device))
-            session = Session(framework, framework.stream_capture(device, pool), device, handle, mode, stream)
+                handle = exits.enter_context(private_stream(device))
+            session = CaptureSession(framework, framework.stream_capture(device, pool), device, handle, mode, stream)
             self._scope = nesting.Scope(
-                self, functools.partial(self._close_capture, framework, session, lease.pop_all())
+                self, functools.partial(self._close_capture, framework, session, exits.pop_all())
             )
         self._pool, self._stream = pool, handle
         return handle
@@ -76,8 +76,10 @@ class Graph:
             raise GraphError("This graph is not being captured, so there is nothing to end.")
         self._scope.end(keep=True)
 
-    def _close_capture(self, framework: Libraries, session: Session, lease: contextlib.ExitStack, keep: bool) -> None:
-        with lease:
+    def _close_capture(
+        self, framework: CombinedFramework, session: CaptureSession, exits: contextlib.ExitStack, keep: bool
+    ) -> None:
+        with exits:
             self._scope = None
             if keep:
                 self._executable = session.finish()

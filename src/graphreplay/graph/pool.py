@@ -13,7 +13,7 @@ class Pool:
 
     def __init__(self) -> None:
         # Each framework's allocator keeps its own part here, per device.
-        self._parts: dict[tuple[str, int], Any] = {}
+        self._per_library: dict[tuple[str, int], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new, empty pool."""

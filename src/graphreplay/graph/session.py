@@ -8,27 +8,27 @@ from typing import Any
 
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.errors import CaptureError
-from graphreplay.graph import quiet
+from graphreplay.graph import cleanup
 from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.reasons import refuse
 
-_TURN_SECONDS = 30
+_LOCK_SECONDS = 30
 
 # Graphed functions share capture streams, and PyTorch 2.11 its generators' capture state.
-exclusive = threading.RLock()
+capture_stream_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
-    if not exclusive.acquire(timeout=_TURN_SECONDS):
+def lock_capture_streams() -> Iterator[None]:
+    if not capture_stream_lock.acquire(timeout=_LOCK_SECONDS):
         raise refuse("capture_failed", "another thread's capture did not end")
     try:
         yield
     finally:
-        exclusive.release()
+        capture_stream_lock.release()
 
 
-class GraphExec(quiet.Finalized):
+class GraphExec(cleanup.Finalized):
     """A graph ready to launch. It is freed when dropped, after `wait` has seen its last launch finish."""
 
     def __init__(self, device: int, stream_capture: StreamCapture, graph: int) -> None:
@@ -49,11 +49,11 @@ class GraphExec(quiet.Finalized):
                 close()
             keep_alive.clear()
 
-        quiet.when_quiet(self._device, teardown)
+        cleanup.after_all_captures(self._device, teardown)
 
 
-class Session:
-    """Begins a capture. Whichever of `finish`, `hand_over` and `abort` follows puts the stream and the device back."""
+class CaptureSession:
+    """Begins a capture. Each of the three ways to end it puts the stream and the device back."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Session:
         current = framework.current_stream(device)
         with contextlib.ExitStack() as restore:
             # A relaxed capture does not mind a graph being freed.
-            restore.enter_context(quiet.undisturbed(pause_collector=mode != "relaxed"))
+            restore.enter_context(cleanup.deferred(pause_collector=mode != "relaxed"))
             restore.enter_context(devices.on_device(device))
             if streams.capture_status(stream) != "none":
                 raise CaptureError("The stream is already being captured. End that capture, or pass another stream.")
@@ -84,12 +84,12 @@ class Session:
         with self._ending():
             return GraphExec(self._device, self._stream_capture, self._stream_capture.end())
 
-    def hand_over(self, use: Callable[[int], None]) -> None:
+    def finish_detached(self, use: Callable[[int], None]) -> None:
         """End the capture, and lend its graph to `use`."""
         with self._ending():
             graph = self._stream_capture.detach()
-            quiet.after_own_capture(self._device, self._stream_capture.close)
-            quiet.after_own_capture(self._device, functools.partial(graphs.destroy_graph, graph))
+            cleanup.after_own_capture(self._device, self._stream_capture.close)
+            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy_graph, graph))
             with streams.relaxed():
                 use(graph)
 
@@ -100,7 +100,7 @@ class Session:
             try:
                 yield
             except BaseException as error:
-                quiet.after_own_capture(self._device, self._stream_capture.close)
+                cleanup.after_own_capture(self._device, self._stream_capture.close)
                 if isinstance(error, RuntimeError):
                     raise CaptureError(f"CUDA rejected the capture: {error}") from error
                 raise
@@ -110,4 +110,4 @@ class Session:
             # The error that made the caller abort is the one to report.
             with contextlib.suppress(RuntimeError):
                 self._stream_capture.end()
-            quiet.after_own_capture(self._device, self._stream_capture.close)
+            cleanup.after_own_capture(self._device, self._stream_capture.close)

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from graphreplay.driver import devices, streams
 from graphreplay.errors import CaptureError, GraphError, InputError
-from graphreplay.graph.arrays import ArrayFacts
+from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.handles import device_index, private_stream, stream_handle
 from graphreplay.graph.launch_queue import LaunchQueue
-from graphreplay.graph.lending import Libraries
+from graphreplay.graph.layouts import ArrayFacts
 from graphreplay.graph.manual import Graph, capture
 
 _WARM_UPS = 2
@@ -36,7 +36,7 @@ class StaticGraph:
                 raise InputError(f"{name} must be a function, not {function!r}.")
         if not isinstance(keep_alive, Iterable):
             raise InputError(f"keep_alive must be a list of objects, not {keep_alive!r}.")
-        self._device, self._framework = device_index(None), Libraries()
+        self._device, self._framework = device_index(None), CombinedFramework()
         graph = Graph(self._device)
         with private_stream(self._device) as stream, self._beside_current(stream):
             self._record(graph, stream, _given(create_inputs, stream), _given(run, stream))
@@ -119,7 +119,7 @@ class StaticGraph:
         graph, queue, framework = self._require_open(), self._launches, self._framework
         current = framework.current_stream(self._device)
         handle = current if stream is None else stream_handle(stream)
-        with devices.on_device(self._device), queue.lock, framework.in_step(current):
+        with devices.on_device(self._device), queue.lock, framework.ordered_with_libraries(current):
             if inputs is not None or not launch:
                 self._check(inputs)
             if streams.capture_status(handle) != "none":

@@ -7,15 +7,15 @@ from typing import Any
 
 from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.errors import GraphError
-from graphreplay.graph import nesting, quiet
+from graphreplay.graph import cleanup, nesting
+from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.graph.handles import device_index, stream_handle
-from graphreplay.graph.lending import Libraries
 from graphreplay.graph.pool import Pool
-from graphreplay.graph.session import Session
+from graphreplay.graph.session import CaptureSession
 
 
-class _Instance(quiet.Finalized):
+class _UpdatableExec(cleanup.Finalized):
     """An executable, freed when dropped. CUDA lets its launches finish."""
 
     def __init__(self, device: int, graph: int, clusters: bytes) -> None:
@@ -25,7 +25,7 @@ class _Instance(quiet.Finalized):
 
     def finalize(self) -> None:
         if hasattr(self, "handle"):
-            quiet.after_own_capture(self._device, functools.partial(graphs.destroy_executable, self.handle))
+            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy_executable, self.handle))
 
 
 class UpdatingGraph:
@@ -44,7 +44,7 @@ class UpdatingGraph:
         """Drop the executable, its memory and the counts."""
         if self._capturing:
             raise GraphError("This graph is being captured. Leave its capture_guard block first.")
-        self._instance: _Instance | None = None
+        self._executable: _UpdatableExec | None = None
         self._pool = Pool()
         self.instantiations = self.updates = self.joined_steps = self.uncaptured_steps = 0
         self.last_step: str | None = None
@@ -56,7 +56,7 @@ class UpdatingGraph:
     @contextlib.contextmanager
     def capture_guard(self, stream: Any = None) -> Iterator[int]:
         """Capture the block on `stream`, by default the current one, and launch it on exit. Yields the handle."""
-        framework, device = Libraries(), self._device
+        framework, device = CombinedFramework(), self._device
         handle = framework.current_stream(device) if stream is None else stream_handle(stream)
         with devices.on_device(device):
             joins = handle not in streams.LEGACY_STREAMS and streams.capture_status(handle) != "none"
@@ -86,26 +86,26 @@ class UpdatingGraph:
         if self._capturing:
             raise GraphError("This graph is being captured on another stream. Give each stream an UpdatingGraph.")
         stream_capture = framework.stream_capture(self._device, self._pool)
-        session = Session(framework, stream_capture, self._device, handle, "relaxed", stream)
+        session = CaptureSession(framework, stream_capture, self._device, handle, "relaxed", stream)
         self._capturing = True
         return nesting.Scope(self, functools.partial(self._end, session, stream_capture))
 
-    def _end(self, session: Session, stream_capture: StreamCapture, keep: bool) -> None:
+    def _end(self, session: CaptureSession, stream_capture: StreamCapture, keep: bool) -> None:
         self._capturing, self.last_step = False, "failed"
         if keep:
-            session.hand_over(functools.partial(self._launch, stream_capture, session.stream))
+            session.finish_detached(functools.partial(self._launch, stream_capture, session.stream))
         else:
             session.abort()
 
     def _launch(self, stream_capture: StreamCapture, stream: int, graph: int) -> None:
         # An update can keep a kernel's old cluster shape without a word.
-        instance, clusters = self._instance, nodes.cluster_shapes(graph, self._device)
-        self._instance = None
-        if instance is not None and instance.clusters == clusters and graphs.update(instance.handle, graph):
+        executable, clusters = self._executable, nodes.cluster_shapes(graph, self._device)
+        self._executable = None
+        if executable is not None and executable.clusters == clusters and graphs.update(executable.handle, graph):
             self.updates, outcome = self.updates + 1, "updated"
         else:
-            instance = _Instance(self._device, graph, clusters)
+            executable = _UpdatableExec(self._device, graph, clusters)
             self.instantiations, outcome = self.instantiations + 1, "instantiated"
-        self._instance = instance
-        stream_capture.launch_detached(instance.launch, stream)
+        self._executable = executable
+        stream_capture.launch_detached(executable.launch, stream)
         self.last_step = outcome

@@ -34,7 +34,7 @@ class HostMemory(TensorMemory):
 
         return load, store, before
 
-    def gatherer(self, pieces: list[gather.Piece]) -> Gather:
+    def gatherer(self, pieces: list[gather.Chunk]) -> Gather:
         def copy_all(destination: int, stream: int) -> None:
             for source, offset, size in pieces:
                 ctypes.memmove(destination + offset, source, size)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import save_for
+from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.capturing import is_recording
-from graphreplay.frameworks.torch.extents import collapsed
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.target import Captured, Recording, Target
+from graphreplay.frameworks.torch.tensors import collapsed, is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_extension_function
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.ir.program import Buffer, Cond, Program, While
@@ -81,7 +80,7 @@ class RehearsalTarget(Target):
         recorder = self._recording.recorder
         if step.op.name != "lift_fresh":
             save_for(self._backups, step, recorder.is_fresh)
-        result = collectives.pretend(step) if step.op.is_collective else step.run()
+        result = collectives.completed_result(step) if step.op.is_collective else step.run()
         if not all(map(is_dense, tensors_in([result]))):
             self._recording.checks.not_dense(step.op)
         recorder.add_op(step, result)

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 
 from graphreplay.driver import devices, streams
-from graphreplay.graph import arrays, current
+from graphreplay.graph import current_streams, layouts
 from graphreplay.graph.arena import Arena
-from graphreplay.graph.arrays import Layout, span_of
 from graphreplay.graph.launch_queue import queue_for
+from graphreplay.graph.layouts import Layout, span_of
 
 Restore = Callable[[], object]
 
@@ -48,7 +48,7 @@ class Backups:
 
 
 def _copy_back(pairs: list[tuple[Layout, Layout]], owners: object) -> None:
-    current.wait()
+    current_streams.wait()
     _copy_now([(layout, copy) for copy, layout in pairs])
 
 
@@ -58,5 +58,5 @@ def _copy_now(pairs: list[tuple[Layout, Layout]]) -> None:
             stream = queue_for(device, 0).side_stream
             for target, source in pairs:
                 if target.device == device:
-                    arrays.copy(target, source, stream)
+                    layouts.copy(target, source, stream)
             streams.synchronize(stream)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from graphreplay.driver import devices
-from graphreplay.graph import current
-from graphreplay.graph.binding import ALIGNMENT, Binding
+from graphreplay.graph import current_streams
+from graphreplay.graph.clone import ALIGNMENT, Binding
 from graphreplay.ir.picture import Picture
 from graphreplay.ir.program import Program
 from graphreplay.ir.spans import Region
@@ -170,7 +170,7 @@ def _in_step(
     apart = [each for source in others if (each := source()) != stream]
     if not apart:
         return run(arrays)
-    with current.in_step_with(apart, stream):
+    with current_streams.ordered_with(apart, stream):
         return run(arrays)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.driver import devices, streams
-from graphreplay.graph import current
+from graphreplay.driver.nodes import topology_of
+from graphreplay.graph import current_streams
 from graphreplay.graph.clone import GraphClone
 from graphreplay.graph.launch_queue import LaunchQueue
 from graphreplay.graph.session import GraphExec
-from graphreplay.graph.topology import topology_of
 from graphreplay.ir.picture import picture_of
 from graphreplay.ir.spans import Span
 from graphreplay.passes.footprints import Footprint
@@ -44,7 +44,7 @@ class GraphPasses:
             with contextlib.ExitStack() as exits:
                 exits.enter_context(devices.on_device(device))
                 exits.enter_context(streams.relaxed())
-                exits.enter_context(current.in_step_with([each() for each in executable.other_streams], stream))
+                exits.enter_context(current_streams.ordered_with([each() for each in executable.other_streams], stream))
                 exits.callback(_close_all, clones)
                 for queue in self.queues:
                     exits.enter_context(queue.lock)

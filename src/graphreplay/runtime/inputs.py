@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from graphreplay.driver import changes
-from graphreplay.graph.arrays import span_of
+from graphreplay.graph.layouts import span_of
 from graphreplay.ir.spans import Region, Span, overlap_groups, overlaps
 from graphreplay.runtime.memory import WIDEST_ELEMENT, ArrayMemory, Transfer
 

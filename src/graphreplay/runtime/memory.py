@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphreplay.driver import changes, memory, streams
+from graphreplay.driver import changes, device_memory, streams
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arena import Arena
-from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.spans import Span
 from graphreplay.runtime.backups import Backups
 
@@ -41,7 +41,7 @@ class ArrayMemory:
 
     @property
     def copy(self) -> Copy:
-        return memory.copier()
+        return device_memory.copier()
 
     def layout(self, array: Any) -> Layout | None:
         """None unless it is on this device."""
@@ -152,7 +152,7 @@ class ArrayMemory:
     def bits(self, array: Any, stream: int) -> Any:
         streams.synchronize(stream)
         start, end = span_of(self.placed(array))
-        return memory.read(start, end - start) if start < end else b""
+        return device_memory.read(start, end - start) if start < end else b""
 
     def has_bits(self, array: Any, bits: Any, stream: int) -> bool:
         return bool(self.bits(array, stream) == bits)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphreplay.graph.arrays import span_of
+from graphreplay.graph.layouts import span_of
 from graphreplay.ir.spans import Span, SpanIndex, overlap_groups
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.memory import WIDEST_ELEMENT, ArrayMemory, Group, Maker

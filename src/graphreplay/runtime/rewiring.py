@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.driver import memory, nodes, streams
+from graphreplay.driver import device_memory, nodes, streams
 from graphreplay.graph.clone import GraphClone
 from graphreplay.ir.spans import Span
 from graphreplay.passes import dependencies, edges
@@ -122,9 +122,9 @@ class Rewiring:
     def _used_bytes(self, workspace: Span, users: list[tuple[Footprint, list[Site]]]) -> int:
         """How much of it matrix products use follows from their shapes, so one launch shows it."""
         trials, (start, end) = self._trials, workspace
-        memory.fill(start, _CANARY, end - start, trials.stream)
+        device_memory.fill(start, _CANARY, end - start, trials.stream)
         trials.outcome(self._chain.launch)
         streams.synchronize(trials.stream)
-        written = len(memory.read(start, end - start).rstrip(bytes([_CANARY])))
+        written = len(device_memory.read(start, end - start).rstrip(bytes([_CANARY])))
         used = max(written, *(site.offset for _, sites in users for site in sites))
         return min((used // _SLICE_GRAIN + 2) * _SLICE_GRAIN, end - start)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.driver import memory, streams
+from graphreplay.driver import device_memory, streams
 from graphreplay.ir.spans import Region, Span
 from graphreplay.runtime.executable import Launch
 from graphreplay.runtime.inputs import StaticInputs
@@ -47,7 +47,7 @@ class TrialRunner:
         """Also clears the temporaries, in which a kernel that runs too early would find the right values."""
         self.restore()
         for start, end in self._scratch:
-            memory.clear(start, end - start, self.stream)
+            device_memory.clear(start, end - start, self.stream)
         self.load()
 
     def load(self) -> None:
@@ -72,9 +72,9 @@ class TrialRunner:
     def temporaries(self, ignored: Sequence[Span]) -> list[bytearray]:
         """What the last launch left in the graph's pool, outside these spans."""
         for start, end in ignored:
-            memory.clear(start, end - start, self.stream)
+            device_memory.clear(start, end - start, self.stream)
         streams.synchronize(self.stream)
-        return [memory.read(start, end - start) for start, end in self._scratch]
+        return [device_memory.read(start, end - start) for start, end in self._scratch]
 
     def seconds(self, candidates: Sequence[Callable[[], object]]) -> list[float]:
         """The median time from each call to the end of its work, taken in turns."""

@@ -20,7 +20,7 @@ from helpers import CALLS, assert_same, counts, expect_fallbacks, kinds
 from helpers.threads import let_a_thread_run, on_a_thread, threads
 
 import graphreplay as gr
-from graphreplay.backend import unwatched
+from graphreplay.backend import call_unobserved
 from graphreplay.function.state import places
 from graphreplay.rehearsal.target import RehearsalTarget
 from graphreplay.runtime.hints import Retry
@@ -53,10 +53,10 @@ def interruption(party):
         while actions:
             party(actions.pop())
 
-    return functools.partial(unwatched, interrupt), actions
+    return functools.partial(call_unobserved, interrupt), actions
 
 
-BUSY = functools.partial(unwatched, let_a_thread_run)
+BUSY = functools.partial(call_unobserved, let_a_thread_run)
 
 
 class Settings:
@@ -346,7 +346,7 @@ def test_a_consumer_gets_each_item_once(graphed, rand, warmup):
 @pytest.mark.falls_back("changing_state")
 def test_an_item_that_is_taken_during_the_call(graphed, rand):
     pending, taken = collections.deque(), []
-    consume = functools.partial(unwatched, lambda: on_a_thread(lambda: taken.append(pending.popleft())))
+    consume = functools.partial(call_unobserved, lambda: on_a_thread(lambda: taken.append(pending.popleft())))
     fast, xs = graphed(lambda x: (pending.append(x + 1), consume())[0]), [rand() for _ in range(CALLS)]
     for x in xs:
         fast(x)

@@ -12,7 +12,7 @@ import torch
 from helpers import CALLS, assert_same, expect_fallbacks, kinds
 from helpers.threads import let_a_thread_run
 
-from graphreplay.backend import unwatched
+from graphreplay.backend import call_unobserved
 
 pytestmark = [
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
@@ -74,7 +74,7 @@ def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failur
             raise
 
     def step(x):
-        unwatched(meanwhile)
+        call_unobserved(meanwhile)
         has_failed = True
         try:
             with Monitored(), rolled_back(), torch.no_grad():

@@ -7,7 +7,7 @@ from helpers import Twins, assert_same, counts
 from helpers.cupy_arrays import bump, cp, field, ramp
 
 import graphreplay as gr
-from graphreplay.driver import memory
+from graphreplay.driver import device_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -45,7 +45,7 @@ def test_memory_is_private_shared_and_given_back():
     start = next(iter(arena._free))[0]
     del arena
     gr.release(fast)
-    assert memory.allocation_around(start) is None
+    assert device_memory.allocation_around(start) is None
 
 
 def test_a_borrowed_result_goes_to_another_function_of_the_pool():

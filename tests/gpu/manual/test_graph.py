@@ -10,7 +10,7 @@ import torch
 
 import graphreplay as gr
 from graphreplay import compat
-from graphreplay.driver import api, devices, memory, streams
+from graphreplay.driver import api, device_memory, devices, streams
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_random_ops_follow_the_seed():
 def test_raw_launches_on_a_stream_handle():
     x, graph, stream = torch.ones(8, device="cuda"), gr.Graph(), torch.cuda.Stream()
     with gr.capture(graph, stream=stream.cuda_stream) as handle:
-        memory.clear(x.data_ptr(), 16, handle)
+        device_memory.clear(x.data_ptr(), 16, handle)
     assert handle == stream.cuda_stream
     x.fill_(5)
     torch.cuda.synchronize()

@@ -76,11 +76,11 @@ assert x.eq(1).all()
 
 def test_an_address_in_an_expandable_segment_stands_for_the_whole_tensor(run_python):
     check = """
-from graphreplay.driver import memory
+from graphreplay.driver import device_memory
 
 large = torch.empty(48 << 20, dtype=torch.uint8, device="cuda")
 for address in (large.data_ptr(), large[-1].data_ptr()):
-    start, end = memory.allocation_around(address)
+    start, end = device_memory.allocation_around(address)
     assert start <= large.data_ptr() and large[-1].data_ptr() < end
 fast = gr.graphed(step)
 assert all(torch.equal(fast(x), step(x)) for x in (new() for _ in range(8))) and gr.report(fast).replays

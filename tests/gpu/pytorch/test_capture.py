@@ -10,7 +10,7 @@ from helpers.threads import threads
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.driver import memory, streams
+from graphreplay.driver import device_memory, streams
 from graphreplay.frameworks.torch import private
 
 pytestmark = pytest.mark.gpu
@@ -166,7 +166,7 @@ def test_cpu_work_runs_plainly_without_a_warning(recwarn):
 
 def test_a_raw_launch_on_the_current_stream_replays_and_writes_its_argument():
     def clear_row(x):
-        memory.clear(x.data_ptr(), 32, torch.cuda.current_stream().cuda_stream)
+        device_memory.clear(x.data_ptr(), 32, torch.cuda.current_stream().cuda_stream)
         return x + 1
 
     fast = gr.graphed(clear_row, strict=True)
@@ -201,7 +201,7 @@ def test_an_address_sent_to_another_stream_falls_back():
 
     def escaping(x):
         y = x * 0
-        memory.clear(y.data_ptr(), 32, other)
+        device_memory.clear(y.data_ptr(), 32, other)
         return y + x
 
     falls_back_and_recovers(escaping, "other_stream")

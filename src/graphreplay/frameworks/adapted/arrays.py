@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from graphreplay.backend import Link, Words
-from graphreplay.driver import devices, memory
-from graphreplay.graph import adapters, arrays, current
+from graphreplay.driver import device_memory, devices
+from graphreplay.graph import adapters, current_streams, layouts
 from graphreplay.graph.adapters import Adapter, Objection
-from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.spans import overlap
 from graphreplay.reasons import within
 from graphreplay.runtime.external import raw
@@ -39,7 +39,7 @@ def layout_of(array: Any) -> Layout:
 
 def stream_of(adapter: Adapter) -> int:
     stream = adapter.current_stream()
-    return current.stream_to_launch_on() if stream is None else stream
+    return current_streams.stream_to_launch_on() if stream is None else stream
 
 
 def objection_to(name: str) -> Objection | None:
@@ -52,8 +52,8 @@ def to_host(layout: Layout) -> Any:
     if start == end:
         return np.empty(layout.shape, layout.dtype)
     with devices.on_device(layout.device):
-        current.wait()
-        contents = memory.read(start, end - start)
+        current_streams.wait()
+        contents = device_memory.read(start, end - start)
     return np.ndarray(layout.shape, layout.dtype, contents, layout.address - start, layout.strides)
 
 
@@ -76,7 +76,7 @@ class AdaptedArrays:
         self.array_types = tuple(each.array_type for each in present)
         classes: list[type] = list(map(type, present))
         self.launchers = (*raw.PACKAGES, *(name for each in present for name in each.internals))
-        self.machinery = self.internals = (*self.launchers, "cuda.pathfinder")
+        self.framework_modules = self.internals = (*self.launchers, "cuda.pathfinder")
         self._adapters_code = frozenset[int]().union(*map(_code_of, classes))
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
@@ -162,16 +162,16 @@ class AdaptedArrays:
         return lambda: (list(map(operator.gt, map(sys.getrefcount, arrays), before)), False)
 
     def write(self, array: Any, values: Any, before: Any) -> None:
-        arrays.copy(layout_of(array), layout_of(values), stream_of(adapter_for(array)))
+        layouts.copy(layout_of(array), layout_of(values), stream_of(adapter_for(array)))
 
     def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
         adapter, layout = adapter_for(array), layout_of(array)
         shape = tuple(sizes.get(axis, size) for axis, size in enumerate(layout.shape))
         padded, common = adapter._full(shape, fill, layout.dtype), tuple(map(min, shape, layout.shape))
-        arrays.copy(layout_of(padded)._replace(shape=common), layout._replace(shape=common), stream_of(adapter))
+        layouts.copy(layout_of(padded)._replace(shape=common), layout._replace(shape=common), stream_of(adapter))
         return padded
 
-    def cut(self, array: Any, sizes: Mapping[int, int]) -> Any:
+    def narrowed(self, array: Any, sizes: Mapping[int, int]) -> Any:
         layout = layout_of(array)
         part = layout._replace(shape=tuple(sizes.get(axis, size) for axis, size in enumerate(layout.shape)))
         return array if part == layout else _copied(adapter_for(array), part)
@@ -219,5 +219,5 @@ def _copied(adapter: Adapter, layout: Layout) -> Any:
     size = span_of(Layout.dense(0, layout.shape, layout.dtype, layout.device))[1]
     address, owner = adapter.allocate(max(size, 1))
     dense = Layout.dense(address, layout.shape, layout.dtype, layout.device)
-    arrays.copy(dense, layout, stream_of(adapter))
+    layouts.copy(dense, layout, stream_of(adapter))
     return adapter.view(dense, owner)

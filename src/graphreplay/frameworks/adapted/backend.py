@@ -9,7 +9,7 @@ from graphreplay.driver import devices
 from graphreplay.frameworks.adapted.arrays import AdaptedArrays
 from graphreplay.frameworks.adapted.capture import AdaptedCapture
 from graphreplay.frameworks.adapted.tracer import AdaptedDryRun, AdaptedTracer
-from graphreplay.graph import current, quiet
+from graphreplay.graph import cleanup, current_streams
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
@@ -20,7 +20,7 @@ class AdaptedBackend:
     name = "cuda"
     ambient_names: tuple[str, ...] = ("current device",)
     may_be_in_checkpoint = is_profiling = staticmethod(bool)
-    synchronize = staticmethod(current.wait)
+    synchronize = staticmethod(current_streams.wait)
 
     def __init__(self) -> None:
         self.arrays: Arrays = AdaptedArrays()
@@ -40,10 +40,10 @@ class AdaptedBackend:
         return None
 
     def is_capturing(self) -> bool:
-        if not current.this_thread.has_context:
+        if not current_streams.this_thread.has_context:
             devices.ensure_context(0)
-            current.this_thread.has_context = True
-        return current.is_capturing()
+            current_streams.this_thread.has_context = True
+        return current_streams.is_capturing()
 
     def checkpoint(self) -> None:
         return None
@@ -72,7 +72,9 @@ class AdaptedCaptureContext:
         self._queues: dict[int, CaptureQueue]
         self._arenas: weakref.WeakValueDictionary[int, Arena]
         own: Any = {}, weakref.WeakValueDictionary()
-        self._queues, self._arenas = own if pool is None else pool._parts.setdefault(("adapted functions", 0), own)
+        self._queues, self._arenas = (
+            own if pool is None else pool._per_library.setdefault(("adapted functions", 0), own)
+        )
 
     def trim(self) -> None:
         pass
@@ -84,7 +86,9 @@ class AdaptedCaptureContext:
         if device not in self._queues:
             # The arena cannot use the blocks that warm-up left in the libraries' caches.
             for adapter in hints.adapters:
-                quiet.when_quiet(device, adapter._trim)
-        queue = self._queues.setdefault(device, queue_for(device, next(filter(None, current.library_streams()), 0)))
+                cleanup.after_all_captures(device, adapter._trim)
+        queue = self._queues.setdefault(
+            device, queue_for(device, next(filter(None, current_streams.library_streams()), 0))
+        )
         arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
         return AdaptedCapture(queue, arena, arrays, pinned, reached, hints, self._optimize)

@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from graphreplay.driver import graphs, nodes, streams
 from graphreplay.driver.api import DriverError
+from graphreplay.driver.nodes import topology_of
 from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.frameworks.adapted.tracer import AdaptedTracer
-from graphreplay.graph import adapters, current, session
-from graphreplay.graph.arena import Arena, Lease
-from graphreplay.graph.arrays import span_of
+from graphreplay.graph import adapters, current_streams, session
+from graphreplay.graph.arena import Arena, ArenaAllocator
 from graphreplay.graph.framework import DriverCapture, NoFramework
 from graphreplay.graph.launch_queue import CaptureQueue
-from graphreplay.graph.topology import topology_of
+from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
 from graphreplay.ir.program import Program
 from graphreplay.ir.source import Source
@@ -55,8 +55,8 @@ class AdaptedCapture(AdaptedTracer):
     ) -> None:
         super().__init__(stop=True)
         self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
-        memory, lease = ArrayMemory(queue.device, adapter_for, arena), Lease(arena, _HELD_BYTES * optimize)
-        self._external = ExternalCapture(hints, self.libraries, self.refuse, lease, memory)
+        memory, allocator = ArrayMemory(queue.device, adapter_for, arena), ArenaAllocator(arena, _HELD_BYTES * optimize)
+        self._external = ExternalCapture(hints, self.libraries, self.refuse, allocator, memory)
         for array in arguments:
             self._external.check_array(array, "is given")
         try:
@@ -77,10 +77,10 @@ class AdaptedCapture(AdaptedTracer):
     def __enter__(self) -> object:
         queue = self._queue
         with contextlib.ExitStack() as exits:
-            exits.enter_context(session.turn())
+            exits.enter_context(session.lock_capture_streams())
             stream = self._stream = queue.blocking_stream if is_alone() else queue.stream
             self._external.begin(exits, stream, self._enter_line)
-            begun = session.Session(NoFramework(), DriverCapture(), queue.device, stream, "thread_local")
+            begun = session.CaptureSession(NoFramework(), DriverCapture(), queue.device, stream, "thread_local")
             exits.push(functools.partial(self._end, begun))
             self._counter = NodeCounter(stream)
             self._external.watch(exits)
@@ -98,10 +98,10 @@ class AdaptedCapture(AdaptedTracer):
     def __exit__(self, *error: Any) -> None:
         own = self._external.streams()
         asks = self.libraries.asked_for_stream or len(own) < max(len(self._hints.adapters), 1)
-        self._streams = [*own, *[current.stream_to_launch_on] * asks]
+        self._streams = [*own, *[current_streams.stream_to_launch_on] * asks]
         self._exits.__exit__(*error)
 
-    def _end(self, begun: session.Session, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def _end(self, begun: session.CaptureSession, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
             begun.abort()
             return
@@ -129,7 +129,7 @@ class AdaptedCapture(AdaptedTracer):
             raise refuse("tensor_metadata", "it changes the shape or the memory of an array argument")
         if not handles:
             raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
-        known, static, made = Region(state), Region(inputs.spans.values()), Region(external.lease.spans)
+        known, static, made = Region(state), Region(inputs.spans.values()), Region(external.allocator.spans)
         external.audit(handles, [*known, *static], tuple(each.array_type for each in adapters.active))
         with streams.relaxed():
             blocks = Region([*made, *static])
@@ -157,7 +157,7 @@ class AdaptedCapture(AdaptedTracer):
             *(program, inputs, self._queue, self._streams[0], graph.launch, len(handles)),
             to_dot=functools.partial(graphs.to_dot, graph.graph),
             picture=lambda: picture_of(program, [topology_of(device, graph.graph)]),
-            pool_holdings=external.lease.arena.holdings,
+            pool_holdings=external.allocator.arena.holdings,
             owner=graph,
             keep_alive=graph.keep_alive,
             results=results,

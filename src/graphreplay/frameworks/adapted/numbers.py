@@ -20,7 +20,7 @@ _MOST_ITEMS, _MOST_VALUES = 32, 512  # of one container, and in all
 _Library = tuple[Adapter | None, bool]  # None for PyTorch; and whether its arrays have only single precision
 
 
-class Placer:
+class NumberPlacer:
     """Puts one function's numbers in the library of each call's arrays, or failing those, of its state's."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense, on_storage
+from graphreplay.frameworks.torch.tensors import is_dense, on_storage
 from graphreplay.graph import adapters
 from graphreplay.graph.adapters import Adapter
-from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.layouts import Layout, span_of
 
 
 class _Bytes:

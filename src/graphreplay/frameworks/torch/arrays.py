@@ -13,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Link, Words
 from graphreplay.frameworks.torch import compiled, private, resizing, scripted, tensor_words
+from graphreplay.frameworks.torch.tensors import has_attributes, is_dense, on_storage
+from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
@@ -34,25 +36,10 @@ def _usual_tolerance(tensor: torch.Tensor) -> float:
     return _TOLERANCES.get(tensor.dtype, 1e-9 if tensor.is_floating_point() or tensor.is_complex() else 0)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a storage, an offset, a shape and strides say all about where its values are."""
-    plain = type(tensor).__torch_dispatch__ is _Tensor.__torch_dispatch__
-    return plain and tensor.layout is _STRIDED and not (tensor.is_nested or tensor.is_quantized)
-
-
-def has_attributes(tensor: torch.Tensor) -> bool:
-    """Other than the hints about dynamic shapes that torch.compile leaves on tensors."""
-    return not all(name.startswith(private.COMPILER_HINTS) for name in vars(tensor))
-
-
-def on_storage(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
-
-
 class TorchArrays:
     array_types: tuple[type, ...] = (_Tensor,)
     constant_types: tuple[type, ...] = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-    machinery: tuple[str, ...] = (
+    framework_modules: tuple[str, ...] = (
         *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._library", "torch._compile"),
         *("torch._guards", "torch._logging", "torch._subclasses", "torch.utils._config_module", "triton"),
         "torch.jit._builtins",
@@ -72,7 +59,7 @@ class TorchArrays:
     keep_uncompiled = staticmethod(private.never_compile)
     attributes_of = staticmethod(scripted.attributes_of)
     resized = staticmethod(resizing.resized)
-    cut = staticmethod(resizing.cut)
+    narrowed = staticmethod(resizing.narrowed)
     constants_of = staticmethod(compiled.constants_of)
 
     def refresh(self) -> None:
@@ -179,7 +166,7 @@ class TorchArrays:
         return finish
 
     def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
-        return None if padded.requires_grad else self.cut(padded, sizes).clone()
+        return None if padded.requires_grad else self.narrowed(padded, sizes).clone()
 
     def write(self, array: Any, values: Any, before: Any) -> None:
         if before is None or values.requires_grad:
@@ -198,9 +185,6 @@ class TorchArrays:
         return min(largest, _OUTLIER * typical or largest)
 
     def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> Any:
-        # That module builds on this one.
-        from graphreplay.frameworks.torch.training.comparison import GradientComparison
-
         state, given = ([a for a in each if isinstance(a, _Tensor) and a.requires_grad] for each in (state, given))
         return GradientComparison(state, given) if state or given else None
 

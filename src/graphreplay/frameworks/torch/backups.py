@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import on_storage
 from graphreplay.frameworks.torch.ops import Step
+from graphreplay.frameworks.torch.tensors import on_storage
 from graphreplay.frameworks.torch.tracer import default_generator
 from graphreplay.runtime.backups import Backups, Restore
 

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import attention, literals, private, triton
-from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch import attention, host_reads, literals, private, triton
 from graphreplay.frameworks.torch.capturing import this_thread
 from graphreplay.frameworks.torch.checks import Checks
 from graphreplay.frameworks.torch.finish import Finisher
-from graphreplay.frameworks.torch.flow import host_reads
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.interception import Interceptor
@@ -21,6 +19,7 @@ from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
 from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer
 from graphreplay.frameworks.torch.training import parallel
 from graphreplay.frameworks.torch.training.rules import AutogradRules
@@ -83,7 +82,7 @@ class TorchCapture(OpTracer):
         torch.clear_autocast_cache()
         exits.callback(torch.clear_autocast_cache)
         exits.callback(self._restore_settings)
-        exits.callback(parallel.settle_all, self._checks.parallel_modules.values())
+        exits.callback(parallel.finish_reducers, self._checks.parallel_modules.values())
         self._autograd.begin(exits)
         self._target.begin(exits)
         exits.callback(setattr, this_thread, "recording", False)
@@ -205,7 +204,7 @@ class TorchCapture(OpTracer):
         self._target.before_internal(frame)
         super().before_internal(frame)
 
-    def before_triton(self, launch: triton.Launch) -> None:
+    def before_triton(self, launch: triton.TritonLaunch) -> None:
         super().before_triton(launch)
         self._target.before_triton(launch)
 

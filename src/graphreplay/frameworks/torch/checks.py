@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import has_attributes, is_dense
-from graphreplay.frameworks.torch.extents import has_gaps
 from graphreplay.frameworks.torch.ops import OpInfo, Step
 from graphreplay.frameworks.torch.recorder import Recorder
+from graphreplay.frameworks.torch.tensors import has_attributes, has_gaps, is_dense
 from graphreplay.frameworks.torch.training import parallel
 from graphreplay.ir.program import Buffer, Kind
 from graphreplay.reasons import Refusal, reason_among, stack_places

@@ -8,11 +8,11 @@ import torch
 
 from graphreplay.frameworks.torch import private, triton
 from graphreplay.frameworks.torch.adapter import adapter_for
-from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import save_for, save_tensor, whole_of
 from graphreplay.frameworks.torch.ops import OpInfo, Step
+from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer
-from graphreplay.frameworks.torch.training.history import history_of_pass
+from graphreplay.frameworks.torch.training.autograd_graph import history_of_pass
 from graphreplay.reasons import REAL_CALLS, refuse
 from graphreplay.runtime.backups import Backups
 
@@ -37,7 +37,7 @@ class TorchDryRun(OpTracer):
         if self.device_type == "cuda":
             self._external |= self.libraries.back_up_for_dry_run(self._backups, adapter_for, self.refuse.stop)
 
-    def before_triton(self, launch: triton.Launch) -> None:
+    def before_triton(self, launch: triton.TritonLaunch) -> None:
         super().before_triton(launch)
         self._save_storages(launch.tensors)
 

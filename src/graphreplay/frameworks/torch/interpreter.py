@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import on_storage
-from graphreplay.frameworks.torch.extents import collapsed
+from graphreplay.frameworks.torch.tensors import collapsed, on_storage
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Instruction, Op, Program, View, While, buffers_of, walk
 

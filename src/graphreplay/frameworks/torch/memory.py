@@ -10,11 +10,11 @@ import torch
 from graphreplay.driver import changes, gather
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.adapter import adapter_for
-from graphreplay.frameworks.torch.arrays import TorchArrays, on_storage
-from graphreplay.frameworks.torch.extents import collapsed, has_gaps, span_bytes, storage_span
+from graphreplay.frameworks.torch.arrays import TorchArrays
+from graphreplay.frameworks.torch.tensors import collapsed, has_gaps, on_storage, span_bytes, storage_span
 from graphreplay.graph.arena import Arena
-from graphreplay.graph.arrays import Layout
-from graphreplay.graph.binding import ALIGNMENT
+from graphreplay.graph.clone import ALIGNMENT
+from graphreplay.graph.layouts import Layout
 from graphreplay.ir.spans import Span
 from graphreplay.runtime.memory import Allocator, ArrayMemory, Group, Maker, Transfer
 
@@ -174,7 +174,7 @@ class TensorMemory(ArrayMemory):
 
         return make
 
-    def gatherer(self, pieces: list[gather.Piece]) -> Gather | None:
+    def gatherer(self, pieces: list[gather.Chunk]) -> Gather | None:
         """Sizes are rounded up, which stays inside the allocator's blocks."""
         kernel = gather.kernel(self.device)
         if kernel is None or any(source % gather.GRAIN for source, _, _ in pieces):

@@ -28,7 +28,7 @@ def _has_hooks(attributes: dict[str, Any]) -> bool:
     return any(_hooks_of(attributes)) or any(private.GLOBAL_HOOKS)
 
 
-class _Link:
+class _Wrapped:
     """Kept on the stand-in's own class, since its dict is the module's. Emptied when the stand-in dies."""
 
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
@@ -38,8 +38,8 @@ class _Link:
         self.entry: Any = None
         self.forward()
 
-    def attach(self, stand_in: object) -> None:
-        self._stand_in = weakref.ref(stand_in, lambda _: vars(self).clear())
+    def attach(self, proxy: object) -> None:
+        self._proxy = weakref.ref(proxy, lambda _: vars(self).clear())
 
     def forward(self) -> Any:
         attributes = self.module.__dict__
@@ -55,17 +55,17 @@ class _Link:
 class _Forward:
     """Wins over a `forward` in the shared dict. On the class it is the plain method, whose signature libraries read."""
 
-    def __init__(self, base: Any, link: _Link) -> None:
+    def __init__(self, base: Any, link: _Wrapped) -> None:
         self._base, self._link = base, link
 
-    def __get__(self, stand_in: Any, owner: type | None = None) -> Any:
-        return self._base.forward if stand_in is None else self._link.forward()
+    def __get__(self, proxy: Any, owner: type | None = None) -> Any:
+        return self._base.forward if proxy is None else self._link.forward()
 
-    def __set__(self, stand_in: Any, forward: Any) -> None:
-        vars(stand_in)["forward"] = forward
+    def __set__(self, proxy: Any, forward: Any) -> None:
+        vars(proxy)["forward"] = forward
 
-    def __delete__(self, stand_in: Any) -> None:
-        del vars(stand_in)["forward"]
+    def __delete__(self, proxy: Any) -> None:
+        del vars(proxy)["forward"]
 
 
 class _Unregistered:
@@ -77,7 +77,7 @@ class _Unregistered:
         pass
 
 
-def _class_for(link: _Link) -> type:
+def _class_for(link: _Wrapped) -> type:
     base: Any = type(link.module)
     plain_call, global_hooks = base.__call__, private.GLOBAL_HOOKS
 
@@ -131,8 +131,8 @@ def calls_forward(module: torch.nn.Module) -> bool:
 
 def wrap(module: torch.nn.Module, wrap_forward: WrapForward) -> torch.nn.Module:
     earlier = vars(type(module)).get(_LINK)
-    link = _Link(earlier.module if earlier else module, wrap_forward)
-    stand_in: torch.nn.Module = object.__new__(_class_for(link))
-    object.__setattr__(stand_in, "__dict__", vars(module))
-    link.attach(stand_in)
-    return stand_in
+    link = _Wrapped(earlier.module if earlier else module, wrap_forward)
+    proxy: torch.nn.Module = object.__new__(_class_for(link))
+    object.__setattr__(proxy, "__dict__", vars(module))
+    link.attach(proxy)
+    return proxy

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphreplay.backend import watched
+from graphreplay.backend import call_observed
 from graphreplay.frameworks.torch import private
 
 # Their schemas do not say that they update these arguments while training.
@@ -157,7 +157,7 @@ class Step(NamedTuple):
 
     def run(self) -> Any:
         if self.op.is_foreign:
-            return watched(self.overload, *self.args, **self.kwargs)
+            return call_observed(self.overload, *self.args, **self.kwargs)
         return self.overload(*self.args, **self.kwargs)
 
 

@@ -32,7 +32,7 @@ def _format_of(array: torch.Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def cut(array: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
+def narrowed(array: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
     """Dense if the tensor is, as the result of the unpadded call would be."""
     part = array
     for axis, size in sizes.items():

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import triton
+from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.checks import Checks
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode
 from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
-from graphreplay.frameworks.torch.training.retained import Exclusive
+from graphreplay.frameworks.torch.training.retained import AroundBackward
 from graphreplay.ir.program import Buffer, Cond, Program, While
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
@@ -45,7 +45,7 @@ class Recording:
 
 class Target(abc.ABC):
     external: ExternalCapture | None = None
-    around_backward: Exclusive = contextlib.nullcontext  # for a pass through this capture's own autograd graph
+    around_backward: AroundBackward = contextlib.nullcontext  # for a pass through this capture's own autograd graph
 
     @abc.abstractmethod
     def begin(self, exits: contextlib.ExitStack) -> None: ...
@@ -98,7 +98,7 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def expect_foreign_code(self) -> None: ...
 
-    def before_triton(self, launch: triton.Launch) -> None:
+    def before_triton(self, launch: triton.TritonLaunch) -> None:
         return
 
     def before_compiled(self) -> None:

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import watched
-from graphreplay.frameworks.torch import attention, fft_plans, private, triton
-from graphreplay.frameworks.torch.arrays import is_dense
-from graphreplay.frameworks.torch.flow import host_reads
+from graphreplay.backend import call_observed
+from graphreplay.frameworks.torch import attention, fft_plans, host_reads, private, triton
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.settings import AskedSettings
+from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.reasons import Reason, reason_here
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
@@ -104,7 +103,7 @@ class OpTracer:
         if not self._in_compiled_code and (launch := triton.launch_in(frame)) is not None:
             self.before_triton(launch)
 
-    def before_triton(self, launch: triton.Launch) -> None:
+    def before_triton(self, launch: triton.TritonLaunch) -> None:
         self.expect_foreign_code()
 
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
@@ -173,7 +172,7 @@ class OpTracer:
         if op.is_composite:
             with self._mode:
                 if op.is_foreign:
-                    return watched(private.decompose, overload, *args, **kwargs)
+                    return call_observed(private.decompose, overload, *args, **kwargs)
                 return private.decompose(overload, *args, **kwargs)
 
         self._note(step)

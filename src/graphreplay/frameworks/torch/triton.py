@@ -13,13 +13,13 @@ _LAUNCHES = ("JITFunction.run", "CudaLauncher.__call__")
 RUNNER = "CompiledKernel.__getitem__.<locals>.runner"
 
 
-class Launch(NamedTuple):
+class TritonLaunch(NamedTuple):
     tensors: list[torch.Tensor]
     stream: int | None  # if it is known yet
     kernels: list[object]  # dropping one unloads its code
 
 
-def launch_in(frame: FrameType) -> Launch | None:
+def launch_in(frame: FrameType) -> TritonLaunch | None:
     """If this frame of Triton's is about to launch a kernel."""
     if frame.f_code.co_qualname not in _LAUNCHES:
         return None
@@ -29,7 +29,7 @@ def launch_in(frame: FrameType) -> Launch | None:
     tensors = tensors_in(each if isinstance(each, torch.Tensor) else getattr(each, "base", each) for each in values)
     is_called_by_triton = caller is not None and caller.f_code.co_qualname in (RUNNER, *_LAUNCHES)
     around = caller.f_locals.values() if caller is not None and is_called_by_triton else ()
-    return Launch(
+    return TritonLaunch(
         tensors, variables.get("stream"), [each for each in around if type(each).__name__ == "CompiledKernel"]
     )
 

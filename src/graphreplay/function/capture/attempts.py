@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from graphreplay.backend import unwatched
+from graphreplay.backend import call_unobserved
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, WarmupRecord
 from graphreplay.function.capture.call import ObservedCall, at_function, reason_for_error
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder, finalizer_in
@@ -127,7 +127,7 @@ class _Attempt:
     def _call_function(self) -> Any:
         """A result with a finalizer must die under the observer, so that the finalizer's effects are undone too."""
         result = self._call.engine.function(*self._args, **self._kwargs)
-        if (reason := unwatched(self._against_finalizers, result)) is not None:
+        if (reason := call_unobserved(self._against_finalizers, result)) is not None:
             self._run.observer.refusal = self._run.observer.refusal or reason
             raise Refusal(reason)
         return result

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from graphreplay import frameworks
-from graphreplay.backend import Brancher, unwatched
+from graphreplay.backend import Brancher, call_unobserved
 from graphreplay.errors import CaptureError, InputError
 from graphreplay.function.flow.handlers import FlowHandler, this_thread
 from graphreplay.function.values import pytree
@@ -23,7 +23,7 @@ def cond(pred: Any, true_fn: Callable[..., T], false_fn: Callable[..., T], *oper
     _require_functions(true_fn=true_fn, false_fn=false_fn)
     if (nodes := _Nodes.for_choice(pred, "pred")) is None:
         return _copied((true_fn if pred else false_fn)(*operands), pred)
-    result: T = unwatched(nodes.switch, pred, True, {"false_fn": false_fn, "true_fn": true_fn}, operands)
+    result: T = call_unobserved(nodes.switch, pred, True, {"false_fn": false_fn, "true_fn": true_fn}, operands)
     return result
 
 
@@ -37,7 +37,7 @@ def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> 
         raise InputError(f"index must be a whole number or a tensor with one, not {getattr(index, 'dtype', index)!r}.")
     if (nodes := _Nodes.for_choice(index, "index")) is None:
         return _copied(branches[min(max(operator.index(index), 0), len(branches) - 1)](*operands), index)
-    result: T = unwatched(nodes.switch, index, False, named, operands)
+    result: T = call_unobserved(nodes.switch, index, False, named, operands)
     return result
 
 
@@ -54,7 +54,7 @@ def while_loop(
     while True:
         flag = cond_fn(*carry)
         if (nodes := _Nodes.for_choice(flag, "what cond_fn returns")) is not None:
-            return unwatched(nodes.loop, flag, cond_fn, body_fn, carry, left)
+            return call_unobserved(nodes.loop, flag, cond_fn, body_fn, carry, left)
         if not flag or left == 0:
             last: tuple[Any, ...] = _copied(carry, flag)
             return last

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from graphreplay import frameworks
-from graphreplay.backend import unwatched
+from graphreplay.backend import call_unobserved
 from graphreplay.errors import CaptureError, InputError
 from graphreplay.function.flow.handlers import EagerCall, this_thread
 from graphreplay.function.state import observer
@@ -25,14 +25,14 @@ def eager(function: F) -> F:
 
     def call_eagerly(*args: Any, **kwargs: Any) -> Any:
         if (handler := this_thread.handler) is not None:
-            return unwatched(handler.call_eagerly, EagerCall(function, args, kwargs, handler.token is born_in))
+            return call_unobserved(handler.call_eagerly, EagerCall(function, args, kwargs, handler.token is born_in))
         if frameworks.is_capturing():
             raise CaptureError("An eager function was called under a manual capture, whose replays would leave it out.")
         if observer.this_thread.observer:
             observer.this_thread.observer.follow(function)
         return function(*args, **kwargs)
 
-    unwatched(functools.update_wrapper, call_eagerly, function, updated=())
+    call_unobserved(functools.update_wrapper, call_eagerly, function, updated=())
     if type(function) is not FunctionType:
         # Guards would follow it to the object that a method belongs to, such as the list that it appends to.
         del call_eagerly.__wrapped__  # type: ignore[attr-defined]

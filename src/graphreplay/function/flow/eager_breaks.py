@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
-from graphreplay.backend import Recording, watched
+from graphreplay.backend import Capture, call_observed
 from graphreplay.function.effects import ArgumentContainers, ExprBuilder
 from graphreplay.function.flow.handlers import EagerCall, FlowHandler, Returned, arrays_given
 from graphreplay.function.state.code import facts_of
@@ -89,7 +89,7 @@ class CaptureHandler(FlowHandler):
 
     def __init__(
         self,
-        recording: Recording,
+        recording: Capture,
         run: ObservedRun,
         roles: Roles,
         arguments: Sequence[Any],
@@ -149,7 +149,7 @@ class CaptureHandler(FlowHandler):
             walk.add(function, "the body")
             walk.add(tuple(args), "operands")
             with self._run.observer.also_feeding(walk):
-                result = watched(function, *args)
+                result = call_observed(function, *args)
             for change in Changes(walk, self._run.ownership.without_expectation()).own:
                 raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
             return result

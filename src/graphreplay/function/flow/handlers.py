@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graphreplay.backend import Arrays, Brancher, Tracer, watched
+from graphreplay.backend import Arrays, Brancher, Tracer, call_observed
 from graphreplay.function.state import observer
 from graphreplay.function.values import pytree
 from graphreplay.reasons import REAL_CALLS, Reason, reason_here, refuse
@@ -56,7 +56,7 @@ class FlowHandler:
         raise NotImplementedError
 
     def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return watched(function, *args)
+        return call_observed(function, *args)
 
     def __enter__(self) -> None:
         self._outer, this_thread.handler = this_thread.handler, self

@@ -91,7 +91,7 @@ class Padding:
         arrays = self._roles.arrays
         for array, copy, count, path, before in self._copies:
             if arrays.write_count(copy) != count:
-                arrays.write(array, arrays.cut(copy, dict(enumerate(array.shape))), before)
+                arrays.write(array, arrays.narrowed(copy, dict(enumerate(array.shape))), before)
                 self._written.add(path)
         return Mapper(self._roles, self._cut)(self._buckets._outputs, result, "the result")
 
@@ -107,4 +107,4 @@ class Padding:
                     f"the arguments' is {self._bucket.get(name)}. Give outputs one spec for each array."
                 )
             sizes[axis] = self.sizes[name]
-        return self._roles.arrays.cut(array, sizes)
+        return self._roles.arrays.narrowed(array, sizes)

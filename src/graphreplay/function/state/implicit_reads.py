@@ -47,7 +47,7 @@ def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> bool:
     """Watch what this C function is about to read. True if the walk may have grown."""
     if builtin.__name__ not in _BUILTINS or origin_of_frame(frame) is Origin.OURS:
         return False
-    if within(str(frame.f_globals.get("__name__")), walk.arrays.machinery):
+    if within(str(frame.f_globals.get("__name__")), walk.arrays.framework_modules):
         return False
     if builtin.__name__ in lookups.BUILTINS:
         lookups.note_builtin(builtin, frame, walk)

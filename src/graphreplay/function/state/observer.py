@@ -13,7 +13,7 @@ from queue import Queue
 from types import CodeType, FrameType
 from typing import Any
 
-from graphreplay.backend import Arrays, Tracer, unwatched, watched
+from graphreplay.backend import Arrays, Tracer, call_observed, call_unobserved
 from graphreplay.function.state import hooks, implicit_reads
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.impure import objection_to_builtin, objection_to_call
@@ -37,7 +37,7 @@ from graphreplay.reasons import (
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
 _HELPERS = ("contextlib", "traceback")
 _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
-_WATCHED, _UNWATCHED = watched.__code__, unwatched.__code__
+_WATCHED, _UNWATCHED = call_observed.__code__, call_unobserved.__code__
 # Undoing these would not put the threads that they wake back to sleep.
 _WAKERS = [each.__code__ for each in (threading.Event.set, Queue.put, Future.set_result, Future.set_exception)]
 _TOOL_FIX = "Start debuggers and profilers outside the graphed function."
@@ -140,7 +140,7 @@ class Observer(Passthrough):
             self._refuse("opaque_state", f"it calls {name}(), whose key= a replay would not evaluate", sys._getframe())
 
     def follow(self, function: Callable[..., Any]) -> None:
-        unwatched(self._walk.add, function, "an eager function")
+        call_unobserved(self._walk.add, function, "an eager function")
 
     @contextlib.contextmanager
     def also_feeding(self, walk: Walk) -> Iterator[None]:
@@ -293,7 +293,7 @@ class Observer(Passthrough):
                 self.ownership.stop_interfering()
 
     def _is_machinery(self, frame: FrameType) -> bool:
-        return within(str(frame.f_globals.get("__name__")), self._arrays.machinery)
+        return within(str(frame.f_globals.get("__name__")), self._arrays.framework_modules)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
         self._refuse_with(self.refusal or reason_among(kind, message, stack_places(frame)))

@@ -9,7 +9,7 @@ from collections.abc import Container, Hashable
 from types import FunctionType
 from typing import Any
 
-from graphreplay.backend import Tracer, unwatched
+from graphreplay.backend import Tracer, call_unobserved
 from graphreplay.function.state import signals
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
@@ -19,7 +19,7 @@ from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, Pl
 from graphreplay.function.state.words import thread_switches
 from graphreplay.function.values.constants import MISSING, is_exact, same
 from graphreplay.function.values.containers import own_dict
-from graphreplay.graph import quiet
+from graphreplay.graph import cleanup
 
 
 class Ownership:
@@ -41,7 +41,7 @@ class Ownership:
         with contextlib.ExitStack() as exits:
             exits.enter_context(signals.postponed() if self._is_undone else signals.diverted(self._deliver))
             # A collection runs other people's finalizers and callbacks.
-            exits.enter_context(quiet.undisturbed())
+            exits.enter_context(cleanup.deferred())
             self._switches = thread_switches()
             self._exits = exits.pop_all()
         return self
@@ -61,7 +61,7 @@ class Ownership:
 
     def _deliver(self, delivery: signals.Delivery) -> None:
         self.was_interrupted = True
-        unwatched(self._run_untraced, delivery)
+        call_unobserved(self._run_untraced, delivery)
 
     def _run_untraced(self, delivery: signals.Delivery) -> None:
         with self.tracer.suspended() if self.tracer and self.is_running else contextlib.nullcontext():

@@ -77,7 +77,7 @@ def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
         if origin_of_module(module) is Origin.OURS:
             walk.reach.open(id(value))  # Our code is not observed, so it names no attribute.
         return False
-    elif within(module, walk.arrays.machinery) or origin_of_module(module) is Origin.OURS:
+    elif within(module, walk.arrays.framework_modules) or origin_of_module(module) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
     elif any(value is each for each in (sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
         pass  # The observer sees what is done with these.

@@ -147,7 +147,7 @@ class Globals:
         path = str(variables.get("__name__"))
         self._walk.launches_kernels |= not inside and path.startswith("cuda.")
         self._walk.modules[f"{path}.*"] = None
-        if origin is Origin.OURS or within(path, self._walk.arrays.machinery):
+        if origin is Origin.OURS or within(path, self._walk.arrays.framework_modules):
             return []
         wanted: Iterable[str]
         if origin is Origin.USER:

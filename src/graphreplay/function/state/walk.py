@@ -268,7 +268,7 @@ class Walk(FoundState):
         origin = origin_of_module(cls.__module__)
         generated = cls.__module__ in ("types", "abc")  # where make_dataclass and type() leave their classes
         watched = origin in (Origin.USER, Origin.LIBRARY) or generated
-        if watched and not within(str(cls.__module__), self.arrays.machinery):
+        if watched and not within(str(cls.__module__), self.arrays.framework_modules):
             watch = self.add_place(places.ClassAttributes(cls), cls.__name__, origin is Origin.LIBRARY, id(cls))
             watch.exempt = _CACHED_ON_CLASSES
             if (fields := watch.expected.get("__match_args__", MISSING)) is not MISSING:

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from graphreplay.driver import about, memory, nodes
-from graphreplay.driver.parameters import Kernel, parameters_of
+from graphreplay.driver import about, device_memory, nodes
+from graphreplay.driver.parameters import KernelParameters, parameters_of
 from graphreplay.graph.adapters import Adapter
-from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.program import Block, Buffer, Kind, Opaque, View
 from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import refuse
@@ -53,14 +53,14 @@ def launches_of(
 
 def _parameters(node: Any) -> list[Sequence[int]]:
     found = parameters_of(node)
-    if not isinstance(found, Kernel):
+    if not isinstance(found, KernelParameters):
         return [[word] for word in found.words] if found else []
     ends = itertools.accumulate(found.lengths)
     return [found.words[end - size : end] for end, size in zip(ends, found.lengths, strict=True)]
 
 
 def _around(word: int, blocks: Region) -> Span | None:
-    return (blocks.around(word) or memory.allocation_around(word)) if _could_be_address(word) else None
+    return (blocks.around(word) or device_memory.allocation_around(word)) if _could_be_address(word) else None
 
 
 def _could_be_address(word: int) -> bool:
@@ -85,10 +85,10 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each]
         unknown.update(word for word in words if _could_be_address(word) and not known.touches(word - 1, word + 1))
-    if any(map(memory.is_pinned, unknown)):
+    if any(map(device_memory.is_pinned, unknown)):
         raise refuse("host_array", "it gives a kernel pinned host memory, which a replay could find changed or freed")
     # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
-    addresses = Region((word, word + 1) for word in unknown if memory.allocation_around(word))
+    addresses = Region((word, word + 1) for word in unknown if device_memory.allocation_around(word))
     for array in gc.get_objects() if addresses else ():
         layout: Layout | None = layout_of(array) if issubclass(type(array), types) else None
         if layout is not None and addresses.touches(*span_of(layout)):

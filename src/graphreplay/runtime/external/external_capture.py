@@ -8,10 +8,10 @@ from typing import Any
 
 from graphreplay.driver import devices, streams
 from graphreplay.driver.api import DriverError
-from graphreplay.graph import current
+from graphreplay.graph import current_streams
 from graphreplay.graph.adapters import Adapter
-from graphreplay.graph.arena import Block, Lease
-from graphreplay.graph.arrays import Layout, span_of
+from graphreplay.graph.arena import ArenaAllocator, ArenaBlock
+from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.source import Source
 from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import Reason, refuse
@@ -36,9 +36,14 @@ class ExternalCapture:
     """Gives the libraries in `hints` the capture's stream and memory. `met` are those that the call reaches."""
 
     def __init__(
-        self, hints: CaptureHints, met: ExternalLibraries, refusals: Refusals, lease: Lease, memory: ArrayMemory
+        self,
+        hints: CaptureHints,
+        met: ExternalLibraries,
+        refusals: Refusals,
+        allocator: ArenaAllocator,
+        memory: ArrayMemory,
     ) -> None:
-        self._hints, self._met, self._refuse, self.lease, self._memory = hints, met, refusals, lease, memory
+        self._hints, self._met, self._refuse, self.allocator, self._memory = hints, met, refusals, allocator, memory
         self._monitor: LaunchMonitor | None = None
         self._swallowed: Reason | None = None
         self._is_monitored: bool | None = None  # until it has begun
@@ -70,11 +75,11 @@ class ExternalCapture:
         self._monitor = LaunchMonitor(self._hints, self._refuse, stream, self._back_up, on_line)
         # A backup may be called for at any time, and must see the work that is already queued.
         exits.push(self._end)
-        current.wait()
-        exits.callback(self.lease.end)
-        exits.enter_context(current.lending(stream, self._hints.adapters))
+        current_streams.wait()
+        exits.callback(self.allocator.end)
+        exits.enter_context(current_streams.using_capture_stream(stream, self._hints.adapters))
         for adapter in self._hints.adapters:
-            exits.enter_context(adapter.capturing(self._allocator(adapter, stream), self.lease.kept.append))
+            exits.enter_context(adapter.capturing(self._allocator(adapter, stream), self.allocator.kept.append))
 
     def watch(self, exits: contextlib.ExitStack) -> None:
         """Once it has begun."""
@@ -91,16 +96,16 @@ class ExternalCapture:
                 devices.synchronize(self._memory.device)
             backups.restore()
 
-    def _allocator(self, adapter: Adapter, captured: int) -> Callable[[int], Block]:
+    def _allocator(self, adapter: Adapter, captured: int) -> Callable[[int], ArenaBlock]:
         device, monitor = self._memory.device, self._monitor
         assert monitor is not None
 
-        def allocate(size: int) -> Block:
+        def allocate(size: int) -> ArenaBlock:
             if (other := devices.current_device()) != device:
                 self._refuse("several_devices", f"it works on both cuda:{device} and cuda:{other}")
             stream = adapter.current_stream()
             monitor.require_captured(stream, "it makes an array")
-            return self.lease.allocate(size, stream not in (None, captured))
+            return self.allocator.allocate(size, stream not in (None, captured))
 
         return allocate
 
@@ -143,12 +148,12 @@ class ExternalCapture:
 
     def audit(self, handles: Sequence[Any], known: Iterable[Span], types: tuple[type, ...]) -> None:
         with devices.on_device(self._memory.device), streams.relaxed():
-            region = Region([*known, *self.lease.spans])
+            region = Region([*known, *self.allocator.spans])
             audit.check(handles, region, types, lambda array: next(iter(self._layouts([array])), None))
 
     def kept(self) -> list[object]:
         """What the finished graph must hold."""
-        return [self.lease.kept, self._met.arrays, *(each._loaded_kernels() for each in self._hints.adapters)]
+        return [self.allocator.kept, self._met.arrays, *(each._loaded_kernels() for each in self._hints.adapters)]
 
     def require_accepted(self, inputs: StaticInputs, arguments: Sequence[Any]) -> None:
         if not (inputs.accepts(arguments) or self._hints.arguments_overlap_state):

@@ -7,7 +7,7 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from graphreplay.driver import graphs, streams
-from graphreplay.graph import current
+from graphreplay.graph import current_streams
 from graphreplay.graph.adapters import DEFINES_KERNEL
 from graphreplay.graph.handles import stream_handle
 from graphreplay.ir.source import Source, source_here
@@ -157,6 +157,6 @@ def _is_users(code: CodeType) -> bool:
 
 def _nodes_so_far() -> int:
     """In the graph that launches now go to, which may be a conditional node's body."""
-    stream = current.stream_to_launch_on()
+    stream = current_streams.stream_to_launch_on()
     is_active = streams.capture_status(stream) == "active"
     return graphs.node_count(streams.graph_under_capture(stream)) if is_active else 0

@@ -5,9 +5,9 @@ from types import FrameType
 from typing import Any
 
 from graphreplay.driver.api import DriverError
-from graphreplay.graph import adapters, current
+from graphreplay.graph import adapters, current_streams
 from graphreplay.graph.adapters import Adapter
-from graphreplay.graph.arrays import span_of
+from graphreplay.graph.layouts import span_of
 from graphreplay.reasons import REAL_CALLS, Reason, reason_here, refuse, within
 from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.external import raw
@@ -30,7 +30,7 @@ class ExternalLibraries:
         self.names: Set[str] = frozenset()
         self._named: list[Adapter] = []
         self._modules: set[str] = set()
-        self._requests = current.this_thread.requests
+        self._requests = current_streams.this_thread.requests
         self._saved: set[int] = set()
 
     def note(self, modules: Iterable[str], arrays: Sequence[Any], names: Set[str]) -> Reason | None:
@@ -81,7 +81,7 @@ class ExternalLibraries:
 
     @property
     def asked_for_stream(self) -> bool:
-        return current.this_thread.requests != self._requests or raw.asks_for_stream(self.names)
+        return current_streams.this_thread.requests != self._requests or raw.asks_for_stream(self.names)
 
     def objection_to_names(self) -> Reason | None:
         """After a plain call. In a capture, a stray launch would take effect before it could be noticed."""
@@ -98,7 +98,7 @@ class ExternalLibraries:
         self._saved.update(map(id, new))
         found = [(array, layout) for array in new if (layout := adapter_for(array).layout(array))]
         if found and wait:
-            current.wait()
+            current_streams.wait()
         backups.save(layout for _, layout in found)
         return {f"{layout.shape} at {span_of(layout)[0]:#x}": array for array, layout in found}
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.extents import storage_span
 from graphreplay.frameworks.torch.ops import Step, tensors_in
+from graphreplay.frameworks.torch.tensors import storage_span
 from graphreplay.ir.spans import Span
 from graphreplay.passes.footprints import Allocation, Footprint
 

@@ -1,6 +1,8 @@
-"""Whether PyTorch's allocator can keep a graph's memory for it."""
+"""Questions to PyTorch's allocator: whether it can keep a graph's memory, and how much a function needs."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -41,3 +43,39 @@ def obstacle(device: int) -> Reason | None:
     if not keeps_memory(device):
         return reason_here("ambient", "the allocator's cache is off, so a graph would run on freed memory", _CACHE)
     return None
+
+
+T = TypeVar("T")
+
+
+class PeakMemoryFromHistory:
+    """For use while the allocator keeps a history."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._known_entries = len(private.history_entries(device))
+        self._labels: list[str] = []
+
+    def measure(self, function: Callable[[], T]) -> T:
+        self._labels.append(f"graphreplay run {id(self)} {len(self._labels)}")
+        private.label_allocations(self._labels[-1])
+        try:
+            return function()
+        finally:
+            private.label_allocations("")
+
+    def peaks(self) -> list[int]:
+        entries = private.history_entries(self._device)[self._known_entries :]
+        peaks = []
+        for label in self._labels:
+            live: dict[int, int] = {}
+            total = peak = 0
+            for entry in (each for each in entries if each.get("user_metadata") == label):
+                if entry["action"] == "alloc":
+                    live[entry["addr"]] = entry["size"]
+                    total += entry["size"]
+                    peak = max(peak, total)
+                elif entry["action"] == "free_requested":
+                    total -= live.pop(entry["addr"], 0)
+            peaks.append(peak)
+        return peaks

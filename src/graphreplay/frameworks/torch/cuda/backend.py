@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import Recording
+from graphreplay.backend import Capture
 from graphreplay.driver import devices
 from graphreplay.driver.api import DriverError
 from graphreplay.frameworks.adapted.backend import AdaptedCaptureContext
@@ -20,8 +20,8 @@ from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.target import CudaTarget
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import tensors_in
-from graphreplay.graph import adapters, current, quiet
-from graphreplay.graph.current import this_thread
+from graphreplay.graph import adapters, cleanup, current_streams
+from graphreplay.graph.current_streams import this_thread
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Refusal, refuse
@@ -52,13 +52,13 @@ class CudaBackend(TorchBackend):
         if not this_thread.has_context:
             devices.ensure_context(private.current_device())
             this_thread.has_context = True
-        if adapters.active and current.is_capturing():
+        if adapters.active and current_streams.is_capturing():
             return True
         # The default stream cannot be captured, and asking costs more than this test.
         return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()
 
     def synchronize(self) -> None:
-        current.wait()
+        current_streams.wait()
 
     def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "CudaCaptureContext":
         return CudaCaptureContext(optimize, pool, short_trials)
@@ -75,13 +75,15 @@ class CudaCaptureContext:
         self._adapted = AdaptedCaptureContext(optimize, pool)
         # Functions that share memory share the lane too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
-        self._queues, self._memory = own if pool is None else pool._parts.setdefault(("graphed functions", 0), own)
+        self._queues, self._memory = (
+            own if pool is None else pool._per_library.setdefault(("graphed functions", 0), own)
+        )
 
     def trim(self) -> None:
         for device in self._queues:
-            quiet.when_quiet(device, torch.cuda.empty_cache)
+            cleanup.after_all_captures(device, torch.cuda.empty_cache)
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Recording:
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Capture:
         tensors = tensors_in([*arrays, *reached])
         if len(tensors) < len(arrays) + len(reached):
             ExternalLibraries(hints).note((), [*arrays, *reached], frozenset())
@@ -91,7 +93,7 @@ class CudaCaptureContext:
         device = found[0].index if found else private.current_device()
         if device not in self._queues:
             # The pool cannot use the blocks that warm-up left in the cache, nor free them during a capture.
-            quiet.when_quiet(device, torch.cuda.empty_cache)
+            cleanup.after_all_captures(device, torch.cuda.empty_cache)
         queue = self._queues.setdefault(device, queue_for(device, private.current_raw_stream(device)))
         try:
             if (obstacle := allocator.obstacle(device)) is not None:

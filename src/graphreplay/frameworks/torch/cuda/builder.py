@@ -11,21 +11,21 @@ import torch
 from graphreplay.driver import nodes, streams
 from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import self_test
 from graphreplay.frameworks.torch.cuda.allocations import AllocationHistory
-from graphreplay.frameworks.torch.cuda.conditionals import CudaNode
-from graphreplay.frameworks.torch.cuda.lending import TorchFramework
+from graphreplay.frameworks.torch.cuda.conditional_bodies import CudaNode
+from graphreplay.frameworks.torch.cuda.framework import TorchFramework
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, library_memory, prepare_libraries
 from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture, SeededCapture, random_queue
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode
 from graphreplay.frameworks.torch.ops import Step, frozen
 from graphreplay.frameworks.torch.target import Recording
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training import collectives
+from graphreplay.graph.clone import HostCall, in_pieces
 from graphreplay.graph.framework import StreamCapture
 from graphreplay.graph.launch_queue import CaptureQueue
-from graphreplay.graph.pieces import HostCall, in_pieces
-from graphreplay.graph.session import GraphExec, Session, turn
+from graphreplay.graph.session import CaptureSession, GraphExec, lock_capture_streams
 from graphreplay.ir.program import Cond, Instruction, Op, Opaque, While
 from graphreplay.ir.source import Source, source_here
 from graphreplay.ir.spans import Span
@@ -57,7 +57,7 @@ class GraphBuilder:
         # What the next nodes that no op claims are put down to.
         self.foreign_name = FOREIGN
         self.foreign_source: Source | None = None
-        self._session: Session | None = None
+        self._session: CaptureSession | None = None
         self._bodies: list[object] = []  # which keep the handles of their nodes valid
         # Code that was handed a tensor must add nodes of its own. By the tensor's storage, or None.
         self._awaited: dict[int | None, tuple[str, list[tuple[str, int]]]] = {}
@@ -65,7 +65,7 @@ class GraphBuilder:
     def prepare(self, exits: contextlib.ExitStack) -> None:
         """Chooses the stream, and sets up what cannot be set up during a capture."""
         queue, hints, device = self._queue, self._hints, self._device
-        exits.enter_context(turn())
+        exits.enter_context(lock_capture_streams())
         self.rejects_default_stream = hints.uses_foreign_code and is_alone()
         self.stream = queue.blocking_stream if self.rejects_default_stream else queue.stream
         if hints.uses_libraries or hints.uses_foreign_code or not hints.has_run:
@@ -101,7 +101,7 @@ class GraphBuilder:
             self._capture = SeededCapture(device, self._pool, own)
         # With no warm-up, libraries such as cuDNN have yet to set themselves up, which the stricter modes forbid.
         mode = "thread_local" if hints.device is not None else "relaxed"
-        self._session = Session(TorchFramework(), self._capture, device, self.stream, mode)
+        self._session = CaptureSession(TorchFramework(), self._capture, device, self.stream, mode)
         if self.history is not None:
             # Not sooner: what a capture allocates as it begins belongs to no op.
             self.history.advance(0)
@@ -160,7 +160,7 @@ class GraphBuilder:
             call = functools.partial(collectives.communicate, step.overload, frozen(step.args), kwargs)
             self.collectives.append((self._counter.count, call))
             self.fault = self.fault or "a trial launch could not run its collectives"
-            return collectives.pretend(step)
+            return collectives.completed_result(step)
         self.is_in_op = True
         try:
             return step.run()
@@ -214,7 +214,7 @@ class GraphBuilder:
             node = CudaNode(self._queue, self._pool, choice, branches, limit, self._in_body)
         except UnsupportedError as error:
             raise refuse("conditional", str(error), "Update the NVIDIA driver, or use Python's if and while.") from None
-        self._bodies.append(node.pieces)
+        self._bodies.append(node.body_graphs)
         self._counter.claim(instruction)
         if self.body_stream is not None:
             # A body is split around a nested node, which is a node of neither part.

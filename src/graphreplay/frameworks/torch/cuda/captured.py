@@ -8,23 +8,23 @@ from typing import Any
 import torch
 
 from graphreplay.driver import graphs
+from graphreplay.driver.nodes import topology_of
 from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import fft_plans, private, private_settings
-from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE, is_dense
+from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda import recapture
 from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.rebinding import rebind
 from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
-from graphreplay.frameworks.torch.extents import collapsed, storage_span
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.target import Captured, Recording
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
-from graphreplay.graph import adapters, quiet
-from graphreplay.graph.arrays import span_of
+from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
+from graphreplay.graph import adapters, cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
-from graphreplay.graph.topology import topology_of
+from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
 from graphreplay.ir.program import Buffer, Instruction, Kind, Op, Opaque, Program, View, walk
 from graphreplay.ir.spans import Region
@@ -87,7 +87,7 @@ class CapturedGraphs(Captured):
     def _is_pooled(self, tensor: torch.Tensor) -> bool:
         """Whether its memory stays the graph's after it is freed."""
         address = tensor.untyped_storage().data_ptr()
-        regions = [self._segments, Region(self.external.lease.spans if self.external else ())]
+        regions = [self._segments, Region(self.external.allocator.spans if self.external else ())]
         return any(each.around(address) for each in regions)
 
     def is_accounted_for(self, tensor: torch.Tensor) -> bool:
@@ -103,7 +103,7 @@ class CapturedGraphs(Captured):
     def is_new(self, output: Any) -> bool:
         if self.external is None:
             return private.storage_id(output) in self._made_without_ops
-        made = Region([*self.external.lease.spans, *self._segments])
+        made = Region([*self.external.allocator.spans, *self._segments])
         return self.external.is_new(self.recording.memory.placed(output), self._known, self._static, made)
 
     def obstacle_to_rewriting(self) -> str | None:
@@ -200,7 +200,7 @@ class CapturedGraphs(Captured):
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
         if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:
-            quiet.when_quiet(device, torch.cuda.empty_cache)
+            cleanup.after_all_captures(device, torch.cuda.empty_cache)
         return improved
 
 

@@ -28,8 +28,8 @@ class MixedArrays(TorchArrays):
     placement, put_back, words, linked, not_copied, write_count = map(
         _by_its_library, ("placement", "put_back", "words", "linked", "not_copied", "write_count")
     )
-    describe, copy, alias, before_writes, write, resized, cut = map(
-        _by_its_library, ("describe", "copy", "alias", "before_writes", "write", "resized", "cut")
+    describe, copy, alias, before_writes, write, resized, narrowed = map(
+        _by_its_library, ("describe", "copy", "alias", "before_writes", "write", "resized", "narrowed")
     )
     scale_of, scaled_difference, difference = map(_by_its_library, ("scale_of", "scaled_difference", "difference"))
 
@@ -41,7 +41,10 @@ class MixedArrays(TorchArrays):
         adapted = self._adapted
         adapted.refresh()
         self.array_types, self.launchers = _TORCH.array_types + adapted.array_types, adapted.launchers
-        self.machinery, self.internals = _TORCH.machinery + adapted.machinery, _TORCH.internals + adapted.internals
+        self.framework_modules, self.internals = (
+            _TORCH.framework_modules + adapted.framework_modules,
+            _TORCH.internals + adapted.internals,
+        )
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
         return self._adapted.is_compiler(code, module) or _TORCH.is_compiler(code, module)

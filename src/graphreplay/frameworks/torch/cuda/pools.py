@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from graphreplay.driver import memory, streams
+from graphreplay.driver import device_memory, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
-from graphreplay.graph import quiet
+from graphreplay.graph import cleanup
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.pool import Pool
 from graphreplay.ir.spans import Region, Span
 
 
-class PrivatePool(quiet.Finalized):
+class PrivatePool(cleanup.Finalized):
     """A private pool of PyTorch's allocator. It stays valid while this object lives, with or without graphs."""
 
     def __init__(self, device: int, is_shared: bool = False) -> None:
@@ -37,8 +37,8 @@ class PrivatePool(quiet.Finalized):
     @classmethod
     def of(cls, pool: Pool, device: int) -> "PrivatePool":
         key = "torch", device
-        part: PrivatePool = pool._parts.get(key) or pool._parts.setdefault(key, cls(device))
-        return part
+        found: PrivatePool = pool._per_library.get(key) or pool._per_library.setdefault(key, cls(device))
+        return found
 
     @contextlib.contextmanager
     def allocating(self) -> Iterator[None]:
@@ -62,7 +62,7 @@ class PrivatePool(quiet.Finalized):
 
     def measure(self) -> Region:
         """Its segments, whose size `holdings` gives from now on."""
-        found = [each for part in (self, self._body_pool) if part for each in private.pool_segments(part.id)]
+        found = [each for pool in (self, self._body_pool) if pool for each in private.pool_segments(pool.id)]
         segments = Region((each["address"], each["address"] + each["total_size"]) for each in found)
         self._bytes = sum(end - start for start, end in segments)
         return segments
@@ -77,7 +77,7 @@ class PrivatePool(quiet.Finalized):
 
     def add_trivial_node(self, stream: int) -> None:
         """PyTorch warns about a graph with no nodes."""
-        memory.clear(self._scratch.data_ptr(), 1, stream)
+        device_memory.clear(self._scratch.data_ptr(), 1, stream)
 
     def retire(self, graph: Any, last_use: streams.Event | None) -> None:
         """Keeps one graph: PyTorch's pinned-memory allocator asserts if a pool is used after its last graph is gone."""
@@ -102,7 +102,7 @@ class PrivatePool(quiet.Finalized):
             if allocator.is_native() and private.pool_segments(pool):
                 torch.cuda.empty_cache()
 
-        quiet.when_quiet(device, teardown)
+        cleanup.after_all_captures(device, teardown)
 
 
 def _reset(graph: Any, last_use: streams.Event | None) -> None:

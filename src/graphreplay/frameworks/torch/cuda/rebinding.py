@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from graphreplay.driver import memory
-from graphreplay.frameworks.torch.extents import collapsed, storage_span
+from graphreplay.driver import device_memory
 from graphreplay.frameworks.torch.memory import bytes_of
-from graphreplay.graph.binding import Binding
-from graphreplay.graph.clone import GraphClone
+from graphreplay.frameworks.torch.tensors import collapsed, storage_span
+from graphreplay.graph.clone import Binding, GraphClone
 from graphreplay.ir.spans import Span
 from graphreplay.passes.footprints import Allocation, Footprint
 from graphreplay.passes.sites import Uses, find_sites, first_user
@@ -152,7 +151,7 @@ class _Rebinding:
         """New memory may well hold the right results already, from an earlier trial."""
         block = allocate()
         start, end = storage_span(block.untyped_storage())
-        memory.fill(start, _FLOAT_POISON, end - start, self._trials.stream)
+        device_memory.fill(start, _FLOAT_POISON, end - start, self._trials.stream)
         return block
 
     def _is_fast(self, bound: Executable) -> bool:

@@ -10,11 +10,11 @@ import torch
 from graphreplay.driver import devices, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
+from graphreplay.frameworks.torch.cuda.allocator import PeakMemoryFromHistory
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
-from graphreplay.frameworks.torch.cuda.meter import HistoryMeter
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.stream_capture import SeededCapture, random_queue
-from graphreplay.graph import quiet
+from graphreplay.graph import cleanup
 from graphreplay.graph.handles import private_stream
 
 _SIZE = 256
@@ -35,7 +35,7 @@ def faults(device: int) -> Faults:
 @functools.cache
 def run(device: int) -> Faults:
     with (
-        quiet.undisturbed(),
+        cleanup.deferred(),
         devices.on_device(device),
         streams.relaxed(),
         private_stream(device) as stream,
@@ -72,8 +72,8 @@ class _SelfTest:
     def _captured(
         self, work: Callable[[], torch.Tensor], *generators: torch.Generator
     ) -> Iterator[tuple[Callable[[], torch.Tensor], PrivatePool]]:
-        part = PrivatePool(self._device)
-        with contextlib.closing(SeededCapture(self._device, part, generators)) as stream_capture:
+        pool = PrivatePool(self._device)
+        with contextlib.closing(SeededCapture(self._device, pool, generators)) as stream_capture:
             stream_capture.begin(self._stream, "thread_local")
             try:
                 result = work()
@@ -86,20 +86,24 @@ class _SelfTest:
                 return result
 
             try:
-                yield replay, part
+                yield replay, pool
             finally:
                 streams.synchronize(self._stream)
 
     def replays(self) -> bool:
         x = torch.zeros(_SIZE, dtype=torch.int32, device=self._place)
-        with self._captured(lambda: x + x + x) as (replay, part):
+        with self._captured(lambda: x + x + x) as (replay, pool):
             x.fill_(2)
             result, later = replay(), x + x
             is_right = result.tolist() == [6] * _SIZE
             if not allocator.is_native():
                 return is_right
-            pool = part.measure()
-            return is_right and pool.around(result.data_ptr()) is not None and pool.around(later.data_ptr()) is None
+            segments = pool.measure()
+            return (
+                is_right
+                and segments.around(result.data_ptr()) is not None
+                and segments.around(later.data_ptr()) is None
+            )
 
     def draws(self) -> bool:
         ours, twin = (torch.Generator(self._place).manual_seed(1) for _ in range(2))
@@ -115,6 +119,6 @@ class _SelfTest:
         if not allocator.is_native():
             return True
         with private.allocator_history():
-            meter = HistoryMeter(self._device)
+            meter = PeakMemoryFromHistory(self._device)
             meter.measure(lambda: [torch.empty(_SIZE, dtype=torch.uint8, device=self._place).numel() for _ in range(2)])
             return meter.peaks() == [_SIZE]

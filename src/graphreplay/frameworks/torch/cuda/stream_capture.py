@@ -35,14 +35,14 @@ class GeneratorsTaken(CaptureError):
 class PooledCapture(DriverCapture):
     """A capture that takes only memory from PyTorch, and so cannot hold its random ops."""
 
-    def __init__(self, part: PrivatePool) -> None:
+    def __init__(self, pool: PrivatePool) -> None:
         super().__init__()
-        self._part = part
+        self._pool = pool
         self._allocating = contextlib.ExitStack()
 
     def begin(self, stream: int, mode: str) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._part.allocating())
+            stack.enter_context(self._pool.allocating())
             super().begin(stream, mode)
             self._allocating = stack.pop_all()
 
@@ -67,9 +67,9 @@ class SeededCapture(DriverCapture):
     not recover from an end that fails. PyTorch is left with an empty graph, which is replayed for its seeds.
     """
 
-    def __init__(self, device: int, part: PrivatePool, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, device: int, pool: PrivatePool, generators: Sequence[torch.Generator] = ()) -> None:
         super().__init__()
-        self._device, self._part, self._generators = device, part, generators
+        self._device, self._pool, self._generators = device, pool, generators
         self._seeds: Any = None  # PyTorch's graph
         self._origin = 0
         self._ending = contextlib.ExitStack()
@@ -84,15 +84,15 @@ class SeededCapture(DriverCapture):
                     raise GeneratorsTaken("another stream's capture holds PyTorch's CUDA generators")
                 ending.callback(_generators.release)
             origin = self._origin = ending.enter_context(private_stream(device, "origin"))
-            take_a_turn = random_queue(device).ordering(lambda stream: None)
-            take_a_turn(origin)
-            ending.callback(take_a_turn, origin)
+            join_queue = random_queue(device).ordering(lambda stream: None)
+            join_queue(origin)
+            ending.callback(join_queue, origin)
             # The generator's seed and offset tensors are made here, and later updated outside inference mode.
             with using_stream(device, origin), torch.inference_mode(False):
                 self._seeds = torch.cuda.CUDAGraph(keep_graph=True)
                 private.register_generators(self._seeds, self._generators)
                 try:
-                    self._seeds.capture_begin(pool=self._part.id, capture_error_mode=mode)
+                    self._seeds.capture_begin(pool=self._pool.id, capture_error_mode=mode)
                     if streams.is_blocking(stream):
                         private.set_up_generators([default_generator(torch.device("cuda", device)), *self._generators])
                     streams.order(origin, stream)
@@ -122,7 +122,7 @@ class SeededCapture(DriverCapture):
         discard_capture(origin)
         streams.begin_capture(origin, "relaxed")
         try:
-            self._part.add_trivial_node(origin)
+            self._pool.add_trivial_node(origin)
             self._seeds.capture_end()
         finally:
             if streams.capture_status(origin) != "none":
@@ -170,4 +170,4 @@ class SeededCapture(DriverCapture):
         super().close()
         seeds, self._seeds = self._seeds, None
         if seeds is not None:
-            self._part.retire(seeds, self._launched)
+            self._pool.retire(seeds, self._launched)

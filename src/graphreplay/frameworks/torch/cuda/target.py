@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
-from graphreplay.backend import unwatched
+from graphreplay.backend import call_unobserved
 from graphreplay.driver import streams
 from graphreplay.frameworks.torch import compiled, fft_plans, private, triton
 from graphreplay.frameworks.torch.adapter import adapter_for
-from graphreplay.frameworks.torch.arrays import is_dense
 from graphreplay.frameworks.torch.backups import save_tensor, whole_of
+from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
 from graphreplay.frameworks.torch.cuda.captured import CapturedGraphs
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode
 from graphreplay.frameworks.torch.ops import Step, step_of, tensors_in
 from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_among, is_extension_function
-from graphreplay.graph import adapters, current
-from graphreplay.graph.arena import Lease
+from graphreplay.graph import adapters, current_streams
+from graphreplay.graph.arena import ArenaAllocator
 from graphreplay.graph.launch_queue import CaptureQueue
-from graphreplay.graph.session import exclusive
+from graphreplay.graph.session import capture_stream_lock
 from graphreplay.ir.program import Cond, Kind, Opaque, While
 from graphreplay.ir.source import Source, source_here
 from graphreplay.reasons import refuse
@@ -51,7 +51,7 @@ class CudaTarget(Target):
             self._hints.uses_foreign_code = True
             by_address = ArrayMemory(queue.device, adapter_for)
             self.external = ExternalCapture(
-                self._hints, recording.libraries, self._refuse, Lease(pool.arena), by_address
+                self._hints, recording.libraries, self._refuse, ArenaAllocator(pool.arena), by_address
             )
         self._builder = GraphBuilder(recording, queue, pool)
         self._backups = Backups()
@@ -237,7 +237,7 @@ class CudaTarget(Target):
         if self.external is not None:
             self.external.before_internal(frame)
 
-    def before_triton(self, launch: triton.Launch) -> None:
+    def before_triton(self, launch: triton.TritonLaunch) -> None:
         stream = private.current_raw_stream(self._queue.device) if launch.stream is None else launch.stream
         if stream in streams.LEGACY_STREAMS or streams.capture_status(stream) == "none":
             self._refuse(
@@ -295,14 +295,14 @@ def _enter_line(builder: GraphBuilder, line: Source) -> None:
 @contextlib.contextmanager
 def _backward_on(device: int, stream: int) -> Iterator[None]:
     """Autograd runs a node on the stream of its forward pass, so other libraries must launch there too."""
-    with exclusive:
-        if all(each == stream for each in current.library_streams()):
+    with capture_stream_lock:
+        if all(each == stream for each in current_streams.library_streams()):
             yield
             return
         callers = private.current_raw_stream(device)
         if callers != stream:
-            unwatched(streams.order, callers, stream)
-        with current.lending(stream, adapters.active):
+            call_unobserved(streams.order, callers, stream)
+        with current_streams.using_capture_stream(stream, adapters.active):
             yield
         if callers != stream:
-            unwatched(streams.order, stream, callers)
+            call_unobserved(streams.order, stream, callers)

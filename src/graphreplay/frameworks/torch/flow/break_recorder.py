@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from graphreplay.frameworks.torch import host_reads
 from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.checks import IN_BODY
-from graphreplay.frameworks.torch.flow import host_reads
 from graphreplay.frameworks.torch.flow.break_runner import BreakRunner, EagerCall, HostRead
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.ops import Step, frozen

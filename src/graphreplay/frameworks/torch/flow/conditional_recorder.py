@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.frameworks.torch.checks import IN_BODY
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.target import Recording, Target
 from graphreplay.ir.program import Block, Buffer, Cond, Kind, While, walk

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import on_storage
-from graphreplay.frameworks.torch.training.deferral import Deferred
+from graphreplay.frameworks.torch.tensors import on_storage
+from graphreplay.frameworks.torch.training.deferral import ResultUses
 from graphreplay.runtime.executable import Executable
 
 SECOND_BACKWARD = (
@@ -20,7 +20,7 @@ SECOND_BACKWARD = (
 _version = operator.attrgetter(private.VERSION_NAME)
 
 
-class Ticket:
+class ForwardPass:
     """One forward pass. It lives as long as the autograd nodes of its results."""
 
     __slots__ = ("__weakref__", "checkpointed", "copy", "deferred", "has_derivatives", "open", "versions")
@@ -31,7 +31,7 @@ class Ticket:
         self.checkpointed = checkpointed
         self.has_derivatives = False
         self.copy: torch.Tensor | None = None
-        self.deferred: Deferred | None = None
+        self.deferred: ResultUses | None = None
 
     def needs_copy(self) -> bool:
         return self.copy is None and (self.has_derivatives or (bool(self.open) and not self.checkpointed))
@@ -55,7 +55,7 @@ class Activations:
         self._sizes = [len(each) for each in self.views]
         self._queue, self._current_stream = executable.queue, executable.current_stream
         self._lock = threading.RLock()
-        self._resident: weakref.ref[Ticket] | None = None
+        self._owner: weakref.ref[ForwardPass] | None = None
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -79,23 +79,23 @@ class Activations:
     def copy(self) -> torch.Tensor:
         return torch.cat(self.views) if self.views else torch.empty(0)
 
-    def vacate(self) -> None:
-        ticket = None if self._resident is None else self._resident()
-        if ticket is not None and ticket.needs_copy():
-            ticket.copy = self.copy()
-        self._resident = None
+    def evict(self) -> None:
+        forward_pass = None if self._owner is None else self._owner()
+        if forward_pass is not None and forward_pass.needs_copy():
+            forward_pass.copy = self.copy()
+        self._owner = None
 
-    def assign(self, ticket: Ticket) -> None:
-        self._resident = weakref.ref(ticket)
+    def assign(self, forward_pass: ForwardPass) -> None:
+        self._owner = weakref.ref(forward_pass)
 
-    def restore(self, ticket: Ticket) -> None:
-        if self._resident is not None and self._resident() is ticket:
+    def restore(self, forward_pass: ForwardPass) -> None:
+        if self._owner is not None and self._owner() is forward_pass:
             return
-        if ticket.copy is None:
+        if forward_pass.copy is None:
             raise RuntimeError(SECOND_BACKWARD)
-        self.vacate()
+        self.evict()
         if self.views:
-            private.copy_all(self.views, list(ticket.copy.split(self._sizes)))
-            if ticket.copy.is_cuda:
-                ticket.copy.record_stream(torch.cuda.current_stream(ticket.copy.device))
-        self.assign(ticket)
+            private.copy_all(self.views, list(forward_pass.copy.split(self._sizes)))
+            if forward_pass.copy.is_cuda:
+                forward_pass.copy.record_stream(torch.cuda.current_stream(forward_pass.copy.device))
+        self.assign(forward_pass)

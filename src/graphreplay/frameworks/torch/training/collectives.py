@@ -18,7 +18,7 @@ def communicate(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> N
     private.wait_for_work(result[-1] if isinstance(result, tuple) else result)
 
 
-def pretend(step: Step) -> Any:
+def completed_result(step: Step) -> Any:
     """What the op would return once it had finished."""
     done: torch.futures.Future[Any] = torch.futures.Future()
     done.set_result(step.written)

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 
 _DOUBLE_TOLERANCE = 1e-9
 
 
-class _Entry(NamedTuple):
+class _SampledTensor(NamedTuple):
     name: str
     value: torch.Tensor
     start: torch.Tensor | None = None  # for an update: the parameter, which has its old values once the call is undone
 
 
-Sample = dict[int, _Entry]  # by the tensor's position
+Sample = dict[int, _SampledTensor]  # by the tensor's position
 
 
 class GradientComparison:
@@ -62,7 +62,7 @@ class GradientComparison:
             # The caller cannot differentiate all of the results either, but may the rest.
             found = self._gradients([pair for pair in pairs if self._gradients([pair]) is not None])
         return {
-            position: _Entry(f"the gradient of a tensor of shape {tuple(gradient.shape)}", gradient)
+            position: _SampledTensor(f"the gradient of a tensor of shape {tuple(gradient.shape)}", gradient)
             for position, gradient in enumerate(found or ())
             if gradient is not None
         }
@@ -83,7 +83,9 @@ class GradientComparison:
         """At the end of a call that is about to be undone. A small learning rate hides a fault in the new values."""
         skipped = set(map(id, untouched))
         return {
-            position: _Entry(f"the update of a parameter of shape {tuple(each.shape)}", each.detach().clone(), each)
+            position: _SampledTensor(
+                f"the update of a parameter of shape {tuple(each.shape)}", each.detach().clone(), each
+            )
             for position, each in enumerate(self._state)
             if id(each) not in skipped and is_dense(each)
         }
@@ -113,7 +115,7 @@ class GradientComparison:
         return None
 
 
-def _change(entry: _Entry) -> torch.Tensor:
+def _change(entry: _SampledTensor) -> torch.Tensor:
     value = entry.value.detach().to_dense()
     return value if entry.start is None else value - entry.start.detach()
 

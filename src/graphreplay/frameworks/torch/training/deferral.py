@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.retained import Gradients, Retained
-from graphreplay.frameworks.torch.training.stages import Stage
+from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
+from graphreplay.frameworks.torch.training.stages import BackwardStage
 from graphreplay.reasons import reason_here
 
 _FEW_STAGES = 16
@@ -29,7 +29,7 @@ _MOST_BATCHES = 4
 _MOST_PLAIN_PASSES = 3
 
 
-class Pass:
+class BackwardPass:
     """One backward pass through the nodes of one forward pass."""
 
     def __init__(self, observed: set[int], is_plain: bool) -> None:
@@ -38,7 +38,7 @@ class Pass:
         self.gradients: dict[int, torch.Tensor] = {}  # by value
         self._fed: set[int] = set()  # the values that a stage with gradients takes
 
-    def add(self, index: int, stage: Stage, gradients: Gradients) -> None:
+    def add(self, index: int, stage: BackwardStage, gradients: Gradients) -> None:
         self.accumulate(stage.makes, gradients)
         if any(n in self.gradients or n in self._fed for n in stage.makes):
             self.waiting |= 1 << index
@@ -62,13 +62,13 @@ class Pass:
                 self.gradients[number] = new if old is None else new + old if old.is_sparse else old + new
 
 
-class Deferred:
+class ResultUses:
     """What the caller does with the results of one forward pass."""
 
     def __init__(self, results: Mapping[int, torch.Tensor]) -> None:
         self._results = {number: weakref.ref(each) for number, each in results.items()}
         self.hooked: set[int] = set()  # stages
-        self.passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+        self.passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
 
     def retaining(self) -> list[int]:
         return [number for number, each in self._results.items() if getattr(each(), "retains_grad", False)]
@@ -78,10 +78,10 @@ class Deferral:
     """Leaves that the same stages take share a gate, so a pass reaches no leaf that it would not reach plainly."""
 
     @staticmethod
-    def suits(retained: Retained) -> bool:
+    def suits(retained: RetainedGraph) -> bool:
         return len(retained.stages) > _FEW_STAGES
 
-    def __init__(self, retained: Retained, device: torch.device) -> None:
+    def __init__(self, retained: RetainedGraph, device: torch.device) -> None:
         self._stages, leaves = retained.stages, len(retained.leaves)
         takers: defaultdict[int, list[int]] = defaultdict(list)
         for index, stage in enumerate(self._stages):
@@ -103,16 +103,16 @@ class Deferral:
         )
 
     @property
-    def is_hopeless(self) -> bool:
+    def should_fall_back(self) -> bool:
         """Stages that run plainly one by one take time that grows with the square of their number."""
         return self._plain_passes >= _MOST_PLAIN_PASSES
 
-    def begin(self, deferred: Deferred, asked: Iterable[int]) -> Pass:
+    def begin(self, deferred: ResultUses, asked: Iterable[int]) -> BackwardPass:
         """`asked` are the stages that make an input of the pass."""
         stages = [self._stages[index] for index in deferred.hooked.union(asked) if index < len(self._stages)]
         observed = {*deferred.retaining(), *(number for stage in stages for number in stage.makes)}
         stops = sum(not observed.isdisjoint(stage.takes) for stage in self._stages) if observed else 0
-        current = deferred.passes[private.backward_id()] = Pass(observed, stops >= _MOST_GRAPHS)
+        current = deferred.passes[private.backward_id()] = BackwardPass(observed, stops >= _MOST_GRAPHS)
         self._plain_passes = self._plain_passes + 1 if current.is_plain else 0
         # Only this holds it, so it goes with the pass even if that fails.
         private.after_backward(current.close)

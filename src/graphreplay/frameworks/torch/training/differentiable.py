@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, Activations, Ticket
-from graphreplay.frameworks.torch.training.deferral import Deferral, Deferred, Pass, running_inputs
-from graphreplay.frameworks.torch.training.history import Edge
-from graphreplay.frameworks.torch.training.retained import Gradients, Retained
-from graphreplay.frameworks.torch.training.saving import Saved, without_version_checks
+from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, Activations, ForwardPass
+from graphreplay.frameworks.torch.training.autograd_graph import Edge
+from graphreplay.frameworks.torch.training.deferral import BackwardPass, Deferral, ResultUses, running_inputs
+from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
+from graphreplay.frameworks.torch.training.saving import SavedTensor, without_version_checks
 from graphreplay.frameworks.torch.training.stages import boundary
 from graphreplay.reasons import Reason
 
@@ -32,14 +32,14 @@ class Differentiable:
     def __init__(
         self,
         forward: Run,
-        retained: Retained,
+        retained: RetainedGraph,
         activations: Activations,
         positions: Sequence[int],
         unshared: Sequence[int],
         views: dict[int, int],
         arguments: Sequence[int],
         state: Sequence[torch.Tensor],
-        weights: Sequence[Saved],
+        weights: Sequence[SavedTensor],
         frees: bool,
         device: torch.device,
     ) -> None:
@@ -70,10 +70,10 @@ class Differentiable:
         try:
             private.set_grad_enabled(False)
             with activations:
-                activations.vacate()
+                activations.evict()
                 outputs = self._forward(arrays)
-                ticket = Ticket(len(self.retained.stages), self._weights, checkpointed)
-                activations.assign(ticket)
+                forward_pass = ForwardPass(len(self.retained.stages), self._weights, checkpointed)
+                activations.assign(forward_pass)
                 # A checkpoint drops this, and gets it back from the replay in its recomputation.
                 copy = activations.copy() if checkpointed else None
             for position in self._unshared:
@@ -82,17 +82,17 @@ class Differentiable:
                     outputs[position] = outputs[position].detach()
             private.set_grad_enabled(True)
             leaves = [*(arrays[index] for index in self._arguments), *self._state]
-            values = leaves.copy() if self._deferral is None else self._behind_gates(ticket, leaves, copy)
+            values = leaves.copy() if self._deferral is None else self._behind_gates(forward_pass, leaves, copy)
             for index, stage in enumerate(self.retained.stages):
                 results = tuple(
                     outputs[position_of[n]] if n in position_of else blanks[n].detach() for n in stage.makes
                 )
                 sources = [*map(values.__getitem__, stage.takes)] or [self._anchor]
-                values += _apply_stage((self, ticket, index, leaves), results, copy, *sources)
+                values += _apply_stage((self, forward_pass, index, leaves), results, copy, *sources)
             for number, position in position_of.items():
                 outputs[position] = values[number]
             if self._deferral is not None:
-                ticket.deferred = Deferred({number: values[number] for number in position_of})
+                forward_pass.deferred = ResultUses({number: values[number] for number in position_of})
             for position, base in self._views.items():
                 view = outputs[position]
                 outputs[position] = outputs[base].as_strided(view.shape, view.stride(), view.storage_offset())
@@ -100,34 +100,43 @@ class Differentiable:
             private.set_grad_enabled(was_enabled)
         return outputs
 
-    def _behind_gates(self, ticket: Ticket, leaves: list[torch.Tensor], copy: torch.Tensor | None) -> list[Any]:
+    def _behind_gates(
+        self, forward_pass: ForwardPass, leaves: list[torch.Tensor], copy: torch.Tensor | None
+    ) -> list[Any]:
         """For each leaf, the output of its gate, which the stages take in its place."""
         assert self._deferral is not None
         tokens: list[Any] = [None] * len(leaves)
         for index, gate in enumerate(self._deferral.gates, len(self.retained.stages)):
-            call, sources = (self, ticket, index, leaves), map(leaves.__getitem__, gate)
+            call, sources = (self, forward_pass, index, leaves), map(leaves.__getitem__, gate)
             token = _apply_stage(call, self._deferral.blank.detach(), copy, *sources)
             for number in gate:
                 tokens[number] = token
         return tokens
 
-    def backward(self, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients) -> Gradients:
+    def backward(
+        self, forward_pass: ForwardPass, index: int, leaves: list[torch.Tensor], gradients: Gradients
+    ) -> Gradients:
         """For one node of the caller's graph: a stage, or after those, a gate."""
         if self._deferral is not None:
-            found = self._defer(self._deferral, ticket, index, leaves, gradients)
+            found = self._defer(self._deferral, forward_pass, index, leaves, gradients)
         elif any(each is not None for each in gradients):
             stage = self.retained.stages[index]
-            found = self._run_stages(ticket, 1 << index, stage.ends, leaves, gradients, self.fast)
+            found = self._run_stages(forward_pass, 1 << index, stage.ends, leaves, gradients, self.fast)
         else:
             found = (None,) * len(self.retained.stages[index].takes)
-        if (ticket.checkpointed or not ticket.open) and not ticket.has_derivatives:
-            ticket.copy = None
+        if (forward_pass.checkpointed or not forward_pass.open) and not forward_pass.has_derivatives:
+            forward_pass.copy = None
         return found or (None,)
 
     def _defer(
-        self, deferral: Deferral, ticket: Ticket, index: int, leaves: list[torch.Tensor], gradients: Gradients
+        self,
+        deferral: Deferral,
+        forward_pass: ForwardPass,
+        index: int,
+        leaves: list[torch.Tensor],
+        gradients: Gradients,
     ) -> Gradients:
-        stages, current = self.retained.stages, self._current_pass(deferral, ticket)
+        stages, current = self.retained.stages, self._current_pass(deferral, forward_pass)
         is_gate = index >= len(stages)
         takes = deferral.gates[index - len(stages)] if is_gate else stages[index].takes
         if not is_gate:
@@ -139,26 +148,28 @@ class Differentiable:
             makes, wanted = boundary(stages, mask)
             given = [current.gradients.pop(number, None) for number in makes]
             deferral.count(mask, given)
-            found = self._run_stages(ticket, mask, ends, leaves, given, self.plain if current.is_plain else self.fast)
+            found = self._run_stages(
+                forward_pass, mask, ends, leaves, given, self.plain if current.is_plain else self.fast
+            )
             current.accumulate(wanted, found)
         return [current.gradients.pop(n, None) if is_gate or n >= len(leaves) else None for n in takes]
 
-    def _current_pass(self, deferral: Deferral, ticket: Ticket) -> Pass:
-        deferred = ticket.deferred
+    def _current_pass(self, deferral: Deferral, forward_pass: ForwardPass) -> BackwardPass:
+        deferred = forward_pass.deferred
         assert deferred is not None
         if (current := deferred.passes.get(private.backward_id())) is None:
             if (inputs := running_inputs()) is None:
                 asked = list(range(len(self.retained.stages)))
             else:
-                asked = [node.call[2] for node in inputs if _is_of(node, ticket)]
+                asked = [node.call[2] for node in inputs if _is_of(node, forward_pass)]
             current = deferral.begin(deferred, asked)
-            if deferral.is_hopeless and self.give_up is not None:
+            if deferral.should_fall_back and self.give_up is not None:
                 self.give_up(deferral.reason)
         return current
 
     def _run_stages(
         self,
-        ticket: Ticket,
+        forward_pass: ForwardPass,
         mask: int,
         ends: int,
         leaves: list[torch.Tensor],
@@ -166,23 +177,23 @@ class Differentiable:
         run: Callable[..., Gradients],
     ) -> Gradients:
         retained = self.retained
-        if mask & ~ticket.open:
+        if mask & ~forward_pass.open:
             raise RuntimeError(SECOND_BACKWARD)
-        self.check_weights(ticket, mask)
+        self.check_weights(forward_pass, mask)
         if torch.is_grad_enabled():
-            found = _differentiate(self, ticket, *retained.ends_of(mask), gradients, retained.leaves, leaves)
+            found = _differentiate(self, forward_pass, *retained.ends_of(mask), gradients, retained.leaves, leaves)
         else:
             is_batched = any(private.is_batched(each) for each in gradients if each is not None)
             with self.activations:
-                self.activations.restore(ticket)
+                self.activations.restore(forward_pass)
                 found = (self.plain if is_batched else run)(mask, *gradients)
         if self._frees and not private.backward_retains_graph():
-            ticket.open &= ~ends
+            forward_pass.open &= ~ends
         return found
 
-    def check_weights(self, ticket: Ticket, running: int = _ALL) -> None:
+    def check_weights(self, forward_pass: ForwardPass, running: int = _ALL) -> None:
         """As autograd does for each node that it runs."""
-        for index in ticket.overwritten(self._weights):
+        for index in forward_pass.overwritten(self._weights):
             if self._saved_by[index] & running:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -201,21 +212,21 @@ class GraphedCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        owner, ticket, stage, leaves = ctx.call
-        if ticket.checkpointed:
-            (ticket.copy,) = ctx.saved_tensors
-        return None, None, None, *owner.backward(ticket, stage, leaves, gradients)
+        owner, forward_pass, stage, leaves = ctx.call
+        if forward_pass.checkpointed:
+            (forward_pass.copy,) = ctx.saved_tensors
+        return None, None, None, *owner.backward(forward_pass, stage, leaves, gradients)
 
 
-def _is_of(node: Any, ticket: Ticket) -> bool:
-    return node is not None and node.name() == "GraphedCallBackward" and node.call[1] is ticket
+def _is_of(node: Any, forward_pass: ForwardPass) -> bool:
+    return node is not None and node.name() == "GraphedCallBackward" and node.call[1] is forward_pass
 
 
 def _note_hook(node: Any) -> None:
-    owner, ticket, stage, _ = node.call
-    if ticket.deferred is not None:
-        ticket.deferred.hooked.add(stage)
-        for running in list(ticket.deferred.passes.values()) if stage < len(owner.retained.stages) else ():
+    owner, forward_pass, stage, _ = node.call
+    if forward_pass.deferred is not None:
+        forward_pass.deferred.hooked.add(stage)
+        for running in list(forward_pass.deferred.passes.values()) if stage < len(owner.retained.stages) else ():
             running.observed.update(owner.retained.stages[stage].makes)
 
 
@@ -225,7 +236,7 @@ private.before_node_hooks(GraphedCall, _note_hook)
 
 def _differentiate(
     owner: Differentiable,
-    ticket: Ticket,
+    forward_pass: ForwardPass,
     roots: Sequence[Any],
     wanted: Sequence[Any],
     breaks: Sequence[Edge],
@@ -234,17 +245,17 @@ def _differentiate(
     outer: Sequence[torch.Tensor],
 ) -> Gradients:
     """A plain backward pass that can itself be differentiated. `inner` are the leaves that stand for `outer`."""
-    ticket.has_derivatives = True
+    forward_pass.has_derivatives = True
     seeds = [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
     with owner.activations, without_version_checks():
-        owner.activations.restore(ticket)
+        owner.activations.restore(forward_pass)
         found = owner.retained.run(roots, wanted, breaks, seeds, create_graph=True)
     tracked = [each for each in found if each is not None and each.requires_grad]
     if not tracked:
         return found
     inner = [*inner, *(each for each in seeds if each is not None and each.requires_grad)]
     outer = [*outer, *(each for each in gradients if each is not None and each.requires_grad)]
-    attached = iter(private.quick_apply(GraphedDerivative)((owner, ticket, tracked, inner, outer), *outer))
+    attached = iter(private.quick_apply(GraphedDerivative)((owner, forward_pass, tracked, inner, outer), *outer))
     return [next(attached) if each is not None and each.requires_grad else each for each in found]
 
 
@@ -257,12 +268,12 @@ class GraphedDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        owner, ticket, roots, inner, outer = ctx.call
-        owner.check_weights(ticket)
+        owner, forward_pass, roots, inner, outer = ctx.call
+        owner.check_weights(forward_pass)
         if torch.is_grad_enabled():
-            return None, *_differentiate(owner, ticket, roots, inner, (), gradients, inner, outer)
+            return None, *_differentiate(owner, forward_pass, roots, inner, (), gradients, inner, outer)
         with owner.activations:
-            owner.activations.restore(ticket)
+            owner.activations.restore(forward_pass)
             return None, *owner.retained.run(roots, inner, (), gradients, create_graph=False)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
+from graphreplay.frameworks.torch.tensors import is_dense
 
-_TURN_SECONDS = 30
+_LOCK_SECONDS = 30
 # Functions share parameters.
-_turn = threading.Lock()
+_swap_lock = threading.Lock()
 
 
 class PrivateLeaves:
@@ -30,7 +30,7 @@ class PrivateLeaves:
         self._swapped: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __enter__(self) -> None:
-        if self.real and not _turn.acquire(timeout=_TURN_SECONDS):
+        if self.real and not _swap_lock.acquire(timeout=_LOCK_SECONDS):
             raise RuntimeError("another thread's capture did not end")
         try:
             for real in self.real:
@@ -40,7 +40,7 @@ class PrivateLeaves:
                         other.grad = real.grad
                     else:
                         self.with_history.add(id(real))
-                other.register_post_accumulate_grad_hook(functools.partial(_hand_on, real))
+                other.register_post_accumulate_grad_hook(functools.partial(_pass_gradient_on, real))
                 self.private.append(other)
                 private.swap_tensors(real, other)
                 self._swapped.append((real, other))
@@ -62,10 +62,10 @@ class PrivateLeaves:
                     real.data = other.data
             other.grad = None
         if self.real:
-            _turn.release()
+            _swap_lock.release()
 
 
-def _hand_on(real: torch.Tensor, leaf: torch.Tensor) -> None:
+def _pass_gradient_on(real: torch.Tensor, leaf: torch.Tensor) -> None:
     """Only history that another thread built during the swap accumulates here."""
     if leaf is not real:
         gradient, leaf.grad = leaf.grad, None

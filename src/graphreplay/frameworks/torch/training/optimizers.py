@@ -51,22 +51,22 @@ def _prepare_fused_step(optimizer: Any, group: dict[str, Any]) -> None:
         if needs_buffers and is_trained and optimizer.state[parameter].get("momentum_buffer") is None:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         if gradient is not None:
-            if _lies_otherwise(gradient, parameter):
-                parameter.grad = _laid_out(gradient, parameter)
+            if _has_other_strides(gradient, parameter):
+                parameter.grad = _with_strides_of(gradient, parameter)
             state = optimizer.state.get(parameter, {})
             for name, value in state.items() if parameter.dim() > 1 else ():
-                if isinstance(value, torch.Tensor) and value.dim() and _lies_otherwise(value, parameter):
-                    state[name] = _laid_out(value, parameter)
+                if isinstance(value, torch.Tensor) and value.dim() and _has_other_strides(value, parameter):
+                    state[name] = _with_strides_of(value, parameter)
 
 
-def _lies_otherwise(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+def _has_other_strides(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
     if tensor.stride() == parameter.stride():
         return False
     steps = zip(tensor.shape, tensor.stride(), parameter.stride(), strict=True)
     return any(size > 1 and first != second for size, first, second in steps)
 
 
-def _laid_out(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+def _with_strides_of(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
 
 

@@ -9,7 +9,7 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import step_of
-from graphreplay.frameworks.torch.training.collectives import pretend
+from graphreplay.frameworks.torch.training.collectives import completed_result
 from graphreplay.reasons import refuse
 from graphreplay.runtime.hints import NeedsWarmup
 
@@ -33,13 +33,13 @@ def prepare(module: Any, accumulates: bool | None) -> None:
     private.stop_timing(module)
 
 
-def settle_all(modules: Iterable[Any]) -> None:
+def finish_reducers(modules: Iterable[Any]) -> None:
     for module in modules:
         if private.is_reducing(module):
-            _settle(module)
+            _finish_reducer(module)
 
 
-def _settle(module: Any) -> None:
+def _finish_reducer(module: Any) -> None:
     """A capture that stopped in the backward pass left the reducer waiting. It is seen through, with no effect."""
     gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
     trigger = torch.zeros((), device="cpu", requires_grad=True)
@@ -53,7 +53,7 @@ def _settle(module: Any) -> None:
 def _without_effect(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     step = step_of(overload, args, kwargs, "cpu")
     if step.op.is_collective:
-        return pretend(step)
+        return completed_result(step)
     return step.written[0] if step.written else overload(*args, **kwargs)
 
 

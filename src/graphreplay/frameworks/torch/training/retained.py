@@ -13,17 +13,19 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import is_dense
-from graphreplay.frameworks.torch.training.history import Edge, edge_of, history_of
+from graphreplay.frameworks.torch.tensors import is_dense
+from graphreplay.frameworks.torch.training.autograd_graph import Edge, edge_of, history_of
 from graphreplay.frameworks.torch.training.stages import boundary, stages_of
 
-Exclusive = Callable[[], contextlib.AbstractContextManager[object]]
+AroundBackward = Callable[[], contextlib.AbstractContextManager[object]]
 Gradients = Sequence[torch.Tensor | None]
 
 
-class Retained:
-    def __init__(self, results: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor], exclusive: Exclusive) -> None:
-        self._exclusive = exclusive
+class RetainedGraph:
+    def __init__(
+        self, results: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor], around_backward: AroundBackward
+    ) -> None:
+        self._around_backward = around_backward
         self.reused_storages: Container[int] = ()
         # A custom function's node lives only as long as a tensor or one of these leads to it.
         self._roots = [get_gradient_edge(each) for each in results]
@@ -60,7 +62,7 @@ class Retained:
         for attributes, first_values in self._contexts:
             attributes.update(first_values)
         with contextlib.ExitStack() as exits:
-            exits.enter_context(self._exclusive())
+            exits.enter_context(self._around_backward())
             exits.enter_context(torch.autograd.set_multithreading_enabled(False))
             for node, slot in breaks:
                 exits.enter_context(node.register_prehook(functools.partial(_without, slot)))

@@ -11,11 +11,11 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.training.activations import Activations
+from graphreplay.frameworks.torch.training.autograd_graph import edge_of, history_of, history_of_pass, results_reached
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
-from graphreplay.frameworks.torch.training.history import edge_of, history_of, history_of_pass, results_reached
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
-from graphreplay.frameworks.torch.training.retained import Exclusive, Retained
-from graphreplay.frameworks.torch.training.saving import Saving
+from graphreplay.frameworks.torch.training.retained import AroundBackward, RetainedGraph
+from graphreplay.frameworks.torch.training.saving import SavedTensors
 from graphreplay.reasons import refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, Retry
@@ -48,14 +48,14 @@ class AutogradRules:
         }
         needs_leaves = not hints.accumulates and (torch.is_grad_enabled() or hints.builds_history)
         self._leaves = PrivateLeaves([*reached, *hints.trained] if needs_leaves else ())
-        self.saving = Saving()
+        self.saving = SavedTensors()
         self._first_node = private.next_node_number()
         self._spent_nodes: set[Any] = set()
         self._has_hooks = self._has_saving_hooks = self.is_backward = self.runs_backward = False
         self._must_be_leaves: set[int] = set()  # arguments, which may have no hooks either
         self._tracked: list[int] = []
         self._views: dict[int, int] = {}  # the position of each one's base
-        self.retained: Retained | None = None
+        self.retained: RetainedGraph | None = None
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         try:
@@ -93,7 +93,7 @@ class AutogradRules:
             self._check_accumulation(leaves, is_made_or_given)
         else:
             self._require_private(history.nodes, leaves, self._leaves.private)
-            self._check_cut_histories(leaves, request.inputs)
+            self._check_hidden_histories(leaves, request.inputs)
         if not request.retains_graph:
             self._spent_nodes |= history.nodes
         return history.accumulators
@@ -134,7 +134,7 @@ class AutogradRules:
             raise Retry
         self._check_older(nodes)
 
-    def _check_cut_histories(self, leaves: dict[int, torch.Tensor], inputs: Sequence[Any]) -> None:
+    def _check_hidden_histories(self, leaves: dict[int, torch.Tensor], inputs: Sequence[Any]) -> None:
         """A static input or a private leaf hides the real tensor's history and hooks from `autograd.grad`."""
         real = {id(each): each for each in self._leaves.real}
         real |= {identity: self._arrays[index] for identity, index in self._arguments.items()}
@@ -149,7 +149,7 @@ class AutogradRules:
             if identity in self._arguments:
                 self._must_be_leaves.add(self._arguments[identity])
 
-    def inspect(self, outputs: Sequence[torch.Tensor], exclusive: Exclusive) -> list[torch.Tensor]:
+    def inspect(self, outputs: Sequence[torch.Tensor], around_backward: AroundBackward) -> list[torch.Tensor]:
         """After the call. Sets `retained` if a backward pass is to come, and returns any further outputs for it."""
         hints = self._hints
         if any(each.requires_grad and each.grad_fn is None and not private.is_view(each) for each in outputs):
@@ -175,7 +175,7 @@ class AutogradRules:
             return []
         extended = self._with_bases(outputs)
         leaves = [*(self._inputs.arrays[index] for index in self._arguments.values()), *self._leaves.private]
-        self.retained = Retained([extended[position] for position in self._tracked], leaves, exclusive)
+        self.retained = RetainedGraph([extended[position] for position in self._tracked], leaves, around_backward)
         self._check_retained(self.retained)
         return extended[len(outputs) :]
 
@@ -203,7 +203,7 @@ class AutogradRules:
         self._tracked = [position for position in self._tracked if position not in self._views]
         return extended
 
-    def _check_retained(self, retained: Retained) -> None:
+    def _check_retained(self, retained: RetainedGraph) -> None:
         reached = {id(node.variable) for node in retained.accumulators}
         self._require_private(retained.nodes, reached, self._leaves.real)
         for node in filter(private.is_python_node, retained.nodes):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.arrays import has_attributes, is_dense
+from graphreplay.frameworks.torch.tensors import has_attributes, is_dense
 from graphreplay.reasons import refuse
 
 
 @dataclass(eq=False)
-class Saved:
+class SavedTensor:
     tensor: torch.Tensor
     version: int
     node_number: int
@@ -22,27 +22,27 @@ class Saved:
         return self.tensor
 
 
-class Saving:
+class SavedTensors:
     """Under saved-tensor hooks autograd checks no versions, so its graph outlives the updates of the weights."""
 
     def __init__(self) -> None:
         self.outer_hooks = private.saved_tensor_hooks_kind()
-        self.saved: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self.wrote = self.wrote_since_saving = False
         self.drops_attributes = False
         # Python code can also keep tensors for later, without telling autograd.
         self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack)
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, SavedTensor.unpack)
 
-    def _pack(self, tensor: torch.Tensor) -> Saved:
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         if self.outer_hooks == "other":
             raise refuse("gradients", "it is called under saved-tensor hooks, which expect to see each tensor")
         if not is_dense(tensor):
             raise refuse("unsupported_tensor", "it saves a sparse, nested or quantized tensor for its backward pass")
         with private.unobserved():
-            saved = Saved(tensor.detach(), private.version_of(tensor), private.next_node_number() - 1)
+            saved = SavedTensor(tensor.detach(), private.version_of(tensor), private.next_node_number() - 1)
         self.saved.add(saved)
         self.drops_attributes |= has_attributes(tensor)
         self.wrote_since_saving = False

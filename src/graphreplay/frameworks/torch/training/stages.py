@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphreplay.frameworks.torch.training.history import Edge, results_reached
+from graphreplay.frameworks.torch.training.autograd_graph import Edge, results_reached
 
 
 @dataclass
-class Stage:
+class BackwardStage:
     """Values are numbered: first the leaves, then those that each stage makes. A set of stages is a bit mask."""
 
     nodes: set[Any]
@@ -22,13 +22,13 @@ class Stage:
     ends: int = 0  # the stages that cannot run once this one has freed its buffers
 
 
-def stages_of(results: Sequence[Edge], leaves: Sequence[Edge]) -> tuple[list[Stage], list[Edge]]:
+def stages_of(results: Sequence[Edge], leaves: Sequence[Edge]) -> tuple[list[BackwardStage], list[Edge]]:
     """The stages in forward order, and the edge of each value."""
     groups: defaultdict[int, set[Any]] = defaultdict(set)
     for node, reached in results_reached(results).items():
         groups[reached].add(node)
     keys = sorted(groups, key=lambda key: (-key.bit_count(), key & -key, key))
-    stages = [Stage(groups[key], ends=1 << index) for index, key in enumerate(keys)]
+    stages = [BackwardStage(groups[key], ends=1 << index) for index, key in enumerate(keys)]
     owners = {node: index for index, stage in enumerate(stages) for node in stage.nodes}
     taken = [
         {edge for node in each.nodes for edge in node.next_functions if edge[0] not in each.nodes} for each in stages
@@ -58,7 +58,7 @@ def members(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-def boundary(stages: Sequence[Stage], mask: int) -> tuple[list[int], list[int]]:
+def boundary(stages: Sequence[BackwardStage], mask: int) -> tuple[list[int], list[int]]:
     """The values that these stages make, and those that they take from elsewhere."""
     chosen = [stages[index] for index in members(mask)]
     makes = [number for stage in chosen for number in stage.makes]

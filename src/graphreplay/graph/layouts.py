@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphreplay.driver import memory, streams
+from graphreplay.driver import device_memory, streams
 from graphreplay.errors import InputError
 
 
@@ -48,7 +48,7 @@ def layout_by_interface(array: Any, device: int) -> Layout:
     """Through `__cuda_array_interface__`. One with no memory is taken to be on `device`, and one on the host on -1."""
     interface = array.__cuda_array_interface__
     address = int(interface["data"][0] or 0)
-    found = memory.device_of(address) if address else device
+    found = device_memory.device_of(address) if address else device
     layout = Layout.dense(address, interface["shape"], np.dtype(interface["typestr"]), -1 if found is None else found)
     return layout._replace(strides=tuple(interface.get("strides") or layout.strides))
 
@@ -77,7 +77,7 @@ def wait_for_producer(array: Any, stream: int) -> None:
 def copy(target: Layout, source: Layout, stream: int) -> None:
     """Only the elements are written, not the gaps between them."""
     for rows in _rows(target, source):
-        memory.copy_rows(*rows, stream)
+        device_memory.copy_rows(*rows, stream)
 
 
 def _rows(target: Layout, source: Layout) -> Iterator[tuple[int, int, int, int, int, int]]:

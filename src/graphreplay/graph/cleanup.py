@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from graphreplay.driver import devices, streams
-from graphreplay.graph import current
+from graphreplay.graph import current_streams
 from graphreplay.graph.framework import active_framework
 
 _log = logging.getLogger("graphreplay")
@@ -40,7 +40,7 @@ class Finalized:
 
 
 @contextlib.contextmanager
-def undisturbed(pause_collector: bool = True) -> Iterator[None]:
+def deferred(pause_collector: bool = True) -> Iterator[None]:
     """Postpones our own teardown, and pauses the collector, which could free someone else's graph in mid-capture."""
     global _captures, _pauses, _collector_was_on
     with _lock:
@@ -72,7 +72,7 @@ def _run_own_postponed() -> None:
         _run(*_thread.postponed.popleft())
 
 
-def when_quiet(device: int, teardown: Callable[[], None]) -> None:
+def after_all_captures(device: int, teardown: Callable[[], None]) -> None:
     """Run `teardown` now, or once no capture is under way. Safe in a finalizer: it waits for no lock."""
     _postponed.append((device, teardown))
     _run_postponed()
@@ -82,7 +82,7 @@ def _run_postponed() -> None:
     while _postponed and _lock.acquire(blocking=False):
         try:
             # In this order: asking may set off a finalizer that empties the queue.
-            if _captures or active_framework().is_capturing() or current.is_capturing() or not _postponed:
+            if _captures or active_framework().is_capturing() or current_streams.is_capturing() or not _postponed:
                 return
             _run(*_postponed.popleft())
         finally:

@@ -13,7 +13,7 @@ _log = logging.getLogger("graphreplay")
 
 
 class _Thread(threading.local):
-    lent: int | None = None  # the stream of the innermost capture
+    capture_stream: int | None = None  # the stream of the innermost capture
     requests = 0
     has_context = False  # a new thread has none until the CUDA runtime happens to give it one
 
@@ -40,11 +40,11 @@ def current_stream() -> int:
 
 
 def stream_to_launch_on() -> int:
-    lent = this_thread.lent
+    capture_stream = this_thread.capture_stream
     framework = active_framework()
     found = [framework.current_stream(framework.current_device()), *library_streams()]
-    if lent is not None:
-        found = [each for each in found if _is_capturing(each)] or [lent]
+    if capture_stream is not None:
+        found = [each for each in found if _is_capturing(each)] or [capture_stream]
     return next(filter(None, found), 0)
 
 
@@ -80,21 +80,21 @@ def is_capturing() -> bool:
     """Whether work that this thread launches through an adapted library or `current_stream` joins a capture."""
     if adapters.active and any(map(_is_capturing, filter(None, library_streams(adapters.active)))):
         return True
-    return this_thread.lent is not None and _is_capturing(this_thread.lent)
+    return this_thread.capture_stream is not None and _is_capturing(this_thread.capture_stream)
 
 
 @contextlib.contextmanager
-def lending(stream: int, to: Iterable[adapters.Adapter]) -> Iterator[None]:
+def using_capture_stream(stream: int, to: Iterable[adapters.Adapter]) -> Iterator[None]:
     with contextlib.ExitStack() as exits:
-        exits.callback(setattr, this_thread, "lent", this_thread.lent)
-        this_thread.lent = stream
+        exits.callback(setattr, this_thread, "capture_stream", this_thread.capture_stream)
+        this_thread.capture_stream = stream
         for adapter in to:
             exits.enter_context(adapter.using_stream(stream))
         yield
 
 
 @contextlib.contextmanager
-def in_step_with(others: Iterable[int], stream: int) -> Iterator[None]:
+def ordered_with(others: Iterable[int], stream: int) -> Iterator[None]:
     """The block's work on `stream` follows what the others have queued, and they wait for it."""
     others = [each for each in set(others) if each != stream and not _is_capturing(each)]
     for each in others:

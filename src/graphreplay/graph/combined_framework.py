@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from graphreplay.graph import adapters, arrays, current
-from graphreplay.graph.arena import Arena, Lease
-from graphreplay.graph.arrays import ArrayFacts, Layout
+from graphreplay.graph import adapters, current_streams, layouts
+from graphreplay.graph.arena import Arena, ArenaAllocator
 from graphreplay.graph.framework import Framework, NoFramework, StreamCapture, active_framework
+from graphreplay.graph.layouts import ArrayFacts, Layout
 from graphreplay.graph.pool import Pool
 
 
-class Libraries:
+class CombinedFramework:
     """A `Framework`. The current stream is the main framework's, if there is one, and the others keep in step."""
 
     def __init__(self) -> None:
         self._main: Framework = active_framework()
-        self._adapters = current.working()
+        self._adapters = current_streams.working()
         main = self._main
         self.current_device, self.is_capturing, self.meter = main.current_device, main.is_capturing, main.meter
         self.allocating, self.keeps_memory = main.allocating, main.keeps_memory
@@ -26,30 +26,30 @@ class Libraries:
         )
 
     def _first_stream(self, device: int) -> int:
-        return next(filter(None, current.library_streams(self._adapters)), 0)
+        return next(filter(None, current_streams.library_streams(self._adapters)), 0)
 
-    def in_step(self, stream: int) -> contextlib.AbstractContextManager[object]:
-        others = current.library_streams(self._adapters)
-        return current.in_step_with(others, stream) if others else contextlib.nullcontext()
+    def ordered_with_libraries(self, stream: int) -> contextlib.AbstractContextManager[object]:
+        others = current_streams.library_streams(self._adapters)
+        return current_streams.ordered_with(others, stream) if others else contextlib.nullcontext()
 
     def on_current_stream(self, device: int, launch: Callable[[int], None]) -> Callable[[], None]:
         current_stream = functools.partial(self.current_stream, device)
 
-        def launch_in_step() -> None:
-            stream, others = current_stream(), current.library_streams(self._adapters)
+        def ordered_launch() -> None:
+            stream, others = current_stream(), current_streams.library_streams(self._adapters)
             if others.count(stream) == len(others):
                 return launch(stream)
-            with current.in_step_with(others, stream):
+            with current_streams.ordered_with(others, stream):
                 return launch(stream)
 
-        return launch_in_step if self._adapters else lambda: launch(current_stream())
+        return ordered_launch if self._adapters else lambda: launch(current_stream())
 
     @contextlib.contextmanager
     def using_stream(self, device: int, stream: int, original: Any = None) -> Iterator[None]:
         with (
-            self.in_step(stream),
+            self.ordered_with_libraries(stream),
             self._main.using_stream(device, stream, original),
-            current.lending(stream, self._adapters),
+            current_streams.using_capture_stream(stream, self._adapters),
         ):
             yield
 
@@ -57,54 +57,58 @@ class Libraries:
         stream_capture = self._main.stream_capture(device, pool)
         if not self._adapters:
             return stream_capture
-        arena = pool._parts.get(("arena", device)) or pool._parts.setdefault(("arena", device), Arena(device))
-        return _LendingRecorder(stream_capture, self._adapters, Lease(arena))
+        arena = pool._per_library.get(("arena", device)) or pool._per_library.setdefault(
+            ("arena", device), Arena(device)
+        )
+        return _CaptureWithAdapters(stream_capture, self._adapters, ArenaAllocator(arena))
 
     def facts_of(self, array: Any) -> ArrayFacts | None:
         if (facts := self._main.facts_of(array)) is not None:
             return facts
         layout = self._layout(array)
-        return layout and arrays.facts_from(layout)
+        return layout and layouts.facts_from(layout)
 
     def _layout(self, array: Any) -> Layout | None:
         if (adapter := adapters.adapter_of(array)) is not None:
             return adapter.layout(array)
         has_interface = hasattr(array, "__cuda_array_interface__")
-        return arrays.layout_by_interface(array, self.current_device()) if has_interface else None
+        return layouts.layout_by_interface(array, self.current_device()) if has_interface else None
 
     def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
         if not self._main.copy_arrays(targets, sources, device, stream):
             for source in sources:
-                arrays.wait_for_producer(source, stream)
+                layouts.wait_for_producer(source, stream)
             to, origins = ([layout for each in side if (layout := self._layout(each))] for side in (targets, sources))
-            arrays.copy_inputs(to, origins, stream)
+            layouts.copy_inputs(to, origins, stream)
         return True
 
 
-class _LendingRecorder:
-    def __init__(self, stream_capture: StreamCapture, to: list[adapters.Adapter], lease: Lease) -> None:
-        self._stream_capture, self._adapters, self._lease = stream_capture, to, lease
-        self._lent = contextlib.ExitStack()
+class _CaptureWithAdapters:
+    def __init__(self, stream_capture: StreamCapture, to: list[adapters.Adapter], allocator: ArenaAllocator) -> None:
+        self._stream_capture, self._adapters, self._allocator = stream_capture, to, allocator
+        self._exits = contextlib.ExitStack()
         self.launch_detached, self.instantiate = stream_capture.launch_detached, stream_capture.instantiate
         self.require_kernels = stream_capture.require_kernels
 
     def begin(self, stream: int, mode: str) -> None:
-        lease = self._lease
-        with contextlib.ExitStack() as lent:
-            lent.callback(lease.end)
+        allocator = self._allocator
+        with contextlib.ExitStack() as exits:
+            exits.callback(allocator.end)
             for each in self._adapters:
-                lent.enter_context(each.capturing(lease.allocator(each.current_stream, stream), lease.kept.append))
+                exits.enter_context(
+                    each.capturing(allocator.allocator(each.current_stream, stream), allocator.kept.append)
+                )
             self._stream_capture.begin(stream, mode)
-            self._lent = lent.pop_all()
+            self._exits = exits.pop_all()
 
     def end(self) -> int:
-        with self._lent:
+        with self._exits:
             return self._stream_capture.end()
 
     def detach(self) -> int:
-        with self._lent:
+        with self._exits:
             return self._stream_capture.detach()
 
     def close(self) -> None:
         self._stream_capture.close()
-        self._lease.kept.clear()
+        self._allocator.kept.clear()

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 Edge = tuple[Any, int]  # a node, and which of its incoming gradients
 
 
-class History(NamedTuple):
+class AutogradGraph(NamedTuple):
     nodes: set[Any]  # without the accumulators
     accumulators: set[Any]
 
@@ -20,9 +20,9 @@ def edge_of(source: torch.Tensor | GradientEdge) -> Edge:
     return edge.node, edge.output_nr
 
 
-def history_of(starts: Iterable[Edge]) -> History:
+def history_of(starts: Iterable[Edge]) -> AutogradGraph:
     """All that a backward pass from these edges reaches."""
-    found = History(set(), set())
+    found = AutogradGraph(set(), set())
     pending = [node for node, _ in starts]
     while pending:
         node = pending.pop()
@@ -52,6 +52,6 @@ def results_reached(results: Sequence[Edge]) -> dict[Any, int]:
     return reached
 
 
-def history_of_pass(roots: Iterable[torch.Tensor | GradientEdge]) -> History:
+def history_of_pass(roots: Iterable[torch.Tensor | GradientEdge]) -> AutogradGraph:
     """For roots as the engine is given them, of which some may need no gradient."""
     return history_of(edge_of(root) for root in roots if getattr(root, "requires_grad", True))

@@ -1,9 +1,27 @@
-"""The bytes that a tensor covers."""
+"""Helpers for tensors: whether one is dense, which bytes it covers, and making one on a storage."""
+
+from typing import Any
 
 import torch
 
+from graphreplay.frameworks.torch import private
 from graphreplay.ir.program import View
 from graphreplay.ir.spans import Span
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a storage, an offset, a shape and strides say all about where its values are."""
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def has_attributes(tensor: torch.Tensor) -> bool:
+    """Other than the hints about dynamic shapes that torch.compile leaves on tensors."""
+    return not all(name.startswith(private.COMPILER_HINTS) for name in vars(tensor))
+
+
+def on_storage(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

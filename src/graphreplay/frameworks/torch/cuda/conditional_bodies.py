@@ -8,17 +8,17 @@ import torch
 from graphreplay.driver import streams
 from graphreplay.errors import CaptureError
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.frameworks.torch.cuda import allocator
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
-from graphreplay.frameworks.torch.cuda.manual import refusing_random_ops
+from graphreplay.frameworks.torch.cuda.framework import refusing_random_ops
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
-from graphreplay.frameworks.torch.flow.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.graph.conditional import Conditional
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.nesting import innermost_capture
 
-Scope = Callable[[int], contextlib.AbstractContextManager[object]]  # entered in each body, given its stream
+BodyContext = Callable[[int], contextlib.AbstractContextManager[object]]  # entered in each body, given its stream
 
 
 class CudaNode:
@@ -27,13 +27,13 @@ class CudaNode:
     def __init__(
         self,
         queue: CaptureQueue,
-        part: PrivatePool,
+        pool: PrivatePool,
         choice: torch.Tensor,
         branches: int | None,
         limit: int | None,
-        scope: Scope,
+        body_context: BodyContext,
     ) -> None:
-        self._device, self._body_pool, self._scope = queue.device, part.body_pool(), scope
+        self._device, self._body_pool, self._body_context = queue.device, pool.body_pool(), body_context
         outer, self._depth = private.current_raw_stream(queue.device), 0
         while streams.capture_status(queue.body_stream(self._depth)) != "none":
             self._depth += 1
@@ -41,13 +41,13 @@ class CudaNode:
         self._left = None if limit is None else torch.full((), limit, dtype=torch.int64, device=choice.device)
         counter = 0 if self._left is None else self._left.data_ptr()
         self._node = Conditional(queue.device, outer, branches, choice.data_ptr(), choice.itemsize, counter)
-        self.pieces = self._node.pieces
+        self.body_graphs = self._node.body_graphs
 
     @contextlib.contextmanager
     def body(self, index: int) -> Iterator[None]:
         routing = contextlib.nullcontext() if self._depth else self._body_pool.allocating()
         stream = self.stream
-        with routing, using_stream(self._device, stream), self._node.body(index, stream), self._scope(stream):
+        with routing, using_stream(self._device, stream), self._node.body(index, stream), self._body_context(stream):
             yield
 
     def again(self, flag: torch.Tensor) -> None:
@@ -63,13 +63,13 @@ class ManualBrancher(TensorBrancher):
             raise CaptureError("cond, switch and while_loop can be captured only by graphed, Graph and StaticGraph.")
         if (obstacle := allocator.obstacle(device.index)) is not None:
             raise CaptureError(f"cond, switch and while_loop cannot be captured: {obstacle.message}. {obstacle.fix}")
-        self.device, self._part = device, PrivatePool.of(graph.pool, device.index)
+        self.device, self._pool = device, PrivatePool.of(graph.pool, device.index)
         # Bodies that share a stream share its cuBLAS workspace, so each captured stream gets its own.
         self._queue = queue_for(device.index, graph._stream)
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
         why = "the body of a conditional node cannot do"
-        node = CudaNode(self._queue, self._part, choice, branches, limit, lambda _: refusing_random_ops(why))
+        node = CudaNode(self._queue, self._pool, choice, branches, limit, lambda _: refusing_random_ops(why))
         with streams.relaxed():
             prepare_libraries(self._queue.device, node.stream)
         return node
