@@ -11,13 +11,23 @@ from benchmarks.training.workloads import WORKLOADS, Trainer
 STEPS = {f"train_{name}": name for name in WORKLOADS}
 
 
+@contextlib.contextmanager
+def deterministic():
+    """Otherwise the gradients of attention and of convolutions vary from run to run."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def train(workload, device, count, backend, optimize, context=contextlib.nullcontext):
     """Returns the wrapper, and the losses, the weights and the next random numbers. Dropout is on the loss."""
     trainer = Trainer(workload, device)
     scale = torch.ones(64, device=device)
     step = trainer.stepper(lambda x: trainer.model(x) * torch.nn.functional.dropout(scale).mean())
     fast = gr.graphed(step, backend=backend, strict=True, optimize=optimize)
-    with context(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    with context(), deterministic():
         losses = [fast(trainer.make_input()) for _ in range(count)]
     return fast, [*losses, *trainer.model.state_dict().values(), torch.rand(4, device=device)]
 

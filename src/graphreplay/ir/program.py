@@ -114,6 +114,7 @@ class Op(Instruction):
     can_trap: bool = False
     calls_library: bool = False  # which may use scratch memory
     grad_mode: bool = False  # some ops leave out what only a backward pass needs
+    default_dtype: Any = None  # of new floating-point arrays
     is_in_backward: bool = False
     origin: "Op | None" = None  # the recorded op that a pass made it from
     kernels: frozenset[Hashable] | None = None  # of its nodes, if they were looked at

@@ -50,8 +50,7 @@ class GraphPasses:
                     exits.enter_context(queue.lock)
                     queue.enter(stream, executable.has_external)
                     exits.callback(queue.leave, stream)
-                self.trials.begin(stream)
-                exits.callback(self.trials.restore)
+                exits.enter_context(self.trials.running_on(stream))
                 return self._improved(executable, clones)
         except RuntimeError as error:
             executable.passes.append(f"launched as captured: a trial failed ({str(error).partition('.')[0]})")

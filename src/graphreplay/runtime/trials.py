@@ -1,8 +1,9 @@
 """Trial launches, which prove and time a pass and leave no effect."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from graphreplay.driver import device_memory, streams
@@ -34,10 +35,14 @@ class TrialRunner:
         self._scratch, self._seconds_each = scratch, _SHORT_SECONDS if is_short else _SECONDS_PER_CANDIDATE
         self._load = inputs.loader(inputs.extents)
 
-    def begin(self, stream: int) -> None:
-        """The caller ends with `restore`."""
-        self.stream = stream
-        self._put_back = self.inputs.memory.back_up(self._written, stream)
+    @contextlib.contextmanager
+    def running_on(self, stream: int) -> Iterator[None]:
+        self.stream, self._put_back = stream, self.inputs.memory.back_up(self._written, stream)
+        try:
+            yield
+        finally:
+            self.restore()
+            del self._put_back  # and with it the backups
 
     def restore(self) -> None:
         if self._written:

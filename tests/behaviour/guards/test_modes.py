@@ -198,3 +198,15 @@ def test_under_a_function_transform(pair, rand, transform):
     for _ in range(CALLS):
         x = rand()
         assert_same(transform(both.fast)(x), transform(both.plain)(x))
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_default_dtype_that_the_call_changes_for_a_while(pair, optimize):
+    def step(x):
+        torch.set_default_dtype(torch.float64)
+        constant, changing = torch.arange(x.shape[-1], device=x.device) / 7, (x * 100).long() / 7
+        torch.set_default_dtype(torch.float32)
+        return constant + x, changing
+
+    pair(step, optimize=optimize, tolerance=0).replays()
+    assert torch.get_default_dtype() is torch.float32

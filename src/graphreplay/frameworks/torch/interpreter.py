@@ -37,12 +37,18 @@ class Interpreter:
         self._tensors: dict[Buffer, dict[View, torch.Tensor]] = {}
         self._mentions = _mentions([*program.setup, *program.body])
         self._freeable: dict[Instruction, list[Buffer]] = {}
+        self._changed_dtype = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The recorded ops are those below autograd and autocast. No tensor here needs a gradient."""
-        with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False), private.unobserved():
-            yield
+        default_dtype = torch.get_default_dtype()
+        try:
+            with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False), private.unobserved():
+                yield
+        finally:
+            if self._changed_dtype:
+                torch.set_default_dtype(default_dtype)
 
     def run(self, block: Block) -> None:
         """Inside `running`."""
@@ -65,14 +71,7 @@ class Interpreter:
     def execute(self, instruction: Instruction) -> None:
         if isinstance(instruction, Op):
             if not instruction.is_on_host:
-                private.set_grad_enabled(instruction.grad_mode)
-                args, kwargs = self.values(instruction.args), {k: self.values(v) for k, v in instruction.kwargs.items()}
-                self.call(
-                    instruction,
-                    _COPY_OF_LITERAL if instruction.target is _LITERAL else instruction.target,
-                    args,
-                    kwargs,
-                )
+                self._run_op(instruction)
         elif isinstance(instruction, Cond):
             self.run(instruction.bodies[int(self.tensor(instruction.operands[0]))])
         elif isinstance(instruction, While):
@@ -82,6 +81,14 @@ class Interpreter:
                 rounds += 1
         else:
             raise AssertionError(f"{instruction.name} cannot be interpreted.")
+
+    def _run_op(self, op: Op) -> None:
+        private.set_grad_enabled(op.grad_mode)
+        if op.default_dtype not in (None, torch.get_default_dtype()):
+            self._changed_dtype = True
+            torch.set_default_dtype(op.default_dtype)
+        kwargs = {name: self.values(value) for name, value in op.kwargs.items()}
+        self.call(op, _COPY_OF_LITERAL if op.target is _LITERAL else op.target, self.values(op.args), kwargs)
 
     def call(self, op: Op, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if target.namespace == "c10d":
