@@ -5,19 +5,16 @@ from typing import Any
 
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import CacheEntry, WarmupRecord
-from graphreplay.function.capture.aftermath import add_graph, run_after_failure
-from graphreplay.function.capture.attempts import capture
-from graphreplay.function.capture.call import ObservedCall, SubstituteCall
-from graphreplay.function.capture.warmup import warm_up
+from graphreplay.function.capture import add_graph, capture, run_after_failure
 from graphreplay.function.engine import Engine
 from graphreplay.function.options import hashable_key
-from graphreplay.function.policy.decide import Observation
+from graphreplay.function.policy import Observation
 from graphreplay.function.recursion import call_beyond_own_frames
-from graphreplay.function.replay.backward import graph_backward_pass
 from graphreplay.function.replay.fast_path import MISS, fast_path_for
-from graphreplay.function.replay.launch import call_in_checkpoint, replay, replay_for, replay_timed
+from graphreplay.function.replay.launch import call_in_checkpoint, graph_backward_pass, replay, replay_for, replay_timed
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values.signature import Arguments, FlatArgs
+from graphreplay.function.warmup import ObservedCall, SubstituteCall, warm_up
 from graphreplay.reasons import Reason, Refusal
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphreplay.function.recursion import Headroom
 from graphreplay.function.state.observed_run import Write
-from graphreplay.function.state.stores import stores_of
+from graphreplay.function.state.targets import stores_of
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, spell
 from graphreplay.function.state.words import IMMUTABLE_TYPE

@@ -1,20 +1,19 @@
 """All that one graphed function owns: its backend, its graphs, its policy, its counts and its lock."""
 
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from types import CodeType, MethodType
 from typing import Any
 
-from graphreplay.backend import Backend, CaptureContext
+from graphreplay.backend import Backend, CaptureContext, Checkpoint
 from graphreplay.function.backends import find_backend
-from graphreplay.function.cache.checkpoints import Checkpoints
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, EntryPoint
 from graphreplay.function.cache.signature_cache import SignatureCache
 from graphreplay.function.cache.table import SignatureTable
 from graphreplay.function.fallback import PATIENCE_SECONDS, PlainRunner, Skipping
 from graphreplay.function.options import Options
-from graphreplay.function.policy.decide import Policy
-from graphreplay.function.policy.families import Changing
+from graphreplay.function.policy import Changing, Policy
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.state.places import reference
 from graphreplay.function.values.constants import constant_types
@@ -22,6 +21,31 @@ from graphreplay.function.values.signature import Function, Roles
 from graphreplay.reasons import Reason, reason_here
 from graphreplay.reporting.report import Report
 from graphreplay.reporting.stats import CallStats
+
+# What a call went by: its graph, if it had one, and the tokens of its arguments.
+_Route = tuple[CacheEntry | None, Any]
+
+
+class Checkpoints:
+    """A replay saves other tensors than a plain call, so each recomputation goes the way that its first call went."""
+
+    def __init__(self) -> None:
+        self._routes: weakref.WeakKeyDictionary[object, list[_Route]] = weakref.WeakKeyDictionary()
+        self._repeating: weakref.WeakKeyDictionary[object, Iterator[_Route]] = weakref.WeakKeyDictionary()
+        self.replayed: dict[int, CacheEntry | None] = {}  # set by a replay, for each thread that is in a first call
+
+    def first_call(self, checkpoint: Checkpoint, tokens: Any, call: Callable[[], Any]) -> Any:
+        self.replayed[threading.get_ident()] = None
+        try:
+            return call()
+        finally:
+            graph = self.replayed.pop(threading.get_ident(), None)
+            self._routes.setdefault(checkpoint.region, []).append((graph, tokens))
+
+    def graph_to_repeat(self, checkpoint: Checkpoint, tokens: Any) -> CacheEntry | None:
+        routes = self._repeating.setdefault(checkpoint.recomputation, iter(self._routes.get(checkpoint.region, ())))
+        graph, first_tokens = next(routes, (None, None))
+        return graph if tokens == first_tokens else None
 
 
 class CaptureLock:

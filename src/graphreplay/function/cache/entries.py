@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphreplay.function.cache.speed_check import SpeedCheck
-from graphreplay.function.flow.eager_breaks import EagerBreak
-from graphreplay.function.flow.handlers import Returned
+from graphreplay.function.flow.handlers import EagerBreak, Returned
+from graphreplay.function.state.found import Reach
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observed_run import ObservedRun, Slot
 from graphreplay.function.state.places import reference
-from graphreplay.function.state.reach import Reach
 from graphreplay.function.state.unreachable import Holder
 from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import Change, Contents, Path, Watch
 from graphreplay.function.values.containers import own_dict
-from graphreplay.function.values.explain import summary
-from graphreplay.function.values.signature import ARRAY, FlatArgs, owner_of, tokens_of
+from graphreplay.function.values.signature import ARRAY, FlatArgs, owner_of, summary, tokens_of
 from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal
 from graphreplay.reporting.stats import CallStats

@@ -10,14 +10,13 @@ from typing import Any
 from graphreplay.function.cache.budget import Budget, PathBudget
 from graphreplay.function.cache.entries import CacheEntry, Variant, WarmupRecord
 from graphreplay.function.cache.probe import Probe, probe_for
+from graphreplay.function.state.code import blame
 from graphreplay.function.state.observed_run import Slot
-from graphreplay.function.state.observer import blame
 from graphreplay.function.state.places import Linked
 from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
 from graphreplay.function.values.constants import is_constant_type, is_exact
 from graphreplay.function.values.containers import ContainerType
-from graphreplay.function.values.explain import describe, differences
-from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, tokens_of, try_flatten
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, describe, differences, tokens_of, try_flatten
 from graphreplay.reasons import Reason
 
 _SLOW_CALLS = 16

@@ -1,16 +1,30 @@
 """What `eager` and the conditionals do during a warm-up, a dry run or a capture. Elsewhere they are plain Python."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from graphreplay.backend import Arrays, Brancher, Tracer, call_observed
+from graphreplay.backend import Arrays, Brancher, Capture, Tracer, call_observed
+from graphreplay.function.effects import ArgumentContainers, ExprBuilder
 from graphreplay.function.state import observer
+from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.observed_run import Changes, ObservedRun
+from graphreplay.function.state.places import Place
+from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import WHOLE
 from graphreplay.function.values import pytree
-from graphreplay.reasons import REAL_CALLS, Reason, reason_here, refuse
+from graphreplay.function.values.signature import Roles
+from graphreplay.ir.expr import Apply, Const, Expr
+from graphreplay.reasons import REAL_CALLS, Reason, Refusal, reason_here, refuse
+from graphreplay.runtime.hints import NeedsWarmup
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
+
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class EagerCall(NamedTuple):
@@ -120,3 +134,136 @@ class DryRunHandler(FlowHandler):
     def call_eagerly(self, call: EagerCall) -> Any:
         message = "it calls an eager function, which a dry run could not undo"
         raise refuse("eager_call", message, REAL_CALLS)
+
+
+@dataclass
+class EagerBreak:
+    """The eager call that each replay makes at one graph break."""
+
+    function: Expr
+    args: list[Expr]
+    kwargs: dict[str, Expr]
+    # What the call has assigned so far. A replay's own assignments come only at its end.
+    assigned: list[tuple[Place, Any, Expr]]
+    outcome: tuple[Any, ...]  # the result's structure, and then its arrays' descriptions
+
+    def __post_init__(self) -> None:
+        self.returns_none = self.outcome == (pytree.Leaf(None),)
+        self.returns_one_array = self.outcome[0] is pytree.AN_ARRAY
+
+
+class _CallBuilder(ExprBuilder):
+    """Also remakes a function that was defined during the call, as its variables are the capture's."""
+
+    def _new_object(self, value: Any, depth: int) -> Expr:
+        if type(value) is BuiltinFunctionType:
+            owner = self.expr(value.__self__, depth + 1)
+            return Apply(getattr, [owner, Const(value.__name__)]) if value.__self__ else Const(value)
+        if type(value) is not FunctionType:
+            return super()._new_object(value, depth)
+        code = value.__code__
+        cells = [self._cell(*each, code, depth) for each in zip(code.co_freevars, value.__closure__ or (), strict=True)]
+        defaults = [self.expr(each, depth + 1) for each in (value.__defaults__, value.__kwdefaults__)]
+        parts = [Const(code), Const(value.__globals__), *defaults, *cells]
+        return self._known.setdefault(id(value), Apply(make_function, parts, once=True))
+
+    def _cell(self, name: str, cell: CellType, code: CodeType, depth: int) -> Expr:
+        if id(cell) in self._older:
+            return Const(cell)
+        if _assigns(code, name):
+            message = f"an eager function assigns {name}, a variable of the function around it"
+            raise refuse("eager_call", message, "Return the value instead.")
+        return Apply(CellType, [self.expr(cell.cell_contents, depth + 1)])
+
+
+def make_function(code: CodeType, variables: Any, defaults: Any, keyword_defaults: Any, *cells: CellType) -> Any:
+    function = FunctionType(code, variables, None, defaults, cells)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    inner = [each for each in code.co_consts if type(each) is CodeType and name in each.co_freevars]
+    return name in facts_of(code).stores or any(_assigns(each, name) for each in inner)
+
+
+def _held_locks(walk: Walk) -> set[int]:
+    """A replay takes none."""
+    return {
+        identity
+        for identity, each in walk.reached.items()
+        if (type(each) is _LOCK and each.locked()) or (type(each) is _RLOCK and "owner=0 " not in repr(each))
+    }
+
+
+class CaptureHandler(FlowHandler):
+    """Breaks the graph at each eager call. `returns` are what those calls gave in the warm-up."""
+
+    def __init__(
+        self,
+        recording: Capture,
+        run: ObservedRun,
+        roles: Roles,
+        arguments: Sequence[Any],
+        containers: ArgumentContainers,
+        returns: Sequence[Returned | None] | None,
+    ) -> None:
+        super().__init__()
+        self.brancher = self._recording = recording
+        self._run, self._roles, self._arguments = run, roles, arguments
+        self._containers, self._returns = containers, returns
+        self._callers_locks = _held_locks(run.walk)
+        self.eager_breaks: dict[int, EagerBreak] = {}  # by their numbers among all graph breaks
+
+    def call_eagerly(self, call: EagerCall) -> Any:
+        recording, walk = self._recording, self._run.walk
+        recording.prepare_break()
+        if self._returns is None:
+            raise NeedsWarmup
+        returned = next(iter(self._returns[len(self.eager_breaks) :]), None)
+        if returned is None:
+            raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
+        if _held_locks(walk) - self._callers_locks:
+            raise refuse("lock", "it calls an eager function while it holds a lock", "Take the lock in that function.")
+        if self._containers.changed():
+            message = "it edits a container among its arguments before it calls an eager function"
+            raise refuse("eager_call", message, "Edit the container after that call.")
+
+        builder = _CallBuilder(self._roles, self._arguments, walk)
+        with recording.suspended():
+            try:
+                function = builder.expr(call.function) if call.is_local else Const(call.function)
+                args = [builder.expr(each) for each in call.args]
+                kwargs = {name: builder.expr(each) for name, each in call.kwargs.items()}
+                writes = self._run.carried.writes() + Changes(walk, self._run.ownership).writes()
+                assigned = [
+                    (place, key, builder.expr(dict(new) if key is WHOLE else new)) for _, place, key, _, new in writes
+                ]
+            except Refusal as refusal:
+                message = refusal.reason.message.replace("returns or stores", "hands an eager function")
+                raise refuse("eager_call", message) from None
+            outcome = returned.outcome(self._roles.arrays)
+            given = arrays_given(call.args, call.kwargs, self._roles.arrays)
+        if len(given) != len(returned.kept):
+            raise refuse("eager_call", "it gives an eager function other arguments than in the warm-up")
+        kept = list(itertools.compress(given, returned.kept))
+        self.eager_breaks[recording.break_count] = EagerBreak(function, args, kwargs, assigned, outcome)
+        static_inputs = recording.break_for_call(builder.outputs, returned.arrays, kept)
+        for path, part in pytree.parts(returned.structure, "what an eager function returns"):
+            if type(part) is pytree.Leaf:
+                walk.add(part.value, path)
+        return pytree.join(returned.structure, iter(static_inputs), given)
+
+    def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Its Python runs once, however often the device runs it. So it may not even change a local variable."""
+        walk = Walk(self._roles.arrays, (), trust_extensions=True)
+        try:
+            walk.add(function, "the body")
+            walk.add(tuple(args), "operands")
+            with self._run.observer.also_feeding(walk):
+                result = call_observed(function, *args)
+            for change in Changes(walk, self._run.ownership.without_expectation()).own:
+                raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
+            return result
+        finally:
+            walk.close()

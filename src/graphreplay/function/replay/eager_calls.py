@@ -8,8 +8,7 @@ from typing import Any
 
 from graphreplay.backend import Resumption
 from graphreplay.function.cache.entries import CacheEntry
-from graphreplay.function.flow.eager_breaks import EagerBreak
-from graphreplay.function.flow.handlers import EagerCall, Returned, WarmupHandler, arrays_given
+from graphreplay.function.flow.handlers import EagerBreak, EagerCall, Returned, WarmupHandler, arrays_given
 from graphreplay.function.state.observer import PASSTHROUGH, this_thread
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.watches import WHOLE, Contents

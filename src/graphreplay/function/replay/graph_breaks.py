@@ -7,14 +7,13 @@ from typing import Any
 from graphreplay.function.cache.budget import MOST_PATHS
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.cache.signature_cache import SignatureCache
-from graphreplay.function.capture.call import ObservedCall
-from graphreplay.function.capture.warmup import observe
 from graphreplay.function.engine import Engine
 from graphreplay.function.flow.handlers import unobserved
 from graphreplay.function.recursion import Headroom
 from graphreplay.function.replay.eager_calls import EagerCallRunner, EagerMismatch, ResumeHandler
-from graphreplay.function.state.hooks import can_observe
+from graphreplay.function.state.observer import can_observe
 from graphreplay.function.values.signature import Arguments, FlatArgs, flatten
+from graphreplay.function.warmup import ObservedCall, observe
 from graphreplay.reasons import FIXES
 from graphreplay.runtime.executable import Diverged
 

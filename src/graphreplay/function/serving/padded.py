@@ -11,9 +11,9 @@ from graphreplay.errors import InputError
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.fallback import PlainRunner
 from graphreplay.function.serving.padding import Padding
-from graphreplay.function.state import signals
 from graphreplay.function.state.observed_run import CarriedState
 from graphreplay.function.state.outcome import ComparableCall, Outcome, difference, outcome_of
+from graphreplay.function.state.ownership import signals_postponed
 from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Function, Roles, flatten
 from graphreplay.reasons import Reason, Refusal, reason_here
@@ -160,7 +160,7 @@ class PaddedCall:
 
         runs, failure = (self._function, padded_call), None
         # What a signal handler raises, such as a timeout, is no failure of the check.
-        with signals.postponed():
+        with signals_postponed():
             try:
                 want, got = _dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
             except Refusal as refusal:

@@ -1,13 +1,17 @@
 """What a piece of code can name, read from its bytecode."""
 
+import dataclasses
 import functools
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from graphreplay.function.state.bytecode import Instruction, Operand, Route, StackItem, instructions_of
+from graphreplay.function.state.watches import Path
+from graphreplay.reasons import GENERATED, Origin, Reason, origin_of_file, reason_among, reason_at, stack_places
 
 # Ways to reach an attribute without naming it. The observer sees calls of the first group, but none of the second.
 BY_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
@@ -171,3 +175,22 @@ def _find_module_keys(code: CodeType) -> Iterable[Operand]:
     for index, each in enumerate(instructions):
         if each[:2] == ("LOAD_ATTR", "modules") and str(instructions[index - 1].argument).endswith("sys"):
             yield keys.get(index)
+
+
+def blame(
+    kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None, fix: str | None = None
+) -> Reason:
+    """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
+    if fix is not None:
+        return dataclasses.replace(blame(kind, message, path, ran, frame), fix=fix)
+    codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
+    codes = [code for code in codes if code.co_filename != GENERATED]
+    while isinstance(path, tuple):
+        path, _, name = path
+        if isinstance(name, str):
+            stores = [(code, facts_of(code).stores) for code in codes]
+            for code, lines in stores + [(code, facts_of(code).lines) for code in codes]:
+                if name in lines:
+                    return reason_at(kind, message, code.co_filename, lines[name])
+    definitions = [(code.co_filename, facts_of(code).lines.get(path, code.co_firstlineno)) for code in codes[:1]]
+    return reason_among(kind, message, definitions or stack_places(frame or sys._getframe()))

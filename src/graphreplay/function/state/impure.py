@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from graphreplay.function.state.memos import LRU_CACHE
+from graphreplay.function.state.watches import LRU_CACHE
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.containers import class_cache
 from graphreplay.reasons import Origin, is_on_users_behalf, origin_of_frame
@@ -46,7 +46,10 @@ _FUNCTIONS: dict[tuple[str, str], Objection | None] = {
     **dict.fromkeys([(module, "fromfile") for module in ("numpy", "numpy._core._multiarray_umath")], _IO),
     **dict.fromkeys([("_signal", name) for name in _SIGNALLING], ("io", "it sends signals or sets a handler")),
     **dict.fromkeys([("_locale", "setlocale"), ("_locale", "localeconv")], ("ambient", "it uses the locale")),
-    ("_signal", "getsignal"): ("ambient", "it asks for a signal's handler, which is replaced while a call is studied"),
+    ("_signal", "getsignal"): (
+        "ambient",
+        "it asks for a signal's handler, which is replaced during warm-up and capture",
+    ),
     **dict.fromkeys([("sys", "getallocatedblocks"), ("resource", "getrusage")], _STATISTICS),
     **dict.fromkeys([("gc", name) for name in ("get_count", "get_stats", "get_objects")], _STATISTICS),
     ("time", "sleep"): ("clock", "it waits for time to pass"),
@@ -115,9 +118,9 @@ def _impurity_in_user_code(builtin: Any) -> Objection | None:
     if builtin.__name__ in ("cache_info", "cache_clear") and type(builtin.__self__) is LRU_CACHE:
         return "opaque_state", f"it calls {builtin.__name__}() on a cache, which a replay does not use"
     if builtin is sys.getrecursionlimit or builtin is sys.setrecursionlimit:
-        return "ambient", "it uses the recursion limit, which is raised while a call is studied"
+        return "ambient", "it uses the recursion limit, which is raised during warm-up and capture"
     if builtin is gc.isenabled:
-        return "ambient", "it asks whether the garbage collector is on, which is paused while a call is studied"
+        return "ambient", "it asks whether the garbage collector is on, which is paused during warm-up and capture"
     if builtin.__name__ in ("keys", "values", "items") and type(builtin.__self__) is contextvars.Context:
         return "opaque_state", "it lists the context variables"
     if builtin is atexit.register:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphreplay.backend import Backend, Tracer
-from graphreplay.function.state.observer import Observer, blame
+from graphreplay.function.state.code import blame
+from graphreplay.function.state.observer import Observer
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk

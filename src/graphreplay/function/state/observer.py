@@ -14,24 +14,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graphreplay.backend import Arrays, Tracer, call_observed, call_unobserved
-from graphreplay.function.state import hooks, implicit_reads
-from graphreplay.function.state.code import facts_of
+from graphreplay.function.state import implicit_reads
+from graphreplay.function.state.code import blame
 from graphreplay.function.state.impure import objection_to_builtin, objection_to_call
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import Path
-from graphreplay.reasons import (
-    GENERATED,
-    Origin,
-    Reason,
-    Refusal,
-    origin_of_file,
-    origin_of_frame,
-    reason_among,
-    reason_at,
-    stack_places,
-    within,
-)
+from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_frame, reason_among, stack_places, within
 
 # What these do happens once per process, not once per call.
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
@@ -41,6 +29,8 @@ _WATCHED, _UNWATCHED = call_observed.__code__, call_unobserved.__code__
 # Undoing these would not put the threads that they wake back to sleep.
 _WAKERS = [each.__code__ for each in (threading.Event.set, Queue.put, Future.set_result, Future.set_exception)]
 _TOOL_FIX = "Start debuggers and profilers outside the graphed function."
+
+_TOOL_FUNCTIONS = (sys.setprofile, sys.getprofile, sys.settrace, breakpoint)
 
 
 class _Mode(enum.Enum):
@@ -99,7 +89,7 @@ class Observer(Passthrough):
         for hook in (self._hook, self._chained_hook):
             self._arrays.keep_uncompiled(hook.__code__)
         ownership, self._previous = self.ownership, sys.getprofile()
-        if hooks.can_observe():
+        if can_observe():
             self._installed = self._chained_hook if callable(self._previous) else self._hook
         else:
             self._refuse_tool("it is called at a debugger's prompt, or in a trace function", sys._getframe())
@@ -130,7 +120,7 @@ class Observer(Passthrough):
         if installed is None:
             return
         if current is installed or current is None:
-            hooks.restore_profiler(self._previous)
+            _restore_profiler(self._previous)
         if current is not installed and self.refusal is None:
             message = "the hook that observes it was removed during the call"
             self.refusal = blame("profiler", message, "", self._walk.codes, fix=_TOOL_FIX)
@@ -190,7 +180,7 @@ class Observer(Passthrough):
             if event == "call" and frame is self._switch:
                 self._leave()
             if self._installed is not None:
-                hooks.reinstall(self._installed, frame)
+                _reinstall(self._installed, frame)
             raise
         if has_read_variables and frame.f_code.co_freevars:
             # Before 3.13 Python now writes its copy of them back, over what another thread has since put in a cell.
@@ -277,7 +267,7 @@ class Observer(Passthrough):
 
     def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
         self._targets.before_builtin(builtin, self._walk)
-        if hooks.starts_a_tool(builtin):
+        if _starts_a_tool(builtin):
             self._refuse_tool(f"it starts or consults a debugger or a profiler with {builtin.__name__}()", frame)
             # The plain call must find the hooks that it would have found without us.
             self._uninstall()
@@ -342,20 +332,47 @@ def _drop_variables(error: BaseException) -> None:
         sys.unraisablehook = report
 
 
-def blame(
-    kind: str, message: str, path: Path, ran: list[CodeType], frame: FrameType | None = None, fix: str | None = None
-) -> Reason:
-    """A reason about a piece of state, placed at the line of the user's code that assigns or names it."""
-    if fix is not None:
-        return dataclasses.replace(blame(kind, message, path, ran, frame), fix=fix)
-    codes = [code for code in ran if origin_of_file(code.co_filename) is Origin.USER]
-    codes = [code for code in codes if code.co_filename != GENERATED]
-    while isinstance(path, tuple):
-        path, _, name = path
-        if isinstance(name, str):
-            stores = [(code, facts_of(code).stores) for code in codes]
-            for code, lines in stores + [(code, facts_of(code).lines) for code in codes]:
-                if name in lines:
-                    return reason_at(kind, message, code.co_filename, lines[name])
-    definitions = [(code.co_filename, facts_of(code).lines.get(path, code.co_firstlineno)) for code in codes[:1]]
-    return reason_among(kind, message, definitions or stack_places(frame or sys._getframe()))
+def can_observe() -> bool:
+    """False inside a trace function, such as a debugger's prompt, and under a profiler that cannot be put back."""
+    previous: Any = sys.getprofile()
+    if not (previous is None or callable(previous) or hasattr(previous, "enable")):
+        return False
+    events: list[str] = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    sys.setprofile(None)  # A hook that works sees this call.
+    _restore_profiler(previous)
+    return bool(events)
+
+
+def _restore_profiler(previous: Any) -> None:
+    if previous is None or callable(previous):
+        sys.setprofile(previous)
+    else:
+        sys.setprofile(None)
+        previous.enable()  # cProfile's, which is written in C
+
+
+def _starts_a_tool(builtin: Any) -> bool:
+    """Whether this C function starts a debugger or a profiler, or deals with the hook of one."""
+    if builtin.__name__ == "enable":
+        return any(cls.__module__ == "_lsprof" for cls in type(builtin.__self__).__mro__)
+    return builtin.__name__ == "_enable_profiler" or builtin in _TOOL_FUNCTIONS
+
+
+def _reinstall(hook: Callable[..., object], frame: FrameType | None) -> None:
+    """For a profile hook that is raising, which makes Python remove it. It is back before any handler runs."""
+    tracer: Any = sys.gettrace()
+    followers: list[tuple[FrameType, Any]] = []
+
+    def step(frame: FrameType, event: str, argument: Any) -> Any:
+        sys.settrace(tracer)
+        for each, function in followers:
+            each.f_trace = function
+        sys.setprofile(hook)
+        follower = tracer if event == "call" else frame.f_trace
+        return follower(frame, event, argument) if callable(follower) else None
+
+    while frame is not None:
+        followers.append((frame, frame.f_trace))
+        frame.f_trace, frame = step, frame.f_back
+    sys.settrace(step)

@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+import ctypes
+import functools
 import gc
+import os
+import signal
 import sys
 import threading
-from collections.abc import Container, Hashable
-from types import FunctionType
+from collections.abc import Callable, Container, Hashable, Iterator
+from types import FrameType, FunctionType
 from typing import Any
 
 from graphreplay.backend import Tracer, call_unobserved
-from graphreplay.function.state import signals
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.places import ContextValue, Items, Linked, ThreadAttributes
 from graphreplay.function.state.targets import WriteTargets
@@ -20,6 +23,12 @@ from graphreplay.function.state.words import thread_switches
 from graphreplay.function.values.constants import MISSING, is_exact, same
 from graphreplay.function.values.containers import own_dict
 from graphreplay.graph import cleanup
+
+Delivery = Callable[[], object]  # one call of a signal's handler
+
+_SIGNALS = tuple(map(int, signal.valid_signals()))
+_SIGACTION_BYTES = 512  # more than the struct has on any system
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
 
 
 class Ownership:
@@ -39,7 +48,7 @@ class Ownership:
 
     def __enter__(self) -> "Ownership":
         with contextlib.ExitStack() as exits:
-            exits.enter_context(signals.postponed() if self._is_undone else signals.diverted(self._deliver))
+            exits.enter_context(signals_postponed() if self._is_undone else _signals_diverted(self._deliver))
             # A collection runs other people's finalizers and callbacks.
             exits.enter_context(cleanup.deferred())
             self._switches = thread_switches()
@@ -59,11 +68,11 @@ class Ownership:
             self.was_interrupted = True
             self._exits.close()
 
-    def _deliver(self, delivery: signals.Delivery) -> None:
+    def _deliver(self, delivery: Delivery) -> None:
         self.was_interrupted = True
         call_unobserved(self._run_untraced, delivery)
 
-    def _run_untraced(self, delivery: signals.Delivery) -> None:
+    def _run_untraced(self, delivery: Delivery) -> None:
         with self.tracer.suspended() if self.tracer and self.is_running else contextlib.nullcontext():
             delivery()
 
@@ -196,3 +205,60 @@ def _is_named_by_other_threads(container: Any) -> bool:
                 return True
             frame = frame.f_back
     return False
+
+
+class _Diversion:
+    """Code that saved this as the handler may put it back after the block. It then only calls the real one."""
+
+    def __init__(self, handler: Callable[..., object], receive: Callable[[Delivery], object]) -> None:
+        self.handler = handler
+        self.receive: Callable[[Delivery], object] | None = receive
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.receive is None:
+            self.handler(number, frame)
+        else:
+            self.receive(functools.partial(self.handler, number, frame))
+
+
+@contextlib.contextmanager
+def _signals_diverted(receive: Callable[[Delivery], object]) -> Iterator[None]:
+    """Handlers run on the main thread, between any two bytecodes. In the block, `receive` gets those calls to make."""
+    with contextlib.ExitStack() as exits:
+        # On autograd's thread, `current_thread` would register a thread that the program then sees.
+        for number in _SIGNALS if threading.get_ident() == threading.main_thread().ident else ():
+            handler = signal.getsignal(number)
+            # The default for Ctrl-C only raises, which undoes a capture like any other error.
+            if callable(handler) and handler is not signal.default_int_handler:
+                diversion = _Diversion(handler, receive)
+                exits.callback(_restore_handler, number, diversion)
+                _set_handler(number, diversion)
+        yield
+
+
+@contextlib.contextmanager
+def signals_postponed() -> Iterator[None]:
+    """Handlers run after the block, as they do after a long call into C."""
+    waiting: list[Delivery] = []
+    with contextlib.ExitStack() as deliveries:
+        try:
+            with _signals_diverted(waiting.append):
+                yield
+        finally:
+            while waiting:
+                deliveries.callback(waiting.pop())
+
+
+def _restore_handler(number: int, diversion: _Diversion) -> None:
+    diversion.receive = None
+    current: object = signal.getsignal(number)
+    if current is diversion:
+        _set_handler(number, diversion.handler)
+
+
+def _set_handler(number: int, handler: Callable[..., object]) -> None:
+    """`signal.signal` alone would also reset the flags, and drop a native handler in front, such as faulthandler's."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _sigaction(number, None, action)
+    signal.signal(number, handler)
+    _sigaction(number, action, None)

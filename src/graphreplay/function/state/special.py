@@ -11,6 +11,8 @@ import io
 import logging
 import operator
 import os
+import pickle
+import random
 import re
 import struct
 import sys
@@ -21,13 +23,14 @@ import weakref
 from collections import namedtuple
 from typing import Any
 
-from graphreplay.function.state import host, places, process
+import numpy as np
+
+from graphreplay.function.state import places, process
 from graphreplay.function.state.code import REFLECTION, words_in
 from graphreplay.function.state.found import FoundState
 from graphreplay.function.state.impure import impurity
-from graphreplay.function.state.memos import LRU_CACHE, LruCache
 from graphreplay.function.state.variables import is_module
-from graphreplay.function.state.watches import Memo, Path, Snapshot
+from graphreplay.function.state.watches import LRU_CACHE, LruCache, Memo, Path, Snapshot
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import VALUE_TYPES
 from graphreplay.function.values.containers import container_type, own_dict
@@ -52,6 +55,8 @@ _STATELESS = (
 _STATE_READERS = ("getstate", "get_state", "bit_generator", "jumped", "deepcopy")
 _CYTHON_FUNCTION = "cython_function_or_method"
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
+
+MAX_BUFFER_BYTES = 16_384
 
 
 def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
@@ -102,7 +107,7 @@ def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
     elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
         _add_weak_reference(walk, value, path, inside)
         _add_own_attributes(walk, value, path, inside)
-    elif (generator := host.generator_watch(value, path)) is not None:
+    elif (generator := generator_watch(value, path)) is not None:
         _add_generator(walk, value, generator, path, inside)
     else:
         if issubclass(cls, BaseException):
@@ -164,13 +169,13 @@ def _add_extension(walk: FoundState, value: Any, path: Path, inside: bool) -> bo
             _add_file(walk, value, path)
         _add_own_attributes(walk, value, path, inside)
         return True
-    elif (size := host.buffer_size(value)) is not None:
-        if size <= host.MAX_BUFFER_BYTES:
-            walk.watches.append(host.buffer_watch(value, path))
-            walk.push(host.objects_in(value), path, inside)
+    elif (size := buffer_size(value)) is not None:
+        if size <= MAX_BUFFER_BYTES:
+            walk.watches.append(buffer_watch(value, path))
+            walk.push(objects_in(value), path, inside)
         elif not walk.trust_extensions:
             walk.problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
-        if host.is_array(value):
+        if is_array(value):
             return bool(cls.__flags__ & IMMUTABLE_TYPE)  # A subclass has attributes too, such as a mask.
         _add_own_attributes(walk, value, path, inside)
         return True
@@ -193,7 +198,7 @@ def _add_own_attributes(walk: FoundState, value: Any, path: Path, inside: bool) 
 def _add_file(walk: FoundState, file: Any, path: Path) -> None:
     """Iterating over a file calls no method that the observer could see."""
     try:
-        walk.unguarded.append(host.position_watch(file, path))
+        walk.unguarded.append(position_watch(file, path))
     except (OSError, ValueError):
         if not file.closed and file.readable():
             walk.problem("io", "it can read from the file {}", path)
@@ -259,3 +264,105 @@ def _is_python_class(cls: type) -> bool:
     """Whether only `__del__` keeps it from having a ContainerType."""
     native = (vars(base).get("__new__") for base in cls.__mro__ if base not in (object, dict, list, tuple, set))
     return not cls.__flags__ & IMMUTABLE_TYPE and not any(type(new) is types.BuiltinFunctionType for new in native)
+
+
+def generator_watch(value: Any, path: Path) -> Snapshot | None:
+    cls = type(value)
+    if issubclass(cls, random.Random):
+        if issubclass(cls, random.SystemRandom):
+            return None
+        read, restore = (functools.partial(each, value) for each in (random.Random.getstate, random.Random.setstate))
+        return Snapshot(path, "host_random", read, restore)
+    # By name, because importing numpy.random is slow and most programs have no use for it.
+    bases = {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith("numpy.random")}
+    if "RandomState" in bases:
+        return Snapshot(
+            path, "host_random", lambda: _frozen(value.get_state(False)), lambda old: value.set_state(_thawed(old))
+        )
+    if "Generator" in bases or "BitGenerator" in bases:
+        bits = getattr(value, "bit_generator", value)
+        return Snapshot(path, "host_random", functools.partial(_state_of, bits), functools.partial(_set_state, bits))
+    return None
+
+
+def _state_of(bits: Any) -> tuple[bytes, int]:
+    """Spawning a generator advances only the seed sequence."""
+    return _frozen(bits.state), getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)
+
+
+def _set_state(bits: Any, state: tuple[bytes, int]) -> None:
+    bits.state = _thawed(state[0])
+    if _state_of(bits)[1] != state[1]:
+        seeds = bits.seed_seq
+        seeds.__init__(**{**seeds.state, "n_children_spawned": state[1]})
+
+
+# Generator states hold arrays, which == does not compare as a whole.
+_frozen, _thawed = pickle.dumps, pickle.loads
+
+
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray)
+
+
+def _bare(array: Any) -> "np.ndarray[Any, Any]":
+    """The same memory, without what a subclass overrides."""
+    return np.asarray(array)
+
+
+def buffer_size(value: Any) -> int | None:
+    """The size in bytes of an array, a bytearray or a ctypes value; None for other objects."""
+    if is_array(value):
+        return _bare(value).nbytes
+    try:
+        with memoryview(value) as view:
+            return view.nbytes
+    except (TypeError, ValueError, BufferError):
+        return None
+
+
+def objects_in(buffer: Any) -> tuple[Any, ...]:
+    return tuple(_bare(buffer).ravel().tolist()) if is_array(buffer) and _bare(buffer).dtype.hasobject else ()
+
+
+class _ArrayState:
+    def __init__(self, array: Any) -> None:
+        # Strings of any length lie outside the array.
+        self._key = array.shape, array.dtype, array.tolist() if array.dtype.kind == "T" else array.tobytes()
+        # Bytes alone would not keep the objects alive.
+        self._objects = array.copy() if array.dtype.hasobject else None
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self._key == other._key)
+
+    def write_to(self, array: Any) -> None:
+        shape, dtype, contents = self._key
+        np.copyto(array, np.ndarray(shape, dtype, contents) if self._objects is None else self._objects)
+
+
+def buffer_watch(value: Any, path: Path) -> Snapshot:
+    if is_array(value):
+        return Snapshot(path, "host_array", lambda: _ArrayState(_bare(value)), lambda old: old.write_to(_bare(value)))
+
+    def restore(contents: bytes) -> None:
+        with memoryview(value) as view:
+            if view.nbytes == len(contents):
+                view.cast("B")[:] = contents
+                return
+        value[:] = value[:0]
+        (value.frombytes if hasattr(value, "frombytes") else value.extend)(contents)
+
+    return Snapshot(path, "host_array", lambda: bytes(memoryview(value)), restore)
+
+
+def position_watch(file: Any, path: Path) -> Snapshot:
+    """Raises if the file cannot tell where it is."""
+    file.tell()
+
+    def position() -> int | None:
+        try:
+            return int(file.tell())
+        except (OSError, ValueError):
+            return None  # closed, or being iterated over
+
+    return Snapshot(path, "io", position, file.seek)

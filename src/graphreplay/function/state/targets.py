@@ -1,4 +1,4 @@
-"""The objects that an observed call may have written, found from the frames and C functions that it ran."""
+"""What an observed call may have written: the stores in its bytecode, and the objects that they led to when it ran."""
 
 import builtins
 import functools
@@ -6,29 +6,122 @@ import gc
 import inspect
 import operator
 from collections import defaultdict, deque
-from types import BuiltinFunctionType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
+from typing import Any, NamedTuple
 
-from graphreplay.function.state.bytecode import Constant, Route
-from graphreplay.function.state.places import Cell, Items, Linked
-from graphreplay.function.state.stores import (
-    ANY,
-    ATTRIBUTE_SLOTS,
-    ITEM_SLOTS,
-    MUTATORS,
-    WRITING_FUNCTIONS,
-    Stores,
-    stores_of,
+from graphreplay.function.state.bytecode import (
+    Constant,
+    Instruction,
+    Operand,
+    Route,
+    instructions_of,
+    is_key,
+    variable_access,
 )
+from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
 from graphreplay.function.values.constants import MISSING, is_exact
 from graphreplay.function.values.containers import own_dict
 
+ANY: Any = object()
+
 _CONTAINERS = (dict, list, deque, set)
-_WRITING_METHODS = MUTATORS | ITEM_SLOTS | ATTRIBUTE_SLOTS
 
 Scopes = tuple[Any, Any]  # a frame's local and global variables
+
+
+class Store(NamedTuple):
+    """The `target` is None where it is no Route. The `key` may be a Route. Key and value are constants, or ANY."""
+
+    target: Route | None
+    kind: str  # "attribute", "item", "global" or "cell"
+    key: Any
+    value: Any = ANY
+
+
+class Stores(NamedTuple):
+    stores: frozenset[Store]
+    unsteady: frozenset[str]  # variables that may hold several values in one call
+
+
+_MUTATORS = frozenset({
+    *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear"),
+    *("update", "setdefault", "add", "discard", "sort", "reverse", "rotate", "move_to_end", "set", "reset"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+})  # fmt: skip
+# No profile event shows a call of these.
+_ITEM_SLOTS = frozenset({"__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "__iand__", "__isub__"})
+_ATTRIBUTE_SLOTS = frozenset({"__setattr__", "__delattr__", "__set__", "__delete__"})
+_WRITING_METHODS = _MUTATORS | _ITEM_SLOTS | _ATTRIBUTE_SLOTS
+# C functions that write to an argument, which no profile event shows.
+_WRITING_FUNCTIONS = {
+    **dict.fromkeys(("setattr", "delattr"), "attribute"),
+    **dict.fromkeys(("setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "ixor", "isub"), "item"),
+    **dict.fromkeys(("heappush", "heappop", "heapify", "heapreplace", "heappushpop"), "item"),
+    **dict.fromkeys(("insort_left", "insort_right", "_count_elements"), "item"),
+}
+
+
+# After any other operation, such as a call, a route that was loaded before it may lead elsewhere.
+_HARMLESS = {"LOAD_CONST", "LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", "COPY", "SWAP", "KW_NAMES"}
+
+
+@functools.lru_cache(maxsize=8192)
+def stores_of(code: CodeType) -> Stores:
+    instructions = instructions_of(code)
+    loops = [range(each.argument, each.offset) for each in instructions if "JUMP_BACKWARD" in each.operation]
+    parameters = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & 0b1100).bit_count()
+    assigned, unsteady = set(code.co_varnames[:parameters]), set()
+    stores: set[Store] = set()
+    trusted_from = 0
+    for index, instruction in enumerate(instructions):
+        verb, scope = variable_access(instruction.operation)
+        if verb == "LOAD":
+            continue
+        operands = [each.operand if each.producer >= trusted_from else None for each in instruction.top(3)]
+        if verb:
+            variable, value = instruction.argument, _constant(operands[-1]) if verb == "STORE" else ANY
+            if variable in assigned or scope != "FAST" or any(instruction.offset in loop for loop in loops):
+                unsteady.add(variable)
+            assigned.add(variable)
+            if scope in ("GLOBAL", "NAME") or variable in code.co_freevars:
+                stores.add(Store(None, "cell" if scope == "DEREF" else "global", variable, value))
+            continue
+        if (store := _store_at(instruction, operands, code)) is not None:
+            stores.add(store)
+        if instruction.operation not in _HARMLESS:
+            trusted_from = index + 1
+    return Stores(frozenset(stores), frozenset(unsteady))
+
+
+def _store_at(instruction: Instruction, operands: list[Operand], code: CodeType) -> Store | None:
+    name, argument = instruction.operation, instruction.argument
+    third, second, top = (each if type(each) is Route else None for each in operands)
+    if name in ("STORE_ATTR", "DELETE_ATTR"):
+        return Store(top, "attribute", argument, _constant(operands[-2]) if name == "STORE_ATTR" else ANY)
+    if name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+        key = top or (_constant(operands[-1]) if is_key(operands[-1]) else ANY)
+        return Store(second, "item", key, _constant(operands[-3]) if name == "STORE_SUBSCR" else ANY)
+    if name == "STORE_SLICE":
+        return Store(third, "item", ANY)
+    if name == "BINARY_OP" and argument[0].endswith("="):
+        return Store(second, "item", ANY)
+    if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR") and (
+        argument in _ITEM_SLOTS or argument in _ATTRIBUTE_SLOTS
+    ):
+        # An override hands its own object on. Elsewhere the object may be an argument.
+        owner = Route(code.co_varnames[0]) if code.co_name == argument and code.co_argcount else None
+        return Store(owner, "item" if argument in _ITEM_SLOTS else "attribute", ANY)
+    if name == "LOAD_ATTR" and argument in _MUTATORS:
+        return Store(top, "item", ANY)  # C code may call it, as map() does.
+    if name == "LOAD_ATTR" and argument in _WRITING_FUNCTIONS:
+        return Store(None, _WRITING_FUNCTIONS[argument], ANY)
+    return None
+
+
+def _constant(operand: Operand) -> Any:
+    return operand.value if type(operand) is Constant and is_exact(operand.value) else ANY
 
 
 class WriteTargets:
@@ -73,8 +166,8 @@ class WriteTargets:
         if name == "append" and type(owner) in (list, deque) and id(owner) in walk.reached:
             self._appending = owner, len(owner)
         elif type(owner) is ModuleType:
-            if name in WRITING_FUNCTIONS:
-                self._stores[WRITING_FUNCTIONS[name]].add((ANY, ANY))
+            if name in _WRITING_FUNCTIONS:
+                self._stores[_WRITING_FUNCTIONS[name]].add((ANY, ANY))
         elif name in _WRITING_METHODS:
             self._stores[id(owner)].add((ANY, ANY))
 
@@ -97,7 +190,7 @@ class WriteTargets:
                 self._stores["item"].add((ANY, ANY))
             function, given = (value.func, value.args) if type(value) is functools.partial else (value, ())
             name = function.__name__ if _is_native(function) else ""
-            if name in _WRITING_METHODS or name in WRITING_FUNCTIONS:
+            if name in _WRITING_METHODS or name in _WRITING_FUNCTIONS:
                 for target in (getattr(function, "__self__", None), *given[:1]):
                     if id(target) not in self.appended:
                         self._add(target, "attribute", (ANY, ANY))

@@ -17,8 +17,7 @@ from typing import Any
 from graphreplay.backend import Arrays, Link
 from graphreplay.function.state import places, process
 from graphreplay.function.state.code import CodeFacts, facts_of
-from graphreplay.function.state.found import MAX_WATCHED, Edge, FoundState, is_leaf
-from graphreplay.function.state.reach import Reach
+from graphreplay.function.state.found import MAX_WATCHED, Edge, FoundState, Reach, is_leaf
 from graphreplay.function.state.special import add_special
 from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Path, Placement

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.function.state.places import reference
-from graphreplay.function.values.explain import Facts, nearest_difference
-from graphreplay.function.values.signature import METHOD, NUMBER, STATE, FlatArgs, owner_of
+from graphreplay.function.values.signature import METHOD, NUMBER, STATE, Facts, FlatArgs, nearest_difference, owner_of
 from graphreplay.reasons import Reason, reason_here
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.

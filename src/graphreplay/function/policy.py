@@ -1,6 +1,7 @@
 """Decides what a call does when no graph fits it: run plainly, with or without a reason, warm up, or be captured."""
 
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 from graphreplay import frameworks
@@ -8,18 +9,25 @@ from graphreplay.backend import Backend
 from graphreplay.errors import CaptureError
 from graphreplay.function.cache.budget import Budget
 from graphreplay.function.cache.entries import WarmupRecord
+from graphreplay.function.cache.probe import Probe
 from graphreplay.function.cache.signature_cache import SignatureCache
 from graphreplay.function.cache.table import SignatureTable
+from graphreplay.function.churn import FreshObjects, NewSignatures
 from graphreplay.function.fallback import QuickTest
 from graphreplay.function.options import Options
-from graphreplay.function.policy.churn import FreshObjects, NewSignatures
-from graphreplay.function.policy.families import Changing, Families
 from graphreplay.function.serving.buckets import count_of
-from graphreplay.function.state.hooks import can_observe
-from graphreplay.function.values.explain import facts_of_call, nearest_difference
-from graphreplay.function.values.signature import FlatArgs, Function, Roles
+from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.observer import can_observe
+from graphreplay.function.values.signature import FlatArgs, Function, Roles, facts_of_call, nearest_difference
 from graphreplay.reasons import Reason, Refusal, reason_here
 from graphreplay.reporting.stats import CallStats
+
+_MOST_FAMILIES = 16
+# A refusal may be due to one shape or one object, so a few are tried before the others are taken to be alike.
+_REFUSALS = 3
+
+# By family: the reason, the probe and its patience. The instances of a method share this.
+Changing = dict[int, tuple[Reason, Probe, int]]
 
 _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or under a profiler that cannot be paused"
 
@@ -27,6 +35,59 @@ _UNOBSERVABLE = "it is called at a debugger's prompt, in a trace function, or un
 # table. Its graph would gain little, so it waits for about as many calls as pay for a capture.
 _REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
 _FEW_REPLAYS = 2  # of each graph, with the call that captured it
+
+
+class _Refusals:
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+        self.budget = Budget(_REFUSALS, retry_credits=1)
+        self.guards = Guards([], quick=True)
+        self.refused: weakref.WeakSet[SignatureCache] = weakref.WeakSet()
+
+
+class Families:
+    """Spares a new signature the warm-ups that have already failed for similar ones, which are its family."""
+
+    def __init__(self, changing: Changing) -> None:
+        self._changing = changing
+        self._refusals: dict[int, _Refusals] = {}
+
+    def learn(self, cache: SignatureCache) -> None:
+        """From a signature's latest warm-up or capture."""
+        family, latest = cache.family, cache.latest
+        if cache.graphs:
+            self._changing.pop(family, None)
+            self._refusals.pop(family, None)
+        elif cache.budget.is_spent and cache.last_reason and cache.probe and cache.probe.is_portable:
+            _put(self._changing, family, (cache.last_reason, cache.probe, cache.budget.patience))
+        elif isinstance(latest, WarmupRecord) and latest.refusal is not None:
+            known = self._refusals.get(family)
+            if known is None or known.reason != latest.refusal:
+                _put(self._refusals, family, known := _Refusals(latest.refusal))
+            if cache not in known.refused:
+                known.refused.add(cache)
+                known.budget.spend()
+                known.guards = Guards(latest.shared_watches() if known.budget.is_spent else [], quick=True)
+
+    def objection(self, cache: SignatureCache, plain_calls: int) -> Reason | None:
+        """For a signature that never warmed up. State that changed for its family is probed first."""
+        if not (self._changing or self._refusals):
+            return None
+        family = cache.family
+        if family in self._changing:
+            cache.inherit_probe(*self._changing[family])
+        elif (known := self._refusals.get(family)) is not None:
+            if not known.guards.hold():
+                del self._refusals[family]
+            elif not known.budget.allows(0, plain_calls, cache.token):
+                return known.reason
+        return None
+
+
+def _put(table: dict[int, Any], family: int, value: Any) -> None:
+    if family not in table and len(table) >= _MOST_FAMILIES:
+        del table[next(iter(table))]
+    table[family] = value
 
 
 class Observation(NamedTuple):

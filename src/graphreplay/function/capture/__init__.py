@@ -1,1 +1,0 @@
-"""Warm-up and capture: the slow calls, which run under the observer."""
