@@ -40,6 +40,10 @@ class Player(Interpreter):
         with self.running():
             self.run(block)
 
+    def allocate(self, size: int) -> torch.Tensor:
+        """Full of NaN, so that a pass whose program reads a buffer before it is written gives wrong results."""
+        return super().allocate(size).fill_(0xFF)
+
     def shuffle(self) -> None:
         temporaries = list(buffers_of(self._program.body) - self.storages.keys())
         # They get their memory anew on each replay, so none overlaps another.

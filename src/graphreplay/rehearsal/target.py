@@ -13,7 +13,7 @@ from graphreplay.frameworks.torch.backups import save_for
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.frameworks.torch.ops import Step, tensors_in
-from graphreplay.frameworks.torch.target import Captured, Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget, FinishedCapture
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_extension_function
 from graphreplay.frameworks.torch.training import collectives
@@ -50,11 +50,11 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
-class RehearsalTarget(Target):
+class RehearsalTarget(CaptureTarget):
     """Ops really run, since only that gives their shapes. What they write to older memory is put back."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._refuse = recording, recording.refuse
+    def __init__(self, parts: CaptureParts) -> None:
+        self._parts, self._refuse = parts, parts.refuse
         self._backups = Backups()
         self._guessed_wrong = self._rewrote_ops = False
         self.open_untaken = 0  # bodies that are being recorded though this call would skip them
@@ -70,19 +70,21 @@ class RehearsalTarget(Target):
             raise NeedsWarmup
 
     def admit(self, step: Step) -> bool:
-        self._recording.checks.host_dependence(step)
+        self._parts.checks.host_dependence(step)
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self._refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
+        if step.op.name == "_efficientzerotensor":
+            self._refuse("unsupported_tensor", "it makes a tensor of zeros that has no memory")
         return step.op.is_recorded
 
     def record(self, step: Step) -> Any:
-        recorder = self._recording.recorder
+        recorder = self._parts.recorder
         if step.op.name != "lift_fresh":
             save_for(self._backups, step, recorder.is_fresh)
         result = collectives.completed_result(step) if step.op.is_collective else step.run()
         if not all(map(is_dense, tensors_in([result]))):
-            self._recording.checks.not_dense(step.op)
+            self._parts.checks.not_dense(step.op)
         recorder.add_op(step, result)
         return result
 
@@ -112,19 +114,19 @@ class RehearsalTarget(Target):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
             self._rewrote_ops = True
-            self._recording.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
+            self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "cpu":
-            self._recording.checks.host_read(tensor, "cpu()")
+            self._parts.checks.host_read(tensor, "cpu()")
         elif name == "data_ptr" and not called_by_trusted_code():
             self._refuse("foreign_code", "it hands a tensor's address to other code, which rehearsal cannot record")
 
-    def finish(self) -> Captured:
-        return _Rehearsed(self._refuse)
+    def finish(self) -> FinishedCapture:
+        return _FinishedRehearsal(self._refuse)
 
 
-class _Rehearsed(Captured):
+class _FinishedRehearsal(FinishedCapture):
     def __init__(self, refuse: Refusals) -> None:
         self._refuse = refuse
 

@@ -8,6 +8,8 @@ from graphreplay.graph.layouts import span_of
 from graphreplay.ir.spans import Region, Span, overlap_groups, overlaps
 from graphreplay.runtime.memory import WIDEST_ELEMENT, ArrayMemory, Transfer
 
+NO_ROOM = "there is no memory for copies of its arguments"
+
 
 class StaticInputs:
     """They have the strides of the arguments, and overlap each other as those do.

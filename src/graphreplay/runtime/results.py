@@ -69,14 +69,17 @@ class _Bases:
     """Finds the static input that an output is a view of."""
 
     def __init__(self, inputs: StaticInputs) -> None:
-        self._inputs, self._indices = inputs, list(inputs.spans)
-        self._index = SpanIndex([span] for span in inputs.spans.values())
+        self._inputs = inputs
+        self._indices = [index for group in inputs.groups for index in group if index not in inputs.unused]
+        spans = (inputs.memory.allocation(inputs.arrays[index]) for index in self._indices)
+        self._index = SpanIndex([(start, end)] if start < end else [] for start, end in spans)
 
     def of(self, output: Any) -> int | None:
         inputs = self._inputs
         (start, end), allocation = span_of(inputs.memory.placed(output)), inputs.memory.allocation(output)
         near = [self._indices[each] for each in self._index.overlapping(allocation) if allocation[0] < allocation[1]]
-        around = (each for each in near if inputs.spans[each][0] <= start and end <= inputs.spans[each][1])
+        spans = ((each, *inputs.spans.get(each, (0, 0))) for each in near)
+        around = (each for each, low, high in spans if low <= start and end <= high)
         return next(around, near[0] if near else None)
 
 

@@ -161,3 +161,25 @@ def test_a_generator_function_stays_lazy(graphed, rand):
             x = rand()
             assert_same(list(fast(x)), list(plain(x)))
     assert counts(fast) == (0, 0, CALLS)
+
+
+def test_empty_results_share_what_the_plain_ones_share(graphed, device):
+    def step(x, empty):
+        new = x.new_empty(0)
+        return x + 1, empty.view(-1), new, new.view(0, 2)
+
+    fast, seen = graphed(step, strict=True), []
+    for _ in range(CALLS):
+        empty = torch.empty(0, 3, device=device)
+        _, view, new, other = (each.untyped_storage() for each in fast(torch.ones(2, device=device), empty))
+        assert view is empty.untyped_storage() and new is other and not any(new is each for each in seen)
+        seen.append(new)
+    assert counts(fast)[1] == CALLS - 2
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(pair, device):
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.sgn().sum(), x)[0]
+
+    pair(gradient).falls_back("unsupported_tensor", blamed=False)

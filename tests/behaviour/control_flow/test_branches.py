@@ -393,3 +393,17 @@ def test_ops_that_change_with_unseen_state_raise_once(graphed, rand):
             assert_same(fast(x), x.cos())
     finally:
         sys.setdlopenflags(flags)
+
+
+def test_an_assertion_before_a_new_branch_is_not_made_again(pair, signed, monkeypatch):
+    def step(x):
+        torch._assert_async(x.isfinite().all())
+        return x * 2 if x.sum() > 0 else x - 1
+
+    twins = pair(step)
+    twins.replays(signed(1))
+    # Its operand is gone by the break, so a resumed call has only uninitialized memory for it.
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", torch.zeros)
+        twins.call(signed(-1))
+    twins.replays(signed(-1))

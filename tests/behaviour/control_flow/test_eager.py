@@ -490,3 +490,32 @@ def test_a_lock_around_it(pair, make_lock):
 
     pair(step).replays()
     pair(locking_step).falls_back("lock")
+
+
+def test_an_argument_that_is_resized_after_the_call(pair):
+    @gr.eager
+    def total(y):
+        return y.sum()
+
+    def step(x):
+        y = x.flatten() * 2
+        first = total(y)
+        y.resize_(4096)[x.numel() :] = 0
+        return y + first
+
+    pair(step).replays()
+
+
+@pytest.mark.gpu
+def test_the_graph_reuses_the_memory_of_what_it_has_passed():
+    look = gr.eager(lambda y: None)
+
+    def step(x):
+        for _ in range(24):
+            look(x := x * 1.01)
+        return x + 1
+
+    fast = gr.graphed(step, strict=True)
+    for x in torch.randn(4, 4 << 20, device="cuda"):
+        assert torch.equal(fast(x), step(x))
+    assert gr.report(fast).replays == 2 and gr.report(fast).bytes_held < 6 * x.nbytes

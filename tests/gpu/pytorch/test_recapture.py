@@ -1,5 +1,7 @@
 """A graph made by interpreting a program has the bits and random numbers of the graph that the call itself made."""
 
+import gc
+
 import pytest
 import torch
 from helpers import assert_same
@@ -8,6 +10,9 @@ from helpers.pytorch import executables, inputs, randn, recapturing
 from torch import nn
 
 import graphreplay as gr
+from graphreplay.frameworks.torch import finish
+from graphreplay.frameworks.torch.cuda.recapture import Recapture
+from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.tuning import TUNING
 
 pytestmark = pytest.mark.gpu
@@ -133,8 +138,6 @@ def test_a_setting_that_the_call_changes_for_a_while_keeps_the_first_graph():
 
 
 def test_a_second_capture_that_runs_out_of_memory_leaves_the_first(monkeypatch):
-    from graphreplay.frameworks.torch.cuda.recapture import Recapture
-
     def call(self, op, *arguments):
         if op.name == "cos":
             raise torch.OutOfMemoryError("out of memory")
@@ -165,3 +168,23 @@ def test_saved_activations_are_not_held_twice():
         return sum(executable.holdings().values())
 
     assert 96 << 20 <= held(True) <= held(False)
+
+
+def test_a_temporary_that_only_a_cycle_holds(monkeypatch):
+    def step(x):
+        y = x * torch.ones(4, device="cuda")
+
+        def again(count):
+            return again(count - 1) + 1 if count else y
+
+        return again(3)
+
+    def collect_first(*arguments, **keywords):
+        gc.collect()
+        return rewrite(*arguments, **keywords)
+
+    monkeypatch.setattr(finish, "rewrite", collect_first)
+    fast = gr.graphed(step, strict=True)
+    for x in torch.randn(CALLS, 4, device="cuda"):
+        assert torch.equal(fast(x), step(x))
+    assert [each.is_recaptured for each in executables(fast)] == [True] and gr.report(fast).replays == CALLS - 2

@@ -29,7 +29,7 @@ from graphreplay.runtime.external.external_capture import NO_FLOW, ExternalCaptu
 from graphreplay.runtime.external.launch_monitor import explanation
 from graphreplay.runtime.graph_passes import GraphPasses
 from graphreplay.runtime.hints import CaptureHints
-from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.inputs import NO_ROOM, StaticInputs
 from graphreplay.runtime.memory import ArrayMemory
 from graphreplay.runtime.node_counter import NodeCounter
 from graphreplay.runtime.results import Results
@@ -37,7 +37,6 @@ from graphreplay.runtime.trials import TrialRunner
 
 _HELD_BYTES = 24 << 20
 _MOST_TRIAL_BYTES = 64 << 20  # which a trial reads on the host
-_NO_ROOM = "there is no memory for copies of its arguments"
 
 
 class AdaptedCapture(AdaptedTracer):
@@ -62,7 +61,7 @@ class AdaptedCapture(AdaptedTracer):
         try:
             self._inputs = StaticInputs(arguments, self._external.pin(arguments, pinned, reached), memory)
         except DriverError:
-            raise refuse("out_of_memory", _NO_ROOM) from None
+            raise refuse("out_of_memory", NO_ROOM) from None
         self.static_inputs = self._inputs.arrays
         self._program, self._line = Program(), Source()
 
@@ -141,7 +140,7 @@ class AdaptedCapture(AdaptedTracer):
         try:
             inputs.plan(written, set(), known, Region(span for span in state if writes.touches(*span)))
         except DriverError:
-            raise refuse("out_of_memory", _NO_ROOM) from None
+            raise refuse("out_of_memory", NO_ROOM) from None
         external.require_accepted(inputs, self._arguments)
         for output in outputs:
             external.check_array(output, "returns or stores")

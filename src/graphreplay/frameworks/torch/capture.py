@@ -18,7 +18,7 @@ from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
 from graphreplay.frameworks.torch.recorder import Recorder
-from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer
 from graphreplay.frameworks.torch.training import parallel
@@ -38,7 +38,7 @@ class TorchCapture(OpTracer):
     def __init__(
         self,
         memory: TensorMemory,
-        make_target: Callable[[Recording], Target],
+        make_target: Callable[[CaptureParts], CaptureTarget],
         arguments: Sequence[Any],
         pinned: set[int],
         reached: Sequence[Any],
@@ -51,11 +51,11 @@ class TorchCapture(OpTracer):
         tensors = tensors_in(reached) if hints.has_external else reached
         checks = self._checks = Checks(self._recorder, self.refuse, tensors)
         self._interceptor = Interceptor(checks.host_read)
-        recording = Recording(
+        parts = CaptureParts(
             *(device, optimize, hints, self.found, self.refuse, self.libraries),
             *(self._recorder, checks, self._interceptor, memory),
         )
-        target = self._target = make_target(recording)
+        target = self._target = make_target(parts)
 
         # An argument that shares memory with written state cannot be copied.
         shared = checks.reached & hints.written_storages
@@ -70,9 +70,9 @@ class TorchCapture(OpTracer):
         target.fill(inputs.arrays, arguments)
 
         self._autograd = AutogradRules(hints, arguments, inputs, tensors)
-        self._conditionals = conditionals = ConditionalRecorder(recording, target)
-        self._breaks = BreakRecorder(recording, target, self._autograd, conditionals)
-        self._finisher = Finisher(recording, target, self._autograd, self._breaks, arguments, inputs, tensors)
+        self._conditionals = conditionals = ConditionalRecorder(parts, target)
+        self._breaks = BreakRecorder(parts, target, self._autograd, conditionals)
+        self._finisher = Finisher(parts, target, self._autograd, self._breaks, arguments, inputs, tensors)
         self.is_on_device, self.switch, self.loop = conditionals.is_on_device, conditionals.switch, conditionals.loop
         self.prepare_break = self._breaks.prepare_call
         self._seeing_literals = contextlib.ExitStack()

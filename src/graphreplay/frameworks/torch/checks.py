@@ -87,6 +87,8 @@ class Checks:
         for tensor in tensors:
             if type(tensor) is not torch.Tensor or not is_dense(tensor) or tensor.is_neg() or has_attributes(tensor):
                 self._refuse("unsupported_tensor", f"it {verb} a tensor subclass, or a tensor with attributes")
+            if private.is_zero_tensor(tensor):
+                self._refuse("unsupported_tensor", f"it {verb} a tensor of zeros that has no memory")
             if tensor.device != self._recorder.device:
                 self._refuse("cpu_tensor", f"it {verb} a new tensor on {tensor.device}")
             if self._is_host_array(tensor):

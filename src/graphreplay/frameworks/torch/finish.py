@@ -13,7 +13,7 @@ from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.frameworks.torch.settings import AskedSettings
-from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training.rules import AutogradRules
@@ -21,7 +21,7 @@ from graphreplay.ir.program import Kind, Op, Opaque, Program, buffers_of, walk
 from graphreplay.ir.spans import Region
 from graphreplay.reasons import Reason, refuse
 from graphreplay.runtime.executable import Executable
-from graphreplay.runtime.inputs import StaticInputs
+from graphreplay.runtime.inputs import NO_ROOM, StaticInputs
 from graphreplay.runtime.results import Results
 
 _DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
@@ -32,15 +32,15 @@ class Finisher:
 
     def __init__(
         self,
-        recording: Recording,
-        target: Target,
+        parts: CaptureParts,
+        target: CaptureTarget,
         autograd: AutogradRules,
         breaks: BreakRecorder,
         arguments: Sequence[Any],
         inputs: StaticInputs,
         reached: Sequence[torch.Tensor],
     ) -> None:
-        self._recording, self._target, self._autograd, self._breaks = recording, target, autograd, breaks
+        self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
         self._arguments, self._inputs = arguments, inputs
         self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
         self.hidden_seeds: Reason | None = None  # the objection, should plain code come to use them
@@ -60,14 +60,14 @@ class Finisher:
         settings: AskedSettings,
         only_dense_math: bool,
     ) -> Executable:
-        recording, autograd, inputs = self._recording, self._autograd, self._inputs
-        recorder, found = recording.recorder, recording.found
+        parts, autograd, inputs = self._parts, self._autograd, self._inputs
+        recorder, found = parts.recorder, parts.found
         captured = self._captured = self._target.finish()
         # A backward pass that only hands its gradient on is nobody's mistake.
         captured.check(inputs, is_idle=found.device is None and not autograd.is_backward)
         outputs = self._checked_outputs(outputs)
         state = self._checked_state(reached)
-        recorded, unseen = recorder.finish(tensors_in(outputs)), captured.has_unseen_writes()
+        (recorded, alive), unseen = recorder.finish(tensors_in(outputs)), captured.has_unseen_writes()
         is_opaque = unseen or found.uses_foreign_code or found.runs_compiled_code
         written = {view.buffer for each in walk(recorded.body) for view in each.writes}
         changed = [each for each in state if recorder.find(each) in written]
@@ -75,10 +75,10 @@ class Finisher:
         self._plan_inputs(recorded, is_opaque, state, state if unseen else changed, None if unseen else changed_inputs)
 
         program, notes = self._rewritten(recorded, is_opaque)
-        pieces = captured.load(program, recorder.storages(), program is not recorded)
+        pieces = captured.load(program, alive, program is not recorded)
         # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
         copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(unseen and inputs.written)
-        constants = buffers_of(program.setup)
+        constants = buffers_of(program.setup) - {view.buffer for each in program.body for view in each.writes}
         lasting = [
             copies_all or lasting[position] or (torch.is_tensor(each) and recorder.find(each) in constants)
             for position, each in enumerate(outputs)
@@ -98,50 +98,50 @@ class Finisher:
         executable.tolerance = max(executable.tolerance, tolerance_of(_dtypes(recorded)))
         executable.conditions |= settings.conditions()
         executable.input_tests += autograd.input_tests()
-        executable.has_flow = bool(self._breaks.count or recording.hints.depth)
+        executable.has_flow = bool(self._breaks.count or parts.hints.depth)
         storages = _storages_of(state)
         executable.keep_alive += [inputs, storages]
 
-        if recording.optimize and executable.nodes and inputs.accepts(self._arguments):
+        if parts.optimize and executable.nodes and inputs.accepts(self._arguments):
             executable = captured.improve(executable, self._arguments, outputs, storages, autograd.retained is None)
         self._breaks.attach(executable, recorded, pieces)
         autograd.attach(executable, outputs, set(map(private.storage_id, state)))
-        if recording.device.type == "cuda" and recording.device.index != private.current_device():
+        if parts.device.type == "cuda" and parts.device.index != private.current_device():
             # The current device is part of the signature.
-            executable.run = devices.on_device(recording.device.index)(executable.run)
+            executable.run = devices.on_device(parts.device.index)(executable.run)
         return executable
 
     def _checked_outputs(self, outputs: Sequence[Any]) -> list[Any]:
         """With any that a backward pass needs too."""
-        recording, target, tensors = self._recording, self._target, tensors_in(outputs)
+        parts, target, tensors = self._parts, self._target, tensors_in(outputs)
         has_other_arrays = self._has_other_arrays or len(tensors) < len(outputs)
         if has_other_arrays and any(each.requires_grad for each in tensors):
             raise refuse("gradients", "a result that needs a gradient comes with other libraries' arrays", _DETACH)
-        recording.checks.handed_out(tensors, "returns or stores")
+        parts.checks.handed_out(tensors, "returns or stores")
         for output in outputs:
             if target.external is not None and not torch.is_tensor(output):
                 target.external.check_array(output, "returns or stores")
         around = target.around_backward
-        if any(isinstance(x, Op) and x.draws and x.name in attention.FORWARD for x in recording.recorder.program.body):
+        if any(isinstance(x, Op) and x.draws and x.name in attention.FORWARD for x in parts.recorder.program.body):
             around = functools.partial(attention.backward_pass, around)
         further = self._autograd.inspect([] if has_other_arrays else tensors, around)
-        recording.checks.note_used([*tensors, *further])
-        if recording.hints.draws and (self._autograd.retained or self._breaks.count):
-            recording.refuse.add(self.hidden_seeds)
+        parts.checks.note_used([*tensors, *further])
+        if parts.hints.draws and (self._autograd.retained or self._breaks.count):
+            parts.refuse.add(self.hidden_seeds)
         return [*outputs, *further]
 
     def _checked_state(self, reached: Sequence[Any]) -> list[torch.Tensor]:
         """The guarded tensors on the device. Arguments that are used in place are guarded by their address."""
-        recording, device = self._recording, self._recording.device
+        parts, device = self._parts, self._parts.device
         known = [default_generator(device), *(each for each in reached if type(each) is torch.Generator)]
-        if not all(is_among(each, known) for each in recording.found.generators):
-            recording.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
+        if not all(is_among(each, known) for each in parts.found.generators):
+            parts.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
         if self._inputs.were_altered():
-            recording.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
-        candidates = (*reached, *self._inputs.arrays, *recording.checks.buckets)
+            parts.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
+        candidates = (*reached, *self._inputs.arrays, *parts.checks.buckets)
         tensors = (x for x in candidates if issubclass(type(x), torch.Tensor) and is_dense(x) and x.device == device)
-        state = [each for each in tensors if recording.recorder.kind_of(each) is not Kind.INPUT]
-        recording.checks.outside_memory(set(map(private.storage_id, state)), self._captured.is_accounted_for)
+        state = [each for each in tensors if parts.recorder.kind_of(each) is not Kind.INPUT]
+        parts.checks.outside_memory(set(map(private.storage_id, state)), self._captured.is_accounted_for)
         return state
 
     def _plan_inputs(
@@ -160,15 +160,18 @@ class Finisher:
         if external is not None:
             regions = [Region(external.state())] * 2
         # With control flow, a replay may skip the op that overwrites an argument.
-        overwritten = set() if self._breaks.count or self._recording.hints.depth else _overwritten(program, inputs)
-        inputs.plan(set(inputs.extents if written is None else written), overwritten, *regions)
+        overwritten = set() if self._breaks.count or self._parts.hints.depth else _overwritten(program, inputs)
+        try:
+            inputs.plan(set(inputs.extents if written is None else written), overwritten, *regions)
+        except torch.OutOfMemoryError:
+            raise refuse("out_of_memory", NO_ROOM) from None
         if external is not None:
             external.require_accepted(inputs, self._arguments)
 
     def _rewritten(self, program: Program, is_opaque: bool) -> tuple[Program, list[str]]:
-        hints = self._recording.hints
+        hints = self._parts.hints
         has_only_ops = not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body))
-        if not (self._recording.optimize and has_only_ops) or hints.has_flow:
+        if not (self._parts.optimize and has_only_ops) or hints.has_flow:
             return program, []
         # Python in a backward pass may write to a constant.
         rewritten, notes = rewrite(program, can_fold=not self._autograd.backward_runs_python)
@@ -177,7 +180,7 @@ class Finisher:
         return rewritten, notes
 
     def _is_new(self, output: Any) -> bool:
-        is_made = torch.is_tensor(output) and self._recording.recorder.is_fresh(output)
+        is_made = torch.is_tensor(output) and self._parts.recorder.is_fresh(output)
         return is_made or self._captured.is_new(output)
 
     def _counts_write(self, array: Any) -> bool:

@@ -110,8 +110,11 @@ class Interpreter:
     def storage(self, buffer: Buffer) -> Any:
         """One that nothing has made, such as a result of a `Cond` whose first body is skipped, gets new memory."""
         if buffer not in self.storages:
-            self._adopt(buffer, torch.empty(buffer.nbytes, dtype=torch.uint8, device=self._device).untyped_storage())
+            self._adopt(buffer, self.allocate(buffer.nbytes).untyped_storage())
         return self.storages[buffer]
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def fix(self, buffer: Buffer) -> int:
         """Before the first run. Returns the address at which the buffer stays."""

@@ -51,7 +51,11 @@ class TensorMemory(ArrayMemory):
         return torch.Tensor.data_ptr if isinstance(like, torch.Tensor) else super().address_getter(like)
 
     def allocation(self, array: Any) -> Span:
-        return storage_span(array.untyped_storage()) if isinstance(array, torch.Tensor) else super().allocation(array)
+        if not isinstance(array, torch.Tensor):
+            return super().allocation(array)
+        start, end = storage_span(array.untyped_storage())
+        # An empty storage has no address of its own, but can be shared too. No memory lies where its record does.
+        return (start, end) if start < end else (private.storage_id(array), private.storage_id(array) + 1)
 
     def static_inputs(self, group: Group, offsets: dict[int, int], size: int) -> Group:
         if len(_tensors(group)) < len(group):

@@ -255,6 +255,11 @@ def generator_id(generator: Any) -> int:
     return int(generator._cdata)
 
 
+def borrowed_storage(address: int, device: torch.device, size: int) -> Any:
+    """It does not own its memory."""
+    return _C._construct_storage_from_data_pointer(address, device, size)
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Such a tensor has a storage with a size and no memory."""
     return bool(tensor._is_zerotensor())

@@ -127,11 +127,12 @@ class Recorder:
         finally:
             self._block = outer
 
-    def finish(self, outputs: Iterable[torch.Tensor]) -> Program:
-        program = self.program
+    def finish(self, outputs: Iterable[torch.Tensor]) -> tuple[Program, dict[Buffer, Any]]:
+        """With the storages that are alive, which keeps the collector from freeing one that escapes."""
+        program, storages = self.program, self.storages()
         program.outputs = [self.view_of(each) for each in outputs]
         program.escaping = buffers_of(program.body).intersection(self.live())
-        return program
+        return program, storages
 
 
 def _follow(buffer: Buffer, storage: Any) -> Buffer:

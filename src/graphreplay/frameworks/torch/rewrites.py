@@ -33,7 +33,7 @@ def split_convolution_gradients(program: Program) -> Program:
     """Apart, the weight's gradient can overlap the rest of the backward pass."""
     body: Block = []
     for op in program.body:
-        if isinstance(op, Op) and op.name == "convolution_backward" and all(op.args[-1][:2]):
+        if isinstance(op, Op) and op.target is torch.ops.aten.convolution_backward.default and all(op.args[-1][:2]):
             body += [_only(op, [True, False, False]), _only(op, [False, *op.args[-1][1:]])]
         else:
             body.append(op)

@@ -28,8 +28,8 @@ from graphreplay.runtime.results import Results
 
 
 @dataclass
-class Recording:
-    """What the parts of one capture share. None refers back to the capture, so it is freed as soon as it is dropped."""
+class CaptureParts:
+    """What all of one capture uses. None of it refers back to the capture, so that is freed once it is dropped."""
 
     device: torch.device
     optimize: bool
@@ -43,7 +43,7 @@ class Recording:
     memory: TensorMemory
 
 
-class Target(abc.ABC):
+class CaptureTarget(abc.ABC):
     external: ExternalCapture | None = None
     around_backward: AroundBackward = contextlib.nullcontext  # for a pass through this capture's own autograd graph
 
@@ -111,10 +111,10 @@ class Target(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def finish(self) -> "Captured": ...
+    def finish(self) -> "FinishedCapture": ...
 
 
-class Captured(abc.ABC):
+class FinishedCapture(abc.ABC):
     """What a target holds once the call has ended."""
 
     @abc.abstractmethod

@@ -43,11 +43,12 @@ class AllocationHistory:
         given = set(map(private.storage_id, step.tensors))
         if in_backward:
             # Saved tensors are freed as soon as they are read.
-            for storage in (each.untyped_storage() for each in step.tensors):
+            for storage in (each.untyped_storage() for each in step.tensors if not private.is_zero_tensor(each)):
                 if storage_span(storage) in self._results:
                     self._hold(storage)
         for tensor in tensors_in([result]):
-            if tensor.is_cuda and tensor.numel() and private.storage_id(tensor) not in given:
+            has_memory = tensor.is_cuda and tensor.numel() and not private.is_zero_tensor(tensor)
+            if has_memory and private.storage_id(tensor) not in given:
                 self._results.add(storage_span(tensor.untyped_storage()))
                 self._hold(tensor.untyped_storage())
         if 0 < scratch <= _LARGEST_HELD:

@@ -19,7 +19,7 @@ from graphreplay.frameworks.torch.cuda.framework import TorchFramework
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, library_memory, prepare_libraries
 from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture, SeededCapture, random_queue
 from graphreplay.frameworks.torch.ops import Step, frozen
-from graphreplay.frameworks.torch.target import Recording
+from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.graph.clone import HostCall, in_pieces
@@ -41,9 +41,9 @@ CANNOT_UNDO = "it calls code whose effects a trial launch could not undo"
 class GraphBuilder:
     """Serves one pass over the ops, whether they come from the call or from the interpreter."""
 
-    def __init__(self, recording: Recording, queue: CaptureQueue, pool: PrivatePool) -> None:
-        self._hints, self._refuse, self._recorder = recording.hints, recording.refuse, recording.recorder
-        self._optimize, self._queue, self._pool, self._device = recording.optimize, queue, pool, queue.device
+    def __init__(self, parts: CaptureParts, queue: CaptureQueue, pool: PrivatePool) -> None:
+        self._hints, self._refuse, self._recorder = parts.hints, parts.refuse, parts.recorder
+        self._optimize, self._queue, self._pool, self._device = parts.optimize, queue, pool, queue.device
         self.graphs: list[GraphExec] = []  # of the pieces
         self.launches: list[Launch] = []
         self._counters: list[NodeCounter] = []  # of all pieces and bodies

@@ -9,7 +9,6 @@ import torch
 
 from graphreplay.driver import graphs
 from graphreplay.driver.nodes import topology_of
-from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import fft_plans, private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda import recapture
@@ -19,7 +18,7 @@ from graphreplay.frameworks.torch.cuda.rebinding import rebind
 from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.target import Captured, Recording
+from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
 from graphreplay.graph import adapters, cleanup
@@ -46,8 +45,8 @@ _NEGLIGIBLE_BYTES = 8 << 20
 
 
 @dataclasses.dataclass
-class CapturedGraphs(Captured):
-    recording: Recording
+class FinishedCudaCapture(FinishedCapture):
+    parts: CaptureParts
     queue: CaptureQueue
     pool: PrivatePool
     builder: GraphBuilder
@@ -65,23 +64,23 @@ class CapturedGraphs(Captured):
         return [node for _, nodes in self.builder.handles(is_wanted) for node in nodes]
 
     def check(self, inputs: StaticInputs, is_idle: bool) -> None:
-        recording, external = self.recording, self.external
+        parts, external = self.parts, self.external
         if external is not None:
-            tensors = (*recording.libraries.tensors, *tensors_in(inputs.arrays))
+            tensors = (*parts.libraries.tensors, *tensors_in(inputs.arrays))
             storages = (storage_span(each.untyped_storage()) for each in tensors if is_dense(each) and each.is_cuda)
             self._static, self._known = Region(inputs.spans.values()), Region([*external.state(), *storages])
             types = (torch.Tensor, *(each.array_type for each in adapters.active))
             external.audit(self._nodes_of(_is_unknown), [*self._known, *self._static, *self._segments], types)
         if is_idle and not self.builder.node_count():
-            recording.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
+            parts.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         audit.check_host_copies(self._nodes_of(lambda each: _is_unknown(each) or _is_custom_op(each)))
-        fft_plans.note_unseen(recording.found)
-        fft_plans.require_kept(recording.found, self.queue.device)
+        fft_plans.note_unseen(parts.found)
+        fft_plans.require_kept(parts.found, self.queue.device)
 
     def has_unseen_writes(self) -> bool:
         """Beside other libraries, even an op may write an argument or a weight through their name for it."""
         opaque = self.builder.opaque
-        is_unknown = any(map(_is_unknown, opaque)) or (self.recording.found.uses_foreign_code and bool(opaque))
+        is_unknown = any(map(_is_unknown, opaque)) or (self.parts.found.uses_foreign_code and bool(opaque))
         return is_unknown or self.external is not None
 
     def _is_pooled(self, tensor: torch.Tensor) -> bool:
@@ -93,7 +92,7 @@ class CapturedGraphs(Captured):
     def is_accounted_for(self, tensor: torch.Tensor) -> bool:
         if self.external is not None and tensor.is_cuda:
             # One that came by way of another library has a storage of its own.
-            span = span_of(self.recording.memory.placed(tensor))
+            span = span_of(self.parts.memory.placed(tensor))
             if self._known.covers(*span) or self._static.covers(*span):
                 return True
         if self._is_pooled(tensor):
@@ -104,25 +103,25 @@ class CapturedGraphs(Captured):
         if self.external is None:
             return private.storage_id(output) in self._made_without_ops
         made = Region([*self.external.allocator.spans, *self._segments])
-        return self.external.is_new(self.recording.memory.placed(output), self._known, self._static, made)
+        return self.external.is_new(self.parts.memory.placed(output), self._known, self._static, made)
 
     def obstacle_to_rewriting(self) -> str | None:
-        return self.recording.hints.recapture_fault or recapture.obstacle(self.recording.recorder.program, self.builder)
+        return self.parts.hints.recapture_fault or recapture.obstacle(self.parts.recorder.program, self.builder)
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
-        is_forced = TUNING.always_recapture and not self.recording.hints.uses_foreign_code
+        is_forced = TUNING.always_recapture and not self.parts.hints.uses_foreign_code
         self._is_recaptured = is_rewritten or (is_forced and not self.obstacle_to_rewriting())
         self._constants: list[Any] = []
         if self._is_recaptured:
             self.builder.note_kernels()
             calls = [call for _, call in self.builder.collectives]
-            self.builder = GraphBuilder(self.recording, self.queue, self.pool)
+            self.builder = GraphBuilder(self.parts, self.queue, self.pool)
             vars(self).pop("_segments", None)
             try:
-                self._constants = recapture.Recapture(program, storages, self.recording.device).capture(self.builder)
-            except (RuntimeError, GraphError) as error:
-                self.recording.hints.recapture_fault = f"in a second capture, {str(error).partition('. ')[0]}"
+                self._constants = recapture.Recapture(program, storages, self.parts.device).capture(self.builder)
+            except Exception as error:
+                self.parts.hints.recapture_fault = f"in a second capture, {str(error).partition('. ')[0]}"
                 raise Retry from None
             # Their tensors have escaped, and so now have the second capture's memory.
             self.builder.collectives = [(at, x) for (at, _), x in zip(self.builder.collectives, calls, strict=True)]
@@ -153,7 +152,7 @@ class CapturedGraphs(Captured):
         convolves = any("conv" in each.name or "rnn" in each.name for each in walk(program.body))
         if private_settings.uses_tf32("matmul") or (convolves and private_settings.uses_tf32("conv")):
             executable.tolerance = TF32_TOLERANCE
-        if (are_kept := self.recording.found.fft_plans_are_kept) is not None:
+        if (are_kept := self.parts.found.fft_plans_are_kept) is not None:
             executable.has_its_kernels = executable.conditions["PyTorch may have freed a cuFFT plan"] = are_kept
         return executable
 
@@ -178,7 +177,7 @@ class CapturedGraphs(Captured):
         older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
         views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}
         written = [collapsed(tensor_on(self._storages[view.buffer], view)) for view in views]
-        draws, can_trap = self.recording.hints.draws, any(not isinstance(x, Op) or x.can_trap for x in body if x.nodes)
+        draws, can_trap = self.parts.hints.draws, any(not isinstance(x, Op) or x.can_trap for x in body if x.nodes)
         if executable.results.lends or self.pool.is_shared:
             # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
             executable.unbindable = Region([*self._segments, *(storage_span(x.untyped_storage()) for x in outputs)])

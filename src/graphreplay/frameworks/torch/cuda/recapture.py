@@ -58,7 +58,8 @@ class Recapture(Interpreter):
         builder.note_kernels()
         # A setting that the call changed for a while, such as TF32, is no part of the program.
         for op, kernels in expected.items():
-            if op.kernels is None or not op.kernels <= kernels or bool(op.kernels) != bool(kernels):
+            is_part = op.origin is not None and op.kernels and op.kernels <= kernels
+            if op.kernels != kernels and not is_part:
                 raise CaptureError(f"{op.name} launched other kernels")
         if builder.opaque:
             raise CaptureError("kernels were launched between its ops")

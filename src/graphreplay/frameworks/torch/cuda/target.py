@@ -17,11 +17,11 @@ from graphreplay.frameworks.torch.backups import save_tensor, whole_of
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
-from graphreplay.frameworks.torch.cuda.captured import CapturedGraphs
+from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.ops import Step, step_of, tensors_in
-from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_among, is_extension_function
 from graphreplay.graph import adapters, current_streams
@@ -43,17 +43,17 @@ _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
 _UPLOADERS = {"_to_copy", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 
 
-class CudaTarget(Target):
-    def __init__(self, queue: CaptureQueue, pool: PrivatePool, short_trials: bool, recording: Recording) -> None:
-        self._recording, self._hints, self._refuse = recording, recording.hints, recording.refuse
-        self._queue, self._pool, self._short_trials, self._device = queue, pool, short_trials, recording.device
+class CudaTarget(CaptureTarget):
+    def __init__(self, queue: CaptureQueue, pool: PrivatePool, short_trials: bool, parts: CaptureParts) -> None:
+        self._parts, self._hints, self._refuse = parts, parts.hints, parts.refuse
+        self._queue, self._pool, self._short_trials, self._device = queue, pool, short_trials, parts.device
         if self._hints.has_external:
             self._hints.uses_foreign_code = True
             by_address = ArrayMemory(queue.device, adapter_for)
             self.external = ExternalCapture(
-                self._hints, recording.libraries, self._refuse, ArenaAllocator(pool.arena), by_address
+                self._hints, parts.libraries, self._refuse, ArenaAllocator(pool.arena), by_address
             )
-        self._builder = GraphBuilder(recording, queue, pool)
+        self._builder = GraphBuilder(parts, queue, pool)
         self._backups = Backups()
         self._kept: list[object] = []  # for as long as the graph lives
         self._callers_stream = torch.cuda.current_stream(queue.device)
@@ -87,22 +87,22 @@ class CudaTarget(Target):
             torch.cuda.synchronize(self._device)
             backups.restore()
 
-    def finish(self) -> CapturedGraphs:
+    def finish(self) -> FinishedCudaCapture:
         # Handed over, so that a second capture can drop it.
         builder = vars(self).pop("_builder")
-        return CapturedGraphs(
-            self._recording, self._queue, self._pool, builder, self.external, self._kept, self._short_trials
+        return FinishedCudaCapture(
+            self._parts, self._queue, self._pool, builder, self.external, self._kept, self._short_trials
         )
 
     # Ops
 
     def admit(self, step: Step) -> bool:
-        op, wanted, recording = step.op, step.kwargs.get("device"), self._recording
+        op, wanted, parts = step.op, step.kwargs.get("device"), self._parts
         on_device = [tensor for tensor in step.tensors if tensor.is_cuda]
         on_host = [tensor for tensor in step.tensors if not tensor.is_cuda]
         if op.name == "_pin_memory" or step.kwargs.get("pin_memory"):
             self._refuse("cpu_tensor", "it pins host memory")
-        if op.name != "lift_fresh" and any(each.numel() and not recording.recorder.is_fresh(each) for each in on_host):
+        if op.name != "lift_fresh" and any(each.numel() and not parts.recorder.is_fresh(each) for each in on_host):
             self._refuse("cpu_tensor", f"{op.name} uses a CPU tensor, whose values a replay would freeze")
         if not on_device and (wanted is None or wanted.type != "cuda"):
             # Host tensors made from constants are constants.
@@ -111,7 +111,7 @@ class CudaTarget(Target):
             return False
 
         self._check_devices(step, on_device)
-        recording.checks.host_dependence(step)
+        parts.checks.host_dependence(step)
         if step.draws:
             self._prepare_generators()
         if op.is_view:
@@ -126,7 +126,7 @@ class CudaTarget(Target):
         op, wanted, device = step.op, step.kwargs.get("device"), self._device
         if (wanted is not None and wanted.type != "cuda") or not all(each.is_cuda for each in step.written):
             if op.name in ("_to_copy", "copy_"):
-                self._recording.checks.host_read(on_device[0], "a copy to the CPU")
+                self._parts.checks.host_read(on_device[0], "a copy to the CPU")
             self._refuse("cpu_tensor", f"{op.name} makes a CPU tensor from a GPU one")
         others = {each.device for each in on_device} - {device}
         if (
@@ -139,14 +139,14 @@ class CudaTarget(Target):
 
     def _prepare_generators(self) -> None:
         hints = self._hints
-        new = [each for each in self._recording.found.generators if not is_among(each, hints.generators)]
+        new = [each for each in self._parts.found.generators if not is_among(each, hints.generators)]
         if new or not hints.draws:
             hints.draws = True
             hints.generators += new
             raise Retry
 
     def record(self, step: Step) -> Any:
-        op, recorder, builder = step.op, self._recording.recorder, self._builder
+        op, recorder, builder = step.op, self._parts.recorder, self._builder
         if op.is_foreign:
             self.expect_foreign_code()
             for tensor in step.written:
@@ -155,7 +155,7 @@ class CudaTarget(Target):
             step = self._with_constants(step)
         result = builder.run(step)
         if not all(map(is_dense, tensors_in([result]))):
-            self._recording.checks.not_dense(op)
+            self._parts.checks.not_dense(op)
         if not op.is_recorded:
             # Growing a tensor copies its values.
             builder.place(launch := Opaque(name=op.name, source=source_here()), step, result)
@@ -179,7 +179,7 @@ class CudaTarget(Target):
                 return value
             with self._outside_the_graph():
                 self._kept.append(constant := value.to(self._device))
-            self._recording.recorder.buffer_of(constant, Kind.CONSTANT)
+            self._parts.recorder.buffer_of(constant, Kind.CONSTANT)
             return constant
 
         return step_of(step.overload, tuple(map(uploaded, step.args)), step.kwargs, "cuda")
@@ -214,12 +214,12 @@ class CudaTarget(Target):
 
     def _back_up(self, tensor: torch.Tensor) -> None:
         """A launch that may write it could escape the capture."""
-        if not self._builder.rejects_default_stream and self._recording.recorder.kind_of(tensor) is Kind.STATE:
+        if not self._builder.rejects_default_stream and self._parts.recorder.kind_of(tensor) is Kind.STATE:
             with self._outside_the_graph():
                 save_tensor(self._backups, whole_of(tensor))
 
     def expect_foreign_code(self) -> None:
-        self._recording.found.uses_foreign_code = True
+        self._parts.found.uses_foreign_code = True
         if not self._hints.uses_foreign_code:
             self._hints.uses_foreign_code = True
             if self._in_backward is not None:
@@ -228,7 +228,7 @@ class CudaTarget(Target):
     def note_libraries(self) -> None:
         if self.external is not None:
             self.external.note_reach()
-        elif self._recording.libraries.add_to(self._hints):
+        elif self._parts.libraries.add_to(self._hints):
             raise Retry
 
     def before_internal(self, frame: FrameType) -> None:
@@ -245,7 +245,7 @@ class CudaTarget(Target):
             )
         if not all(each.is_cuda for each in launch.tensors):
             self._refuse("cpu_tensor", "it gives a Triton kernel a CPU tensor")
-        self._recording.checks.note_used(launch.tensors)
+        self._parts.checks.note_used(launch.tensors)
         self._kept += launch.kernels
         self._builder.flush()
         self._builder.foreign_source = source_here()

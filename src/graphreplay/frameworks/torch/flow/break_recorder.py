@@ -11,10 +11,10 @@ import torch
 from graphreplay.frameworks.torch import host_reads
 from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.checks import IN_BODY
-from graphreplay.frameworks.torch.flow.break_runner import BreakRunner, EagerCall, HostRead
+from graphreplay.frameworks.torch.flow.break_runner import BreakRunner, EagerCallPlan, HostRead
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.ops import Step, frozen
-from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.ir.program import Break, Buffer, Program, View
 from graphreplay.ir.source import source_here
@@ -32,14 +32,14 @@ class BreakRecorder:
     """A capture runs nothing, so it follows the outcomes that the last warm-up call had."""
 
     def __init__(
-        self, recording: Recording, target: Target, autograd: AutogradRules, conditionals: ConditionalRecorder
+        self, parts: CaptureParts, target: CaptureTarget, autograd: AutogradRules, conditionals: ConditionalRecorder
     ) -> None:
-        self._recording, self._target, self._autograd, self._conditionals = recording, target, autograd, conditionals
-        hints, self._recorder, self._refuse = recording.hints, recording.recorder, recording.refuse
-        self._turns: list[HostRead | EagerCall] = []  # what the host does at each break
+        self._parts, self._target, self._autograd, self._conditionals = parts, target, autograd, conditionals
+        hints, self._recorder, self._refuse = parts.hints, parts.recorder, parts.refuse
+        self._actions: list[HostRead | EagerCallPlan] = []  # what the host does at each break
         self._reasons: list[Reason] = []
         self._read_counts: Counter[host_reads.Site] = Counter()
-        self._ambient = Ambient(recording.device.type) if hints.calls_eagerly else None
+        self._ambient = Ambient(parts.device.type) if hints.calls_eagerly else None
         # A call whose results need gradients is replayed with them off.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not hints.keeps_history):
             self._first_settings = self._ambient.read() if self._ambient else ()
@@ -54,16 +54,16 @@ class BreakRecorder:
 
     @property
     def count(self) -> int:
-        return len(self._turns)
+        return len(self._actions)
 
     def _obstacle(self) -> str | None:
         """A plain call that takes over must be able to skip all the work before the break."""
-        found = self._recording.found
+        found = self._parts.found
         if self._conditionals.open_bodies:
             return IN_BODY
         if found.uses_foreign_code or found.runs_compiled_code or self._target.ran_code_without_ops():
             return "after compiled or foreign kernels, where its graph cannot be cut"
-        if self.communicates or self._recording.checks.parallel_modules:
+        if self.communicates or self._parts.checks.parallel_modules:
             return "beside collectives, where its graph cannot be cut"
         if self._autograd.saving.outer_hooks or self._autograd.is_backward:
             return "in a checkpoint or a graphed backward pass, where its graph cannot be cut"
@@ -78,7 +78,7 @@ class BreakRecorder:
             raise refuse("eager_call", message, "Use an op that is not in place, or clone() that tensor first.")
 
     def read(self, step: Step) -> Any:
-        hints, checks = self._recording.hints, self._recording.checks
+        hints, checks = self._parts.hints, self._parts.checks
         site, tensor, reason = host_reads.site_here(), step.tensors[0], reason_here("host_read", _NEVER_REPEATS)
         is_real = step.op.name == "_local_scalar_dense" and (tensor.is_floating_point() or tensor.is_complex())
         # Such numbers do not repeat, and a library's own switch is a better cure than a break.
@@ -106,7 +106,7 @@ class BreakRecorder:
         return seen[0]
 
     def prepare_call(self) -> None:
-        hints = self._recording.hints
+        hints = self._parts.hints
         if obstacle := self._obstacle():
             self._refuse("eager_call", f"it calls an eager function {obstacle}")
         if not hints.calls_eagerly:
@@ -116,17 +116,18 @@ class BreakRecorder:
     def call(self, given: Sequence[Any], examples: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         """Returns static inputs for the eager function's results. The tracer must be suspended."""
         assert self._ambient is not None
-        recorder, checks = self._recorder, self._recording.checks
+        recorder, checks = self._recorder, self._parts.checks
         checks.handed_out(given, "hands an eager function")
         checks.handed_out(examples, "gets from an eager function")
         if any(each.requires_grad for each in examples):
             self._refuse("gradients", "an eager function returns a tensor that needs a gradient")
         checks.note_used(given)
-        results, switched = (
-            StaticInputs(examples, set(), self._recording.memory),
-            self._ambient.switcher(self._first_settings),
-        )
-        call = EagerCall([each.detach().requires_grad_(each.requires_grad) for each in given], switched, results)
+        results = StaticInputs(examples, set(), self._parts.memory)
+        held = [
+            (x.requires_grad, x.is_inference()) if recorder.is_fresh(x) else x.detach().requires_grad_(x.requires_grad)
+            for x in given
+        ]
+        call = EagerCallPlan(held, self._ambient.switcher(self._first_settings), results)
         instruction = self._add("eager call", tuple(given), call, reason_here("eager_call", _STRAYS))
         self._target.fill(results.arrays, examples)
         returned = [each.detach() for each in results.arrays]
@@ -134,25 +135,25 @@ class BreakRecorder:
         self._copied.update(instruction.makes, (recorder.find(each) for each in kept if recorder.is_fresh(each)))
         return returned
 
-    def _add(self, name: str, args: tuple[Any, ...], turn: HostRead | EagerCall, reason: Reason) -> Break:
+    def _add(self, name: str, args: tuple[Any, ...], action: HostRead | EagerCallPlan, reason: Reason) -> Break:
         views, live = dict[int, View](), self._recorder.live()
         instruction = Break(name=name, source=source_here(), args=self._recorder.convert(args, views))
         instruction.live, instruction.addresses = tuple(x.whole() for x in live), tuple(x.address for x in live)
         instruction.reads = instruction.operands = (*views.values(), *instruction.live)
         self._target.next_piece()
         self._recorder.add(instruction)
-        self._turns.append(turn)
+        self._actions.append(action)
         self._reasons.append(reason)
         return instruction
 
     def attach(self, executable: Executable, recorded: Program, pieces: list[Launch]) -> None:
         """Prepares the executable, to launch in pieces if there are breaks."""
-        if not self._turns:
+        if not self._actions:
             executable.prepare()
             return
         keeps_all = self._autograd.retained is not None
-        runner = BreakRunner(executable, recorded, pieces, self._turns, self._reasons, keeps_all)
-        runner.device, runner.caches_casts = self._recording.device, self._caches_casts
+        runner = BreakRunner(executable, recorded, pieces, self._actions, self._reasons, keeps_all, self._parts.device)
+        runner.caches_casts = self._caches_casts
         executable.launch, executable.breaks, executable.kernel_seconds = runner.launch, runner, None
         executable.passes.append(f"cut into {len(pieces)} pieces")
         executable.run = runner.around(executable.prepare().run)

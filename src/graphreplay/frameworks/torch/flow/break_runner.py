@@ -10,8 +10,10 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.flow.resumption import Progress
+from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.tensors import span_bytes
 from graphreplay.frameworks.torch.training.differentiable import without_history
-from graphreplay.ir.program import Break, Buffer, Instruction, Kind, Op, Opaque, Program, View, buffers_of, walk
+from graphreplay.ir.program import Break, Buffer, Instruction, Kind, Op, Opaque, Program, buffers_of, walk
 from graphreplay.reasons import Reason
 from graphreplay.runtime.executable import Diverged, EagerCallback, Executable, Launch, Run
 from graphreplay.runtime.inputs import StaticInputs
@@ -33,10 +35,11 @@ class HostRead:
 
 
 @dataclass
-class EagerCall:
+class EagerCallPlan:
     """It gets copies of the graph's own tensors, because it may keep them. They go back, because it may write them."""
 
-    given: list[torch.Tensor]
+    # Of a temporary, only whether it needs a gradient and is an inference tensor. Holding it would pin its memory.
+    given: list[torch.Tensor | tuple[bool, bool]]
     switched: Callable[[], contextlib.AbstractContextManager[None]] | None  # to the settings that it runs under
     results: StaticInputs
     in_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
@@ -47,17 +50,24 @@ class EagerCall:
     reload: Transfer | None = None
     load_results: Transfer | None = None
 
-    def plan(self, views: Sequence[View], inputs: StaticInputs, used_later: set[Buffer] | None) -> None:
+    def plan(self, call: Break, device: torch.device, inputs: StaticInputs, used_later: set[Buffer] | None) -> None:
         """With no `used_later`, any buffer may be."""
-        made = {id(each) for each, view in zip(self.given, views, strict=True) if view.buffer.kind is Kind.TEMPORARY}
+        places = zip(call.live, call.addresses, strict=True)
+        storages = {view.buffer: private.borrowed_storage(address, device, *view.shape) for view, address in places}
+        tensors, made = [], set()
+        for position, (given, view) in enumerate(zip(self.given, call.args, strict=True)):
+            if isinstance(given, tuple):
+                with torch.inference_mode(given[1]):
+                    given = tensor_on(storages[view.buffer], view).requires_grad_(given[0])
+                made.add(id(given))
+                if size := span_bytes(given):
+                    self.copies.append((position, given.data_ptr(), size))
+                    self.needed += self.copies[-1:] if used_later is None or view.buffer in used_later else []
+            tensors.append(given)
         with torch.inference_mode(self.in_inference_mode):
-            self.makers = Results(self.given, [True] * len(views), set(), inputs, lambda x: id(x) in made).makers
-        if tracked := [position for position, each in enumerate(self.given) if each.requires_grad]:
+            self.makers = Results(tensors, [True] * len(tensors), set(), inputs, lambda x: id(x) in made).makers
+        if tracked := [position for position, each in enumerate(tensors) if each.requires_grad]:
             self.makers.append(without_history(tracked))
-        for position, view in enumerate(views):
-            if view.buffer.kind is Kind.TEMPORARY and 0 not in view.shape:
-                self.copies.append((position, view.span[0], view.span[1] - view.span[0]))
-                self.needed += self.copies[-1:] if used_later is None or view.buffer in used_later else []
         used = (index for x in used_later or () if x.kind is Kind.INPUT for index in inputs.groups[x.number])
         self.reload = inputs.loader(inputs.extents if used_later is None else {*used, *inputs.written})
         # A second capture may have moved them.
@@ -67,9 +77,9 @@ class EagerCall:
 
 
 @dataclass
-class _Stop:
+class _BreakPoint:
     piece: Launch  # all since the previous break
-    turn: HostRead | EagerCall
+    action: HostRead | EagerCallPlan
     expected: Hashable
     position: int  # among the recorded instructions
     fingerprint: int  # of the instructions before it
@@ -79,7 +89,6 @@ class _Stop:
 class BreakRunner:
     """Takes over the executable's launch. The caller serializes runs. With `keeps_all`, a backward pass is to come."""
 
-    device: torch.device
     caches_casts: bool
 
     def __init__(
@@ -87,25 +96,28 @@ class BreakRunner:
         executable: Executable,
         program: Program,
         pieces: list[Launch],
-        turns: list[HostRead | EagerCall],
+        actions: list[HostRead | EagerCallPlan],
         reasons: list[Reason],
         keeps_all: bool,
+        device: torch.device,
     ) -> None:
-        inputs = executable.inputs
+        inputs, self.device = executable.inputs, device
         self._instructions: list[Instruction] = [each for each in walk(program.body) if isinstance(each, Op | Break)]
         self._last, self._copy, self._queue = executable.launch, inputs.memory.copy, executable.queue
         self._store = inputs.storer(inputs.extents)
-        self._stops: list[_Stop] = []
+        self._points: list[_BreakPoint] = []
         fingerprint = 0
         for position, each in enumerate(self._instructions):
             if isinstance(each, Break):
-                index, places = len(self._stops), zip(each.live, each.addresses, strict=True)
+                index, places = len(self._points), zip(each.live, each.addresses, strict=True)
                 live = {view.buffer.number: (address, view.shape[0]) for view, address in places}
-                self._stops.append(_Stop(pieces[index], turns[index], each.expected, position, fingerprint, live))
-                if isinstance(call := turns[index], EagerCall):
-                    call.plan(each.args, inputs, _used_after(each, program, keeps_all))
+                self._points.append(
+                    _BreakPoint(pieces[index], actions[index], each.expected, position, fingerprint, live)
+                )
+                if isinstance(call := actions[index], EagerCallPlan):
+                    call.plan(each, device, inputs, _used_after(each, program, keeps_all))
             fingerprint = hash((fingerprint, getattr(each, "target", None), *(x.number for x in each.makes)))
-        self.outcomes, self.reasons = [each.expected for each in self._stops], reasons
+        self.outcomes, self.reasons = [each.expected for each in self._points], reasons
         self.on_eager_call: EagerCallback | None = None
         self.start: tuple[Diverged, list[Any] | None] | None = None
         self._arrays: Sequence[Any] = ()
@@ -121,34 +133,34 @@ class BreakRunner:
         return run_in_pieces
 
     def can_continue(self, stop: Diverged, results: list[Any] | None, arrays: Sequence[Any]) -> bool:
-        own, progress = self._stops[stop.index], stop.progress
+        own, progress = self._points[stop.index], stop.progress
         if own.fingerprint != progress.fingerprint or not own.live.keys() <= progress.values.keys():
             return False
-        return isinstance(own.turn, HostRead) or (results is not None and _accepts(own.turn, results, arrays))
+        return isinstance(own.action, HostRead) or (results is not None and _accepts(own.action, results, arrays))
 
     def launch(self, stream: int) -> None:
-        stops = self._stops
-        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(stops)):
-            stop = stops[index]
-            stop.piece(stream)
-            if isinstance(turn := stop.turn, EagerCall):
-                self._call(index, turn, stream)
-            elif (outcome := turn.outcome_of(value := turn.run())) != stop.expected:
+        points = self._points
+        for index in range(self._take_over(*self.start, stream) if self.start else 0, len(points)):
+            point = points[index]
+            point.piece(stream)
+            if isinstance(action := point.action, EagerCallPlan):
+                self._call(index, action, stream)
+            elif (outcome := action.outcome_of(value := action.run())) != point.expected:
                 if self._store:
                     self._store(self._arrays, stream)
-                raise Diverged(index, outcome, self._progress(stop, value, stream))
+                raise Diverged(index, outcome, self._progress(point, value, stream))
         self._last(stream)
 
     def _take_over(self, diverged: Diverged, results: list[Any] | None, stream: int) -> int:
-        stop = self._stops[diverged.index]
-        for number, (address, size) in stop.live.items():
+        point = self._points[diverged.index]
+        for number, (address, size) in point.live.items():
             if size:
                 self._copy(address, diverged.progress.values[number].data_ptr(), size, stream)
-        if isinstance(stop.turn, EagerCall) and stop.turn.load_results and results:
-            stop.turn.load_results(results, stream)
+        if isinstance(point.action, EagerCallPlan) and point.action.load_results and results:
+            point.action.load_results(results, stream)
         return diverged.index + 1
 
-    def _call(self, index: int, call: EagerCall, stream: int) -> None:
+    def _call(self, index: int, call: EagerCallPlan, stream: int) -> None:
         arrays, copy = self._arrays, self._copy
         if self._store:
             self._store(arrays, stream)
@@ -162,13 +174,13 @@ class BreakRunner:
         for position, address, size in call.needed if goes_on else call.copies:
             copy(address, given[position].data_ptr(), size, stream)
         if not goes_on:
-            raise Diverged(index, None, self._progress(self._stops[index], None, stream))
+            raise Diverged(index, None, self._progress(self._points[index], None, stream))
         if call.reload:
             call.reload(arrays, stream)
         if call.load_results and results:
             call.load_results(results, stream)
 
-    def _call_unlocked(self, index: int, call: EagerCall, given: list[Any], stream: int) -> list[Any] | None:
+    def _call_unlocked(self, index: int, call: EagerCallPlan, given: list[Any], stream: int) -> list[Any] | None:
         assert self.on_eager_call is not None
         queue = self._queue
         for make in call.makers:
@@ -184,15 +196,15 @@ class BreakRunner:
             if stream or queue.last_stream != 0:
                 queue.enter(stream)
 
-    def _progress(self, stop: _Stop, value: Any, stream: int) -> Progress:
+    def _progress(self, point: _BreakPoint, value: Any, stream: int) -> Progress:
         """Other graphs of the function share this memory."""
         allocate = functools.partial(torch.empty, dtype=torch.uint8, device=self.device)
-        values = {number: allocate(size) for number, (_, size) in stop.live.items()}
-        for number, (address, size) in stop.live.items():
+        values = {number: allocate(size) for number, (_, size) in point.live.items()}
+        for number, (address, size) in point.live.items():
             if size:
                 self._copy(values[number].data_ptr(), address, size, stream)
-        done = self._instructions[: stop.position + 1]
-        return Progress(self.device, done, value, stop.fingerprint, self.caches_casts, values)
+        done = self._instructions[: point.position + 1]
+        return Progress(self.device, done, value, point.fingerprint, self.caches_casts, values)
 
 
 def _used_after(call: Break, program: Program, keeps_all: bool) -> set[Buffer] | None:
@@ -207,7 +219,7 @@ def _used_after(call: Break, program: Program, keeps_all: bool) -> set[Buffer] |
     return None if keeps_all else used.union(each.buffer for each in program.outputs)
 
 
-def _accepts(call: EagerCall, results: list[Any], others: Sequence[Any]) -> bool:
+def _accepts(call: EagerCallPlan, results: list[Any], others: Sequence[Any]) -> bool:
     """A copy of a result would lose its tie to memory that the call has another name for."""
     if call.results.need_check and not call.results.accepts(results):
         return False

@@ -10,7 +10,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher, Tensors
 from graphreplay.frameworks.torch.checks import IN_BODY
 from graphreplay.frameworks.torch.ops import Step
-from graphreplay.frameworks.torch.target import Recording, Target
+from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.ir.program import Block, Buffer, Cond, Kind, While, walk
 from graphreplay.ir.source import source_here
 from graphreplay.runtime.hints import Retry
@@ -23,13 +23,13 @@ class _OpenBody(NamedTuple):
 
 
 class ConditionalRecorder(TensorBrancher):
-    def __init__(self, recording: Recording, target: Target) -> None:
-        self._recording, self._target, self.device = recording, target, recording.device
-        self._recorder, self._refuse = recording.recorder, recording.refuse
+    def __init__(self, parts: CaptureParts, target: CaptureTarget) -> None:
+        self._parts, self._target, self.device = parts, target, parts.device
+        self._recorder, self._refuse = parts.recorder, parts.refuse
         self.open_bodies: list[_OpenBody] = []
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
-        hints = self._recording.hints
+        hints = self._parts.hints
         if len(self.open_bodies) == hints.depth:
             hints.depth += 1
             raise Retry
@@ -44,7 +44,7 @@ class ConditionalRecorder(TensorBrancher):
         return _RecordedNode(self, instruction, node)
 
     def add_operand(self, instruction: Cond | While, flag: torch.Tensor) -> None:
-        self._recording.checks.note_used([flag])
+        self._parts.checks.note_used([flag])
         with private.untraced():
             instruction.reads = instruction.operands = (*instruction.operands, self._recorder.view_of(flag))
 
@@ -53,7 +53,7 @@ class ConditionalRecorder(TensorBrancher):
         with self._recorder.into(block):
             self.open_bodies.append(_OpenBody(block, len(self._recorder.buffers), set()))
             yield
-            self._recording.checks.left_in_bodies |= self._made() - self.open_bodies[-1].results
+            self._parts.checks.left_in_bodies |= self._made() - self.open_bodies[-1].results
             self.open_bodies.pop()
 
     def _made(self) -> set[Buffer]:

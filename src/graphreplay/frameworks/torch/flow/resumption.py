@@ -82,7 +82,7 @@ class ResumedCall(OpTracer, TensorBrancher):
         if isinstance(instruction, Break):
             return instruction.results if self.is_behind else self._progress.value
         # These do no device work. The second kind only gives its arguments other names.
-        if instruction.is_on_host or not (instruction.makes or instruction.writes):
+        if instruction.is_on_host or (_leaves(instruction.results) and not (instruction.makes or instruction.writes)):
             return step.run()
         given = list(zip(_leaves([instruction.args, list(instruction.kwargs.values())]), step.tensors, strict=True))
         result = self._result(instruction, instruction.results, given)
@@ -115,7 +115,7 @@ class ResumedCall(OpTracer, TensorBrancher):
 
 
 def _leaves(values: Any) -> list[Any]:
-    """What stands for each tensor among an op's arguments."""
+    """What stands for each tensor among an op's arguments or results."""
     if type(values) in (list, tuple):
         return [leaf for each in values for leaf in _leaves(each)]
     return [values] if isinstance(values, View | torch.Tensor) else []
