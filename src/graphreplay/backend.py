@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from graphreplay.graph.adapters import Objection
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Reason
 from graphreplay.runtime.executable import Executable
@@ -17,7 +18,7 @@ Words = Sequence[Sequence[int]]
 
 
 class Link(NamedTuple):
-    """An attribute of an array that changes outside its `__dict__`. It is watched once code names a trigger."""
+    """An attribute of an array that changes outside its `__dict__`. It is guarded once code names a trigger."""
 
     name: str
     triggers: tuple[str, ...]
@@ -87,7 +88,7 @@ class Tracer(Protocol):
 
 
 class DryRun(Tracer, Protocol):
-    """Traces a plain call so that its device effects can be listed and undone."""
+    """Traces an eager call so that its device effects can be listed and undone."""
 
     def written(self) -> dict[str, Any]:
         """The memory, older than the call, that it wrote, by names that hold for other calls too."""
@@ -111,7 +112,7 @@ class Brancher(Protocol):
 
 
 class Resumption(Tracer, Brancher, Protocol):
-    """Traces a plain call that takes over from a diverged graph. It repeats no device work before that break."""
+    """Traces an eager call that takes over from a diverged graph. It repeats no device work before that break."""
 
     is_behind: bool
     has_strayed: bool
@@ -121,7 +122,7 @@ class Resumption(Tracer, Brancher, Protocol):
 
 
 class Capture(Tracer, Brancher, Protocol):
-    """A capture. Its device work takes no effect until the executable runs."""
+    """One capture of a call. Its device work takes no effect until the executable runs."""
 
     static_inputs: list[Any]
 
@@ -156,53 +157,97 @@ class CaptureContext(Protocol):
         """Give back the memory that the framework caches."""
 
 
-class Arrays(Protocol):
-    """A framework's arrays, and its other types."""
+class ObserverRules(Protocol):
+    """What the observer and the state walk must know of a framework's code and objects. The defaults say nothing."""
 
-    array_types: tuple[type, ...]
-    constant_types: tuple[type, ...]
     # Modules whose objects and globals are the framework's own bookkeeping.
     framework_modules: tuple[str, ...]
-    # Code that uses `__dict__` only to reach the attribute that its caller named.
-    attribute_code: frozenset[CodeType]
-
-    # Code that only sets up a new object, or whose reads cannot matter.
-    inert_code: frozenset[CodeType]
-    # Classes whose own attributes only number their instances.
-    bookkeeping_classes: tuple[type, ...]
-    # Attributes whose contents change only when those of other attributes do.
-    implied_attributes: frozenset[str]
-    # Classes whose instances are the user's state, even if the machinery defines a subclass.
-    state_types: tuple[type, ...]
-
-    # The part of the machinery whose objects launch kernels with no op, and that whose code, and all it calls, does.
-    launchers: tuple[str, ...]
+    # Those of them whose objects launch kernels with no op, and those whose code, and all that it calls, does.
+    launchers: tuple[str, ...] = ()
     internals: tuple[str, ...]
-    calls_back: tuple[str, ...]  # internals that call functions which the walk cannot reach in them
+    calls_back: tuple[str, ...] = ()  # internals that call functions which the walk cannot reach in them
 
-    def refresh(self) -> None:
-        """Take in the libraries that have been imported or registered since."""
+    # Code that uses `__dict__` only to reach the attribute that its caller named.
+    attribute_code: frozenset[CodeType] = frozenset()
+    # Code that only sets up a new object, or whose reads cannot matter.
+    inert_code: frozenset[CodeType] = frozenset()
+    constant_types: tuple[type, ...] = ()
+    # Classes whose own attributes only number their instances.
+    bookkeeping_classes: tuple[type, ...] = ()
+    # Classes whose instances are the user's state, even if one of the `framework_modules` defines a subclass.
+    state_types: tuple[type, ...] = ()
+    # Attributes whose contents change only when those of other attributes do.
+    implied_attributes: frozenset[str] = frozenset()
 
-    def is_adapted(self, array: Any) -> bool:
-        """Whether it is an adapted library's, whose attributes are its own business."""
+    def objection(self, name: str) -> Objection | None:
+        """Why a call cannot be captured if it uses the launcher's class with this full name."""
+        return None
 
-    def objection(self, name: str) -> tuple[str, str, str] | None:
-        """The kind, message and fix of a reason against a launcher's class with this full name."""
+    def attributes_of(self, value: object) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]] | None:
+        """For an extension object of the framework that holds state: functions to read all of it, and to write."""
+
+    def understands(self, value: object) -> bool:
+        """Whether this extension object is one whose state the tracer accounts for."""
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
         """Whether this code only compiles, or chooses among compiled versions."""
 
     def source_of(self, code: CodeType) -> tuple[CodeType, set[str], set[str]] | None:
         """For code that a compiler rewrote: the original, the names of all state baked in, and which are globals."""
+        return None
 
     def written_by_compiled(self, frame: FrameType) -> Sequence[Any] | None:
         """If this frame is about to run a compiler's kernels: the arguments that those write."""
+        return None
 
     def keep_uncompiled(self, code: CodeType) -> None:
         """Our own code may be called from within compiled code, where the compiler would take it for the user's."""
+        return
 
     def constants_of(self, module: dict[str, Any]) -> Sequence[Any]:
         """The arrays in the globals of a module that a compiler generated."""
+        return ()
+
+
+class PaddingOps(Protocol):
+    """Padding arrays, and comparing the results of two calls."""
+
+    def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
+        """A copy that is padded or shortened at the end of these axes."""
+
+    def narrowed(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
+
+    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
+        """What `write` needs to leave alone the elements that have not changed since. None if it cannot."""
+        return None
+
+    def write(self, array: Any, values: Any, before: Any) -> None: ...
+
+    def scale_of(self, array: Any) -> float:
+        """The size of its values, which is 0 only if they all are."""
+
+    def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
+
+    def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None:
+        """With a tolerance that follows the dtype, and the size of the wanted values."""
+
+    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> Any:
+        """What compares their gradients in two calls, or None if none of these arrays needs a gradient."""
+        return None
+
+
+class Arrays(ObserverRules, PaddingOps, Protocol):
+    """A framework's arrays, as signatures, guards and eager functions use them."""
+
+    array_types: tuple[type, ...]
+
+    def refresh(self) -> None:
+        """Take in the libraries that have been imported or registered since."""
+        return
+
+    def is_adapted(self, array: Any) -> bool:
+        """Whether it is an adapted library's, whose attributes are its own business."""
+        return False
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that arrays with no attributes of their own are distinct, and described as these are."""
@@ -219,17 +264,13 @@ class Arrays(Protocol):
 
     def words(self, array: Any) -> Words | None:
         """Words of which one changes whenever the placement does."""
+        return None
 
-    def linked(self, array: Any) -> list[Link]: ...
+    def linked(self, array: Any) -> list[Link]:
+        return []
 
     def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
         """Attributes in which a static input for this array would differ from it, as far as this code could care."""
-
-    def attributes_of(self, value: object) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]] | None:
-        """For an extension object of the framework that holds state: functions to read all of it, and to write."""
-
-    def understands(self, value: object) -> bool:
-        """Whether this extension object is one whose state the tracer accounts for."""
 
     def write_count(self, array: Any) -> int: ...
 
@@ -243,21 +284,6 @@ class Arrays(Protocol):
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         """The result tells which of them code has kept since, and whether it has used their gradients."""
 
-    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
-        """What `write` needs to leave alone the elements that have not changed since. None if it cannot."""
-
-    def write(self, array: Any, values: Any, before: Any) -> None: ...
-
-    def resized(self, array: Any, sizes: Mapping[int, int], fill: Any) -> Any:
-        """A copy that is padded or cut at the end of these axes."""
-
-    def narrowed(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
-
-    def scaled_difference(self, got: Any, want: Any, tolerance: float) -> str | None:
-        """With a tolerance that follows the dtype, and the size of the wanted values."""
-
-    def difference(self, got: Any, want: Any, rtol: float | None, atol: float | None) -> str | None: ...
-
 
 class Backend(Protocol):
     name: str
@@ -268,10 +294,10 @@ class Backend(Protocol):
         """The global and per-thread settings that decide which kernels run."""
 
     def ambient_matcher(self, unused: frozenset[str], /) -> Callable[[], bool]:
-        """A quick test that the other ambient settings are as they are now."""
+        """A quick test that the other global settings are as they are now."""
 
     def obstacle(self) -> Reason | None:
-        """Why nothing can be captured under the present ambient settings."""
+        """Why nothing can be captured under the present global settings."""
 
     def is_capturing(self) -> bool: ...
 

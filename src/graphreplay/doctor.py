@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphreplay.driver import about, api, conditionals, nodes
+from graphreplay.driver import api, conditionals, devices, nodes, parameters
 from graphreplay.function.state import words
 from graphreplay.reasons import FIXES
 
@@ -136,8 +136,8 @@ def _hardware(no_capture: Problem | None) -> Iterator[tuple[str, str]]:
         yield "driver", f"unusable: {no_capture.cause}"
         return
     try:
-        yield "driver", f"for CUDA {about.cuda_version()}"
-        yield from ((f"GPU {number}", name) for number, name in enumerate(about.device_names()))
+        yield "driver", f"for CUDA {api.version_text(api.driver_version())}"
+        yield from ((f"GPU {number}", name) for number, name in enumerate(devices.device_names()))
     except RuntimeError as error:
         yield "GPU", f"unknown: {error}"
 
@@ -208,7 +208,7 @@ def _ask(find_cause: Callable[[], str | None], fix: str) -> Problem | None:
 def _features(no_capture: Problem | None, torch: Installation) -> dict[str, Problem | None]:
     no_torch = _unusable(TORCH, torch, _INSTALL_TORCH)
     no_gpu = no_capture and Problem("it needs capture and replay", no_capture.fix)
-    no_parameters = no_gpu or _ask(about.parameter_info_fault, _UPDATE_DRIVER)
+    no_parameters = no_gpu or _ask(parameters.parameter_info_fault, _UPDATE_DRIVER)
     newer_bindings = 'pip install "cuda-bindings>=13.3.1,<14". It needs a driver and frameworks for CUDA 13.'
     failed = {name: Problem(fault, FIXES["version"]) for name, fault in (torch.faults or {}).items()}
     no_passes = no_parameters or failed.get("history")

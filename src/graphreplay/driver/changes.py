@@ -3,14 +3,13 @@
 Its other elements may be another stream's to write meanwhile.
 """
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings
-from graphreplay.driver.kernels import load_kernel
+from graphreplay.driver.kernels import load_kernel, parameter_table
 
 Transfer = Callable[[int, int], None]  # the caller's address, stream
 
@@ -68,9 +67,7 @@ def _kernel(device: int, name: str, width: int) -> Any:
 def transfers(device: int, copy: int, original: int, size: int, itemsize: int) -> tuple[Transfer, Transfer]:
     """The load fills both `copy` and `original`. The store writes where they differ. Their caller serializes calls."""
     launch_kernel, width = bindings().cuLaunchKernel, math.gcd(itemsize, copy, original, size, 8)
-    values = (ctypes.c_uint64 * 8)(0, copy, original, size)
-    values[4:] = [ctypes.addressof(values) + 8 * index for index in range(4)]
-    parameters = ctypes.addressof(values) + 32
+    values, parameters = parameter_table(0, copy, original, size)
 
     def launcher(name: str) -> Transfer:
         usual = _kernel(device, name, width)

@@ -1,11 +1,10 @@
 """Conditional nodes, and the kernel that sets their condition."""
 
-import ctypes
 import functools
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call, driver_version, version_text
-from graphreplay.driver.kernels import load_kernel
+from graphreplay.driver.kernels import load_kernel, parameter_table
 
 _FIRST_VERSIONS = {"WHILE": 12040, "IF": 12080, "SWITCH": 12080}  # an IF always has an ELSE here
 # Reads a byte or a word. With a counter, it also takes one off that, and chooses 0 once none is left.
@@ -69,9 +68,8 @@ def create_handle(graph: int) -> Any:
 
 def set_conditional(device: int, stream: int, handle: Any, choice: int, width: int, counter: int) -> None:
     """`choice` and `counter` are addresses, and `counter` may be 0."""
-    values = (ctypes.c_uint64 * 4)(int(handle), choice, width, counter)
-    places = (ctypes.c_uint64 * 4)(*(ctypes.addressof(values) + 8 * index for index in range(4)))
-    call("cuLaunchKernel", _kernel(device), 1, 1, 1, 1, 1, 1, 0, stream, ctypes.addressof(places), 0)
+    _owner, parameters = parameter_table(int(handle), choice, width, counter)
+    call("cuLaunchKernel", _kernel(device), 1, 1, 1, 1, 1, 1, 0, stream, parameters, 0)
 
 
 def _no_edge_data() -> list[None]:

@@ -15,14 +15,9 @@ def free(address: int) -> None:
 
 def _attribute(name: str, address: int) -> int | None:
     """None for memory that CUDA does not know."""
+    attribute = getattr(bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     try:
-        return int(
-            call(
-                "cuPointerGetAttribute",
-                getattr(bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}"),
-                address,
-            )
-        )
+        return int(call("cuPointerGetAttribute", attribute, address))
     except DriverError as error:
         if error.name == "CUDA_ERROR_INVALID_VALUE":
             return None

@@ -7,9 +7,16 @@ from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call, has_context
 
+_NAME_BYTES = 256
+
 
 def device_count() -> int:
     return int(call("cuDeviceGetCount"))
+
+
+def device_names() -> list[str]:
+    buffers = (call("cuDeviceGetName", _NAME_BYTES, call("cuDeviceGet", n)) for n in range(device_count()))
+    return [buffer.partition(b"\0")[0].decode(errors="replace") for buffer in buffers]
 
 
 @functools.cache

@@ -1,18 +1,17 @@
 """A kernel that copies many buffers into one, for the host time of a single launch."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings
-from graphreplay.driver.kernels import load_kernel
+from graphreplay.driver.kernels import load_kernel, parameter_table
 
 GRAIN = 16  # addresses, offsets and sizes are multiples of it
 Chunk = tuple[int, int, int]  # the source's address, the offset in the destination, and the size
 
 _THREADS, _BYTES_PER_BLOCK = 256, 16 << 10
-# Each block copies one piece of the table.
+# Each block copies one row of the table.
 _SOURCE = f"""
 .version 6.3
 .target sm_75
@@ -63,9 +62,8 @@ def table_of(chunks: Sequence[Chunk]) -> list[Chunk]:
 
 def launcher(function: Any, table: int, rows: int) -> Callable[[int, int], None]:
     """A function of a destination and a stream, for a table in device memory. Its caller serializes the calls."""
-    launch_kernel, values = bindings().cuLaunchKernel, (ctypes.c_uint64 * 4)(table)
-    values[2], values[3] = ctypes.addressof(values), ctypes.addressof(values) + 8
-    parameters = ctypes.addressof(values) + 16
+    launch_kernel = bindings().cuLaunchKernel
+    values, parameters = parameter_table(table, 0)
 
     def launch(destination: int, stream: int) -> None:
         values[1] = destination

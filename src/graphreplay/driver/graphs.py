@@ -57,17 +57,9 @@ def launcher(executable: int) -> Callable[[int], None]:
     return launch
 
 
-def destroy_graph(graph: int) -> None:
-    call("cuGraphDestroy", graph)
-
-
-def destroy_executable(executable: int) -> None:
-    call("cuGraphExecDestroy", executable)
-
-
-def destroy(graph: int, executable: int) -> None:
+def destroy(graph: int = 0, executable: int = 0) -> None:
     """Either may be 0, for none."""
     if executable:
-        destroy_executable(executable)
+        call("cuGraphExecDestroy", executable)
     if graph:
-        destroy_graph(graph)
+        call("cuGraphDestroy", graph)

@@ -4,12 +4,21 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from graphreplay.driver.api import DriverError, bindings, call
+from graphreplay.driver.api import DriverError, bindings, call, driver_version, version_text
 from graphreplay.driver.nodes import kind_of
 from graphreplay.memory_words import WORD, word_at
 
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the markers in a kernel's `extra` list
 _MOST_PARAMETERS = 8192
+_FIRST_WITH_PARAMETER_INFO = 12040
+
+
+def parameter_info_fault() -> str | None:
+    """Why a kernel's parameters cannot be read here."""
+    if (version := driver_version()) < _FIRST_WITH_PARAMETER_INFO:
+        found = version_text(version)
+        return f"reading a kernel's parameters needs a driver for CUDA 12.4, and this one is for {found}"
+    return None
 
 
 class NodeParameters:
@@ -56,7 +65,7 @@ class KernelParameters(NodeParameters):
             self._copy([])
 
     def _copy(self, sources: list[tuple[int, int]]) -> list[int]:
-        """Each piece starts on a word, so that a pointer in it is one of the words."""
+        """Each source starts on a word, so that a pointer in it is one of the words."""
         lengths = self.lengths = [-(-size // WORD) for _, size in sources]
         self._memory = (ctypes.c_uint64 * max(sum(lengths), 1))()
         self.words = memoryview(self._memory).cast("B").cast("Q")

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from graphreplay.driver import device_memory, devices, streams
 from graphreplay.graph import cleanup
-
-Span = tuple[int, int]
+from graphreplay.ir.spans import Span
 
 GRAIN, _SEGMENT_GRAIN = 512, 2 << 20
 _LARGEST_HELD = 6 << 20
@@ -114,7 +113,7 @@ class ArenaAllocator:
                 self._room += self._recent.popleft().size
         return block
 
-    def allocator(self, current_stream: Callable[[], int | None], stream: int) -> Callable[[int], ArenaBlock]:
+    def for_library(self, current_stream: Callable[[], int | None], stream: int) -> Callable[[int], ArenaBlock]:
         return lambda size: self.allocate(size, current_stream() not in (None, stream))
 
     def end(self) -> None:

@@ -1,29 +1,26 @@
-"""The adapted libraries' streams and allocators, lent to the manual graphs beside those of the main framework."""
+"""The main framework and the adapted libraries together, as the manual graphs use them."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from graphreplay.driver import streams
 from graphreplay.graph import adapters, current_streams, layouts
 from graphreplay.graph.arena import Arena, ArenaAllocator
-from graphreplay.graph.framework import Framework, NoFramework, StreamCapture, active_framework
+from graphreplay.graph.framework import Framework, StreamCapture, active_framework
 from graphreplay.graph.layouts import ArrayFacts, Layout
 from graphreplay.graph.pool import Pool
 
 
 class CombinedFramework:
-    """A `Framework`. The current stream is the main framework's, if there is one, and the others keep in step."""
+    """The current stream is the main framework's, if there is one, and the others' streams are ordered with it."""
 
     def __init__(self) -> None:
-        self._main: Framework = active_framework()
-        self._adapters = current_streams.working()
-        main = self._main
-        self.current_device, self.is_capturing, self.meter = main.current_device, main.is_capturing, main.meter
-        self.allocating, self.keeps_memory = main.allocating, main.keeps_memory
-        self.current_stream = (
-            self._first_stream if self._adapters and type(main) is NoFramework else main.current_stream
-        )
+        main = self._main = active_framework()
+        self._adapters = current_streams.working_adapters()
+        self.allocating, self.keeps_memory, self.peak_memory = main.allocating, main.keeps_memory, main.peak_memory
+        self.current_stream = self._first_stream if self._adapters and type(main) is Framework else main.current_stream
 
     def _first_stream(self, device: int) -> int:
         return next(filter(None, current_streams.library_streams(self._adapters)), 0)
@@ -57,9 +54,7 @@ class CombinedFramework:
         stream_capture = self._main.stream_capture(device, pool)
         if not self._adapters:
             return stream_capture
-        arena = pool._per_library.get(("arena", device)) or pool._per_library.setdefault(
-            ("arena", device), Arena(device)
-        )
+        arena = pool._shared(("arena", device), lambda: Arena(device))
         return _CaptureWithAdapters(stream_capture, self._adapters, ArenaAllocator(arena))
 
     def facts_of(self, array: Any) -> ArrayFacts | None:
@@ -72,18 +67,20 @@ class CombinedFramework:
         if (adapter := adapters.adapter_of(array)) is not None:
             return adapter.layout(array)
         has_interface = hasattr(array, "__cuda_array_interface__")
-        return layouts.layout_by_interface(array, self.current_device()) if has_interface else None
+        return layouts.layout_by_interface(array, self._main.current_device()) if has_interface else None
 
-    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
+    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> None:
         if not self._main.copy_arrays(targets, sources, device, stream):
             for source in sources:
-                layouts.wait_for_producer(source, stream)
+                if (producer := getattr(source, "__cuda_array_interface__", {}).get("stream")) not in (None, stream):
+                    streams.order(producer, stream)
             to, origins = ([layout for each in side if (layout := self._layout(each))] for side in (targets, sources))
             layouts.copy_inputs(to, origins, stream)
-        return True
 
 
 class _CaptureWithAdapters:
+    """A `StreamCapture` during which the adapted libraries allocate from an arena."""
+
     def __init__(self, stream_capture: StreamCapture, to: list[adapters.Adapter], allocator: ArenaAllocator) -> None:
         self._stream_capture, self._adapters, self._allocator = stream_capture, to, allocator
         self._exits = contextlib.ExitStack()
@@ -96,7 +93,7 @@ class _CaptureWithAdapters:
             exits.callback(allocator.end)
             for each in self._adapters:
                 exits.enter_context(
-                    each.capturing(allocator.allocator(each.current_stream, stream), allocator.kept.append)
+                    each.capturing(allocator.for_library(each.current_stream, stream), allocator.kept.append)
                 )
             self._stream_capture.begin(stream, mode)
             self._exits = exits.pop_all()

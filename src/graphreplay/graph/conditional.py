@@ -25,7 +25,7 @@ class BodyGraphs(cleanup.Finalized):
 
     def finalize(self) -> None:
         for graph in self.graphs:
-            cleanup.after_all_captures(self._device, functools.partial(graphs.destroy_graph, graph))
+            cleanup.after_all_captures(self._device, functools.partial(graphs.destroy, graph))
 
 
 class _Body:

@@ -56,12 +56,12 @@ def library_streams(among: Iterable[adapters.Adapter] | None = None) -> list[int
         return [stream for each in among if (stream := each.current_stream()) is not None]
     except Exception:
         before = len(adapters.active)
-        if len(working()) == before:
+        if len(working_adapters()) == before:
             raise
         return library_streams()
 
 
-def working() -> list[adapters.Adapter]:
+def working_adapters() -> list[adapters.Adapter]:
     """Drops the adapters of libraries that import but cannot start, as one built for a newer driver does."""
     for adapter in list(adapters.present()):
         try:

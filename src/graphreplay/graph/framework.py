@@ -1,4 +1,4 @@
-"""What a framework lends to a capture: its current stream, its allocator and its random state."""
+"""What a capture needs from a framework: its current stream, its allocator and its random state."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -32,40 +32,6 @@ class StreamCapture(Protocol):
         """Raise if a library may have unloaded one of the graph's kernels."""
 
     def close(self) -> None: ...
-
-
-class Meter(Protocol):
-    def measure(self, function: Callable[[], T]) -> T: ...
-
-    def peaks(self) -> list[int]:
-        """For each function measured, the most bytes that it had allocated at once."""
-
-
-class Framework(Protocol):
-    def current_device(self) -> int: ...
-
-    def current_stream(self, device: int) -> int: ...
-
-    def is_capturing(self) -> bool: ...
-
-    def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
-        """`original` is the user's object that the handle came from."""
-
-    def keeps_memory(self, device: int) -> bool:
-        """False if its allocator would hand a graph's memory back to CUDA, which only a relaxed capture allows."""
-
-    def stream_capture(self, device: int, pool: Pool) -> StreamCapture: ...
-
-    def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
-        """Send this thread's allocations to the pool, outside any capture."""
-
-    def meter(self, device: int) -> contextlib.AbstractContextManager[Meter]: ...
-
-    def facts_of(self, array: Any) -> ArrayFacts | None:
-        """None unless the array is the framework's."""
-
-    def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
-        """False, with nothing copied, unless all are the framework's."""
 
 
 class DriverCapture:
@@ -104,11 +70,14 @@ class DriverCapture:
 def discard_capture(stream: int) -> None:
     """End whatever capture the stream is in. Ending an invalid one reports an error, and ends it too."""
     with contextlib.suppress(DriverError):
-        graphs.destroy_graph(streams.end_capture(stream))
+        graphs.destroy(streams.end_capture(stream))
 
 
-class BlindMeter:
-    """For memory that no allocator reports. CUDA itself refuses a raw allocation during the capture."""
+class PeakMemory:
+    """The peak memory of each of several runs. This one is for memory that no allocator reports, and finds 0.
+
+    That is safe, since CUDA itself refuses a raw allocation during the capture.
+    """
 
     def __init__(self) -> None:
         self._runs = 0
@@ -118,46 +87,52 @@ class BlindMeter:
         return function()
 
     def peaks(self) -> list[int]:
+        """For each function measured, the most bytes that it had allocated at once."""
         return [0] * self._runs
 
 
-class NoFramework:
-    """Raw launches: the caller names the stream and owns the memory."""
+class Framework:
+    """The base class serves raw launches, whose caller names the stream and owns the memory."""
 
     def current_device(self) -> int:
         return devices.current_device()
 
-    def current_stream(self, device: int) -> int:
+    def current_stream(self, device: int, /) -> int:
         return 0
 
     def is_capturing(self) -> bool:
         return False
 
     def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
+        """`original` is the user's object that the handle came from."""
         return contextlib.nullcontext()
 
     def keeps_memory(self, device: int) -> bool:
+        """False if its allocator would hand a graph's memory back to CUDA, which only a relaxed capture allows."""
         return True
 
     def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
         return DriverCapture()
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
+        """Send this thread's allocations to the pool, outside any capture."""
         return contextlib.nullcontext()
 
-    def meter(self, device: int) -> contextlib.AbstractContextManager[Meter]:
-        return contextlib.nullcontext(BlindMeter())
+    def peak_memory(self, device: int) -> contextlib.AbstractContextManager[PeakMemory]:
+        return contextlib.nullcontext(PeakMemory())
 
     def facts_of(self, array: Any) -> ArrayFacts | None:
+        """None unless the array is the framework's."""
         return None
 
     def copy_arrays(self, targets: Sequence[Any], sources: Sequence[Any], device: int, stream: int) -> bool:
+        """False, with nothing copied, unless all are the framework's."""
         return False
 
 
-# Adapters register here, because imports only point down. A finder answers once its framework is imported.
+# Frameworks register here, because imports only point down. A finder answers once its framework is imported.
 finders: list[Callable[[], Framework | None]] = []
 
 
 def active_framework() -> Framework:
-    return next((framework for find in finders if (framework := find())), NoFramework())
+    return next((framework for find in finders if (framework := find())), Framework())

@@ -20,7 +20,8 @@ class LaunchQueue:
     def enter(self, stream: int, may_be_new: bool = False) -> None:
         # Handle 2 names a different stream in each thread, and a new stream may have a destroyed one's handle.
         if stream != self.last_stream or stream == 2 or may_be_new:
-            self._mark_default_stream()
+            if self.last_stream == 0:
+                self._finished.record(0)
             self._finished.make_stream_wait(stream)
             self.last_stream = stream
 
@@ -44,13 +45,9 @@ class LaunchQueue:
 
         return ordered_launch
 
-    def _mark_default_stream(self) -> None:
-        if self.last_stream == 0:
-            self._finished.record(0)
-
 
 class CaptureQueue(LaunchQueue):
-    """A lane with streams to capture on. Libraries keep a workspace per stream, which its graphs all share."""
+    """A queue with streams to capture on. Libraries keep a workspace per stream, which its graphs all share."""
 
     def _new_stream(self, blocking: bool = False) -> int:
         with devices.on_device(self.device):
@@ -65,7 +62,7 @@ class CaptureQueue(LaunchQueue):
         """While this one is captured, CUDA rejects work on the default stream, from every thread."""
         return self._new_stream(blocking=True)
 
-    @functools.cache  # noqa: B019 - lanes live for good
+    @functools.cache  # noqa: B019 - queues live for good
     def body_stream(self, depth: int) -> int:
         """For the bodies of conditional nodes that are inside this many others."""
         return self._new_stream()
@@ -80,6 +77,6 @@ _queues: dict[tuple[int, int], CaptureQueue] = {}
 
 
 def queue_for(device: int, callers_stream: int) -> CaptureQueue:
-    """One lane per calling stream: functions used on different streams overlap, as their plain calls would."""
+    """One queue per calling stream: functions used on different streams overlap, as their plain calls would."""
     key = device, callers_stream
     return _queues.get(key) or _queues.setdefault(key, CaptureQueue(device))

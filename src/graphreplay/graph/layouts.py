@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphreplay.driver import device_memory, streams
+from graphreplay.driver import device_memory
 from graphreplay.errors import InputError
 
 
@@ -66,12 +66,6 @@ def copy_inputs(targets: Sequence[Layout], sources: Sequence[Layout], stream: in
             raise InputError(f"Input {index} lies in the graph's own inputs, which the copy overwrites. Pass a copy.")
     for target, source in pairs.values():
         copy(target, source, stream)
-
-
-def wait_for_producer(array: Any, stream: int) -> None:
-    producer = getattr(array, "__cuda_array_interface__", {}).get("stream")
-    if producer not in (None, stream):
-        streams.order(producer, stream)
 
 
 def copy(target: Layout, source: Layout, stream: int) -> None:

@@ -1,5 +1,6 @@
 """Memory shared between graphs."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,8 +13,11 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        # Each framework's allocator keeps its own part here, per device.
         self._per_library: dict[tuple[str, int], Any] = {}
+
+    def _shared(self, key: tuple[str, int], make: Callable[[], Any]) -> Any:
+        """What the users of one library's allocator share, by a name and a device. The first of them makes it."""
+        return self._per_library.get(key) or self._per_library.setdefault(key, make())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new, empty pool."""

@@ -9,6 +9,7 @@ from typing import Any
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.errors import CaptureError
 from graphreplay.graph import cleanup
+from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.reasons import refuse
 
@@ -57,7 +58,7 @@ class CaptureSession:
 
     def __init__(
         self,
-        framework: Framework,
+        framework: Framework | CombinedFramework,
         stream_capture: StreamCapture,
         device: int,
         stream: int,
@@ -74,7 +75,7 @@ class CaptureSession:
                 raise CaptureError("The stream is already being captured. End that capture, or pass another stream.")
             if current != stream and streams.capture_status(current) == "none":
                 streams.order(current, stream)
-                # A recorder may queue real work as it begins, and the first launch must follow that.
+                # A capture may queue real work as it begins, and the first launch must follow that.
                 restore.callback(streams.order_if_possible, stream, current)
             restore.enter_context(framework.using_stream(device, stream, original))
             stream_capture.begin(stream, mode)
@@ -85,11 +86,11 @@ class CaptureSession:
             return GraphExec(self._device, self._stream_capture, self._stream_capture.end())
 
     def finish_detached(self, use: Callable[[int], None]) -> None:
-        """End the capture, and lend its graph to `use`."""
+        """End the capture, and call `use` with its graph, which is freed afterwards."""
         with self._ending():
             graph = self._stream_capture.detach()
             cleanup.after_own_capture(self._device, self._stream_capture.close)
-            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy_graph, graph))
+            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy, graph))
             with streams.relaxed():
                 use(graph)
 

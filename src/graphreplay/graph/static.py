@@ -38,16 +38,16 @@ class StaticGraph:
             raise InputError(f"keep_alive must be a list of objects, not {keep_alive!r}.")
         self._device, self._framework = device_index(None), CombinedFramework()
         graph = Graph(self._device)
-        with private_stream(self._device) as stream, self._beside_current(stream):
-            self._record(graph, stream, _given(create_inputs, stream), _given(run, stream))
-        self._launches = _queue_of(self._device, stream)
+        with private_stream(self._device) as stream, self._ordered_with_current(stream):
+            self._record(graph, stream, _with_stream(create_inputs, stream), _with_stream(run, stream))
+        self._launch_queue = _queue_of(self._device, stream)
         assert graph._executable is not None
-        graph._executable.wait = self._launches.wait
+        graph._executable.wait = self._launch_queue.wait
         graph._executable.keep_alive += [create_inputs, run, keep_alive, *keep_alive, *self._inputs, *self._outputs]
         self._graph: Graph | None = graph
 
     @contextlib.contextmanager
-    def _beside_current(self, stream: int) -> Iterator[None]:
+    def _ordered_with_current(self, stream: int) -> Iterator[None]:
         current = self._framework.current_stream(self._device)
         with devices.on_device(self._device), self._framework.using_stream(self._device, stream):
             if streams.capture_status(current) != "none":
@@ -60,15 +60,15 @@ class StaticGraph:
 
     def _record(self, graph: Graph, stream: int, create_inputs: Callable[[], Any], run: Callable[[Any], Any]) -> None:
         framework, device = self._framework, self._device
-        with framework.meter(device) as meter:
+        with framework.peak_memory(device) as usage:
             with framework.allocating(device, graph.pool, stream):
                 self._inputs = _as_list(create_inputs())
                 self._facts = [self._own_facts(index, array) for index, array in enumerate(self._inputs)]
                 for _ in range(_WARM_UPS):
-                    meter.measure(functools.partial(run, list(self._inputs)))
+                    usage.measure(functools.partial(run, list(self._inputs)))
             with capture(graph, stream=stream):
-                self._outputs = _as_list(meter.measure(functools.partial(run, list(self._inputs))))
-            *warm_ups, captured = meter.peaks()
+                self._outputs = _as_list(usage.measure(functools.partial(run, list(self._inputs))))
+            *warm_ups, captured = usage.peaks()
         if captured > max(warm_ups):
             graph.close()
             raise CaptureError(
@@ -96,11 +96,11 @@ class StaticGraph:
 
     def copy_inputs(self, inputs: Sequence[Any], stream: Any = None) -> None:
         """Copy these arrays into the graph's own, on `stream`, by default the current one."""
-        self._queue(inputs, stream, launch=False)
+        self._enqueue(inputs, stream, launch=False)
 
     def run_async(self, inputs: Sequence[Any] | None = None, stream: Any = None) -> list[Any]:
         """Queue the copies and the launch. The outputs are ready once that stream gets there."""
-        self._queue(inputs, stream, launch=True)
+        self._enqueue(inputs, stream, launch=True)
         return self.outputs
 
     def run(self, inputs: Sequence[Any] | None = None) -> list[Any]:
@@ -115,8 +115,8 @@ class StaticGraph:
         outputs = self.run(inputs or None)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _queue(self, inputs: Sequence[Any] | None, stream: Any, launch: bool) -> None:
-        graph, queue, framework = self._require_open(), self._launches, self._framework
+    def _enqueue(self, inputs: Sequence[Any] | None, stream: Any, launch: bool) -> None:
+        graph, queue, framework = self._require_open(), self._launch_queue, self._framework
         current = framework.current_stream(self._device)
         handle = current if stream is None else stream_handle(stream)
         with devices.on_device(self._device), queue.lock, framework.ordered_with_libraries(current):
@@ -169,7 +169,7 @@ class StaticGraph:
         return self._graph
 
 
-def _given(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
+def _with_stream(function: Callable[..., Any], stream: int) -> Callable[..., Any]:
     try:
         takes_stream = "stream" in inspect.signature(function).parameters
     except (TypeError, ValueError):

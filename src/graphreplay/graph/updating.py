@@ -9,7 +9,7 @@ from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.errors import GraphError
 from graphreplay.graph import cleanup, nesting
 from graphreplay.graph.combined_framework import CombinedFramework
-from graphreplay.graph.framework import Framework, StreamCapture
+from graphreplay.graph.framework import StreamCapture
 from graphreplay.graph.handles import device_index, stream_handle
 from graphreplay.graph.pool import Pool
 from graphreplay.graph.session import CaptureSession
@@ -25,7 +25,7 @@ class _UpdatableExec(cleanup.Finalized):
 
     def finalize(self) -> None:
         if hasattr(self, "handle"):
-            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy_executable, self.handle))
+            cleanup.after_own_capture(self._device, functools.partial(graphs.destroy, executable=self.handle))
 
 
 class UpdatingGraph:
@@ -64,9 +64,8 @@ class UpdatingGraph:
             can_capture = handle not in streams.LEGACY_STREAMS and not streams.blocking_stream_is_capturing()
         if joins:
             self.joined_steps, self.last_step = self.joined_steps + 1, "joined"
-            with contextlib.ExitStack() as exits:
-                exits.enter_context(framework.using_stream(device, handle, stream))
-                restore = exits.pop_all()
+            restore = contextlib.ExitStack()
+            restore.enter_context(framework.using_stream(device, handle, stream))
             scope = nesting.Scope(None, lambda keep: restore.close())
         elif can_capture and framework.keeps_memory(device):
             scope = self._begin(framework, handle, stream)
@@ -82,7 +81,7 @@ class UpdatingGraph:
             raise
         scope.end(keep=True)
 
-    def _begin(self, framework: Framework, handle: int, stream: Any) -> nesting.Scope:
+    def _begin(self, framework: CombinedFramework, handle: int, stream: Any) -> nesting.Scope:
         if self._capturing:
             raise GraphError("This graph is being captured on another stream. Give each stream an UpdatingGraph.")
         stream_capture = framework.stream_capture(self._device, self._pool)

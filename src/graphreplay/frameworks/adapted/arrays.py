@@ -7,12 +7,12 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from graphreplay.backend import Link, Words
+from graphreplay.backend import Arrays
 from graphreplay.driver import device_memory, devices
 from graphreplay.graph import adapters, current_streams, layouts
 from graphreplay.graph.adapters import Adapter, Objection
@@ -42,11 +42,6 @@ def stream_of(adapter: Adapter) -> int:
     return current_streams.stream_to_launch_on() if stream is None else stream
 
 
-def objection_to(name: str) -> Objection | None:
-    concerned = (each for each in adapters.active if within(name, each.packages + each.internals))
-    return next((found for each in concerned if (found := each.objection(name))), None)
-
-
 def to_host(layout: Layout) -> Any:
     start, end = span_of(layout)
     if start == end:
@@ -57,15 +52,7 @@ def to_host(layout: Layout) -> Any:
     return np.ndarray(layout.shape, layout.dtype, contents, layout.address - start, layout.strides)
 
 
-class AdaptedArrays:
-    constant_types: tuple[type, ...] = ()
-    attribute_code: frozenset[CodeType] = frozenset()
-    inert_code: frozenset[CodeType] = frozenset()
-    bookkeeping_classes: tuple[type, ...] = ()
-    implied_attributes: frozenset[str] = frozenset()
-    state_types: tuple[type, ...] = ()
-    calls_back: tuple[str, ...] = ()
-    objection = staticmethod(objection_to)
+class AdaptedArrays(Arrays):
     attributes_of = staticmethod(raw.attributes_of)
 
     def __init__(self) -> None:
@@ -83,17 +70,9 @@ class AdaptedArrays:
         """An adapter's methods may be the user's code, but are no part of a call."""
         return id(code) in self._adapters_code
 
-    def source_of(self, code: CodeType) -> None:
-        return None
-
-    def written_by_compiled(self, frame: FrameType) -> None:
-        return None
-
-    def keep_uncompiled(self, code: CodeType) -> None:
-        pass
-
-    def constants_of(self, module: dict[str, Any]) -> Sequence[Any]:
-        return ()
+    def objection(self, name: str) -> Objection | None:
+        concerned = (each for each in adapters.active if within(name, each.packages + each.internals))
+        return next((found for each in concerned if (found := each.objection(name))), None)
 
     def is_adapted(self, array: Any) -> bool:
         return True
@@ -128,20 +107,11 @@ class AdaptedArrays:
         with contextlib.suppress(AttributeError, ValueError, IndexError):
             array.shape = placement[1]
 
-    def words(self, array: Any) -> Words | None:
-        return None
-
-    def linked(self, array: Any) -> list[Link]:
-        return []
-
     def not_copied(self, array: Any, code: CodeType | None = None) -> set[str]:
         return {"base"} if getattr(array, "base", None) is not None else set()
 
     def understands(self, value: object) -> bool:
         return raw.is_handle(value) or any(each._understands(value) for each in adapters.active)
-
-    def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
-        return None
 
     def write_count(self, array: Any) -> int:
         """Nothing counts the writes, so each look finds one more."""
@@ -182,9 +152,6 @@ class AdaptedArrays:
         if not is_numeric or not (sizes := np.abs(values[np.isfinite(values)] * 1.0)).size:
             return 0.0
         return float(np.median(sizes) or sizes.max())
-
-    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> None:
-        return None
 
     def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None:
         share = _usual_tolerance(np.dtype(layout_of(want).dtype))

@@ -16,10 +16,39 @@ from graphreplay.graph.pool import Pool
 from graphreplay.runtime.hints import CaptureHints
 
 
+class AdaptedCaptureContext:
+    """Only graphs hold the memory, so that it goes with the last of them."""
+
+    def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
+        self._optimize = optimize
+        self._queues: dict[int, CaptureQueue]
+        self._arenas: weakref.WeakValueDictionary[int, Arena]
+        own: Any = {}, weakref.WeakValueDictionary()
+        self._queues, self._arenas = own if pool is None else pool._shared(("adapted functions", 0), lambda: own)
+
+    def trim(self) -> None:
+        pass
+
+    def record(
+        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
+    ) -> AdaptedCapture:
+        device = devices.current_device()
+        if device not in self._queues:
+            # The arena cannot use the blocks that warm-up left in the libraries' caches.
+            for adapter in hints.adapters:
+                cleanup.after_all_captures(device, adapter._trim)
+        callers_stream = next(filter(None, current_streams.library_streams()), 0)
+        queue = self._queues.setdefault(device, queue_for(device, callers_stream))
+        arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
+        return AdaptedCapture(queue, arena, arrays, pinned, reached, hints, self._optimize)
+
+
 class AdaptedBackend:
     name = "cuda"
     ambient_names: tuple[str, ...] = ("current device",)
     may_be_in_checkpoint = is_profiling = staticmethod(bool)
+    obstacle = checkpoint = staticmethod(lambda: None)
+    tracer, dry_run, capture_context = AdaptedTracer, AdaptedDryRun, AdaptedCaptureContext
     synchronize = staticmethod(current_streams.wait)
 
     def __init__(self) -> None:
@@ -36,59 +65,14 @@ class AdaptedBackend:
         if settings != self.ambient():
             devices.set_device(settings[0])
 
-    def obstacle(self) -> None:
-        return None
-
     def is_capturing(self) -> bool:
         if not current_streams.this_thread.has_context:
             devices.ensure_context(0)
             current_streams.this_thread.has_context = True
         return current_streams.is_capturing()
 
-    def checkpoint(self) -> None:
-        return None
-
-    def tracer(self) -> AdaptedTracer:
-        return AdaptedTracer()
-
-    def dry_run(self, stop: bool) -> AdaptedDryRun:
-        return AdaptedDryRun(stop)
-
     def resumption(self, progress: Any) -> NoReturn:
         raise AssertionError("These graphs have no breaks.")
 
     def labelled(self, name: str) -> NoReturn:
         raise AssertionError("There is no profiler to tell.")
-
-    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "AdaptedCaptureContext":
-        return AdaptedCaptureContext(optimize, pool)
-
-
-class AdaptedCaptureContext:
-    """Only graphs hold the memory, so that it goes with the last of them."""
-
-    def __init__(self, optimize: bool, pool: Pool | None) -> None:
-        self._optimize = optimize
-        self._queues: dict[int, CaptureQueue]
-        self._arenas: weakref.WeakValueDictionary[int, Arena]
-        own: Any = {}, weakref.WeakValueDictionary()
-        self._queues, self._arenas = (
-            own if pool is None else pool._per_library.setdefault(("adapted functions", 0), own)
-        )
-
-    def trim(self) -> None:
-        pass
-
-    def record(
-        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
-    ) -> AdaptedCapture:
-        device = devices.current_device()
-        if device not in self._queues:
-            # The arena cannot use the blocks that warm-up left in the libraries' caches.
-            for adapter in hints.adapters:
-                cleanup.after_all_captures(device, adapter._trim)
-        queue = self._queues.setdefault(
-            device, queue_for(device, next(filter(None, current_streams.library_streams()), 0))
-        )
-        arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
-        return AdaptedCapture(queue, arena, arrays, pinned, reached, hints, self._optimize)

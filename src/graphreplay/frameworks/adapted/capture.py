@@ -13,7 +13,7 @@ from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.frameworks.adapted.tracer import AdaptedTracer
 from graphreplay.graph import adapters, current_streams, session
 from graphreplay.graph.arena import Arena, ArenaAllocator
-from graphreplay.graph.framework import DriverCapture, NoFramework
+from graphreplay.graph.framework import DriverCapture, Framework
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
@@ -79,7 +79,7 @@ class AdaptedCapture(AdaptedTracer):
             exits.enter_context(session.lock_capture_streams())
             stream = self._stream = queue.blocking_stream if is_alone() else queue.stream
             self._external.begin(exits, stream, self._enter_line)
-            begun = session.CaptureSession(NoFramework(), DriverCapture(), queue.device, stream, "thread_local")
+            begun = session.CaptureSession(Framework(), DriverCapture(), queue.device, stream, "thread_local")
             exits.push(functools.partial(self._end, begun))
             self._counter = NodeCounter(stream)
             self._external.watch(exits)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from graphreplay.backend import Link, Words
+from graphreplay.backend import Arrays, Link, Words
 from graphreplay.frameworks.torch import compiled, private, resizing, scripted, tensor_words
 from graphreplay.frameworks.torch.tensors import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
@@ -36,23 +36,21 @@ def _usual_tolerance(tensor: torch.Tensor) -> float:
     return _TOLERANCES.get(tensor.dtype, 1e-9 if tensor.is_floating_point() or tensor.is_complex() else 0)
 
 
-class TorchArrays:
+class TorchArrays(Arrays):
     array_types: tuple[type, ...] = (_Tensor,)
-    constant_types: tuple[type, ...] = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    constant_types = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
     framework_modules: tuple[str, ...] = (
         *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._ops", "torch._library", "torch._compile"),
         *("torch._guards", "torch._logging", "torch._subclasses", "torch.utils._config_module", "triton"),
         "torch.jit._builtins",
     )
     attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
-
     inert_code = frozenset({torch.nn.Module.__init__.__code__, *private.VERSION_KEEPING_CODE})
-    bookkeeping_classes: tuple[type, ...] = (RemovableHandle,)
+    bookkeeping_classes = (RemovableHandle,)
     implied_attributes = private.HOOK_DETAILS
-    state_types: tuple[type, ...] = (torch.nn.Module, ParameterGroup)
-    launchers: tuple[str, ...] = ()
+    state_types = (torch.nn.Module, ParameterGroup)
     internals: tuple[str, ...] = ("triton",)
-    calls_back: tuple[str, ...] = ("triton.runtime.autotuner", "triton.runtime.jit")
+    calls_back = ("triton.runtime.autotuner", "triton.runtime.jit")
     is_compiler = staticmethod(compiled.is_compiler)
     written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)
@@ -61,15 +59,6 @@ class TorchArrays:
     resized = staticmethod(resizing.resized)
     narrowed = staticmethod(resizing.narrowed)
     constants_of = staticmethod(compiled.constants_of)
-
-    def refresh(self) -> None:
-        pass
-
-    def is_adapted(self, array: Any) -> bool:
-        return False
-
-    def objection(self, name: str) -> None:
-        return None
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         return private.tensor_matcher(arrays) if arrays else lambda: True

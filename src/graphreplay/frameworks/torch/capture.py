@@ -21,7 +21,7 @@ from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer
-from graphreplay.frameworks.torch.training import parallel
+from graphreplay.frameworks.torch.training import collectives
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.ir.program import Kind, Opaque
 from graphreplay.ir.source import source_here
@@ -82,7 +82,7 @@ class TorchCapture(OpTracer):
         torch.clear_autocast_cache()
         exits.callback(torch.clear_autocast_cache)
         exits.callback(self._restore_settings)
-        exits.callback(parallel.finish_reducers, self._checks.parallel_modules.values())
+        exits.callback(collectives.finish_reducers, self._checks.parallel_modules.values())
         self._autograd.begin(exits)
         self._target.begin(exits)
         exits.callback(setattr, this_thread, "recording", False)
@@ -171,7 +171,7 @@ class TorchCapture(OpTracer):
             raise NeedsWarmup
         module, modules = private.parallel_module_of(frame), self._checks.parallel_modules
         if module is not None and id(module) not in modules:
-            parallel.prepare(module, None if self._hints.device is None else self._hints.accumulates)
+            collectives.prepare_reducer(module, None if self._hints.device is None else self._hints.accumulates)
             modules[id(module)] = module
         if builtin.__name__.startswith("_to_dlpack") and getattr(frame.f_locals.get("self"), "is_cpu", False):
             self._checks.host_read(frame.f_locals["self"], "DLPack")

@@ -10,7 +10,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import OpInfo, Step
 from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.tensors import has_attributes, has_gaps, is_dense
-from graphreplay.frameworks.torch.training import parallel
+from graphreplay.frameworks.torch.training import collectives
 from graphreplay.ir.program import Buffer, Kind
 from graphreplay.reasons import Refusal, reason_among, stack_places
 from graphreplay.runtime.refusals import Refusals
@@ -36,7 +36,7 @@ class Checks:
             if buffer.kind is Kind.STATE and buffer not in self._outside:
                 places = [] if private.storage_id(tensor) in self.reached else stack_places(sys._getframe())
                 self._outside[buffer] = tensor, places
-                if places and self.parallel_modules and parallel.is_reducer_at_work():
+                if places and self.parallel_modules and collectives.is_reducer_at_work():
                     self.buckets.append(tensor)
             elif buffer in self.left_in_bodies:
                 self._refuse("conditional", f"it uses a tensor that was made {IN_BODY}, but not returned")

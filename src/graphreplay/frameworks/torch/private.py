@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphreplay.backend import Checkpoint
 
 _C: Any = torch._C
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -28,6 +31,18 @@ storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
 copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 untraced: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableTorchDispatch
+raw_storage_id: Callable[[Any], int] = operator.attrgetter("_cdata")
+# Where the C++ tensor is.
+tensor_address: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+# An op's argument is a new Python object for the same C++ generator.
+generator_id: Callable[[Any], int] = operator.attrgetter("_cdata")
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+is_view: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_view")
+# Such a tensor has a storage with a size and no memory.
+is_zero_tensor: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_zerotensor")
+set_conjugated: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_negated: Callable[[torch.Tensor, bool], None] = _C._set_neg
 
 
 def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -35,22 +50,9 @@ def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     return torch._foreach_mul(tensors, 1)
 
 
-def raw_storage_id(storage: Any) -> int:
-    return int(storage._cdata)
-
-
 def storage_holders(tensor: torch.Tensor) -> int:
     """Grows with each tensor on its storage, and with each reference that C++ has to the tensor itself."""
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata) + _C.TensorBase._use_count(tensor))
-
-
-def tensor_address(tensor: torch.Tensor) -> int:
-    """Where the C++ tensor is."""
-    return int(tensor._cdata)
-
-
-def schema_of(op: Any) -> Any:
-    return op._schema
 
 
 def has_kernel(op: Any, key: str) -> bool:
@@ -250,31 +252,9 @@ def unobserved() -> contextlib.AbstractContextManager[object]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
-def generator_id(generator: Any) -> int:
-    """An op's argument is a new Python object for the same C++ generator."""
-    return int(generator._cdata)
-
-
 def borrowed_storage(address: int, device: torch.device, size: int) -> Any:
     """It does not own its memory."""
     return _C._construct_storage_from_data_pointer(address, device, size)
-
-
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Such a tensor has a storage with a size and no memory."""
-    return bool(tensor._is_zerotensor())
-
-
-set_conjugated: Callable[[torch.Tensor, bool], None] = _C._set_conj
-set_negated: Callable[[torch.Tensor, bool], None] = _C._set_neg
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return bool(tensor._is_view())
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
 
 
 def tensor_matcher(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -394,7 +374,12 @@ def script_attributes(module: Any) -> list[tuple[str, Any]]:
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 swap_tensors: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+gradient_hooks: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
 backward_retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_id: Callable[[], int] = _C._current_graph_task_id
+# False in a pass that was given `inputs`, as that of `autograd.grad` is.
+backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 saved_tensor_hooks: Callable[[], Any] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
 PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -427,11 +412,6 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-backward_id: Callable[[], int] = _C._current_graph_task_id
-# False in a pass that was given `inputs`, as that of `autograd.grad` is.
-backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """The running pass holds it, and calls it at its end unless it fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -449,10 +429,6 @@ def before_node_hooks(function: Any, notice: Callable[[Any], None]) -> None:
 
     for name in ("register_hook", "register_prehook", "_register_hook_dict"):
         setattr(function._backward_cls, name, noticing(getattr(function._backward_cls, name)))
-
-
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
 
 
 def blank_for(node: Any, slot: int, device: torch.device) -> torch.Tensor:
@@ -478,22 +454,18 @@ def backward_names(node: Any) -> set[str]:
 COMPILED_NODE = "CompiledFunctionBackward"
 
 
-def gradient_hooks(tensor: torch.Tensor) -> Any:
-    return tensor._backward_hooks
-
-
 def quick_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without the Python that serves torch.func, which costs time for each argument."""
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
-def checkpoint_frame() -> tuple[Any, Any] | None:
+def checkpoint_frame() -> Checkpoint | None:
     """Inside a checkpoint that is not reentrant: its record, and in a recomputation, an object made for that."""
     pack = (saved_tensor_hooks() or [None])[0]
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
     cells = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
-    return (cells["frame"], None) if "frame" in cells else (cells["target_frame_ref"](), pack)
+    return Checkpoint(cells["frame"], None) if "frame" in cells else Checkpoint(cells["target_frame_ref"](), pack)
 
 
 def saved_tensor_hooks_kind() -> str | None:

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
-from graphreplay.backend import Arrays, Backend
+from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.cache.entries import CacheEntry
 from graphreplay.function.fallback import PlainRunner
@@ -46,18 +46,6 @@ class ComparesGradients(Protocol):
     def difference(self, got: Any, want: Any, tolerance: float) -> str | None: ...
 
 
-class CheckedArrays(Arrays, Protocol):
-    """What the padding check asks of a framework's arrays."""
-
-    def scale_of(self, array: Any) -> float:
-        """The size of its values, which is 0 only if they all are."""
-
-    def scaled_difference(self, got: Any, want: Any, tolerance: float, least_scale: float = 0) -> str | None: ...
-
-    def gradient_comparison(self, state: Sequence[Any], given: Sequence[Any]) -> ComparesGradients | None:
-        """None if none of these arrays needs a gradient."""
-
-
 class CheckSchedule:
     """When to check a padding again. Early values can hide a fault, so checks recur, but they grow rarer."""
 
@@ -94,7 +82,7 @@ class PaddedCall:
         self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainRunner, backend: Backend
     ) -> None:
         self._function, self._padding, self._bucket = function, padding, bucket
-        self._plain, self._backend, self._arrays = plain, backend, cast(CheckedArrays, backend.arrays)
+        self._plain, self._backend, self._arrays = plain, backend, backend.arrays
         self._is_blank = False  # whether the check saw only zeros
         self._scales: dict[str, float] = {}
         self._added = {name: bucket[name] - size for name, size in padding.sizes.items() if size != bucket[name]}

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from graphreplay.driver import about, device_memory, nodes
-from graphreplay.driver.parameters import KernelParameters, parameters_of
+from graphreplay.driver import device_memory, nodes
+from graphreplay.driver.parameters import KernelParameters, parameter_info_fault, parameters_of
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.program import Block, Buffer, Kind, Opaque, View
@@ -80,7 +80,7 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
         kind = nodes.kind_of(node)
         if kind not in _KINDS:
             raise refuse("foreign_code", f"its graph has a {kind} node, which cannot be replayed safely")
-        if kind == "kernel" and (fault := about.parameter_info_fault()):
+        if kind == "kernel" and (fault := parameter_info_fault()):
             raise refuse("version", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each]

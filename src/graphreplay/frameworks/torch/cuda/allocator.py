@@ -8,6 +8,7 @@ import torch
 
 from graphreplay.driver import streams
 from graphreplay.frameworks.torch import private
+from graphreplay.graph.framework import PeakMemory
 from graphreplay.reasons import Reason, reason_here
 
 _NATIVE = "Use PyTorch's native allocator: take backend out of PYTORCH_ALLOC_CONF, and plug in no other."
@@ -48,7 +49,7 @@ def obstacle(device: int) -> Reason | None:
 T = TypeVar("T")
 
 
-class PeakMemoryFromHistory:
+class PeakMemoryFromHistory(PeakMemory):
     """For use while the allocator keeps a history."""
 
     def __init__(self, device: int) -> None:

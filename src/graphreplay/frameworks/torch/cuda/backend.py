@@ -40,30 +40,6 @@ def is_in_use() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
-class CudaBackend(TorchBackend):
-    name = "cuda"
-
-    def __init__(self) -> None:
-        torch.cuda.init()
-        super().__init__("cuda")
-        self.arrays = MixedArrays()
-
-    def is_capturing(self) -> bool:
-        if not this_thread.has_context:
-            devices.ensure_context(private.current_device())
-            this_thread.has_context = True
-        if adapters.active and current_streams.is_capturing():
-            return True
-        # The default stream cannot be captured, and asking costs more than this test.
-        return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()
-
-    def synchronize(self) -> None:
-        current_streams.wait()
-
-    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "CudaCaptureContext":
-        return CudaCaptureContext(optimize, pool, short_trials)
-
-
 class CudaCaptureContext:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
@@ -72,12 +48,10 @@ class CudaCaptureContext:
         self._queues: dict[int, CaptureQueue]
         self._memory: weakref.WeakValueDictionary[int, PrivatePool]
         self._unshared: weakref.WeakValueDictionary[int, PrivatePool] = weakref.WeakValueDictionary()
-        self._adapted = AdaptedCaptureContext(optimize, pool)
-        # Functions that share memory share the lane too, which orders their launches.
+        self._adapted = AdaptedCaptureContext(optimize, pool, short_trials)
+        # Functions that share memory share the launch queue too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
-        self._queues, self._memory = (
-            own if pool is None else pool._per_library.setdefault(("graphed functions", 0), own)
-        )
+        self._queues, self._memory = own if pool is None else pool._shared(("graphed functions", 0), lambda: own)
 
     def trim(self) -> None:
         for device in self._queues:
@@ -116,3 +90,23 @@ class CudaCaptureContext:
         # Other functions may run during an eager call, and an argument may be another graph's borrowed result.
         pools, is_shared = (self._unshared, False) if hints.has_breaks else (self._memory, self._is_shared)
         return pools.get(device) or pools.setdefault(device, PrivatePool(device, is_shared))
+
+
+class CudaBackend(TorchBackend):
+    name = "cuda"
+    capture_context = CudaCaptureContext
+    synchronize = staticmethod(current_streams.wait)
+
+    def __init__(self) -> None:
+        torch.cuda.init()
+        super().__init__("cuda")
+        self.arrays = MixedArrays()
+
+    def is_capturing(self) -> bool:
+        if not this_thread.has_context:
+            devices.ensure_context(private.current_device())
+            this_thread.has_context = True
+        if adapters.active and current_streams.is_capturing():
+            return True
+        # The default stream cannot be captured, and asking costs more than this test.
+        return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()

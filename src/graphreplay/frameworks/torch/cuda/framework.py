@@ -10,13 +10,12 @@ from graphreplay.driver import nodes, streams
 from graphreplay.errors import CaptureError, GraphError, UnsupportedError
 from graphreplay.frameworks.torch import fft_plans, private
 from graphreplay.frameworks.torch.cuda import allocator, self_test
-from graphreplay.frameworks.torch.cuda.allocator import PeakMemoryFromHistory
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
 from graphreplay.frameworks.torch.cuda.stream_capture import GeneratorsTaken, PooledCapture, SeededCapture
 from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.frameworks.torch.tensors import is_dense
-from graphreplay.graph.framework import BlindMeter, Framework, Meter, StreamCapture
+from graphreplay.graph.framework import Framework, PeakMemory, StreamCapture
 from graphreplay.graph.layouts import ArrayFacts
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import FIXES
@@ -107,24 +106,17 @@ class ManualCapture:
         self._chosen.close()
 
 
-class TorchFramework:
+class TorchFramework(Framework):
+    current_device = staticmethod(private.current_device)
+    current_stream = staticmethod(private.current_raw_stream)
+    using_stream = staticmethod(using_stream)
+    keeps_memory = staticmethod(allocator.keeps_memory)
+
     def __init__(self) -> None:
         torch.cuda.init()
 
-    def current_device(self) -> int:
-        return private.current_device()
-
-    def current_stream(self, device: int) -> int:
-        return private.current_raw_stream(device)
-
     def is_capturing(self) -> bool:
         return private.current_raw_stream(private.CURRENT_DEVICE) != 0 and private.is_capturing()
-
-    def using_stream(self, device: int, stream: int, original: Any = None) -> contextlib.AbstractContextManager[object]:
-        return using_stream(device, stream, original)
-
-    def keeps_memory(self, device: int) -> bool:
-        return allocator.keeps_memory(device)
 
     def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
         return ManualCapture(device, PrivatePool.of(pool, device), self.is_capturing())
@@ -135,12 +127,12 @@ class TorchFramework:
         return PrivatePool.of(pool, device).allocating()
 
     @contextlib.contextmanager
-    def meter(self, device: int) -> Iterator[Meter]:
+    def peak_memory(self, device: int) -> Iterator[PeakMemory]:
         if not allocator.is_native() or self_test.faults(device).history:
-            yield BlindMeter()
+            yield PeakMemory()
             return
         with private.allocator_history():
-            yield PeakMemoryFromHistory(device)
+            yield allocator.PeakMemoryFromHistory(device)
 
     def facts_of(self, array: Any) -> ArrayFacts | None:
         if not isinstance(array, torch.Tensor) or not is_dense(array):

@@ -36,8 +36,7 @@ class PrivatePool(cleanup.Finalized):
 
     @classmethod
     def of(cls, pool: Pool, device: int) -> "PrivatePool":
-        key = "torch", device
-        found: PrivatePool = pool._per_library.get(key) or pool._per_library.setdefault(key, cls(device))
+        found: PrivatePool = pool._shared(("torch", device), lambda: cls(device))
         return found
 
     @contextlib.contextmanager

@@ -10,7 +10,6 @@ import torch
 from graphreplay.driver import devices, streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import allocator
-from graphreplay.frameworks.torch.cuda.allocator import PeakMemoryFromHistory
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.stream_capture import SeededCapture, random_queue
@@ -119,6 +118,6 @@ class _SelfTest:
         if not allocator.is_native():
             return True
         with private.allocator_history():
-            meter = PeakMemoryFromHistory(self._device)
-            meter.measure(lambda: [torch.empty(_SIZE, dtype=torch.uint8, device=self._place).numel() for _ in range(2)])
-            return meter.peaks() == [_SIZE]
+            usage = allocator.PeakMemoryFromHistory(self._device)
+            usage.measure(lambda: [torch.empty(_SIZE, dtype=torch.uint8, device=self._place).numel() for _ in range(2)])
+            return usage.peaks() == [_SIZE]

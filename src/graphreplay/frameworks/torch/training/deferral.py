@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.training.autograd_graph import BackwardStage
 from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
-from graphreplay.frameworks.torch.training.stages import BackwardStage
 from graphreplay.reasons import reason_here
 
 _FEW_STAGES = 16

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.activations import SECOND_BACKWARD, Activations, ForwardPass
-from graphreplay.frameworks.torch.training.autograd_graph import Edge
+from graphreplay.frameworks.torch.training.activations import (
+    SECOND_BACKWARD,
+    Activations,
+    ForwardPass,
+    SavedTensor,
+    without_version_checks,
+)
+from graphreplay.frameworks.torch.training.autograd_graph import Edge, boundary
 from graphreplay.frameworks.torch.training.deferral import BackwardPass, Deferral, ResultUses, running_inputs
 from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
-from graphreplay.frameworks.torch.training.saving import SavedTensor, without_version_checks
-from graphreplay.frameworks.torch.training.stages import boundary
 from graphreplay.reasons import Reason
 
 Run = Callable[[Sequence[Any]], list[Any]]

@@ -14,8 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.tensors import is_dense
-from graphreplay.frameworks.torch.training.autograd_graph import Edge, edge_of, history_of
-from graphreplay.frameworks.torch.training.stages import boundary, stages_of
+from graphreplay.frameworks.torch.training.autograd_graph import Edge, boundary, edge_of, history_of, stages_of
 
 AroundBackward = Callable[[], contextlib.AbstractContextManager[object]]
 Gradients = Sequence[torch.Tensor | None]

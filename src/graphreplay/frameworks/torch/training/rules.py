@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.activations import Activations
+from graphreplay.frameworks.torch.training.activations import Activations, SavedTensors
 from graphreplay.frameworks.torch.training.autograd_graph import edge_of, history_of, history_of_pass, results_reached
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 from graphreplay.frameworks.torch.training.retained import AroundBackward, RetainedGraph
-from graphreplay.frameworks.torch.training.saving import SavedTensors
 from graphreplay.reasons import refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, Retry
@@ -76,7 +75,7 @@ class AutogradRules:
     def before_backward(
         self, request: private.BackwardRequest | None, is_made_or_given: Callable[[torch.Tensor], bool]
     ) -> set[Any]:
-        """Returns the accumulators that the pass will reach. No request stands for that of a Retained."""
+        """Returns the accumulators that the pass will reach. No request stands for that of a `RetainedGraph`."""
         self.runs_backward = True
         if request is None:
             self.is_backward = True
@@ -98,13 +97,10 @@ class AutogradRules:
             self._spent_nodes |= history.nodes
         return history.accumulators
 
-    def _has_older(self, nodes: set[Any]) -> bool:
+    def _check_older(self, nodes: set[Any]) -> None:
         # Each thread counts its nodes by itself.
         known = (each.grad_fn for each in self._reached if id(each) not in self._leaves.with_history)
-        return not nodes.isdisjoint(known) or any(private.node_number(node) < self._first_node for node in nodes)
-
-    def _check_older(self, nodes: set[Any]) -> None:
-        if self._has_older(nodes):
+        if not nodes.isdisjoint(known) or any(private.node_number(node) < self._first_node for node in nodes):
             _refuse("its backward pass goes on into history from before the call", _FORWARD_TOO)
 
     def _check_accumulation(
@@ -112,14 +108,12 @@ class AutogradRules:
     ) -> None:
         if not leaves.keys().isdisjoint(self._arguments):
             _refuse("its backward pass reaches an argument that needs a gradient", _FORWARD_TOO)
-        storages = set(map(private.storage_id, self._dense_reached()))
+        dense = (each for each in self._reached if each.layout is torch.strided and not each.is_nested)
+        storages = set(map(private.storage_id, dense))
         for leaf in leaves.values():
             if not is_made_or_given(leaf) and private.storage_id(leaf) not in storages:
                 message = f"it trains a tensor of shape {tuple(leaf.shape)} that is kept where no guard can see it"
                 raise refuse("unreachable_tensor", message)
-
-    def _dense_reached(self) -> list[torch.Tensor]:
-        return [each for each in self._reached if each.layout is torch.strided and not each.is_nested]
 
     def _require_private(self, nodes: set[Any], leaves: Container[int], originals: Sequence[torch.Tensor]) -> None:
         """Tensors that the walk found only during the call were not swapped. Nor were those that C++ holds."""
