@@ -11,8 +11,8 @@ from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.wrapper import graphed, release, report
 from graphreplay.graph.current_streams import current_stream
 from graphreplay.graph.manual import Graph, capture, is_supported
-from graphreplay.graph.nesting import current_capture
 from graphreplay.graph.pool import Pool
+from graphreplay.graph.session import current_capture
 from graphreplay.graph.static import StaticGraph
 from graphreplay.graph.updating import UpdatingGraph
 from graphreplay.reporting.report import Report

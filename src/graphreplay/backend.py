@@ -1,4 +1,4 @@
-"""What the decorator asks of a backend. Arrays are opaque to the decorator."""
+"""The interfaces between the decorator and a backend. Arrays are opaque to the decorator."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
@@ -289,6 +289,8 @@ class Backend(Protocol):
     name: str
     arrays: Arrays
     ambient_names: tuple[str, ...]
+    may_be_in_checkpoint: Callable[[], object]  # a quick test to make before `checkpoint`
+    is_profiling: Callable[[], object]  # and one before `labelled`
 
     def ambient(self) -> tuple[Hashable, ...]:
         """The global and per-thread settings that decide which kernels run."""
@@ -300,14 +302,6 @@ class Backend(Protocol):
         """Why nothing can be captured under the present global settings."""
 
     def is_capturing(self) -> bool: ...
-
-    @property
-    def may_be_in_checkpoint(self) -> Callable[[], object]:
-        """A quick test to make before `checkpoint`."""
-
-    @property
-    def is_profiling(self) -> Callable[[], object]:
-        """A quick test to make before `labelled`."""
 
     def labelled(self, name: str) -> AbstractContextManager[object]:
         """The profiler shows the block under this name."""

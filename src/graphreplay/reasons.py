@@ -1,4 +1,4 @@
-"""Why a call runs plainly: the cause, the place in the user's code, and the fix."""
+"""Why a call falls back to eager: the cause, the place in the user's code, and the fix."""
 
 import dataclasses
 import enum
@@ -85,7 +85,7 @@ GENERATED = "<string>"  # such as a dataclass's __init__
 
 @dataclass(frozen=True)
 class Reason:
-    """One cause of plain calls. `kind` is a stable name; `file` and `line` point into the user's code."""
+    """One cause of eager calls. `kind` is a stable name; `file` and `line` point into the user's code."""
 
     kind: str
     message: str

@@ -66,12 +66,10 @@ def copies_with_host(node: Any) -> bool:
     return False
 
 
-def clone(graph: int) -> int:
-    return int(call("cuGraphClone", graph))
-
-
-def find_in_clone(node: Any, graph: int) -> Any:
-    return call("cuGraphNodeFindInClone", node, graph)
+def clone(graph: int) -> tuple[int, list[Any]]:
+    """The copy, and its nodes in the order of the original's."""
+    copy = int(call("cuGraphClone", graph))
+    return copy, [call("cuGraphNodeFindInClone", node, copy) for node in nodes_of(graph)]
 
 
 def destroy_node(node: Any) -> None:

@@ -1,4 +1,4 @@
-"""Adapters. Each is imported only once the user has imported its framework."""
+"""The entry points into each framework. Its code is imported only once the user has imported the framework."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ def is_symbolic(values: Sequence[Any]) -> bool:
 
 
 def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
-    """A stand-in for `target` whose forward pass is wrapped, or None if it is no framework's module."""
+    """A proxy for `target` whose forward pass is wrapped, or None if it is no framework's module."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(target, torch.nn.Module):
         return None

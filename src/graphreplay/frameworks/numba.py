@@ -1,4 +1,4 @@
-"""The adapter for Numba's CUDA target, which has no current stream and no allocator to lend."""
+"""The adapter for Numba's CUDA target, which has no current stream and no allocator that a capture can replace."""
 
 import contextlib
 from collections.abc import Callable, Iterator

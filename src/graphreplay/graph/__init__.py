@@ -1,1 +1,1 @@
-"""Manual capture, and the pieces of it that the decorator's CUDA backend builds on."""
+"""The manual graphs, and the stream capture, memory and ordering that the decorator's CUDA backends share with them."""

@@ -1,4 +1,4 @@
-"""What an array library must tell graphreplay about itself, and which ones have."""
+"""`Adapter`, through which an array library describes itself, and the list of registered adapters."""
 
 import contextlib
 import sys
@@ -59,7 +59,7 @@ class Adapter:
         return contextlib.nullcontext()
 
     def objection(self, name: str) -> Objection | None:
-        """Why a replay cannot stand for a call of the function, or a use of the class, with this full name."""
+        """Why a replay cannot replace a call of the function, or a use of the class, with this full name."""
         return None
 
     def _objection_at(self, frame: FrameType) -> Objection | None:
@@ -124,7 +124,7 @@ def present() -> list[Adapter]:
             module = sys.modules.get(name)
             is_ready = isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False)
             if is_ready and (make := awaited.pop(name, None)):
-                # A stand-in for the library, as in a build of docs, has nothing to adapt.
+                # A mock of the library, as in a build of docs, has nothing to adapt.
                 with contextlib.suppress(Exception):
                     active.append(make())
     return active

@@ -91,7 +91,7 @@ def _merge(spans: list[Span], span: Span) -> None:
 
 
 class ArenaAllocator:
-    """One capture's use of an arena. It holds `held_bytes` of recent blocks back, as reuse would chain their users."""
+    """Allocates for one capture. It holds `held_bytes` of recent blocks back, as reuse would chain their users."""
 
     def __init__(self, arena: Arena, held_bytes: int = 0) -> None:
         self.arena, self._room = arena, held_bytes

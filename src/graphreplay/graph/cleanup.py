@@ -1,4 +1,4 @@
-"""Keeps teardown away from captures, which freeing a graph or device memory can break."""
+"""Deferred cleanup. Freeing a graph or device memory can break a capture, so it waits until none is open."""
 
 import contextlib
 import gc
@@ -94,5 +94,5 @@ def _run(device: int, teardown: Callable[[], None]) -> None:
         with devices.on_device(device), streams.relaxed():
             teardown()
     except RuntimeError:
-        # The caller is a bystander, often the garbage collector.
+        # The error is not the caller's, which is often the garbage collector.
         _log.warning("A graph's resources could not be freed.", exc_info=True)

@@ -14,9 +14,8 @@ class GraphClone:
     """Nodes are known by their position in the original. Its owner closes it. Closing twice is harmless."""
 
     def __init__(self, original: int) -> None:
-        self.graph = nodes.clone(original)
+        self.graph, self.nodes = nodes.clone(original)
         self._executable = 0
-        self.nodes = [nodes.find_in_clone(node, self.graph) for node in nodes.nodes_of(original)]
         self._parameters: dict[int, NodeParameters | None] = {}
         self._prioritized = False
         self.launch: Callable[[int], None]

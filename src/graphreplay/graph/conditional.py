@@ -1,4 +1,4 @@
-"""A node that runs one of its bodies, or repeats its only one, as a value on the device says.
+"""Conditional nodes. One runs one of its bodies, or repeats its only one, as a value on the device says.
 
 A body is captured apart, and added as a child graph. If it were captured in place and that capture were invalidated,
 the driver would free the body under its node and crash (NVIDIA/cuda-python#2918). A child graph cannot hold a

@@ -1,4 +1,4 @@
-"""From what users pass as a device, a stream or a mode to what the driver takes."""
+"""Turning the user's devices, streams and capture modes into the driver's, and a cache of private streams."""
 
 import contextlib
 from collections import defaultdict

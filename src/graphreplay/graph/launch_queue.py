@@ -77,6 +77,6 @@ _queues: dict[tuple[int, int], CaptureQueue] = {}
 
 
 def queue_for(device: int, callers_stream: int) -> CaptureQueue:
-    """One queue per calling stream: functions used on different streams overlap, as their plain calls would."""
+    """One queue per calling stream: functions used on different streams overlap, as their eager calls would."""
     key = device, callers_stream
     return _queues.get(key) or _queues.setdefault(key, CaptureQueue(device))

@@ -1,4 +1,4 @@
-"""Graphs that the user captures and replays."""
+"""`Graph` and `capture`: a graph that the user captures and replays."""
 
 import contextlib
 import functools
@@ -9,11 +9,10 @@ from typing import Any, Self
 
 from graphreplay.driver import api, devices, graphs, streams
 from graphreplay.errors import GraphError, InputError
-from graphreplay.graph import nesting
 from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.handles import checked_mode, device_index, private_stream, stream_handle
 from graphreplay.graph.pool import Pool
-from graphreplay.graph.session import CaptureSession, GraphExec
+from graphreplay.graph.session import CaptureScope, CaptureSession, GraphExec, schedule_synchronize
 
 
 def is_supported() -> bool:
@@ -28,7 +27,7 @@ class Graph:
         self._mode = checked_mode(mode)
         self._device = device_index(device)
         self._pool: Pool | None = None
-        self._scope: nesting.Scope | None = None
+        self._scope: CaptureScope | None = None
         self._executable: GraphExec | None = None
         self._launch: Callable[[int], None] | None = None
         self._replay: Callable[[], object] = tuple
@@ -63,7 +62,7 @@ class Graph:
                     raise InputError("The default stream cannot be captured. Pass another, or None for a private one.")
                 handle = exits.enter_context(private_stream(device))
             session = CaptureSession(framework, framework.stream_capture(device, pool), device, handle, mode, stream)
-            self._scope = nesting.Scope(
+            self._scope = CaptureScope(
                 self, functools.partial(self._close_capture, framework, session, exits.pop_all())
             )
         self._pool, self._stream = pool, handle
@@ -111,7 +110,7 @@ class Graph:
 
     def schedule_synchronize(self) -> None:
         """Wait for the device once this thread's captures have ended, or now if there are none."""
-        nesting.schedule_synchronize(self._device)
+        schedule_synchronize(self._device)
 
     def reset(self) -> None:
         """Free the graph, or discard the capture that is under way. It can then be captured anew."""

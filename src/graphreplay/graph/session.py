@@ -1,4 +1,4 @@
-"""One capture from begin to end, and the executable that it yields."""
+"""One stream capture from begin to end, the executable that it yields, and the nesting of manual captures."""
 
 import contextlib
 import functools
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphreplay.driver import devices, graphs, streams
-from graphreplay.errors import CaptureError
+from graphreplay.errors import CaptureError, GraphError
 from graphreplay.graph import cleanup
 from graphreplay.graph.combined_framework import CombinedFramework
-from graphreplay.graph.framework import Framework, StreamCapture
+from graphreplay.graph.framework import Framework, StreamCapture, active_framework
 from graphreplay.reasons import refuse
 
 _LOCK_SECONDS = 30
@@ -112,3 +112,64 @@ class CaptureSession:
             with contextlib.suppress(RuntimeError):
                 self._stream_capture.end()
             cleanup.after_own_capture(self._device, self._stream_capture.close)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[CaptureScope] = []
+        self.devices_to_synchronize: set[int] = set()
+
+
+_thread = _Thread()
+
+
+class CaptureScope:
+    """A manual capture that is open on this thread. They end innermost first.
+
+    `close(keep)` ends the capture. `owner` is None if the capture is someone else's.
+    """
+
+    def __init__(self, owner: Any, close: Callable[[bool], None]) -> None:
+        self.owner, self._close = owner, close
+        self._abandoned = False
+        _thread.scopes.append(self)
+
+    def end(self, keep: bool) -> None:
+        scopes = _thread.scopes
+        if self not in scopes:
+            raise GraphError("A capture must end on the thread that began it.")
+        if self is not scopes[-1]:
+            # Its streams can be put back only after theirs.
+            self._abandoned = True
+            if keep:
+                raise GraphError("Captures must end innermost first. This one is discarded once the inner ones end.")
+            return
+        try:
+            scopes.pop()._close(keep and not self._abandoned)
+        finally:
+            while scopes and scopes[-1]._abandoned:
+                scopes.pop()._close(False)
+            if self.owner is not None:
+                _synchronize_if_asked()
+
+
+def current_capture() -> Any:
+    """The `Graph` or `UpdatingGraph` of this thread's outermost capture, or None."""
+    return next((scope.owner for scope in _thread.scopes if scope.owner is not None), None)
+
+
+def innermost_capture() -> Any:
+    return _thread.scopes[-1].owner if _thread.scopes else None
+
+
+def schedule_synchronize(device: int) -> None:
+    _thread.devices_to_synchronize.add(device)
+    _synchronize_if_asked()
+
+
+def _synchronize_if_asked() -> None:
+    """Waiting for the device would invalidate any capture that is still open."""
+    asked = _thread.devices_to_synchronize
+    if asked and not _thread.scopes and not active_framework().is_capturing():
+        while asked:
+            devices.synchronize(asked.pop())

@@ -1,4 +1,4 @@
-"""A graph that owns its inputs and its outputs."""
+"""`StaticGraph`: a graph that owns its inputs and its outputs."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""A graph that is captured on every step, and updates one executable in place."""
+"""`UpdatingGraph`: a graph that is captured on every step, and updates one executable in place."""
 
 import contextlib
 import functools
@@ -7,12 +7,12 @@ from typing import Any
 
 from graphreplay.driver import devices, graphs, nodes, streams
 from graphreplay.errors import GraphError
-from graphreplay.graph import cleanup, nesting
+from graphreplay.graph import cleanup
 from graphreplay.graph.combined_framework import CombinedFramework
 from graphreplay.graph.framework import StreamCapture
 from graphreplay.graph.handles import device_index, stream_handle
 from graphreplay.graph.pool import Pool
-from graphreplay.graph.session import CaptureSession
+from graphreplay.graph.session import CaptureScope, CaptureSession, schedule_synchronize
 
 
 class _UpdatableExec(cleanup.Finalized):
@@ -51,7 +51,7 @@ class UpdatingGraph:
 
     def schedule_synchronize(self) -> None:
         """Wait for the device once this thread's captures have ended and launched, or now if there are none."""
-        nesting.schedule_synchronize(self._device)
+        schedule_synchronize(self._device)
 
     @contextlib.contextmanager
     def capture_guard(self, stream: Any = None) -> Iterator[int]:
@@ -66,7 +66,7 @@ class UpdatingGraph:
             self.joined_steps, self.last_step = self.joined_steps + 1, "joined"
             restore = contextlib.ExitStack()
             restore.enter_context(framework.using_stream(device, handle, stream))
-            scope = nesting.Scope(None, lambda keep: restore.close())
+            scope = CaptureScope(None, lambda keep: restore.close())
         elif can_capture and framework.keeps_memory(device):
             scope = self._begin(framework, handle, stream)
         else:
@@ -81,13 +81,13 @@ class UpdatingGraph:
             raise
         scope.end(keep=True)
 
-    def _begin(self, framework: CombinedFramework, handle: int, stream: Any) -> nesting.Scope:
+    def _begin(self, framework: CombinedFramework, handle: int, stream: Any) -> CaptureScope:
         if self._capturing:
             raise GraphError("This graph is being captured on another stream. Give each stream an UpdatingGraph.")
         stream_capture = framework.stream_capture(self._device, self._pool)
         session = CaptureSession(framework, stream_capture, self._device, handle, "relaxed", stream)
         self._capturing = True
-        return nesting.Scope(self, functools.partial(self._end, session, stream_capture))
+        return CaptureScope(self, functools.partial(self._end, session, stream_capture))
 
     def _end(self, session: CaptureSession, stream_capture: StreamCapture, keep: bool) -> None:
         self._capturing, self.last_step = False, "failed"

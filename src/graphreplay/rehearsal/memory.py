@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphreplay.driver import changes, gather
+from graphreplay.driver import kernels
 from graphreplay.frameworks.torch.memory import Gather, TensorMemory
 from graphreplay.runtime.memory import Copy
 
@@ -18,7 +18,7 @@ class HostMemory(TensorMemory):
 
     def change_transfers(
         self, copy: int, size: int, itemsize: int
-    ) -> tuple[changes.Transfer, changes.Transfer, object]:
+    ) -> tuple[kernels.ChangeTransfer, kernels.ChangeTransfer, object]:
         def elements(address: int) -> Any:
             return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"u{math.gcd(itemsize, 8)}")
 
@@ -34,7 +34,7 @@ class HostMemory(TensorMemory):
 
         return load, store, before
 
-    def gatherer(self, pieces: list[gather.Chunk]) -> Gather:
+    def gatherer(self, pieces: list[kernels.Chunk]) -> Gather:
         def copy_all(destination: int, stream: int) -> None:
             for source, offset, size in pieces:
                 ctypes.memmove(destination + offset, source, size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from graphreplay.driver import changes
+from graphreplay.driver import kernels
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.spans import Region, Span, overlap_groups, overlaps
 from graphreplay.runtime.memory import WIDEST_ELEMENT, ArrayMemory, Transfer
@@ -40,7 +40,7 @@ class StaticInputs:
         self.written: set[int] = set()
         self.unused: set[int] = set()
         # For those that may be written only in part: the load, the store, and the owner of a copy of what was loaded.
-        self._compared: dict[int, tuple[changes.Transfer, changes.Transfer, object]] = {}
+        self._compared: dict[int, tuple[kernels.ChangeTransfer, kernels.ChangeTransfer, object]] = {}
         self.state = self.written_state = Region(())
 
     def spans_of(self, arrays: Sequence[Any]) -> dict[int, Span]:

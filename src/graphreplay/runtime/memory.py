@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphreplay.driver import changes, device_memory, streams
+from graphreplay.driver import device_memory, kernels, streams
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.layouts import Layout, span_of
@@ -83,11 +83,11 @@ class ArrayMemory:
 
     def change_transfers(
         self, copy: int, size: int, itemsize: int
-    ) -> tuple[changes.Transfer, changes.Transfer, object]:
+    ) -> tuple[kernels.ChangeTransfer, kernels.ChangeTransfer, object]:
         """A load that keeps a second copy, a store of only what differs from that, and the second copy's owner."""
         # Not in the graph's own arena, whose free memory its temporaries use.
         original = Arena(self.device).allocate(size)
-        return *changes.transfers(self.device, copy, original.address, size, itemsize), original
+        return *kernels.change_transfers(self.device, copy, original.address, size, itemsize), original
 
     def quick_loads(self, static_inputs: Group, alone: set[int]) -> list[tuple[list[int], Transfer]]:
         """For those of them that can be loaded faster than by a copy each. Those `alone` overlap no other."""

@@ -1,4 +1,4 @@
-"""Adapted libraries' arrays, as the decorator needs to know them."""
+"""The `Arrays` interface for libraries that have an `Adapter`."""
 
 import contextlib
 import functools

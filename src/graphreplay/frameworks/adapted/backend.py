@@ -46,13 +46,14 @@ class AdaptedCaptureContext:
 class AdaptedBackend:
     name = "cuda"
     ambient_names: tuple[str, ...] = ("current device",)
-    may_be_in_checkpoint = is_profiling = staticmethod(bool)
     obstacle = checkpoint = staticmethod(lambda: None)
     tracer, dry_run, capture_context = AdaptedTracer, AdaptedDryRun, AdaptedCaptureContext
     synchronize = staticmethod(current_streams.wait)
 
     def __init__(self) -> None:
         self.arrays: Arrays = AdaptedArrays()
+        self.may_be_in_checkpoint: Callable[[], object] = bool
+        self.is_profiling: Callable[[], object] = bool
 
     def ambient(self) -> tuple[Hashable, ...]:
         return (devices.current_device(),)

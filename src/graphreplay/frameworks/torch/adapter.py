@@ -1,4 +1,4 @@
-"""Tensors by their addresses, for a call in which they share memory with other libraries' arrays."""
+"""The `Adapter` for tensors, for a call in which they share memory with other libraries' arrays."""
 
 from typing import Any
 

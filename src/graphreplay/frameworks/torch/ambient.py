@@ -1,4 +1,4 @@
-"""The settings, global or per thread, that decide what a PyTorch call does."""
+"""PyTorch's global and per-thread settings: those in every signature, and those that a call's own Python asks for."""
 
 import contextlib
 import functools
@@ -17,6 +17,8 @@ def _per_device(device_type: str, *functions: Any) -> Any:
 
 
 class Ambient:
+    """The settings that decide what a PyTorch call does."""
+
     def __init__(self, device_type: str) -> None:
         # A setting without a writer can only be entered and left by a `with` block.
         settings: dict[str, tuple[Any, Any]] = {
@@ -122,3 +124,45 @@ def obstacle() -> Reason | None:
     if private.dispatch_mode_count() or "other" in private.function_modes():
         return reason_here("ambient", "it is called under a PyTorch mode that expects to see every op")
     return None
+
+
+_BY_FUNCTION = {
+    function: name for name, setting in private_settings.ASKED_SETTINGS.items() for function in setting.functions
+}
+
+
+def _value(name: str) -> Any:
+    try:
+        return private_settings.ASKED_SETTINGS[name].read()
+    except RuntimeError:  # PyTorch's two ways to choose a precision were mixed
+        return None
+
+
+class AskedSettings:
+    """Settings that are in no signature, and guard only a graph whose Python asked for them. Made before the call."""
+
+    def __init__(self) -> None:
+        self._at_start = {name: _value(name) for name in private_settings.ASKED_SETTINGS}
+        self._asked: set[str] = set()
+
+    def note(self, function: str) -> None:
+        """The call is about to use the C function of this name."""
+        if function in _BY_FUNCTION:
+            self._asked.add(_BY_FUNCTION[function])
+
+    def left_changed(self) -> list[str]:
+        return sorted(name for name in self._asked if _value(name) != self._at_start[name])
+
+    def objection(self) -> Reason | None:
+        changed = self.left_changed()
+        return reason_here("ambient", f"it leaves the setting '{changed[0]}' changed") if changed else None
+
+    def restore(self) -> None:
+        for name in self.left_changed():
+            private_settings.ASKED_SETTINGS[name].write(self._at_start[name])
+
+    def conditions(self) -> dict[str, Callable[[], bool]]:
+        def condition(name: str, expected: Any) -> Callable[[], bool]:
+            return lambda: bool(_value(name) == expected)
+
+        return {f"the setting '{name}' changed": condition(name, self._at_start[name]) for name in self._asked}

@@ -1,4 +1,4 @@
-"""Tensors, as the decorator needs to know them."""
+"""The `Arrays` interface for tensors."""
 
 import functools
 import operator
@@ -12,13 +12,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
-from graphreplay.frameworks.torch import compiled, private, resizing, scripted, tensor_words
+from graphreplay.frameworks.torch import compiled, private, resizing, tensor_words
 from graphreplay.frameworks.torch.tensors import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
 _Tensor, _STRIDED = torch.Tensor, torch.strided
-# Results are compared with plain calls, whose kernels may differ in the order of their sums.
+# Results are compared with eager calls, whose kernels may differ in the order of their sums.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4}
 TF32_TOLERANCE = 4e-3
 _OUTLIER = 8  # times the median
@@ -55,7 +55,7 @@ class TorchArrays(Arrays):
     written_by_compiled = staticmethod(compiled.written_by)
     source_of = staticmethod(compiled.source_of)
     keep_uncompiled = staticmethod(private.never_compile)
-    attributes_of = staticmethod(scripted.attributes_of)
+    attributes_of = staticmethod(compiled.attributes_of)
     resized = staticmethod(resizing.resized)
     narrowed = staticmethod(resizing.narrowed)
     constants_of = staticmethod(compiled.constants_of)

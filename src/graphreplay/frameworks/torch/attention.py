@@ -1,6 +1,6 @@
 """The seed of memory-efficient attention's dropout, which PyTorch keeps on the device only during a capture.
 
-Outside one, its backward pass reads the seed through a host pointer. So a plain backward pass that follows a captured
+Outside one, its backward pass reads the seed through a host pointer. So an eager backward pass that follows a captured
 forward pass must be given a copy on the host, or the process crashes.
 """
 
@@ -18,7 +18,7 @@ _BACKWARD = ("_scaled_dot_product_efficient_attention_backward", "_efficient_att
 _RESULTS, _ARGUMENTS = slice(2, 4), ("philox_seed", "philox_offset")
 FIX = "Call scaled_dot_product_attention instead, or graph the whole step with no branch on a tensor."
 
-# As the latest plain call showed, in case a release keeps them on the device throughout.
+# As the latest eager call showed, in case a release keeps them on the device throughout.
 _plainly_on_host = True
 
 
@@ -40,7 +40,7 @@ def note_plain(results: Any) -> None:
 
 
 def as_plain(results: Any) -> Any:
-    """A captured forward op's results, as a plain one would have returned them."""
+    """A captured forward op's results, as an eager one would have returned them."""
     return (*results[: _RESULTS.start], *map(_placed, seeds_in(results)), *results[_RESULTS.stop :])
 
 

@@ -8,11 +8,11 @@ import torch
 
 from graphreplay.driver import devices
 from graphreplay.frameworks.torch import attention, private, private_settings
+from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.arrays import tolerance_of
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.rewrites import rewrite
-from graphreplay.frameworks.torch.settings import AskedSettings
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.driver import changes, gather
+from graphreplay.driver import kernels
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import TorchArrays
@@ -77,9 +77,9 @@ class TensorMemory(ArrayMemory):
 
     def change_transfers(
         self, copy: int, size: int, itemsize: int
-    ) -> tuple[changes.Transfer, changes.Transfer, object]:
+    ) -> tuple[kernels.ChangeTransfer, kernels.ChangeTransfer, object]:
         original = self._bytes(size)
-        return *changes.transfers(self.device, copy, original.data_ptr(), size, itemsize), original
+        return *kernels.change_transfers(self.device, copy, original.data_ptr(), size, itemsize), original
 
     def quick_loads(self, static_inputs: Group, alone: set[int]) -> list[tuple[list[int], Transfer]]:
         def batched(batch: list[int], targets: list[torch.Tensor]) -> Transfer:
@@ -178,14 +178,16 @@ class TensorMemory(ArrayMemory):
 
         return make
 
-    def gatherer(self, pieces: list[gather.Chunk]) -> Gather | None:
+    def gatherer(self, pieces: list[kernels.Chunk]) -> Gather | None:
         """Sizes are rounded up, which stays inside the allocator's blocks."""
-        kernel = gather.kernel(self.device)
-        if kernel is None or any(source % gather.GRAIN for source, _, _ in pieces):
+        kernel = kernels.gather_kernel(self.device)
+        if kernel is None or any(source % kernels.GATHER_GRAIN for source, _, _ in pieces):
             return None
-        rows = gather.table_of([(source, at, -(-size // gather.GRAIN) * gather.GRAIN) for source, at, size in pieces])
+        rows = kernels.gather_table(
+            [(source, at, -(-size // kernels.GATHER_GRAIN) * kernels.GATHER_GRAIN) for source, at, size in pieces]
+        )
         self._tables.append(torch.tensor(rows, dtype=torch.int64, device=self.torch_device))
-        return gather.launcher(kernel, self._tables[-1].data_ptr(), len(rows))
+        return kernels.gather_launcher(kernel, self._tables[-1].data_ptr(), len(rows))
 
     def fix_ups(self, outputs: Sequence[Any]) -> list[Maker]:
         positions = [position for position, each in _tensors(dict(enumerate(outputs))).items() if each.is_conj()]

@@ -1,4 +1,4 @@
-"""A stand-in for an `nn.Module` whose forward pass is graphed.
+"""A proxy for an `nn.Module` whose forward pass is graphed.
 
 It shares the module's `__dict__`, so parameters, hooks and modes are the same objects seen from either side.
 Its class derives from the module's, so inherited methods such as `generate` call the graphed `forward`.
@@ -29,7 +29,7 @@ def _has_hooks(attributes: dict[str, Any]) -> bool:
 
 
 class _Wrapped:
-    """Kept on the stand-in's own class, since its dict is the module's. Emptied when the stand-in dies."""
+    """Kept on the proxy's own class, since its dict is the module's. Emptied when the proxy dies."""
 
     def __init__(self, module: torch.nn.Module, wrap_forward: WrapForward) -> None:
         self.module, self.wrap_forward = module, wrap_forward
@@ -43,7 +43,7 @@ class _Wrapped:
 
     def forward(self) -> Any:
         attributes = self.module.__dict__
-        # After `module.compile()`. That code would also run the hooks, which are for the stand-in to run.
+        # After `module.compile()`. That code would also run the hooks, which are for the proxy to run.
         plain = attributes.get(private.COMPILED_CALL)
         if plain is None or _has_hooks(attributes):
             plain = self.module.forward
@@ -69,7 +69,7 @@ class _Forward:
 
 
 class _Unregistered:
-    """As the first base, it keeps the module's `__init_subclass__` from hearing of the stand-in's class."""
+    """As the first base, it keeps the module's `__init_subclass__` from hearing of the proxy's class."""
 
     __slots__ = ()
 
@@ -115,7 +115,7 @@ def _class_for(link: _Wrapped) -> type:
         "forward": _Forward(base, link),
     }
     if base.__eq__ is object.__eq__:
-        # Hooks are handed the stand-in, and often look their module up in a dict.
+        # Hooks are handed the proxy, and often look their module up in a dict.
         namespace["__eq__"] = lambda self, other: other is self or other is link.module or NotImplemented
         namespace["__hash__"] = lambda self: hash(link.module)
     if private.module_call_is_plain(base):

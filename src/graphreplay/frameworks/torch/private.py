@@ -31,6 +31,8 @@ storage_id: Callable[[torch.Tensor], int] = _C._storage_id
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
 copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_
 untraced: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableTorchDispatch
+# Reading a tensor's metadata in this block runs no subclass's code and no function mode.
+unobserved: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
 raw_storage_id: Callable[[Any], int] = operator.attrgetter("_cdata")
 # Where the C++ tensor is.
 tensor_address: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
@@ -162,6 +164,7 @@ function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_profiling: Callable[[], object] = _C._autograd._profiler_enabled
 forward_ad_level: Callable[[], Any] = functools.partial(vars(torch.autograd.forward_ad).get, "_current_level")
 
 
@@ -245,11 +248,6 @@ def report_capturing_when(condition: Callable[[], bool]) -> None:
     graphs: Any = torch.cuda.graphs
     original = graphs._cuda_isCurrentStreamCapturing
     graphs._cuda_isCurrentStreamCapturing = lambda: condition() or (torch.cuda.is_initialized() and original())
-
-
-def unobserved() -> contextlib.AbstractContextManager[object]:
-    """Reading a tensor's metadata runs no subclass's code and no function mode."""
-    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
 def borrowed_storage(address: int, device: torch.device, size: int) -> Any:
@@ -341,10 +339,6 @@ HOOK_DETAILS = frozenset(
 )
 
 
-def code_inside(code: CodeType) -> list[CodeType]:
-    return [code, *(each for each in code.co_consts if isinstance(each, CodeType))]
-
-
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -356,7 +350,8 @@ def set_versions(pairs: Iterable[tuple[torch.Tensor, int]]) -> None:
 
 VERSION_NAME = "_version"
 # It reads versions only to put them back.
-VERSION_KEEPING_CODE = code_inside(torch.autograd.grad_mode._unsafe_preserve_version_counter.__init__.__code__)
+_keeping = torch.autograd.grad_mode._unsafe_preserve_version_counter.__init__.__code__
+VERSION_KEEPING_CODE = [_keeping, *(each for each in _keeping.co_consts if isinstance(each, CodeType))]
 
 
 def script_module_of(value: Any) -> Any:
@@ -544,6 +539,3 @@ def report_all_gradients(module: Any) -> None:
     module.reducer.prepare_for_backward([])
     for index in range(len(module.reducer.get_backward_stats())):
         module.reducer._autograd_hook(index)
-
-
-is_profiling = torch._C._autograd._profiler_enabled

@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-import operator
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,17 +98,13 @@ def _setting(read: str, write: str, *others: str) -> Setting | None:
     return Setting(getattr(_C, read), getattr(_C, write), (read, write, *others)) if hasattr(_C, read) else None
 
 
-def _several(readers: list[Any], writers: list[Any], functions: Iterable[str]) -> Setting:
-    def write(values: list[Any]) -> None:
-        for write_one, value in zip(writers, values, strict=True):
-            write_one(value)
-
-    return Setting(lambda: [*map(operator.call, readers)], write, tuple(functions))
-
-
 def _for_each(read: Any, write: Any, arguments: Sequence[tuple[str, ...]], pattern: str) -> Setting:
-    readers, writers = ([functools.partial(call, *each) for each in arguments] for call in (read, write))
-    return _several(readers, writers, filter(re.compile(pattern).fullmatch, dir(_C)))
+    def write_all(values: list[Any]) -> None:
+        for each, value in zip(arguments, values, strict=True):
+            write(*each, value)
+
+    functions = tuple(filter(re.compile(pattern).fullmatch, dir(_C)))
+    return Setting(lambda: [*itertools.starmap(read, arguments)], write_all, functions)
 
 
 _AUTOCAST = [("cpu",), ("cuda",)]

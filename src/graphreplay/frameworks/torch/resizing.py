@@ -1,4 +1,4 @@
-"""Padding, cutting and copying tensors, and putting numbers on the device."""
+"""Padding, narrowing and copying tensors, and putting numbers on the device."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -16,7 +16,7 @@ from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
-from graphreplay.frameworks.torch.training.retained import AroundBackward
+from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
 from graphreplay.ir.program import Buffer, Cond, Program, While
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture

@@ -11,8 +11,8 @@ import torch
 
 from graphreplay.backend import call_observed
 from graphreplay.frameworks.torch import attention, fft_plans, host_reads, private, triton
+from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
-from graphreplay.frameworks.torch.settings import AskedSettings
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.reasons import Reason, reason_here
 from graphreplay.runtime.external.libraries import ExternalLibraries

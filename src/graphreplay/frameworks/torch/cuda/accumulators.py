@@ -40,7 +40,7 @@ def stream_offset(queue: CaptureQueue) -> int | None:
 
 @contextlib.contextmanager
 def on_current_stream(nodes: Iterable[Any], offset: int, callers: torch.cuda.Stream) -> Iterator[None]:
-    """Those that the capture itself made are left on the caller's stream, where the plain call would make them."""
+    """Those that the capture itself made are left on the caller's stream, where the eager call would make them."""
     held = [node for node in nodes if node.variable.device == callers.device]
     fields = [ctypes.c_int64.from_address(_address_of(node) + offset) for node in held]
     current = torch.cuda.current_stream(callers.device).stream_id

@@ -16,7 +16,7 @@ from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_librari
 from graphreplay.graph.conditional import Conditional
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.manual import Graph
-from graphreplay.graph.nesting import innermost_capture
+from graphreplay.graph.session import innermost_capture
 
 BodyContext = Callable[[int], contextlib.AbstractContextManager[object]]  # entered in each body, given its stream
 
@@ -55,7 +55,7 @@ class CudaNode:
 
 
 class ManualBrancher(TensorBrancher):
-    """Under a manual capture, where what Python does is the user's affair."""
+    """Under a manual capture, which does not check what Python does."""
 
     def __init__(self, device: torch.device) -> None:
         graph = innermost_capture()

@@ -1,4 +1,4 @@
-"""The tensors that a captured forward pass saves for its backward pass, and their copies when several passes are open."""
+"""What a captured forward pass saves for its backward pass, and the copies that let several passes await theirs."""
 
 import operator
 import threading
@@ -132,22 +132,22 @@ class Activations:
         return torch.cat(self.views) if self.views else torch.empty(0)
 
     def evict(self) -> None:
-        forward_pass = None if self._owner is None else self._owner()
-        if forward_pass is not None and forward_pass.needs_copy():
-            forward_pass.copy = self.copy()
+        replay = None if self._owner is None else self._owner()
+        if replay is not None and replay.needs_copy():
+            replay.copy = self.copy()
         self._owner = None
 
-    def assign(self, forward_pass: ForwardPass) -> None:
-        self._owner = weakref.ref(forward_pass)
+    def assign(self, replay: ForwardPass) -> None:
+        self._owner = weakref.ref(replay)
 
-    def restore(self, forward_pass: ForwardPass) -> None:
-        if self._owner is not None and self._owner() is forward_pass:
+    def restore(self, replay: ForwardPass) -> None:
+        if self._owner is not None and self._owner() is replay:
             return
-        if forward_pass.copy is None:
+        if replay.copy is None:
             raise RuntimeError(SECOND_BACKWARD)
         self.evict()
         if self.views:
-            private.copy_all(self.views, list(forward_pass.copy.split(self._sizes)))
-            if forward_pass.copy.is_cuda:
-                forward_pass.copy.record_stream(torch.cuda.current_stream(forward_pass.copy.device))
-        self.assign(forward_pass)
+            private.copy_all(self.views, list(replay.copy.split(self._sizes)))
+            if replay.copy.is_cuda:
+                replay.copy.record_stream(torch.cuda.current_stream(replay.copy.device))
+        self.assign(replay)

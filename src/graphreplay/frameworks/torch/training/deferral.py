@@ -1,8 +1,8 @@
 """Running the backward passes of many stages as one graph.
 
 A stage by itself costs a launch, and its capture walks all the history before it. So the nodes of a call with many
-stages only collect their gradients. They take the leaves through gates: nodes that autograd runs after those stages.
-The first gate runs all that was collected, and each hands on the gradients of its leaves.
+stages only collect their gradients. They take the leaves through flush nodes, which autograd runs after those stages.
+The first flush node runs all that was collected, and each hands on the gradients of its leaves.
 
 A stage runs at once, with those that are waiting, if it takes a value whose gradient the caller can observe:
 through a hook, `retain_grad` or the `inputs` of the pass.
@@ -18,8 +18,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.autograd_graph import BackwardStage
-from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
+from graphreplay.frameworks.torch.training.autograd_graph import BackwardStage, Gradients, RetainedGraph
 from graphreplay.reasons import reason_here
 
 _FEW_STAGES = 16
@@ -75,7 +74,7 @@ class ResultUses:
 
 
 class Deferral:
-    """Leaves that the same stages take share a gate, so a pass reaches no leaf that it would not reach plainly."""
+    """Leaves that the same stages take share a flush node, so a pass reaches no leaf that it would not in eager."""
 
     @staticmethod
     def suits(retained: RetainedGraph) -> bool:
@@ -87,10 +86,10 @@ class Deferral:
         for index, stage in enumerate(self._stages):
             for number in stage.takes:
                 takers[number].append(index)
-        gates: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        leaf_groups: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for number in range(leaves):
-            gates[tuple(takers[number])].append(number)
-        self.gates = list(gates.values())
+            leaf_groups[tuple(takers[number])].append(number)
+        self.leaf_groups = list(leaf_groups.values())  # one for each flush node
         with torch.inference_mode(False):
             self.blank = torch.empty((), device=device)
         self._batches: set[tuple[int, tuple[bool, ...]]] = set()
@@ -104,7 +103,7 @@ class Deferral:
 
     @property
     def should_fall_back(self) -> bool:
-        """Stages that run plainly one by one take time that grows with the square of their number."""
+        """Stages that run eagerly one by one take time that grows with the square of their number."""
         return self._plain_passes >= _MOST_PLAIN_PASSES
 
     def begin(self, deferred: ResultUses, asked: Iterable[int]) -> BackwardPass:

@@ -13,9 +13,8 @@ from graphreplay.frameworks.torch.training.activations import (
     SavedTensor,
     without_version_checks,
 )
-from graphreplay.frameworks.torch.training.autograd_graph import Edge, boundary
+from graphreplay.frameworks.torch.training.autograd_graph import Edge, Gradients, RetainedGraph, boundary
 from graphreplay.frameworks.torch.training.deferral import BackwardPass, Deferral, ResultUses, running_inputs
-from graphreplay.frameworks.torch.training.retained import Gradients, RetainedGraph
 from graphreplay.reasons import Reason
 
 Run = Callable[[Sequence[Any]], list[Any]]
@@ -31,7 +30,7 @@ def _anchor() -> torch.Tensor:
 
 
 class Differentiable:
-    """Wraps a program's `run`. The leaves are the `arguments` at those positions, and then the `state`."""
+    """Wraps an executable's `run`. The leaves are the `arguments` at those positions, and then the `state`."""
 
     def __init__(
         self,
@@ -76,8 +75,8 @@ class Differentiable:
             with activations:
                 activations.evict()
                 outputs = self._forward(arrays)
-                forward_pass = ForwardPass(len(self.retained.stages), self._weights, checkpointed)
-                activations.assign(forward_pass)
+                replay = ForwardPass(len(self.retained.stages), self._weights, checkpointed)
+                activations.assign(replay)
                 # A checkpoint drops this, and gets it back from the replay in its recomputation.
                 copy = activations.copy() if checkpointed else None
             for position in self._unshared:
@@ -86,17 +85,17 @@ class Differentiable:
                     outputs[position] = outputs[position].detach()
             private.set_grad_enabled(True)
             leaves = [*(arrays[index] for index in self._arguments), *self._state]
-            values = leaves.copy() if self._deferral is None else self._behind_gates(forward_pass, leaves, copy)
+            values = leaves.copy() if self._deferral is None else self._through_flush_nodes(replay, leaves, copy)
             for index, stage in enumerate(self.retained.stages):
                 results = tuple(
                     outputs[position_of[n]] if n in position_of else blanks[n].detach() for n in stage.makes
                 )
                 sources = [*map(values.__getitem__, stage.takes)] or [self._anchor]
-                values += _apply_stage((self, forward_pass, index, leaves), results, copy, *sources)
+                values += _apply_stage((self, replay, index, leaves), results, copy, *sources)
             for number, position in position_of.items():
                 outputs[position] = values[number]
             if self._deferral is not None:
-                forward_pass.deferred = ResultUses({number: values[number] for number in position_of})
+                replay.deferred = ResultUses({number: values[number] for number in position_of})
             for position, base in self._views.items():
                 view = outputs[position]
                 outputs[position] = outputs[base].as_strided(view.shape, view.stride(), view.storage_offset())
@@ -104,46 +103,44 @@ class Differentiable:
             private.set_grad_enabled(was_enabled)
         return outputs
 
-    def _behind_gates(
-        self, forward_pass: ForwardPass, leaves: list[torch.Tensor], copy: torch.Tensor | None
+    def _through_flush_nodes(
+        self, replay: ForwardPass, leaves: list[torch.Tensor], copy: torch.Tensor | None
     ) -> list[Any]:
-        """For each leaf, the output of its gate, which the stages take in its place."""
+        """For each leaf, the output of its flush node, which the stages take in its place."""
         assert self._deferral is not None
         tokens: list[Any] = [None] * len(leaves)
-        for index, gate in enumerate(self._deferral.gates, len(self.retained.stages)):
-            call, sources = (self, forward_pass, index, leaves), map(leaves.__getitem__, gate)
+        for index, group in enumerate(self._deferral.leaf_groups, len(self.retained.stages)):
+            call, sources = (self, replay, index, leaves), map(leaves.__getitem__, group)
             token = _apply_stage(call, self._deferral.blank.detach(), copy, *sources)
-            for number in gate:
+            for number in group:
                 tokens[number] = token
         return tokens
 
-    def backward(
-        self, forward_pass: ForwardPass, index: int, leaves: list[torch.Tensor], gradients: Gradients
-    ) -> Gradients:
-        """For one node of the caller's graph: a stage, or after those, a gate."""
+    def backward(self, replay: ForwardPass, index: int, leaves: list[torch.Tensor], gradients: Gradients) -> Gradients:
+        """For one node of the caller's graph: a stage, or after those, a flush node."""
         if self._deferral is not None:
-            found = self._defer(self._deferral, forward_pass, index, leaves, gradients)
+            found = self._defer(self._deferral, replay, index, leaves, gradients)
         elif any(each is not None for each in gradients):
             stage = self.retained.stages[index]
-            found = self._run_stages(forward_pass, 1 << index, stage.ends, leaves, gradients, self.fast)
+            found = self._run_stages(replay, 1 << index, stage.ends, leaves, gradients, self.fast)
         else:
             found = (None,) * len(self.retained.stages[index].takes)
-        if (forward_pass.checkpointed or not forward_pass.open) and not forward_pass.has_derivatives:
-            forward_pass.copy = None
+        if (replay.checkpointed or not replay.open) and not replay.has_derivatives:
+            replay.copy = None
         return found or (None,)
 
     def _defer(
         self,
         deferral: Deferral,
-        forward_pass: ForwardPass,
+        replay: ForwardPass,
         index: int,
         leaves: list[torch.Tensor],
         gradients: Gradients,
     ) -> Gradients:
-        stages, current = self.retained.stages, self._current_pass(deferral, forward_pass)
-        is_gate = index >= len(stages)
-        takes = deferral.gates[index - len(stages)] if is_gate else stages[index].takes
-        if not is_gate:
+        stages, current = self.retained.stages, self._current_pass(deferral, replay)
+        is_flush = index >= len(stages)
+        takes = deferral.leaf_groups[index - len(stages)] if is_flush else stages[index].takes
+        if not is_flush:
             current.add(index, stages[index], gradients)
             if takes and deferral.is_on and current.observed.isdisjoint(takes):
                 return (None,) * len(takes)
@@ -152,20 +149,18 @@ class Differentiable:
             makes, wanted = boundary(stages, mask)
             given = [current.gradients.pop(number, None) for number in makes]
             deferral.count(mask, given)
-            found = self._run_stages(
-                forward_pass, mask, ends, leaves, given, self.plain if current.is_plain else self.fast
-            )
+            found = self._run_stages(replay, mask, ends, leaves, given, self.plain if current.is_plain else self.fast)
             current.accumulate(wanted, found)
-        return [current.gradients.pop(n, None) if is_gate or n >= len(leaves) else None for n in takes]
+        return [current.gradients.pop(n, None) if is_flush or n >= len(leaves) else None for n in takes]
 
-    def _current_pass(self, deferral: Deferral, forward_pass: ForwardPass) -> BackwardPass:
-        deferred = forward_pass.deferred
+    def _current_pass(self, deferral: Deferral, replay: ForwardPass) -> BackwardPass:
+        deferred = replay.deferred
         assert deferred is not None
         if (current := deferred.passes.get(private.backward_id())) is None:
             if (inputs := running_inputs()) is None:
                 asked = list(range(len(self.retained.stages)))
             else:
-                asked = [node.call[2] for node in inputs if _is_of(node, forward_pass)]
+                asked = [node.call[2] for node in inputs if _is_of(node, replay)]
             current = deferral.begin(deferred, asked)
             if deferral.should_fall_back and self.give_up is not None:
                 self.give_up(deferral.reason)
@@ -173,7 +168,7 @@ class Differentiable:
 
     def _run_stages(
         self,
-        forward_pass: ForwardPass,
+        replay: ForwardPass,
         mask: int,
         ends: int,
         leaves: list[torch.Tensor],
@@ -181,23 +176,23 @@ class Differentiable:
         run: Callable[..., Gradients],
     ) -> Gradients:
         retained = self.retained
-        if mask & ~forward_pass.open:
+        if mask & ~replay.open:
             raise RuntimeError(SECOND_BACKWARD)
-        self.check_weights(forward_pass, mask)
+        self.check_weights(replay, mask)
         if torch.is_grad_enabled():
-            found = _differentiate(self, forward_pass, *retained.ends_of(mask), gradients, retained.leaves, leaves)
+            found = _differentiate(self, replay, *retained.ends_of(mask), gradients, retained.leaves, leaves)
         else:
             is_batched = any(private.is_batched(each) for each in gradients if each is not None)
             with self.activations:
-                self.activations.restore(forward_pass)
+                self.activations.restore(replay)
                 found = (self.plain if is_batched else run)(mask, *gradients)
         if self._frees and not private.backward_retains_graph():
-            forward_pass.open &= ~ends
+            replay.open &= ~ends
         return found
 
-    def check_weights(self, forward_pass: ForwardPass, running: int = _ALL) -> None:
+    def check_weights(self, replay: ForwardPass, running: int = _ALL) -> None:
         """As autograd does for each node that it runs."""
-        for index in forward_pass.overwritten(self._weights):
+        for index in replay.overwritten(self._weights):
             if self._saved_by[index] & running:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -216,21 +211,21 @@ class GraphedCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        owner, forward_pass, stage, leaves = ctx.call
-        if forward_pass.checkpointed:
-            (forward_pass.copy,) = ctx.saved_tensors
-        return None, None, None, *owner.backward(forward_pass, stage, leaves, gradients)
+        owner, replay, stage, leaves = ctx.call
+        if replay.checkpointed:
+            (replay.copy,) = ctx.saved_tensors
+        return None, None, None, *owner.backward(replay, stage, leaves, gradients)
 
 
-def _is_of(node: Any, forward_pass: ForwardPass) -> bool:
-    return node is not None and node.name() == "GraphedCallBackward" and node.call[1] is forward_pass
+def _is_of(node: Any, replay: ForwardPass) -> bool:
+    return node is not None and node.name() == "GraphedCallBackward" and node.call[1] is replay
 
 
 def _note_hook(node: Any) -> None:
-    owner, forward_pass, stage, _ = node.call
-    if forward_pass.deferred is not None:
-        forward_pass.deferred.hooked.add(stage)
-        for running in list(forward_pass.deferred.passes.values()) if stage < len(owner.retained.stages) else ():
+    owner, replay, stage, _ = node.call
+    if replay.deferred is not None:
+        replay.deferred.hooked.add(stage)
+        for running in list(replay.deferred.passes.values()) if stage < len(owner.retained.stages) else ():
             running.observed.update(owner.retained.stages[stage].makes)
 
 
@@ -240,7 +235,7 @@ private.before_node_hooks(GraphedCall, _note_hook)
 
 def _differentiate(
     owner: Differentiable,
-    forward_pass: ForwardPass,
+    replay: ForwardPass,
     roots: Sequence[Any],
     wanted: Sequence[Any],
     breaks: Sequence[Edge],
@@ -248,18 +243,18 @@ def _differentiate(
     inner: Sequence[torch.Tensor],
     outer: Sequence[torch.Tensor],
 ) -> Gradients:
-    """A plain backward pass that can itself be differentiated. `inner` are the leaves that stand for `outer`."""
-    forward_pass.has_derivatives = True
+    """An eager backward pass that can itself be differentiated. `inner` are the leaves that stand for `outer`."""
+    replay.has_derivatives = True
     seeds = [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
     with owner.activations, without_version_checks():
-        owner.activations.restore(forward_pass)
+        owner.activations.restore(replay)
         found = owner.retained.run(roots, wanted, breaks, seeds, create_graph=True)
     tracked = [each for each in found if each is not None and each.requires_grad]
     if not tracked:
         return found
     inner = [*inner, *(each for each in seeds if each is not None and each.requires_grad)]
     outer = [*outer, *(each for each in gradients if each is not None and each.requires_grad)]
-    attached = iter(private.quick_apply(GraphedDerivative)((owner, forward_pass, tracked, inner, outer), *outer))
+    attached = iter(private.quick_apply(GraphedDerivative)((owner, replay, tracked, inner, outer), *outer))
     return [next(attached) if each is not None and each.requires_grad else each for each in found]
 
 
@@ -272,12 +267,12 @@ class GraphedDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        owner, forward_pass, roots, inner, outer = ctx.call
-        owner.check_weights(forward_pass)
+        owner, replay, roots, inner, outer = ctx.call
+        owner.check_weights(replay)
         if torch.is_grad_enabled():
-            return None, *_differentiate(owner, forward_pass, roots, inner, (), gradients, inner, outer)
+            return None, *_differentiate(owner, replay, roots, inner, (), gradients, inner, outer)
         with owner.activations:
-            owner.activations.restore(forward_pass)
+            owner.activations.restore(replay)
             return None, *owner.retained.run(roots, inner, (), gradients, create_graph=False)
 
 

@@ -46,7 +46,7 @@ class ParameterGroup(dict[str, Any]):
 
     def __init__(self, group: dict[str, Any], stock_flags: dict[str, Any]) -> None:
         super().__init__(group)
-        # Whoever still holds that dict may assign to it. Guards notice, and the plain step that follows catches up.
+        # Whoever still holds that dict may assign to it. Guards notice, and the eager step that follows catches up.
         self._original, self._original_items = group, dict(group)
         self.stock_flags, rate = stock_flags, group["lr"]
         if isinstance(rate, torch.Tensor) and rate.device == device_of(group) and rate.dtype is torch.float32:

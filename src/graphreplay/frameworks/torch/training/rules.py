@@ -11,10 +11,16 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.training.activations import Activations, SavedTensors
-from graphreplay.frameworks.torch.training.autograd_graph import edge_of, history_of, history_of_pass, results_reached
+from graphreplay.frameworks.torch.training.autograd_graph import (
+    AroundBackward,
+    RetainedGraph,
+    edge_of,
+    history_of,
+    history_of_pass,
+    results_reached,
+)
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
-from graphreplay.frameworks.torch.training.retained import AroundBackward, RetainedGraph
 from graphreplay.reasons import refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, Retry
@@ -229,7 +235,7 @@ class AutogradRules:
         return [are_leaves] if indices else []
 
     def attach(self, executable: Executable, outputs: Sequence[torch.Tensor], state: Container[int]) -> None:
-        """Have the executable's results need gradients as the plain call's do. `state` are the outside storages."""
+        """Have the executable's results need gradients as the eager call's do. `state` are the outside storages."""
         retained, static_inputs, saved = self.retained, self._inputs.arrays, list(self.saving.saved)
         if retained is None:
             if self._tracked:
