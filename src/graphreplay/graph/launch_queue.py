@@ -7,13 +7,24 @@ from collections.abc import Callable
 from graphreplay.driver import devices, streams
 
 
-class LaunchQueue:
-    """Runs its launches one after another. Hold `lock` from `enter` to `leave`."""
+class Queue:
+    """Runs its launches one after another. Hold `lock` from `enter` to `leave`. On the CPU that is all it takes."""
 
-    def __init__(self, device: int) -> None:
-        self.device = device
+    def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.last_stream: int | None = None
+        self.last_stream: int | None = 0
+
+    def enter(self, stream: int, may_be_new: bool = False) -> None:
+        pass
+
+    def leave(self, stream: int) -> None:
+        pass
+
+
+class LaunchQueue(Queue):
+    def __init__(self, device: int) -> None:
+        super().__init__()
+        self.device, self.last_stream = device, None
         with devices.on_device(device):
             self._finished = streams.Event()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from graphreplay.backend import Capture
 from graphreplay.frameworks.torch.backend import TorchBackend
 from graphreplay.frameworks.torch.capture import TorchCapture
 from graphreplay.frameworks.torch.capturing import is_recording
@@ -14,32 +15,21 @@ from graphreplay.rehearsal.target import RehearsalTarget
 from graphreplay.runtime.hints import CaptureHints
 
 
-class RehearsalBackend(TorchBackend):
-    name = "rehearsal"
-
-    def __init__(self) -> None:
-        super().__init__("cpu")
-
-    def is_capturing(self) -> bool:
-        return is_recording()
-
-    def synchronize(self) -> None:
-        pass
-
-    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> "RehearsalCaptureContext":
-        return RehearsalCaptureContext(optimize)
-
-
 class RehearsalCaptureContext:
-    def __init__(self, optimize: bool) -> None:
-        self._optimize = optimize
+    def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
+        self._optimize, self._memory = optimize, HostMemory(torch.device("cpu"))
 
-    def record(
-        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
-    ) -> TorchCapture:
-        return TorchCapture(
-            HostMemory(torch.device("cpu")), RehearsalTarget, arrays, pinned, reached, hints, self._optimize
-        )
+    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Capture:
+        return TorchCapture(self._memory, RehearsalTarget, arrays, pinned, reached, hints, self._optimize)
 
     def trim(self) -> None:
         pass
+
+
+class RehearsalBackend(TorchBackend):
+    name = "rehearsal"
+    capture_context = RehearsalCaptureContext
+    is_capturing, synchronize = staticmethod(is_recording), staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        super().__init__("cpu")

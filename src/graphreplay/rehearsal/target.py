@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,30 +16,17 @@ from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget, Fin
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_extension_function
 from graphreplay.frameworks.torch.training import collectives
+from graphreplay.graph.launch_queue import Queue
 from graphreplay.ir.program import Buffer, Cond, Program, While
+from graphreplay.reasons import Refusals
 from graphreplay.rehearsal.player import Player
 from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.hints import NeedsWarmup
 from graphreplay.runtime.inputs import StaticInputs
-from graphreplay.runtime.refusals import Refusals
 from graphreplay.runtime.results import Results
 
 private.report_capturing_when(is_recording)
-
-
-class _NoStreams:
-    """A launch queue for the CPU, which needs only the lock."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.last_stream: int | None = 0
-
-    def enter(self, stream: int, may_be_new: bool = False) -> None:
-        pass
-
-    def leave(self, stream: int) -> None:
-        pass
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -57,7 +43,7 @@ class RehearsalTarget(CaptureTarget):
         self._parts, self._refuse = parts, parts.refuse
         self._backups = Backups()
         self._guessed_wrong = self._rewrote_ops = False
-        self.open_untaken = 0  # bodies that are being recorded though this call would skip them
+        self._open_untaken = 0  # bodies that are being recorded though this call would skip them
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         exits.push(self._end)
@@ -65,7 +51,7 @@ class RehearsalTarget(CaptureTarget):
     def _end(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         backups, self._backups = self._backups, Backups()
         backups.restore()
-        if (self._guessed_wrong or self.open_untaken) and isinstance(error, IndexError | RuntimeError):
+        if (self._guessed_wrong or self._open_untaken) and isinstance(error, IndexError | RuntimeError):
             # The branch may be there to keep just these values away from that op.
             raise NeedsWarmup
 
@@ -88,11 +74,16 @@ class RehearsalTarget(CaptureTarget):
         recorder.add_op(step, result)
         return result
 
-    def next_piece(self) -> None:
-        pass
-
     def add_node(self, instruction: Cond | While, choice: torch.Tensor) -> ConditionalNode:
-        return _RehearsedNode(self, int(choice) if isinstance(instruction, Cond) else int(choice) - 1)
+        taken = int(choice) if isinstance(instruction, Cond) else int(choice) - 1
+
+        @contextlib.contextmanager
+        def body(index: int) -> Iterator[None]:
+            self._open_untaken += index != taken
+            yield
+            self._open_untaken -= index != taken
+
+        return ConditionalNode(body)
 
     def ran_code_without_ops(self) -> bool:
         return self._rewrote_ops
@@ -114,7 +105,7 @@ class RehearsalTarget(CaptureTarget):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
             self._rewrote_ops = True
-            self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
+            self._parts.hidden_reads.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "cpu":
@@ -142,7 +133,7 @@ class _FinishedRehearsal(FinishedCapture):
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         player = self._player
         return Executable(
-            *(self._program, inputs, _NoStreams(), int, self._pieces[-1], player.node_count()),
+            *(self._program, inputs, Queue(), int, self._pieces[-1], player.node_count()),
             *(player.to_dot, player.picture, player.holdings),
             owner=player,
             keep_alive=[[each.untyped_storage() for each in outputs]],
@@ -150,27 +141,8 @@ class _FinishedRehearsal(FinishedCapture):
         )
 
     def improve(
-        self,
-        executable: Executable,
-        arguments: Sequence[Any],
-        outputs: Sequence[Any],
-        state: list[Any],
-        can_rebind: bool,
+        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
     ) -> Executable:
         self._player.shuffle()
         executable.passes.append("rewired: each replay takes one of the allowed orders at random")
         return executable
-
-
-class _RehearsedNode:
-    def __init__(self, target: RehearsalTarget, taken: int) -> None:
-        self._target, self._taken = target, taken
-
-    @contextlib.contextmanager
-    def body(self, index: int) -> Iterator[None]:
-        self._target.open_untaken += index != self._taken
-        yield
-        self._target.open_untaken -= index != self._taken
-
-    def again(self, flag: torch.Tensor) -> None:
-        pass

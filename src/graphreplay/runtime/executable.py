@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 from graphreplay.driver import devices
 from graphreplay.graph import current_streams
 from graphreplay.graph.clone import ALIGNMENT, Binding
+from graphreplay.graph.launch_queue import Queue
 from graphreplay.ir.picture import Picture
 from graphreplay.ir.program import Program
 from graphreplay.ir.spans import Region
@@ -62,17 +62,6 @@ class Backward(Protocol):
 
     fast: Callable[..., Any]  # what autograd calls in its place
     give_up: Callable[[Reason], None] | None  # makes later forward passes run plainly
-
-
-class Queue(Protocol):
-    """Orders the launches of graphs that share memory."""
-
-    lock: threading.RLock
-    last_stream: int | None
-
-    def enter(self, stream: int, may_be_new: bool = False) -> None: ...
-
-    def leave(self, stream: int) -> None: ...
 
 
 @dataclass(eq=False, repr=False)

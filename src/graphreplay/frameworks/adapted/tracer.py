@@ -6,11 +6,10 @@ from types import FrameType
 from typing import Any
 
 from graphreplay.frameworks.adapted.arrays import adapter_for
-from graphreplay.reasons import Reason, reason_here
+from graphreplay.reasons import Reason, Refusals, reason_here
 from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
-from graphreplay.runtime.refusals import Refusals
 
 _IMPORT_FIRST = "Import a CUDA build of PyTorch before the function's first call."
 

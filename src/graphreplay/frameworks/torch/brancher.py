@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,12 +12,11 @@ from graphreplay.frameworks.torch.resizing import dense_copy
 Tensors = list[torch.Tensor]
 
 
-class ConditionalNode(Protocol):
-    def body(self, index: int) -> contextlib.AbstractContextManager[object]:
-        """The block's ops go into that body."""
-
-    def again(self, flag: torch.Tensor) -> None:
-        """At the end of a loop's body."""
+class ConditionalNode(NamedTuple):
+    # The block's ops go into the body with this index.
+    body: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    # Called at the end of a loop's body, with the flag that says whether to go on.
+    again: Callable[[torch.Tensor], None] = lambda flag: None
 
 
 class TensorBrancher:

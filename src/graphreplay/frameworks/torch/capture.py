@@ -1,20 +1,19 @@
 """Capturing a call of PyTorch code, on a GPU or in rehearsal. This hands each event to the part that deals with it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import attention, host_reads, literals, private, triton
+from graphreplay.frameworks.torch import attention, host_reads, private, triton
 from graphreplay.frameworks.torch.capturing import this_thread
 from graphreplay.frameworks.torch.checks import Checks
 from graphreplay.frameworks.torch.finish import Finisher
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
-from graphreplay.frameworks.torch.interception import Interceptor
+from graphreplay.frameworks.torch.hidden_reads import HiddenReads
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
 from graphreplay.frameworks.torch.recorder import Recorder
@@ -50,10 +49,10 @@ class TorchCapture(OpTracer):
         self._hints, self._recorder = hints, Recorder(device)
         tensors = tensors_in(reached) if hints.has_external else reached
         checks = self._checks = Checks(self._recorder, self.refuse, tensors)
-        self._interceptor = Interceptor(checks.host_read)
+        self._hidden_reads = HiddenReads(checks.host_read)
         parts = CaptureParts(
             *(device, optimize, hints, self.found, self.refuse, self.libraries),
-            *(self._recorder, checks, self._interceptor, memory),
+            *(self._recorder, checks, self._hidden_reads, memory),
         )
         target = self._target = make_target(parts)
 
@@ -75,7 +74,6 @@ class TorchCapture(OpTracer):
         self._finisher = Finisher(parts, target, self._autograd, self._breaks, arguments, inputs, tensors)
         self.is_on_device, self.switch, self.loop = conditionals.is_on_device, conditionals.switch, conditionals.loop
         self.prepare_break = self._breaks.prepare_call
-        self._seeing_literals = contextlib.ExitStack()
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         # A cached cast would be read at an address that autocast frees, or be cached without its values.
@@ -88,10 +86,10 @@ class TorchCapture(OpTracer):
         exits.callback(setattr, this_thread, "recording", False)
         this_thread.recording = True
         exits.enter_context(private.visible_literals())
-        exits.enter_context(self._seeing_literals)
-        self._see_literals()
+        exits.enter_context(self._hidden_reads.in_literals)
+        self._watch_literals()
         super().begin(exits)
-        exits.callback(self._interceptor.after)
+        exits.callback(self._hidden_reads.after)
         self._breaks.begin(exits)
 
     def __exit__(self, *error: Any) -> None:
@@ -101,12 +99,9 @@ class TorchCapture(OpTracer):
         self.refuse.first = self.refuse.first or self.settings.objection()
         self.settings.restore()
 
-    def _see_literals(self) -> None:
+    def _watch_literals(self) -> None:
         if self._hints.makes_hidden_literals:
-            how = "a list of tensors, as an index or for a new tensor"
-            self._seeing_literals.enter_context(
-                literals.hidden_reads(functools.partial(self._checks.host_read, how=how))
-            )
+            self._hidden_reads.watch_literals()
 
     def note_hidden_literal(self) -> None:
         if not self._hints.makes_hidden_literals:
@@ -116,14 +111,14 @@ class TorchCapture(OpTracer):
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         # Or the wrapped methods would pass for the call's own assignments.
-        was_seeing = literals.is_reporting()
-        self._seeing_literals.close()
+        was_watching = self._hidden_reads.watches_literals()
+        self._hidden_reads.in_literals.close()
         try:
             with super().suspended():
                 yield
         finally:
-            if was_seeing:
-                self._see_literals()
+            if was_watching:
+                self._watch_literals()
 
     # Ops
 
@@ -152,9 +147,7 @@ class TorchCapture(OpTracer):
         result = self._target.record(step)
         if op.is_foreign and step.overload not in self._hints.seedless_ops and attention.may_be_seeds(result, "cuda"):
             message = f"{op.name} may return the seed of an attention's dropout, which a capture moves to the device"
-            self._finisher.hidden_seeds = self._finisher.hidden_seeds or reason_here(
-                "foreign_code", message, attention.FIX
-            )
+            self._finisher.hidden_seeds.append(reason_here("foreign_code", message, attention.FIX))
         return result
 
     def note_made(self, tensors: list[torch.Tensor]) -> None:
@@ -176,11 +169,11 @@ class TorchCapture(OpTracer):
         if builtin.__name__.startswith("_to_dlpack") and getattr(frame.f_locals.get("self"), "is_cpu", False):
             self._checks.host_read(frame.f_locals["self"], "DLPack")
         self._target.before_builtin(builtin)
-        self._interceptor.before(builtin)
+        self._hidden_reads.before(builtin)
 
     def after_builtin(self, builtin: Any) -> None:
         super().after_builtin(builtin)
-        self._interceptor.after(builtin)
+        self._hidden_reads.after(builtin)
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)

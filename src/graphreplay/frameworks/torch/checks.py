@@ -12,8 +12,7 @@ from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.tensors import has_attributes, has_gaps, is_dense
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.ir.program import Buffer, Kind
-from graphreplay.reasons import Refusal, reason_among, stack_places
-from graphreplay.runtime.refusals import Refusals
+from graphreplay.reasons import Refusal, Refusals, reason_among, stack_places
 
 IN_BODY = "in a body of cond, switch or while_loop"
 

@@ -43,13 +43,12 @@ class Finisher:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
         self._arguments, self._inputs = arguments, inputs
         self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
-        self.hidden_seeds: Reason | None = None  # the objection, should plain code come to use them
+        self.hidden_seeds: list[Reason] = []  # objections, should plain code come to use them
         tensors = tensors_in(arguments)
         self._has_other_arrays = len(tensors) < len(arguments)
         if self._has_other_arrays and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-            raise refuse(
-                "gradients", "a tensor that needs a gradient is passed beside other libraries' arrays", _DETACH
-            )
+            message = "a tensor that needs a gradient is passed beside other libraries' arrays"
+            raise refuse("gradients", message, _DETACH)
 
     def finish(
         self,
@@ -103,7 +102,7 @@ class Finisher:
         executable.keep_alive += [inputs, storages]
 
         if parts.optimize and executable.nodes and inputs.accepts(self._arguments):
-            executable = captured.improve(executable, self._arguments, outputs, storages, autograd.retained is None)
+            executable = captured.improve(executable, self._arguments, outputs, storages)
         self._breaks.attach(executable, recorded, pieces)
         autograd.attach(executable, outputs, set(map(private.storage_id, state)))
         if parts.device.type == "cuda" and parts.device.index != private.current_device():
@@ -126,8 +125,8 @@ class Finisher:
             around = functools.partial(attention.backward_pass, around)
         further = self._autograd.inspect([] if has_other_arrays else tensors, around)
         parts.checks.note_used([*tensors, *further])
-        if parts.hints.draws and (self._autograd.retained or self._breaks.count):
-            parts.refuse.add(self.hidden_seeds)
+        if self.hidden_seeds and parts.hints.draws and (self._autograd.retained or self._breaks.count):
+            parts.refuse.add(self.hidden_seeds[0])
         return [*outputs, *further]
 
     def _checked_state(self, reached: Sequence[Any]) -> list[torch.Tensor]:
@@ -153,9 +152,7 @@ class Finisher:
         if self._autograd.retained is None and not is_opaque:
             used = {*buffers_of(program.body), *(each.buffer for each in program.outputs)}
             numbers = {each.number for each in used if each.kind is Kind.INPUT}
-            inputs.drop(
-                group[0] for number, group in enumerate(inputs.groups) if len(group) == 1 and number not in numbers
-            )
+            inputs.drop(group[0] for at, group in enumerate(inputs.groups) if len(group) == 1 and at not in numbers)
         regions = [Region(map(storage_span, _storages_of(each))) for each in (state, writable)]
         if external is not None:
             regions = [Region(external.state())] * 2

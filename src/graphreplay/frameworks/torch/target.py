@@ -1,6 +1,5 @@
 """What a capture records onto: a CUDA stream, or in rehearsal the CPU."""
 
-import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,18 +11,18 @@ import torch
 from graphreplay.frameworks.torch import triton
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.checks import Checks
-from graphreplay.frameworks.torch.interception import Interceptor
+from graphreplay.frameworks.torch.hidden_reads import HiddenReads
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
 from graphreplay.ir.program import Buffer, Cond, Program, While
+from graphreplay.reasons import Refusals
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
 from graphreplay.runtime.inputs import StaticInputs
-from graphreplay.runtime.refusals import Refusals
 from graphreplay.runtime.results import Results
 
 
@@ -39,85 +38,81 @@ class CaptureParts:
     libraries: ExternalLibraries
     recorder: Recorder
     checks: Checks
-    interceptor: Interceptor
+    hidden_reads: HiddenReads
     memory: TensorMemory
 
 
-class CaptureTarget(abc.ABC):
+class CaptureTarget:
     external: ExternalCapture | None = None
     around_backward: AroundBackward = contextlib.nullcontext  # for a pass through this capture's own autograd graph
 
-    @abc.abstractmethod
-    def begin(self, exits: contextlib.ExitStack) -> None: ...
+    def begin(self, exits: contextlib.ExitStack) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def admit(self, step: Step) -> bool:
         """Refuse an op that cannot be captured. False if it can just run, because it queues no device work."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def record(self, step: Step) -> Any:
         """Capture the op, add it to the program, and return its result."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def next_piece(self) -> None:
         """At a graph break."""
 
-    @abc.abstractmethod
-    def add_node(self, instruction: Cond | While, choice: torch.Tensor) -> ConditionalNode: ...
+    def add_node(self, instruction: Cond | While, choice: torch.Tensor) -> ConditionalNode:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def ran_code_without_ops(self) -> bool: ...
+    def ran_code_without_ops(self) -> bool:
+        raise NotImplementedError
 
     # For a target on which ops really run.
 
     def fill(self, static_inputs: Sequence[Any], values: Sequence[Any]) -> None:
-        return
+        pass
 
     def note_guess(self, is_right: Callable[[], bool]) -> None:
         """The capture goes on as if a read on the host had given the value that it gave in warm-up."""
-        return
 
     # What the tracer sees beside ops.
 
     def before_builtin(self, builtin: Any) -> None:
-        return
+        pass
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
-        return
+        pass
 
     def before_internal(self, frame: FrameType) -> None:
-        return
+        pass
 
     def before_backward(self, nodes: set[Any]) -> None:
         """It is about to reach these accumulators."""
-        return
 
     def note_libraries(self) -> None:
-        return
+        pass
 
-    @abc.abstractmethod
-    def expect_foreign_code(self) -> None: ...
+    def expect_foreign_code(self) -> None:
+        raise NotImplementedError
 
     def before_triton(self, launch: triton.TritonLaunch) -> None:
-        return
+        pass
 
     def before_compiled(self) -> None:
         self.expect_foreign_code()
 
     def after_compiled(self) -> None:
-        return
+        pass
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         return None
 
-    @abc.abstractmethod
-    def finish(self) -> "FinishedCapture": ...
+    def finish(self) -> "FinishedCapture":
+        raise NotImplementedError
 
 
-class FinishedCapture(abc.ABC):
+class FinishedCapture:
     """What a target holds once the call has ended."""
 
-    @abc.abstractmethod
     def check(self, inputs: StaticInputs, is_idle: bool) -> None:
         """Refuse what only the finished graph shows. It `is_idle` if it should have run an op, and has not."""
 
@@ -137,21 +132,16 @@ class FinishedCapture(abc.ABC):
         """Why it can only load the program as it was recorded."""
         return None
 
-    @abc.abstractmethod
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         """Returns the launch of each piece. Afterwards the addresses in the program, and of its storages, are final."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         """For the loaded program. It launches the last piece."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def improve(
-        self,
-        executable: Executable,
-        arguments: Sequence[Any],
-        outputs: Sequence[Any],
-        state: list[Any],
-        can_rebind: bool,
+        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
     ) -> Executable:
         """Apply the passes that reorder and rebind. The graph may use the outside storages in `state`."""
+        raise NotImplementedError

@@ -14,10 +14,9 @@ from graphreplay.frameworks.torch import attention, fft_plans, host_reads, priva
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.tensors import is_dense
-from graphreplay.reasons import Reason, reason_here
+from graphreplay.reasons import Reason, Refusals, reason_here
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
-from graphreplay.runtime.refusals import Refusals
 
 _GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_offset", "get_offset"}
 _GENERATOR_HELPERS = ("torch.random", "torch.cuda.random", "torch.cuda", "contextlib")

@@ -14,7 +14,7 @@ from graphreplay.graph.arena import ArenaAllocator, ArenaBlock
 from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.source import Source
 from graphreplay.ir.spans import Region, Span
-from graphreplay.reasons import Reason, refuse
+from graphreplay.reasons import Reason, Refusals, refuse
 from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.launch_monitor import LaunchMonitor
@@ -22,7 +22,6 @@ from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints, NeedsWarmup, Retry
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.memory import ArrayMemory
-from graphreplay.runtime.refusals import Refusals
 
 NO_FLOW = "Move that part out of the graphed function, and graph the parts before and after it."
 

@@ -1,8 +1,10 @@
 """Following the calls and lines of a capture, to see that all of other libraries' work goes into it."""
 
 import contextlib
+import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
@@ -11,12 +13,11 @@ from graphreplay.graph import current_streams
 from graphreplay.graph.adapters import DEFINES_KERNEL
 from graphreplay.graph.handles import stream_handle
 from graphreplay.ir.source import Source, source_here
-from graphreplay.reasons import GENERATED, Origin, Reason, origin_of_file, reason_here, within
+from graphreplay.reasons import GENERATED, Origin, Reason, Refusals, origin_of_file, reason_here, within
 from graphreplay.runtime.external import raw
-from graphreplay.runtime.external.monitoring import monitoring
 from graphreplay.runtime.hints import CaptureHints, NeedsWarmup
-from graphreplay.runtime.refusals import Refusals
 
+_FREE_TOOLS = (4, 3)  # the ids that Python sets aside for no kind of tool
 _NOT_CAPTURED = "a stream that does not wait for the current one"
 
 
@@ -63,7 +64,7 @@ class LaunchMonitor:
         self.swallowed: Reason | None = None
 
     def watch(self) -> contextlib.AbstractContextManager[bool]:
-        """Yields whether this Python lets it."""
+        """Yields whether it can: that takes Python 3.12, since the profile hook shows no calls into Cython."""
         callbacks: dict[str, Callable[..., None]] = {
             "LINE": self._on_line,
             "PY_RETURN": self._on_leaving,
@@ -71,7 +72,7 @@ class LaunchMonitor:
             "C_RETURN": self._on_return,
             "EXCEPTION_HANDLED": self._on_handled,
         }
-        return monitoring(callbacks)
+        return _monitoring(callbacks)
 
     def before_internal(self, frame: FrameType) -> None:
         for adapter in self._adapters:
@@ -160,3 +161,36 @@ def _nodes_so_far() -> int:
     stream = current_streams.stream_to_launch_on()
     is_active = streams.capture_status(stream) == "active"
     return graphs.node_count(streams.graph_under_capture(stream)) if is_active else 0
+
+
+@contextlib.contextmanager
+def _monitoring(callbacks: dict[str, Callable[..., None]]) -> Iterator[bool]:
+    """The callbacks, by their events' names, hear of this thread's code other than ours. Yields whether they do."""
+    monitor: Any = getattr(sys, "monitoring", None)
+    tool = next((each for each in _FREE_TOOLS if monitor and monitor.get_tool(each) is None), None)
+    if tool is None:
+        yield False
+        return
+    events = {getattr(monitor.events, name): callback for name, callback in callbacks.items()}
+    monitor.use_tool_id(tool, "graphreplay")
+    try:
+        for event, callback in events.items():
+            monitor.register_callback(tool, event, _on_this_thread(callback))
+        # The end of a call into C is reported whenever calls are.
+        monitor.set_events(tool, sum(events) & ~monitor.events.C_RETURN)
+        yield True
+    finally:
+        monitor.set_events(tool, 0)
+        for event in events:
+            monitor.register_callback(tool, event, None)
+        monitor.free_tool_id(tool)
+
+
+def _on_this_thread(callback: Callable[..., None]) -> Callable[..., None]:
+    thread, get_ident = threading.get_ident(), threading.get_ident
+
+    def filtered(code: CodeType, *details: Any) -> None:
+        if get_ident() == thread and origin_of_file(code.co_filename) not in (Origin.OURS, Origin.STANDARD):
+            callback(code, *details)
+
+    return filtered

@@ -108,8 +108,8 @@ class GraphBuilder:
         self._count_on(self.stream)
 
     def _count_on(self, stream: int) -> None:
-        self._counters.append(counter := NodeCounter(stream))
-        self._counter = counter
+        self._counter = NodeCounter(stream)
+        self._counters.append(self._counter)
 
     def _end_piece(self, kind: Any = None, error: BaseException | None = None, traceback: Any = None) -> None:
         session, self._session = self._session, None
@@ -207,9 +207,8 @@ class GraphBuilder:
         self.flush()
         if self.body_stream is not None:
             self._check_awaited(None)
-        branches, limit = (
-            (len(instruction.bodies), None) if isinstance(instruction, Cond) else (None, instruction.limit)
-        )
+        branches = len(instruction.bodies) if isinstance(instruction, Cond) else None
+        limit = instruction.limit if isinstance(instruction, While) else None
         try:
             node = CudaNode(self._queue, self._pool, choice, branches, limit, self._in_body)
         except UnsupportedError as error:
@@ -220,7 +219,13 @@ class GraphBuilder:
             # A body is split around a nested node, which is a node of neither part.
             self._counter.count += 1
             self._count_on(self.body_stream)
-        return _CountedNode(node, self.flush, lambda: self._counter.take())
+
+        def again(flag: torch.Tensor) -> None:
+            self.flush()
+            node.again(flag)
+            self._counter.take()
+
+        return ConditionalNode(node.body, again)
 
     @contextlib.contextmanager
     def _in_body(self, stream: int) -> Iterator[None]:
@@ -260,13 +265,3 @@ class GraphBuilder:
     def seeded(self, launch: Launch) -> Launch:
         """For a launch that replaces that of the last graph."""
         return self._capture.seeding(launch) if isinstance(self._capture, SeededCapture) else launch
-
-
-class _CountedNode:
-    def __init__(self, node: CudaNode, flush: Callable[[], None], skip_new_nodes: Callable[[], object]) -> None:
-        self.body, self._node, self._flush, self._skip_new_nodes = node.body, node, flush, skip_new_nodes
-
-    def again(self, flag: torch.Tensor) -> None:
-        self._flush()
-        self._node.again(flag)
-        self._skip_new_nodes()

@@ -157,12 +157,7 @@ class FinishedCudaCapture(FinishedCapture):
         return executable
 
     def improve(
-        self,
-        executable: Executable,
-        arguments: Sequence[Any],
-        outputs: Sequence[Any],
-        state: list[Any],
-        can_rebind: bool,
+        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
     ) -> Executable:
         builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
         # The time of a collective says more about the other ranks than about the graph.
@@ -192,7 +187,7 @@ class FinishedCudaCapture(FinishedCapture):
             arguments, inputs, outputs, written, Region(x.span for x in allocations), self.short_trials
         )
         queues = [self.queue, random_queue(device)] if draws else [self.queue]
-        rebinding = functools.partial(rebind, footprints, allocations, trials, can_rebind)
+        rebinding = functools.partial(rebind, footprints, allocations, trials, not self.parts.hints.keeps_history)
         improved = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding).apply(
             executable
         )

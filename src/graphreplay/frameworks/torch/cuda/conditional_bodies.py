@@ -72,7 +72,7 @@ class ManualBrancher(TensorBrancher):
         node = CudaNode(self._queue, self._pool, choice, branches, limit, lambda _: refusing_random_ops(why))
         with streams.relaxed():
             prepare_libraries(self._queue.device, node.stream)
-        return node
+        return ConditionalNode(node.body, node.again)
 
     def check_values(self, values: Tensors) -> None:
         if torch.is_grad_enabled() and any(each.requires_grad for each in values):

@@ -37,24 +37,29 @@ class ConditionalRecorder(TensorBrancher):
             instruction: Cond | While = While(name="while", source=source_here(), body=[], limit=limit)
         else:
             instruction = Cond(name="switch", source=source_here(), bodies=[[] for _ in range(branches)])
-        self.add_operand(instruction, choice)
-        with private.untraced():
+        with self._reading(instruction, choice):
             node = self._target.add_node(instruction, choice)
         self._recorder.add(instruction)
-        return _RecordedNode(self, instruction, node)
 
-    def add_operand(self, instruction: Cond | While, flag: torch.Tensor) -> None:
-        self._parts.checks.note_used([flag])
-        with private.untraced():
-            instruction.reads = instruction.operands = (*instruction.operands, self._recorder.view_of(flag))
-
-    @contextlib.contextmanager
-    def inside(self, block: Block) -> Iterator[None]:
-        with self._recorder.into(block):
-            self.open_bodies.append(_OpenBody(block, len(self._recorder.buffers), set()))
-            yield
+        @contextlib.contextmanager
+        def body(index: int) -> Iterator[None]:
+            self.open_bodies.append(_OpenBody(instruction.blocks[index], len(self._recorder.buffers), set()))
+            with self._recorder.into(instruction.blocks[index]), node.body(index):
+                yield
             self._parts.checks.left_in_bodies |= self._made() - self.open_bodies[-1].results
             self.open_bodies.pop()
+
+        def again(flag: torch.Tensor) -> None:
+            with self._reading(instruction, flag):
+                node.again(flag)
+
+        return ConditionalNode(body, again)
+
+    def _reading(self, instruction: Cond | While, flag: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+        """Makes the flag an operand. Ops in the block belong to the node, and are not recorded."""
+        self._parts.checks.note_used([flag])
+        instruction.reads = instruction.operands = (*instruction.operands, self._recorder.view_of(flag))
+        return private.untraced()
 
     def _made(self) -> set[Buffer]:
         """In the innermost body."""
@@ -87,18 +92,3 @@ class ConditionalRecorder(TensorBrancher):
             self._refuse("collective", f"it communicates with {step.op.name} {IN_BODY}")
         if step.op.changes_metadata and self._recorder.find(step.args[0]) not in self._made():
             self._refuse("conditional", f"{step.op.name} reshapes an older tensor {IN_BODY}")
-
-
-class _RecordedNode:
-    def __init__(self, recorder: ConditionalRecorder, instruction: Cond | While, node: ConditionalNode) -> None:
-        self._recorder, self._instruction, self._node = recorder, instruction, node
-
-    @contextlib.contextmanager
-    def body(self, index: int) -> Iterator[None]:
-        with self._recorder.inside(self._instruction.blocks[index]), self._node.body(index):
-            yield
-
-    def again(self, flag: torch.Tensor) -> None:
-        self._recorder.add_operand(self._instruction, flag)
-        with private.untraced():
-            self._node.again(flag)

@@ -111,7 +111,7 @@ class ResumedCall(OpTracer, TensorBrancher):
         return tensor
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
-        return _PassedNode()
+        return ConditionalNode()
 
 
 def _leaves(values: Any) -> list[Any]:
@@ -119,11 +119,3 @@ def _leaves(values: Any) -> list[Any]:
     if type(values) in (list, tuple):
         return [leaf for each in values for leaf in _leaves(each)]
     return [values] if isinstance(values, View | torch.Tensor) else []
-
-
-class _PassedNode:
-    def body(self, index: int) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    def again(self, flag: torch.Tensor) -> None:
-        pass

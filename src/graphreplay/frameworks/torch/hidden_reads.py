@@ -1,0 +1,105 @@
+"""Seeing PyTorch read tensors on the host where no dispatch mode does."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.ops import tensors_in
+from graphreplay.frameworks.torch.tracer import belongs_to_torch, is_constructor
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # called in the place of the function
+
+# These read sizes out of integer tensors with no op, from this argument on.
+_SIZE_READERS = {"ctc_loss": 2} | dict.fromkeys(
+    ("tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"), 1
+)
+_CONVERSIONS = ("__index__", "__int__", "__float__", "__complex__", "__bool__")
+_listeners: dict[int, Callable[[torch.Tensor], None]] = {}  # by thread
+_lock = threading.Lock()
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, name: str, handle: Handler) -> None:
+        self.name, self._handle = name, handle
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(function, args, kwargs or {})
+
+
+private.never_compile(_FunctionMode.__torch_function__.__code__)
+
+
+class HiddenReads:
+    """Calls `on_host_read` with the tensor and with how it is read."""
+
+    def __init__(self, on_host_read: Callable[..., None]) -> None:
+        self._on_host_read = on_host_read
+        self._mode: _FunctionMode | None = None
+        self.in_literals = contextlib.ExitStack()
+
+    def before(self, builtin: Any) -> None:
+        if is_constructor(builtin):
+            self.intercept(builtin, self._construct)
+        elif builtin.__name__ in _SIZE_READERS and belongs_to_torch(builtin):
+            self.intercept(builtin, self._read_sizes)
+
+    def watch_literals(self) -> None:
+        """Until `in_literals` is closed. For `x[:, [i, j]]` and `torch.LongTensor([i, j])`, which are no calls."""
+        how = "a list of tensors, as an index or for a new tensor"
+        self.in_literals.enter_context(_reported_conversions(functools.partial(self._on_host_read, how=how)))
+
+    def watches_literals(self) -> bool:
+        return threading.get_ident() in _listeners
+
+    def intercept(self, builtin: Any, handle: Handler) -> None:
+        """For one call only, because PyTorch leaves its fast paths under a function mode."""
+        if self._mode is None:
+            self._mode = _FunctionMode(builtin.__name__, handle).__enter__()  # type: ignore[no-untyped-call]
+
+    def after(self, builtin: Any = None) -> None:
+        if self._mode is not None and (builtin is None or builtin.__name__ == self._mode.name):
+            mode, self._mode = self._mode, None
+            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def _construct(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As in `torch.tensor([x[0], x[1]])`."""
+        for tensor in tensors_in(value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)):
+            self._on_host_read(tensor, f"{function.__name__}() on a list of tensors")
+        return function(*args, **kwargs)
+
+    def _read_sizes(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in((*args[_SIZE_READERS[function.__name__] :], *kwargs.values())):
+            if tensor.dtype in (torch.int32, torch.int64):
+                self._on_host_read(tensor, f"{function.__name__}()")
+        return function(*args, **kwargs)
+
+
+def _reporting(convert: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    def conversion(tensor: torch.Tensor) -> Any:
+        if (on_read := _listeners.get(threading.get_ident())) is not None and private.modes_are_bypassed():
+            on_read(tensor)
+        return convert(tensor)
+
+    return conversion
+
+
+@contextlib.contextmanager
+def _reported_conversions(on_read: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """This wraps methods of `torch.Tensor` for the block, so it is only for calls that make such a literal."""
+    with _lock:
+        for name in () if _listeners else _CONVERSIONS:
+            setattr(torch.Tensor, name, _reporting(getattr(torch.Tensor, name)))
+        _listeners[threading.get_ident()] = on_read
+    try:
+        yield
+    finally:
+        with _lock:
+            del _listeners[threading.get_ident()]
+            for name in () if _listeners else _CONVERSIONS:
+                delattr(torch.Tensor, name)
