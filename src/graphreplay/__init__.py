@@ -2,7 +2,7 @@
 
 from graphreplay import adapters
 from graphreplay.errors import CaptureError, FallbackWarning, GraphError, InputError, UnsupportedError
-from graphreplay.function.capturable import capturable
+from graphreplay.frameworks import capturable
 from graphreplay.function.check import check
 from graphreplay.function.flow.control import cond, eager, switch, while_loop
 from graphreplay.function.phases import phase

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
 from graphreplay.frameworks.adapted.numbers import NumberPlacer
 from graphreplay.graph import adapters, current_streams, framework
+
+T = TypeVar("T")
 
 
 def _torch_framework() -> framework.Framework | None:
@@ -56,12 +58,18 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
     return module.wrap(target, wrap_forward) if module.calls_forward(target) else None
 
 
-def make_capturable(optimizer: Any) -> None:
+def capturable(optimizer: T) -> T:
+    """Make a PyTorch SGD, Adam, AdamW or RMSprop replayable, in place, and return it.
+
+    Its step count and learning rates move to the device, so that a new rate needs no new graph. `group["lr"]` is
+    still read and assigned as a float, and `state_dict()` is that of the stock optimizer.
+    """
     if sys.modules.get("torch") is None:
         raise InputError(f"capturable takes a PyTorch optimizer, not a {type(optimizer).__name__}.")
     from graphreplay.frameworks.torch.training import optimizers
 
     optimizers.capturable(optimizer)
+    return optimizer
 
 
 def is_array(value: Any) -> bool:

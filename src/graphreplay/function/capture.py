@@ -15,7 +15,7 @@ from graphreplay.backend import call_unobserved
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, WarmupRecord
 from graphreplay.function.cache.speed_check import SpeedCheck, could_lose
-from graphreplay.function.effects import ArgumentContainers, ExprBuilder, finalizer_in
+from graphreplay.function.effects import CopiedArguments, ExprBuilder, finalizer_in
 from graphreplay.function.flow.handlers import CaptureHandler
 from graphreplay.function.state.code import blame, facts_of
 from graphreplay.function.state.found import Reach
@@ -23,7 +23,7 @@ from graphreplay.function.state.observed_run import CarriedState, ObservedRun, W
 from graphreplay.function.state.ownership import Ownership, signals_postponed
 from graphreplay.function.state.places import Linked
 from graphreplay.function.values.pytree import copy_containers
-from graphreplay.function.values.signature import ARRAY, FlatArgs, flatten, nearest_difference, summary, tokens_of
+from graphreplay.function.values.signature import FlatArgs, flatten, nearest_difference, summary, tokens_of
 from graphreplay.function.warmup import ObservedCall, at_function, reason_for_error, warm_up
 from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal, reason_here, refuse
@@ -54,7 +54,7 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
         call.expected_writes = record.written
     for _ in range(_RETRIES) if call.engine.plain.others_finish() else ():
         try:
-            # A handler would see the static inputs, or the memory that a trial launch has written.
+            # A signal handler would see the static inputs, or the memory that a trial launch has written.
             with signals_postponed(), contextlib.ExitStack() as until_undone:
                 ownership = until_undone.enter_context(Ownership(True, call.expected_writes))
                 outcome = _Attempt(call, record, hints, ownership).make(until_undone.close)
@@ -77,7 +77,7 @@ class _Attempt:
         self, call: ObservedCall, record: WarmupRecord | None, hints: CaptureHints, ownership: Ownership
     ) -> None:
         """Starts a recording, and makes the copies of the arguments and of the carried state that it works on."""
-        self._call, self._record, self._hints = call, record, hints
+        self._call, self._record = call, record
         engine, flat, walk, carried = call.engine, call.flat, call.start_walk(), CarriedState(call.slots)
         whole = self._whole = flat.extended(carried.at_entry) if call.slots else flat
         for state in whole.states if call.slots else ():
@@ -96,15 +96,10 @@ class _Attempt:
             for group in (call.given[0], call.given[1].values(), carried.at_entry)
         )
         self._kwargs = dict(zip(call.given[1], values, strict=True))
-        objects = [copies[id(value)] for value in whole.objects]
-        self._arguments = [*objects, *flat.states]
-        self._containers = ArgumentContainers(
-            {at: each for at, each in enumerate(objects) if flat.roles.of(each) is not ARRAY and id(each) not in pinned}
-        )
+        self._arguments = CopiedArguments(flat, [copies[id(value)] for value in whole.objects], pinned)
         ownership.note_copies(copies)
         self._run = ObservedRun(walk, recording, engine.backend, ownership, carried, stop=True)
-        returns = record.returns if record else None
-        self._handler = CaptureHandler(recording, self._run, flat.roles, self._arguments, self._containers, returns)
+        self._handler = CaptureHandler(recording, self._run, self._arguments, record.returns if record else None)
 
     def make(self, on_undone: Callable[[], None]) -> CacheEntry | Failure:
         """Raises Refusal, Retry or NeedsWarmup."""
@@ -137,17 +132,17 @@ class _Attempt:
     def _call_function(self) -> Any:
         """A result with a finalizer must die under the observer, so that the finalizer's effects are undone too."""
         result = self._call.engine.function(*self._args, **self._kwargs)
-        if (reason := call_unobserved(self._against_finalizers, result)) is not None:
+        if (reason := call_unobserved(self._find_finalizer, result)) is not None:
             self._run.observer.refusal = self._run.observer.refusal or reason
             raise Refusal(reason)
         return result
 
-    def _against_finalizers(self, result: Any) -> Reason | None:
-        older = self._run.walk.older_objects() | set(map(id, self._arguments))
+    def _find_finalizer(self, result: Any) -> Reason | None:
+        older = self._run.walk.older_objects() | set(map(id, self._arguments.values))
         return at_function(finalizer_in(result, self._whole.roles, older), self._run.walk)
 
     def _refuse_uncopied_attributes(self) -> None:
-        """Those in which a static input differs from the argument."""
+        """Refuse code that may read an attribute in which a static input differs from the argument."""
         walk, not_copied = self._run.walk, self._whole.roles.arrays.not_copied
         for array in (each for each in self._whole.arrays if id(each) not in self._pinned):
             for code in walk.codes if walk.reach.values & not_copied(array) else ():
@@ -170,7 +165,7 @@ class _Attempt:
 
     def _entry(self, result: Any, writes: list[Write], at_exit: list[Any]) -> CacheEntry:
         call, run, whole = self._call, self._run, self._whole
-        walk, flat, builder = run.walk, call.flat, ExprBuilder(whole.roles, self._arguments, run.walk)
+        walk, flat, builder = run.walk, call.flat, ExprBuilder(self._arguments, run.walk)
         try:
             epilogue, executable = self._finish(builder, result, writes)
         except Refusal as late:
@@ -199,7 +194,7 @@ class _Attempt:
         """The expressions tell which arrays the graph must produce."""
         engine, outputs = self._call.engine, builder.outputs
         is_backward = engine.backward_context is not None
-        effects = builder.effects(writes, self._containers)
+        effects = builder.effects(writes)
         if any(effects) and is_backward:
             raise refuse("gradients", "its Python stores a value", "Register that hook outside the function.")
         stored = len(outputs)

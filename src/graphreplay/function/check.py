@@ -12,7 +12,7 @@ from graphreplay.function.options import Options
 from graphreplay.function.state.observed_run import Changes
 from graphreplay.function.state.outcome import ComparableCall, as_call, difference
 from graphreplay.function.values.signature import Arguments, Roles, flatten
-from graphreplay.function.wrapper import engine_of, wrap
+from graphreplay.function.wrapper import engine_of, required_engine, wrap
 from graphreplay.reporting.report import Report
 
 # Beyond warm-up: one call for the state to settle, the capture, and a replay.
@@ -38,15 +38,8 @@ def check(
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
             raise InputError(f"{name} must be a number, 0 or more, or None, not {tolerance!r}.")
-    engine = engine_of(fn)
-    if engine is not None and not isinstance(backend := find_backend(engine.options.chosen_backend()), tuple):
-        wrapper = fn
-    else:
-        target = fn if engine is None else engine.function
-        options = Options() if engine is None else engine.options
-        wrapper, backend = _wrap(target, options, calls[0])
-        engine = engine_of(wrapper)
-    assert engine is not None
+    wrapper, backend = _with_backend(fn, calls[0])
+    engine = required_engine(wrapper)
     for _ in range(engine.options.warmup + _EXTRA_ROUNDS):
         for number, call in enumerate(calls):
             found = _compare(wrapper, _copied(call, backend), backend, rtol, atol)
@@ -57,7 +50,13 @@ def check(
     return engine.report()
 
 
-def _wrap(function: Callable[..., Any], options: Options, example: Arguments) -> tuple[Any, Backend]:
+def _with_backend(function: Callable[..., Any], example: Arguments) -> tuple[Any, Backend]:
+    """The wrapper itself if it has a backend, or else a new one."""
+    options = Options()
+    if (engine := engine_of(function)) is not None:
+        if not isinstance(backend := find_backend(engine.options.chosen_backend()), tuple):
+            return function, backend
+        function, options = engine.function, engine.options
     backend = find_backend("auto")
     if isinstance(backend, tuple) or not _uses_device(function, _copied(example, backend), backend):
         backend = find_backend("rehearsal")
@@ -84,8 +83,7 @@ def _copied(example: Arguments, backend: Backend) -> Arguments:
 
 def _compare(wrapper: Any, example: Arguments, backend: Backend, rtol: float | None, atol: float | None) -> str | None:
     # A wrapper that is called while it is being observed only calls what it wraps.
-    engine = engine_of(wrapper)
-    assert engine is not None
+    engine = required_engine(wrapper)
     plain_calls = engine.stats.eager_calls
     plain = ComparableCall.real(wrapper, example, backend)
     engine.stats.eager_calls = plain_calls

@@ -21,10 +21,10 @@ _MOST_SIZES = 6
 
 
 class FreshObjects:
-    """Has objects such as a batch treated as data. Holding them also keeps their ids from coming back."""
+    """Notices an argument that is a new object on each call, such as a batch, and has its class treated as data."""
 
     def __init__(self) -> None:
-        self._earlier: deque[object] = deque(maxlen=_RUN_OF_DEAD + 1)
+        self._earlier: deque[object] = deque(maxlen=_RUN_OF_DEAD + 1)  # held, so that their ids are not reused
         self.reset()
 
     def reset(self) -> None:
@@ -56,7 +56,7 @@ def _count_references(held: Callable[[], Any]) -> int:
 
 
 class NewSignatures:
-    """Follows a run of calls that each bring a signature never seen before. `expected` many are no news."""
+    """Follows a run of calls that each bring a signature never seen before. The first `expected` do not count."""
 
     def __init__(self, expected: int, facts: Callable[[Any], Facts]) -> None:
         self._facts = facts
@@ -89,27 +89,18 @@ class NewSignatures:
         return True
 
     def reason(self) -> Reason:
-        if self._reason is None:
-            change = self._difference(self._recent[-2], self._recent[-1])
-            self._reason = self._advised("changing_signature", f"its signature keeps changing: {change}")
-        return self._reason
-
-    def _difference(self, old: Any, new: Any) -> str:
-        return nearest_difference(self._facts(new), [self._facts(old)])
-
-    def _advised(self, kind: str, message: str) -> Reason:
-        return reason_here(kind, message, _proposal(list(map(self._facts, self._recent))))
+        return self._reason or self._explain(self._recent[-2], self._recent[-1], is_full=False)
 
     def crowding(self, is_full: bool, key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""
-        if self._reason is None:
-            change = self._difference(self.last_observed, key) if key != self.last_observed else "so does its state"
-            kind, problem = (
-                ("too_many_graphs", "it needs more graphs than max_graphs allows, as its signature keeps changing")
-                if is_full
-                else ("changing_signature", "its signature keeps changing")
-            )
-            self._reason = self._advised(kind, f"{problem}: {change}")
+        return self._reason or self._explain(self.last_observed, key, is_full)
+
+    def _explain(self, old: Any, new: Any, is_full: bool) -> Reason:
+        change = nearest_difference(self._facts(new), [self._facts(old)]) if new != old else "so does its state"
+        kind, message = "changing_signature", f"its signature keeps changing: {change}"
+        if is_full:
+            kind, message = "too_many_graphs", f"it needs more graphs than max_graphs allows, as {message}"
+        self._reason = reason_here(kind, message, _proposal(list(map(self._facts, self._recent))))
         return self._reason
 
 

@@ -36,21 +36,15 @@ def dispatch(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], in_c
         return dispatch(engine, args, kwargs) if connect(engine) else _run_without_backend(engine, args, kwargs)
     if this_thread.observer or engine.backend.is_capturing():
         return _join_outer_call(engine, args, kwargs)
-    return look_up(engine, args, kwargs, None, in_checkpoint)
+    return look_up(engine, (args, kwargs), None, in_checkpoint)
 
 
-def look_up(
-    engine: Engine,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    substitute: SubstituteCall | None,
-    in_checkpoint: bool = False,
-) -> Any:
+def look_up(engine: Engine, given: Arguments, substitute: SubstituteCall | None, in_checkpoint: bool = False) -> Any:
     """Replays the graph that fits the call's signature and state. If there is none, the policy decides.
 
     With a `substitute`, these arguments only choose or make the graph. What takes effect is up to the substitute.
     """
-    given, flat, phase = (args, kwargs), FlatArgs(engine.roles), phases.current()
+    (args, kwargs), flat, phase = given, FlatArgs(engine.roles), phases.current()
     try:
         flat.add((*args, *kwargs.values()) if kwargs else args)
     except Refusal as refusal:
@@ -120,13 +114,13 @@ def _capture_or_fall_back(call: ObservedCall, key: Any, record: WarmupRecord | N
 def _fall_back(
     engine: Engine, given: Arguments, flat: FlatArgs, key: Any, reason: Reason, substitute: SubstituteCall | None
 ) -> Any:
-    plain, (args, kwargs) = engine.plain, given
+    plain = engine.plain
     if substitute is not None:
         plain.report(reason)
         return substitute.plainly()
     can_test = key is not None and plain.skipping.is_routine and engine.options.key is None
     quick_test = engine.policy.quick_test_for(key, reason, engine.roles) if can_test else None
-    return plain.fall_back(args, kwargs, reason, len(flat.tokens), quick_test)
+    return plain.fall_back(given, reason, len(flat.tokens), quick_test)
 
 
 def _join_outer_call(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,7 +138,7 @@ def connect(engine: Engine) -> bool:
 def _run_without_backend(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     assert engine.absence is not None
     if not engine.may_be_absent or engine.stats.eager_calls:
-        return engine.plain.fall_back(args, kwargs, engine.absence)
+        return engine.plain.fall_back((args, kwargs), engine.absence)
     result = engine.plain.run(args, kwargs)
     # This very call may have been the first to use the GPU.
     if not connect(engine):

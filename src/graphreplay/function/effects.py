@@ -4,7 +4,7 @@ import enum
 import functools
 import gc
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING, same
 from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
 from graphreplay.function.values.pytree import HiddenArgument
-from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, MAX_LEAVES, NUMBER, Roles
+from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, MAX_LEAVES, NUMBER, FlatArgs, Roles
 from graphreplay.ir.expr import Apply, Arg, Assign, Build, Const, Expr, Made, Output, Refill, Rewrite
 from graphreplay.reasons import GENERATED, Origin, Reason, origin_of_file, reason_here, refuse
 
@@ -26,12 +26,31 @@ _SHALLOW = 3  # Deeper values take more frames to build than a plain call's ops 
 _NOT_ANEW = "it returns or stores a {}, which cannot be made anew"
 
 
+class CopiedArguments:
+    """What a capture works on in place of the caller's objects, in the order of `FlatArgs.arguments`."""
+
+    def __init__(self, flat: FlatArgs, copies: list[Any], pinned: Container[int]) -> None:
+        self.roles, self.values = flat.roles, [*copies, *flat.states]
+        self._containers = [
+            (position, copy, container, container.split(copy))
+            for position, copy in enumerate(copies)
+            if self.roles.of(copy) is not ARRAY and id(copy) not in pinned and (container := container_type(type(copy)))
+        ]
+
+    def edited(self) -> Iterator[tuple[int, ContainerType, ContainerLayout, list[Any]]]:
+        """The containers that no longer hold what they held at the start, each with its position."""
+        for position, copy, container, (old_layout, old_children) in self._containers:
+            layout, children = container.split(copy)
+            if layout != old_layout or not all(map(same, old_children, children)):
+                yield position, container, layout, children
+
+
 class ExprBuilder:
     """Also collects, in `outputs`, the arrays that the expressions need from the graph."""
 
-    def __init__(self, roles: Roles, arguments: Sequence[Any], walk: Walk) -> None:
-        self._roles, self._older = roles, walk.older_objects()
-        self._known: dict[int, Expr] = {id(value): Arg(position) for position, value in enumerate(arguments)}
+    def __init__(self, arguments: CopiedArguments, walk: Walk) -> None:
+        self._arguments, self._roles, self._older = arguments, arguments.roles, walk.older_objects()
+        self._known: dict[int, Expr] = {id(value): Arg(position) for position, value in enumerate(arguments.values)}
         self._stateless: dict[int, Any] = {}  # classes and functions that every replay can share
         self._seen: list[Any] = []  # held, so that their ids stay theirs
         self.outputs: list[Any] = []
@@ -53,9 +72,7 @@ class ExprBuilder:
             return Apply(MethodType, [Const(value.__func__), self.expr(value.__self__, depth + 1)])
         return self._new_object(value, depth)
 
-    def effects(
-        self, writes: Sequence[Write], containers: "ArgumentContainers"
-    ) -> tuple[list[Assign], list[Rewrite], list[Refill]]:
+    def effects(self, writes: Sequence[Write]) -> tuple[list[Assign], list[Rewrite], list[Refill]]:
         assigns, rewrites, refills = [], [], []
         for path, place, key, old, new in writes:
             if key is WHOLE:
@@ -63,7 +80,7 @@ class ExprBuilder:
                 rewrites.append(Rewrite(spell(path), place, old, {name: self.expr(each) for name, each in new.items()}))
             else:
                 assigns.append(Assign(spell(path), place, key, self.expr(new)))
-        for position, container, layout, children in containers.changed():
+        for position, container, layout, children in self._arguments.edited():
             self._check_keys(layout.keys or ())
             refills.append(Refill(Arg(position), Build(container, layout, list(map(self.expr, children)))))
         return assigns, rewrites, refills
@@ -112,27 +129,8 @@ class _DeepBuild(Build):
             return super().evaluate(args, outputs, made)
 
 
-class ArgumentContainers:
-    """The copies of the caller's containers that a capture works on, and how they were at its start."""
-
-    def __init__(self, copies: dict[int, Any]) -> None:
-        self._before: list[tuple[int, Any, ContainerType, ContainerLayout, list[Any]]] = []
-        for position, copy in copies.items():
-            container = container_type(type(copy))
-            assert container is not None
-            self._before.append((position, copy, container, *container.split(copy)))
-
-    def changed(self) -> list[tuple[int, ContainerType, ContainerLayout, list[Any]]]:
-        found = []
-        for position, copy, container, old_layout, old_children in self._before:
-            layout, children = container.split(copy)
-            if layout != old_layout or not all(map(same, old_children, children)):
-                found.append((position, container, layout, children))
-        return found
-
-
 def finalizer_in(result: Any, roles: Roles, older: set[int]) -> Reason | None:
-    """Against a result that holds a new object which runs code as it dies, as a generator may. `older` grows."""
+    """A reason if the result holds a new object that runs code as it dies, as a generator may. Adds to `older`."""
     pending = [result]
     while pending:
         cls = type(value := pending.pop())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, MethodType
 from typing import Any
 
-from graphreplay.backend import Backend, CaptureContext, Checkpoint
+from graphreplay.backend import Backend, CaptureContext
 from graphreplay.function.backends import find_backend
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, EntryPoint
 from graphreplay.function.cache.signature_cache import SignatureCache
@@ -22,30 +22,17 @@ from graphreplay.reasons import Reason, reason_here
 from graphreplay.reporting.report import Report
 from graphreplay.reporting.stats import CallStats
 
-# What a call went by: its graph, if it had one, and the tokens of its arguments.
+# The graph that a call replayed, if any, and the tokens of its arguments.
 _Route = tuple[CacheEntry | None, Any]
 
 
 class Checkpoints:
-    """A replay saves other tensors than a plain call, so each recomputation goes the way that its first call went."""
+    """Which graph each call in an activation checkpoint used. Its recomputation must save the same tensors."""
 
     def __init__(self) -> None:
-        self._routes: weakref.WeakKeyDictionary[object, list[_Route]] = weakref.WeakKeyDictionary()
-        self._repeating: weakref.WeakKeyDictionary[object, Iterator[_Route]] = weakref.WeakKeyDictionary()
+        self.routes: weakref.WeakKeyDictionary[object, list[_Route]] = weakref.WeakKeyDictionary()
+        self.repeating: weakref.WeakKeyDictionary[object, Iterator[_Route]] = weakref.WeakKeyDictionary()
         self.replayed: dict[int, CacheEntry | None] = {}  # set by a replay, for each thread that is in a first call
-
-    def first_call(self, checkpoint: Checkpoint, tokens: Any, call: Callable[[], Any]) -> Any:
-        self.replayed[threading.get_ident()] = None
-        try:
-            return call()
-        finally:
-            graph = self.replayed.pop(threading.get_ident(), None)
-            self._routes.setdefault(checkpoint.region, []).append((graph, tokens))
-
-    def graph_to_repeat(self, checkpoint: Checkpoint, tokens: Any) -> CacheEntry | None:
-        routes = self._repeating.setdefault(checkpoint.recomputation, iter(self._routes.get(checkpoint.region, ())))
-        graph, first_tokens = next(routes, (None, None))
-        return graph if tokens == first_tokens else None
 
 
 class CaptureLock:

@@ -10,7 +10,7 @@ from graphreplay.errors import InputError
 from graphreplay.function import recursion
 from graphreplay.function.cache.budget import STEADY_CALLS
 from graphreplay.function.cache.entries import CacheEntry
-from graphreplay.function.values.signature import Function
+from graphreplay.function.values.signature import Arguments, Function
 from graphreplay.reasons import Reason
 from graphreplay.reporting.stats import CallStats
 
@@ -21,7 +21,7 @@ _under_way: list[None] = []
 PATIENCE_SECONDS = 5.0
 
 _FALLBACKS_BEFORE_SKIPPING, _LONGEST_STRIDE = 32, 256
-# It takes two lookups to see that these have ended.
+# For these kinds, only a second lookup that finds the same shows that the cause is gone.
 _ENDED_BY_A_REPEAT = ("changing_state", "changing_signature", "too_many_graphs", "raises")
 # What a lookup costs for each value among the arguments, and what lookups may take from each call.
 _SECONDS_PER_VALUE, _SECONDS_FOR_LOOKUPS, _SHARE_FOR_LOOKUPS = 0.5e-6, 5e-6, 0.02
@@ -106,14 +106,7 @@ class PlainRunner:
         else:
             self._stats.announce(reason)
 
-    def fall_back(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        reason: Reason,
-        values: int = 0,
-        quick_test: QuickTest | None = None,
-    ) -> Any:
+    def fall_back(self, given: Arguments, reason: Reason, values: int = 0, quick_test: QuickTest | None = None) -> Any:
         """`values` is how many the arguments hold."""
         skipping = self.skipping
         is_routine = skipping.is_routine
@@ -122,10 +115,10 @@ class PlainRunner:
         self._last_fallback = reason
         skipping.fallbacks += 1
         if not is_routine:
-            return self.run(args, kwargs)
+            return self.run(*given)
         start = time.perf_counter()
         try:
-            return self.run(args, kwargs)
+            return self.run(*given)
         finally:
             skipping.plan(reason, values, time.perf_counter() - start, quick_test)
 

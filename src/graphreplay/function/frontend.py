@@ -12,9 +12,8 @@ from graphreplay.function import phases
 from graphreplay.function.dispatch import connect, dispatch, look_up
 from graphreplay.function.engine import Engine
 from graphreplay.function.serving.buckets import bucket_for
-from graphreplay.function.serving.named_arguments import NamedArguments
 from graphreplay.function.serving.padded import PaddedCall
-from graphreplay.function.serving.padding import Padding
+from graphreplay.function.serving.padding import NamedArguments, Padding
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values.signature import Arguments
 from graphreplay.reasons import reason_here
@@ -66,7 +65,7 @@ class Frontend:
         if 0 in padding.sizes.values():
             return self._call_plainly(arguments)
         substitute = PaddedCall(engine.function, padding, bucket, engine.plain, engine.backend)
-        return look_up(engine, *padding.resized(bucket), substitute)
+        return look_up(engine, padding.resized(bucket), substitute)
 
     def can_substitute(self) -> bool:
         """False if calls must now go as they are: with no backend, off, or inside a capture or a checkpoint."""

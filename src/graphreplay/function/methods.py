@@ -7,7 +7,6 @@ let go when nothing else does: that is looked for before each full collection, a
 import gc
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from graphreplay.function.engine import Engine
@@ -23,9 +22,7 @@ _MOST_UNOBSERVED = 32
 class _InstanceMethods(Holder):
     def __init__(self, instance: object) -> None:
         self._instance, self.identities = instance, {id(instance)}
-        # By the engine of the class's wrapper.
-        self.wrappers: dict[Engine, Any] = {}
-        self.engines: dict[Engine, Engine] = {}
+        self.wrappers: dict[Engine, Any] = {}  # by the engine of the class's wrapper
         self._counts_when_in_use: set[tuple[int, ...]] = set()
         self._sweeps = 0
         super().__init__()
@@ -33,7 +30,7 @@ class _InstanceMethods(Holder):
     def may_be_unreachable(self) -> bool:
         """The search takes as long as the instance is large, so it is seldom repeated for the same counts."""
         references = map(sys.getrefcount, [self._instance, *self.wrappers.values()])
-        counts = (*references, *(engine.observed_calls for engine in list(self.engines.values())))
+        counts = (*references, *(each._engine.observed_calls for each in list(self.wrappers.values())))
         self._sweeps += 1
         if self._sweeps % _MOST_COLLECTIONS_UNCHECKED == 0:
             self._counts_when_in_use.clear()
@@ -52,28 +49,25 @@ def wrappers_of(instance: object) -> dict[Engine, Any]:
     return {} if known is None else known.wrappers
 
 
-def add(instance: object, method: Engine, make: Callable[[], tuple[Any, Engine]]) -> Any:
-    """The instance's wrapper of this method. `make` gives a new one, with its engine."""
+def add(instance: object, method: Engine, wrapper: Any) -> Any:
+    """Returns the instance's wrapper of this method: the given one, unless another thread came first."""
     if (extra := len(_instances) - _sweep_at) >= 0 and (extra >= _MOST_UNOBSERVED or _any_was_observed()):
         _sweep()
     if _on_collection not in gc.callbacks:
         gc.callbacks.append(_on_collection)
     known = _instances.get(id(instance)) or _instances.setdefault(id(instance), _InstanceMethods(instance))
-    wrapper, engine = make()
-    if known.wrappers.setdefault(method, wrapper) is wrapper:
-        known.engines[method] = engine
-    return known.wrappers[method]
+    return known.wrappers.setdefault(method, wrapper)
 
 
 def _any_was_observed() -> bool:
-    """Of the newer half, which came since the last search."""
+    """Whether any instance that was added since the last search has warmed up. They are the newer half."""
     newer = list(_instances.values())[_sweep_at // 2 - 1 :]
-    return any(engine.observed_calls for each in newer for engine in list(each.engines.values()))
+    return any(wrapper._engine.observed_calls for each in newer for wrapper in list(each.wrappers.values()))
 
 
-def engines_of(method: Engine) -> list[Engine]:
-    """Those of its instances."""
-    return [engine for each in list(_instances.values()) if (engine := each.engines.get(method)) is not None]
+def bound_wrappers(method: Engine) -> list[Any]:
+    """Those of all its instances."""
+    return [each.wrappers[method] for each in list(_instances.values()) if method in each.wrappers]
 
 
 def _on_collection(phase: str, info: dict[str, int]) -> None:
@@ -89,8 +83,8 @@ def _sweep() -> None:
         suspects = [each.may_be_unreachable() for each in list(_instances.values())]
         # One instance may be all that holds another, so all are searched together.
         for identity in unreachable(set(_instances)) if any(suspects) else ():
-            for method, engine in _instances.pop(identity).engines.items():
-                method.of_gone_instances.absorb(engine.stats)
+            for method, wrapper in _instances.pop(identity).wrappers.items():
+                method.of_gone_instances.absorb(wrapper._engine.stats)
         _sweep_at = 2 * len(_instances) + 2
     finally:
         _sweeping.release()

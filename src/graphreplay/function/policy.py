@@ -259,7 +259,7 @@ class Policy:
         """The cause and the fix."""
         cache = self._table.caches.get(key)
         if cache is not None and cache.graphs:
-            cause = cache.why_no_fit(cache.graphs[0])
+            cause = cache.why_no_fit(cache.graphs[0], cache.graphs[0].guards.changes())
         elif cache is not None and (reason := cache.obstacle or cache.last_reason) is not None:
             return f"{reason.message}. {reason.fix}"
         elif cache is not None and cache.replays and self._table.is_full():

@@ -78,7 +78,7 @@ def _capture(engine: Engine, arguments: Arguments, is_warm: bool) -> CacheEntry 
     example, engine.plain.last_reported = _Example(), None
     for name in ["warmup"] * (not is_warm) + ["capture"] * _TRIES:
         with phase(name):
-            look_up(engine, *arguments, example)
+            look_up(engine, arguments, example)
         if example.graph is not None or engine.plain.last_reported is not None:
             return example.graph
     engine.plain.report(reason_here("changing_state", "its state does not settle in runs that are undone"))

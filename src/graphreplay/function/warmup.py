@@ -8,7 +8,7 @@ from graphreplay.backend import Tracer
 from graphreplay.function.cache.entries import CacheEntry, WarmupRecord
 from graphreplay.function.cache.signature_cache import SignatureCache
 from graphreplay.function.engine import Engine
-from graphreplay.function.flow.handlers import DryRunHandler, Returned, WarmupHandler
+from graphreplay.function.flow.handlers import DryRunHandler, Returns, WarmupHandler
 from graphreplay.function.recursion import Headroom
 from graphreplay.function.state.code import blame
 from graphreplay.function.state.observed_run import CarriedState, ObservedRun
@@ -16,16 +16,7 @@ from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.pytree import copy_containers
-from graphreplay.function.values.signature import (
-    CONSTANT,
-    METHOD,
-    STATE,
-    Arguments,
-    FlatArgs,
-    argument_names,
-    paths,
-    tokens_of,
-)
+from graphreplay.function.values.signature import CONSTANT, Arguments, FlatArgs, argument_names, state_paths, tokens_of
 from graphreplay.reasons import Reason, Refusal, reason_among
 
 
@@ -82,8 +73,7 @@ class ObservedCall:
         engine, flat, (args, kwargs) = self.engine, self.flat, self.given
         walk = Walk(engine.backend.arrays, self.cache.carried, trust_extensions=engine.options.key is not None)
         names = argument_names(engine.function, len(args), kwargs)
-        state_paths = [path for path, token in paths(flat.tokens, names) if token[0] is STATE or token[0] is METHOD]
-        for state, path in zip(flat.states, state_paths, strict=True):
+        for state, path in zip(flat.states, state_paths(flat, names), strict=True):
             walk.add(state, path, weak=True)
         walk.add(engine.function, "self")
         for token in flat.tokens:
@@ -119,7 +109,7 @@ def warm_up(call: ObservedCall) -> Any:
     """The call takes effect as a plain one. With a substitute, the observed run is undone, and that takes effect."""
     engine = call.engine
     if call.substitute is not None:
-        # Undoing the dry run would undo their writes as well.
+        # Undoing the dry run would undo the writes of other threads' plain calls as well.
         if engine.plain.others_finish():
             _dry_run(call, may_raise=call.substitute.is_example)
         engine.capture_lock.release()
@@ -139,7 +129,7 @@ def observe(call: ObservedCall, tracer: Tracer | None = None, handler: WarmupHan
     with Ownership(is_undone=False) as ownership:
         walk, tracer = call.start_walk(), tracer or call.engine.backend.tracer()
         handler = handler or WarmupHandler(tracer, walk.arrays)
-        run, carried_tokens = _start(call, walk, tracer, ownership, stop=False)
+        run = _WarmupRun(call, walk, tracer, ownership, stop=False)
         tracer.note_reach((), _arrays_passed(call), walk.reach.names)
         try:
             with handler:
@@ -152,7 +142,7 @@ def observe(call: ObservedCall, tracer: Tracer | None = None, handler: WarmupHan
         ownership.was_interrupted |= bool(handler.returns)
         run.finish()
         interference = None if only_eager_calls_ran else run.changes.interference()
-        _record(call, run, carried_tokens, run.observer.refusal or handler.refusal, interference, handler.returns)
+        run.record(run.observer.refusal or handler.refusal, interference, handler.returns)
         return result
 
 
@@ -160,7 +150,7 @@ def _dry_run(call: ObservedCall, may_raise: bool) -> None:
     """It stops short of anything that could not be undone."""
     with Ownership(is_undone=True) as ownership:
         walk, tracer = call.start_walk(), call.engine.backend.dry_run(stop=True)
-        run, carried_tokens = _start(call, walk, tracer, ownership, stop=True)
+        run = _WarmupRun(call, walk, tracer, ownership, stop=True)
         # Containers that are also state are undone with it.
         copies = {id(value): value for value in call.flat.objects if id(value) in walk.reached}
         args, kwargs, carried = (
@@ -185,47 +175,39 @@ def _dry_run(call: ObservedCall, may_raise: bool) -> None:
             refusal = refusal or run.observer.refusal
             try:
                 if not is_raising:
-                    record = _record(call, run, carried_tokens, refusal, run.changes.interference(), [])
+                    record = run.record(refusal, run.changes.interference(), [])
                     record.is_dry = refusal is not None
             finally:
                 run.undo(keep_caches=True)
                 tracer.undo()
 
 
-def _start(
-    call: ObservedCall, walk: Walk, tracer: Tracer, ownership: Ownership, stop: bool
-) -> tuple[ObservedRun, list[Any]]:
-    """The run, and the tokens of each piece of carried state, which the run may edit."""
-    call.cache.budget.spend()
-    run = ObservedRun(walk, tracer, call.engine.backend, ownership, CarriedState(call.slots), stop)
-    return run, [(slot, tokens_of(slot.get(), call.flat.roles)) for slot in call.slots]
-
-
 def _arrays_passed(call: ObservedCall) -> list[Any]:
-    """Those that the walk does not reach."""
+    """The arrays among the arguments and the carried state, which the walk does not reach."""
     try:
         return call.flat.extended([slot.get() for slot in call.slots]).arrays
     except Refusal:
         return call.flat.arrays
 
 
-def _record(
-    call: ObservedCall,
-    run: ObservedRun,
-    carried_tokens: list[Any],
-    refusal: Reason | None,
-    interference: Reason | None,
-    returns: list[Returned | None],
-) -> WarmupRecord:
-    cache, walk, changes = call.cache, run.walk, run.changes
-    idleness = at_function(run.tracer.idleness([*call.flat.arrays, *walk.reached_arrays]), walk)
-    refusal = idleness or run.tracer.refusal or refusal or run.refusal_of_changes()
-    record = WarmupRecord(run, call.flat, cache.ignored, refusal, returns)
-    record.carried += carried_tokens
-    cache.learn_from_writes(changes.own, record, set(walk.reached))
-    cache.last_reason = refusal or interference or cache.last_reason
-    # What a call does while it fills a cache, the next one will not do. And a write that seemed to be another
-    # thread's may be one that the call makes unseen, which a capture would not undo.
-    if interference is None if refusal is None else not changes.filled_a_cache:
-        cache.add_warmup(record)
-    return record
+class _WarmupRun(ObservedRun):
+    def __init__(self, call: ObservedCall, walk: Walk, tracer: Tracer, ownership: Ownership, stop: bool) -> None:
+        call.cache.budget.spend()
+        super().__init__(walk, tracer, call.engine.backend, ownership, CarriedState(call.slots), stop)
+        self._call = call
+        # Taken now, since the run may edit the carried state.
+        self._carried_tokens = [(slot, tokens_of(slot.get(), call.flat.roles)) for slot in call.slots]
+
+    def record(self, refusal: Reason | None, interference: Reason | None, returns: Returns) -> WarmupRecord:
+        cache, flat, walk, changes = self._call.cache, self._call.flat, self.walk, self.changes
+        idleness = at_function(self.tracer.idleness([*flat.arrays, *walk.reached_arrays]), walk)
+        refusal = idleness or self.tracer.refusal or refusal or self.refusal_of_changes()
+        record = WarmupRecord(self, flat, cache.ignored, refusal, returns)
+        record.carried += self._carried_tokens
+        cache.learn_from_writes(changes.own, record, set(walk.reached))
+        cache.last_reason = refusal or interference or cache.last_reason
+        # A refusal is not kept if the call filled a cache, since the next call will not run that code. A success is
+        # not kept if a write seemed to be another thread's: it may be the call's own, which a capture would not undo.
+        if interference is None if refusal is None else not changes.filled_a_cache:
+            cache.add_warmup(record)
+        return record

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
@@ -80,13 +80,9 @@ class Graphed(Transparent):
                 weakref.finalize(instance, self._forget_slotted, id(instance))
             return MethodType(self._slotted.get(id(instance), self), instance)
         attributes.pop(_Methods.NAME, None)
-
-        def make() -> tuple[Graphed, Engine]:
-            wrapper = Graphed(function.__get__(instance, owner), engine.options)
-            wrapper._engine.changing = engine.changing
-            return wrapper, wrapper._engine
-
-        return methods.add(instance, engine, make)
+        bound = Graphed(function.__get__(instance, owner), engine.options)
+        bound._engine.changing = engine.changing
+        return methods.add(instance, engine, bound)
 
     def _forget_slotted(self, identity: int) -> None:
         self._engine.of_gone_instances.absorb(self._slotted.pop(identity)._engine.stats)
@@ -149,38 +145,25 @@ class _ForwardWrapper:
         return wrapper, wrapper._entry
 
 
-@overload
-def graphed(
-    function: F,
-    /,
-    *,
-    warmup: int = ...,
-    strict: bool = ...,
-    max_graphs: int = ...,
-    key: Callable[..., Hashable] | None = ...,
-    outputs: Literal["fresh", "borrowed"] = ...,
-    optimize: bool = ...,
-    backend: str = ...,
-    buckets: Buckets | None = ...,
-    dynamic: tuple[str, ...] = ...,
-    pool: Pool | None = ...,
-) -> F: ...
+class _Keywords(TypedDict, total=False):
+    """The options of `graphed`, for type checkers."""
+
+    warmup: int
+    strict: bool
+    max_graphs: int
+    key: Callable[..., Hashable] | None
+    outputs: Literal["fresh", "borrowed"]
+    optimize: bool
+    backend: str
+    buckets: Buckets | None
+    dynamic: tuple[str, ...]
+    pool: Pool | None
 
 
 @overload
-def graphed(
-    *,
-    warmup: int = ...,
-    strict: bool = ...,
-    max_graphs: int = ...,
-    key: Callable[..., Hashable] | None = ...,
-    outputs: Literal["fresh", "borrowed"] = ...,
-    optimize: bool = ...,
-    backend: str = ...,
-    buckets: Buckets | None = ...,
-    dynamic: tuple[str, ...] = ...,
-    pool: Pool | None = ...,
-) -> Callable[[F], F]: ...
+def graphed(function: F, /, **options: Unpack[_Keywords]) -> F: ...
+@overload
+def graphed(**options: Unpack[_Keywords]) -> Callable[[F], F]: ...
 
 
 def graphed(
@@ -239,16 +222,15 @@ def _graphed_behind(wrapper: Any) -> Graphed | None:
     return None
 
 
-def _required(wrapper: Any) -> Graphed:
-    found = _graphed_behind(wrapper)
-    if found is None:
-        raise InputError(f"Expected what graphed() returned, not a {type(wrapper).__name__}.")
-    return found
-
-
 def engine_of(wrapper: Any) -> Engine | None:
     found = _graphed_behind(wrapper)
     return None if found is None else found._engine
+
+
+def _required(wrapper: Any) -> Graphed:
+    if (found := _graphed_behind(wrapper)) is None:
+        raise InputError(f"Expected what graphed() returned, not a {type(wrapper).__name__}.")
+    return found
 
 
 def required_engine(wrapper: Any) -> Engine:
@@ -258,8 +240,7 @@ def required_engine(wrapper: Any) -> Engine:
 def _engines_of(wrapper: Any) -> list[Engine]:
     """Its own, and for a class's method those of the instances."""
     found = _required(wrapper)
-    slotted = [each._engine for each in list(found._slotted.values())]
-    return [found._engine, *methods.engines_of(found._engine), *slotted]
+    return [each._engine for each in (found, *methods.bound_wrappers(found._engine), *list(found._slotted.values()))]
 
 
 def report(wrapper: Callable[..., Any]) -> Report:

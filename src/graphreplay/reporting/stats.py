@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import operator
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,15 +19,19 @@ _NO_BACKEND = "no backend"
 _MAX_REASONS = 100
 # A reason leaves the report after this many replays in a row, unless it has come back after longer runs before.
 _REPLAYS_TO_FORGET = 32
-# Over so few calls, the past is still the explanation of the counts.
+# Until this many plain calls, old reasons stay in the report, since they still explain most of its counts.
 _FEW_PLAIN_CALLS = 48
 _ABOUT_ALL_SIGNATURES = ("changing_signature", "too_many_graphs", "no_gpu_work", "unsupported", "profiler")
 
 _Key = tuple[str, str, int]
+_key_of = operator.attrgetter("kind", "file", "line")
 
 
 @dataclasses.dataclass(eq=False)
-class _Recency:
+class _Noted:
+    """A reason in the report, and what shows whether it still applies."""
+
+    reason: Reason
     replays: int  # the count when the reason was last given
     longest_gap: int = 0  # the most replays between two times that it was
     subject: object = None  # the family of signatures that it was last given for; None if it is about them all
@@ -39,10 +44,9 @@ class CallStats:
         self.backend = _NO_BACKEND
         self.captures = self.replays = self.eager_calls = 0
         self.raised_at = 0  # the count of plain calls when one last raised
-        self.reasons: dict[_Key, Reason] = {}
         self.subject: object = None  # the family of the latest call that fitted no graph
-        self.pending: list[_Recency] = []  # of reasons that a replay may yet overcome
-        self._recency: dict[_Key, _Recency] = {}
+        self.pending: list[_Noted] = []  # those that a replay may yet overcome
+        self._noted: dict[_Key, _Noted] = {}
         self._announced: set[_Key] = set()
         self._forward: CallStats | None = None
         self._home: Reason | None = None
@@ -59,49 +63,43 @@ class CallStats:
         self.eager_calls += other.eager_calls
         if other.backend != _NO_BACKEND:
             self.backend = other.backend
-        for reason in other._present_reasons(())[: max(_MAX_REASONS - len(self.reasons), 0)]:
-            key = reason.kind, reason.file, reason.line
-            self.reasons[key], self._recency[key] = reason, _Recency(self.replays)
+        for reason in other._present_reasons(())[: max(_MAX_REASONS - len(self._noted), 0)]:
+            self._noted[_key_of(reason)] = _Noted(reason, self.replays)
 
     def note(self, reason: Reason) -> Reason:
         """Put the reason in the report, once for each kind and place."""
         reason = reason if self._home is None else _at_home(reason, self._home)
-        key = reason.kind, reason.file, reason.line
         keeper = self._forward or self
-        known = keeper.reasons.get(key)
-        if known is None:
-            for oldest in list(keeper.reasons)[: 1 - _MAX_REASONS]:
-                keeper.reasons.pop(oldest, None)
-                keeper._recency.pop(oldest, None)
-            known = keeper.reasons.setdefault(key, self._worded(reason))
-            log.info("%s", known)
+        if (noted := keeper._noted.get(_key_of(reason))) is None:
+            for oldest in list(keeper._noted)[: 1 - _MAX_REASONS]:
+                keeper._noted.pop(oldest, None)
+            noted = keeper._noted.setdefault(_key_of(reason), _Noted(self._worded(reason), keeper.replays))
+            log.info("%s", noted.reason)
             code_at(reason.file, reason.line)  # Reads the file now, as it may be edited before the report.
-        recency = keeper._recency.get(key) or keeper._recency.setdefault(key, _Recency(keeper.replays))
-        recency.longest_gap = max(recency.longest_gap, keeper.replays - recency.replays)
-        recency.replays, recency.is_overcome = keeper.replays, False
+        noted.longest_gap = max(noted.longest_gap, keeper.replays - noted.replays)
+        noted.replays, noted.is_overcome = keeper.replays, False
         if keeper is self:
-            recency.subject = None if reason.kind in _ABOUT_ALL_SIGNATURES else self.subject or self
-            if recency not in self.pending:
-                self.pending = [*self.pending[-_MAX_REASONS:], recency]
-        return known
+            noted.subject = None if reason.kind in _ABOUT_ALL_SIGNATURES else self.subject or self
+            if noted not in self.pending:
+                self.pending = [*self.pending[-_MAX_REASONS:], noted]
+        return noted.reason
 
     def overcome(self, subject: object) -> None:
         """A signature of this family is about to replay."""
-        for recency in self.pending:
-            recency.is_overcome = recency.subject is None or recency.subject == subject
+        for noted in self.pending:
+            noted.is_overcome = noted.subject is None or noted.subject == subject
         self.pending = [each for each in self.pending if not each.is_overcome]
 
-    def _is_past(self, key: _Key) -> bool:
-        recency = self._recency.get(key)
-        if recency is None or self.replays <= self.eager_calls < _FEW_PLAIN_CALLS:
+    def _is_past(self, noted: _Noted) -> bool:
+        if self.replays <= self.eager_calls < _FEW_PLAIN_CALLS:
             return False
-        since = self.replays - recency.replays
-        return since > 2 * recency.longest_gap and (recency.is_overcome or since >= _REPLAYS_TO_FORGET)
+        since = self.replays - noted.replays
+        return since > 2 * noted.longest_gap and (noted.is_overcome or since >= _REPLAYS_TO_FORGET)
 
     def _present_reasons(self, passing: Iterable[Reason]) -> list[Reason]:
         """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
-        shown = {(each.kind, each.file, each.line): self._worded(each) for each in passing}
-        present = {key: reason for key, reason in list(self.reasons.items()) if not self._is_past(key)}
+        shown = {_key_of(each): self._worded(each) for each in passing}
+        present = {key: noted.reason for key, noted in list(self._noted.items()) if not self._is_past(noted)}
         return list((present if self.replays > self.eager_calls else shown | present).values())
 
     def report(
@@ -131,7 +129,7 @@ class CallStats:
 
     def warn(self, reason: Reason) -> None:
         """Once, even under `strict`."""
-        key, noted = (reason.kind, reason.file, reason.line), self.note(reason)
+        key, noted = _key_of(reason), self.note(reason)
         if key not in self._announced:
             self._announced.add(key)
             warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)

@@ -8,13 +8,13 @@ from graphreplay.reasons import Reason
 
 _REPLAYS_PER_CREDIT = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 16_384
-# With a cause that is being followed, a retry only looks for what the readings cannot show.
+# Readings show when the cause is gone, so with them a blind retry can wait this long.
 _PAUSE_WITH_READINGS = 1024
 STEADY_CALLS = 6
 _LONGEST_CYCLE = 16  # in calls
 
 MOST_PATHS = 16
-# A call that goes on plainly costs a few plain ones, so it takes several replays to pay for one.
+# A call that resumes in Python costs as much as a few plain calls, so it takes several replays to pay for one.
 _CREDIT, _CREDIT_AFTER_GIVING_UP, _REPLAYS_PER_MISS = 32, 6, 4
 _WARM_UP_AT_MOST, _NEW_IN_A_ROW = 4, 12
 
@@ -50,12 +50,12 @@ class Budget:
             if self._credit == self._size:
                 self._pause = _FIRST_PAUSE
         if self._credit == 0 and not (reading is not None and self._retries(reading, replays, plain_calls)):
+            pause = self._pause if reading is None else max(self._pause, _PAUSE_WITH_READINGS)
             if self._resumes_at is None:
-                self._resumes_at = plain_calls + max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS)
+                self._resumes_at = plain_calls + pause
             if plain_calls < self._resumes_at:
                 return False
-            self._credit = 1
-            self._pause = min(4 * max(self._pause, 0 if reading is None else _PAUSE_WITH_READINGS), _LONGEST_PAUSE)
+            self._credit, self._pause = 1, min(4 * pause, _LONGEST_PAUSE)
         self._resumes_at = None
         return True
 
@@ -82,7 +82,7 @@ class Budget:
             self.patience = 1
 
     def start_spent(self, patience: int) -> None:
-        """Start out spent, as another budget is."""
+        """Start with no credit, because a similar signature has used all of its own."""
         self._credit, self.patience, self._has_retried = 0, patience, True
 
     def spend(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphreplay.function.cache.speed_check import SpeedCheck
-from graphreplay.function.flow.handlers import EagerBreak, Returned
+from graphreplay.function.flow.handlers import EagerBreak, Returns
 from graphreplay.function.state.found import Reach
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observed_run import ObservedRun, Slot
@@ -109,12 +109,7 @@ class WarmupRecord(Variant):
     """The state at the start of a warm-up. When that state comes back, the call is captured or refused."""
 
     def __init__(
-        self,
-        run: ObservedRun,
-        flat: FlatArgs,
-        ignored: set[Any],
-        refusal: Reason | None,
-        returns: list[Returned | None],
+        self, run: ObservedRun, flat: FlatArgs, ignored: set[Any], refusal: Reason | None, returns: Returns
     ) -> None:
         walk = run.walk
         self.written = run.ownership.expectation(walk, run.changes.own)

@@ -23,6 +23,8 @@ _SLOW_CALLS = 16
 _WARMUPS_KEPT = 5
 _CHANGES_TO_LOOSEN, _MOST_CHANGE_COUNTS = 3, 10_000
 
+_Directions = dict[Any, bool]  # by slot, whether its value grew or shrank
+
 
 class SignatureCache:
     def __init__(self, roles: Roles, family: int, instance: Callable[[], Any]) -> None:
@@ -44,8 +46,8 @@ class SignatureCache:
         self.cause = ""  # why the latest call fitted no variant
         self.last_reason: Reason | None = None  # the reason to give once the budget is spent
         self._change_counts: Counter[Any] = Counter()
-        self._drift: dict[Any, bool] = {}
-        self._outside_drift: dict[Any, bool] = {}
+        self._drift: _Directions = {}  # of the call's own writes
+        self._outside_drift: _Directions = {}  # of the changes between calls
         self._unsettled_calls = 0
 
     @property
@@ -126,7 +128,7 @@ class SignatureCache:
             self.latest, self.cause = None, "its earlier graph had been dropped to make room"
 
     def give_up(self, reason: Reason, plain_calls: int) -> None:
-        """On the graphs that have breaks, until the budget's next pause ends."""
+        """Drop the graphs that have breaks, and capture no more until the budget's next pause ends."""
         for graph in [graph for graph in self.graphs if graph.path]:
             graph.is_likeliest = False
             self.drop(graph)
@@ -154,21 +156,17 @@ class SignatureCache:
             for change in rebound:
                 self._carry(change, variant)
         lasting = [change for change in writes if change.slot not in self.carried]
-        drift = {change.slot: grew for change in writes if (grew := self._direction(change)) is not None}
-        counter = next(
-            (change for change in writes if self._drift.get(change.slot, 0.5) == drift.get(change.slot)), None
-        )
-        if counter is None and self.has_run_plainly:
+        drifting, self._drift = self._drifting(writes, self._drift)
+        if not drifting and self.has_run_plainly:
             # What grows only once has done so by now.
-            counter = next((change for change in writes if drift.get(change.slot) and self._was_extended(change)), None)
-        self._drift = drift
-        if counter is not None or lasting:
-            self._blame(counter or lasting[0], variant, "each call changes state that it depends on")
-        if counter is not None:
+            drifting = [change for change in writes if self._drift.get(change.slot) and self._was_extended(change)]
+        if drifting or lasting:
+            self._blame((drifting or lasting)[0], variant, "each call changes state that it depends on")
+        if drifting:
             # The call makes this change itself, so one call without it shows that it has ended.
             self.budget.retry_promptly()
         self._unsettled_calls += 1
-        if counter is not None or self._unsettled_calls > _WARMUPS_KEPT:
+        if drifting or self._unsettled_calls > _WARMUPS_KEPT:
             self.budget.exhaust()
 
     def learn_from_miss(self) -> bool:
@@ -177,7 +175,7 @@ class SignatureCache:
         if variant is None:
             return False
         changes = variant.guards.changes()
-        self.cause = self._explain(variant, changes)
+        self.cause = self.why_no_fit(variant, changes)
         if not changes:
             self.last_reason = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
             slot = variant.reshaped() if isinstance(variant, WarmupRecord) else None
@@ -199,14 +197,16 @@ class SignatureCache:
                 loosened = True
             elif change is outside[0]:
                 self._blame(change, variant, "state that it depends on keeps changing")
-        drift = {change.slot: grew for change in outside if (grew := self._direction(change)) is not None}
-        for change in outside:
-            if self._outside_drift.get(change.slot, 0.5) == drift.get(change.slot) and not variant.is_unread(change):
-                self._blame(change, variant, "state that it depends on keeps changing")
-                self.budget.exhaust()
-                break
-        self._outside_drift = drift
+        drifting, self._outside_drift = self._drifting(outside, self._outside_drift)
+        if read := [change for change in drifting if not variant.is_unread(change)]:
+            self._blame(read[0], variant, "state that it depends on keeps changing")
+            self.budget.exhaust()
         return loosened
+
+    def _drifting(self, changes: list[Change], before: _Directions) -> tuple[list[Change], _Directions]:
+        """The changes that go the same way as last time, as a counter's do, and the directions of all."""
+        now = {change.slot: grew for change in changes if (grew := self._direction(change)) is not None}
+        return [change for change in changes if change.slot in now and now[change.slot] == before.get(change.slot)], now
 
     def _loosen(self, change: Change, variant: Variant) -> bool:
         if variant.is_unread(change):
@@ -222,20 +222,14 @@ class SignatureCache:
     def _can_carry(self, change: Change) -> bool:
         if change.key is WHOLE or change.key in ("__dict__", "__class__"):
             return False
-        if isinstance(change.watch, Contents) and isinstance(change.watch.place, Linked):
+        if _is_linked(change):
             return self._is_gradient(change)
         return self._is_data(change.old) and self._is_data(change.new)
 
     def _is_gradient(self, change: Change) -> bool:
-        """Gradients come and go."""
-        return (
-            isinstance(change.watch, Contents)
-            and isinstance(change.watch.place, Linked)
-            and all(
-                each is None or (self._roles.of(each) is ARRAY and self._is_data(each))
-                for each in (change.old, change.new)
-            )
-        )
+        """A gradient is None or an array, in turns."""
+        values = [each for each in (change.old, change.new) if each is not None]
+        return _is_linked(change) and all(self._roles.of(each) is ARRAY and self._is_data(each) for each in values)
 
     def _is_data(self, value: Any) -> bool:
         role = self._roles.of(value)
@@ -286,10 +280,7 @@ class SignatureCache:
         flat = try_flatten([data], self._roles)
         return 0 if flat is None else len(flat.tokens) + sum(math.prod(array.shape) for array in flat.arrays)
 
-    def why_no_fit(self, graph: CacheEntry) -> str:
-        return self._explain(graph, graph.guards.changes())
-
-    def _explain(self, variant: Variant, changes: list[Change]) -> str:
+    def why_no_fit(self, variant: Variant, changes: list[Change]) -> str:
         if changes:
             return str(changes[0]) + (f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else "")
         slots: list[Slot] = []
@@ -310,6 +301,10 @@ class SignatureCache:
             return ""
         found = differences(*(describe(tokens, names, self._roles.arrays) for tokens in (before, after)))
         return found[0] if found else ""
+
+
+def _is_linked(change: Change) -> bool:
+    return isinstance(change.watch, Contents) and isinstance(change.watch.place, Linked)
 
 
 def _changes_its_end(change: Change) -> bool:

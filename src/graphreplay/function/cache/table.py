@@ -37,9 +37,8 @@ class SignatureTable:
         return count
 
     def cache(self, key: Hashable, roles: Roles) -> SignatureCache:
-        return self.caches.get(key) or self.caches.setdefault(
-            key, SignatureCache(roles, family_of(key), self._instance)
-        )
+        known = self.caches.get(key)
+        return known or self.caches.setdefault(key, SignatureCache(roles, family_of(key), self._instance))
 
     def graphs(self) -> list[tuple[SignatureCache, CacheEntry]]:
         return [(cache, graph) for cache in list(self.caches.values()) for graph in cache.graphs]
@@ -62,7 +61,7 @@ class SignatureTable:
 
         Those of objects that it still has are kept, since it may be alternating between them.
         """
-        newest = cache.latest or self._newest()
+        newest = next((each.latest for each in (cache, *reversed(list(self.caches.values()))) if each.latest), None)
         if newest is None:
             return
         others = [
@@ -81,9 +80,6 @@ class SignatureTable:
         for (owner, variant), needed in zip(others, needs, strict=True):
             if not gone.isdisjoint(needed):
                 owner.forget(variant)
-
-    def _newest(self) -> Variant | None:
-        return next((each.latest for each in reversed(list(self.caches.values())) if each.latest), None)
 
     def is_crowded(self) -> bool:
         """Whether it has met more signatures than it can keep graphs for."""

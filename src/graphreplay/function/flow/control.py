@@ -13,8 +13,8 @@ from typing import Any, NoReturn, TypeVar
 from graphreplay import frameworks
 from graphreplay.backend import Brancher, call_unobserved
 from graphreplay.errors import CaptureError, InputError
-from graphreplay.function.flow.handlers import EagerCall, FlowHandler, this_thread
-from graphreplay.function.state import observer
+from graphreplay.function.flow.handlers import EagerCall, FlowHandler
+from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values import pytree
 from graphreplay.reasons import FIXES, refuse
 
@@ -39,8 +39,8 @@ def eager(function: F) -> F:
             return call_unobserved(handler.call_eagerly, EagerCall(function, args, kwargs, handler.token is born_in))
         if frameworks.is_capturing():
             raise CaptureError("An eager function was called under a manual capture, whose replays would leave it out.")
-        if observer.this_thread.observer:
-            observer.this_thread.observer.follow(function)
+        if this_thread.observer:
+            this_thread.observer.follow(function)
         return function(*args, **kwargs)
 
     call_unobserved(functools.update_wrapper, call_eagerly, function, updated=())

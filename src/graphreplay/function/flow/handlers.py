@@ -9,15 +9,14 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from graphreplay.backend import Arrays, Brancher, Capture, Tracer, call_observed
-from graphreplay.function.effects import ArgumentContainers, ExprBuilder
-from graphreplay.function.state import observer
+from graphreplay.function.effects import CopiedArguments, ExprBuilder
 from graphreplay.function.state.code import facts_of
 from graphreplay.function.state.observed_run import Changes, ObservedRun
+from graphreplay.function.state.observer import PASSTHROUGH, this_thread
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE
 from graphreplay.function.values import pytree
-from graphreplay.function.values.signature import Roles
 from graphreplay.ir.expr import Apply, Const, Expr
 from graphreplay.reasons import REAL_CALLS, Reason, Refusal, reason_here, refuse
 from graphreplay.runtime.hints import NeedsWarmup
@@ -38,7 +37,7 @@ class Returned(NamedTuple):
     """What an eager call returned."""
 
     structure: Any
-    arrays: list[Any]  # but for those that it was given
+    arrays: list[Any]  # except those that it was given
     kept: Sequence[bool] = ()  # which of those it held on to
 
     @classmethod
@@ -54,6 +53,9 @@ class Returned(NamedTuple):
         return self.structure, *map(arrays.describe, self.arrays)
 
 
+Returns = list[Returned | None]  # of a warm-up's eager calls, with None for one that raised
+
+
 def arrays_given(args: Sequence[Any], kwargs: dict[str, Any], arrays: Arrays) -> list[Any]:
     return Returned.of((*args, *kwargs.values()), arrays).arrays
 
@@ -64,7 +66,7 @@ class FlowHandler:
     brancher: Brancher | None = None
 
     def __init__(self) -> None:
-        self.token = object()
+        self.token = object()  # stands for the handler where it must not be kept alive
 
     def call_eagerly(self, call: EagerCall) -> Any:
         raise NotImplementedError
@@ -79,22 +81,15 @@ class FlowHandler:
         this_thread.handler = self._outer
 
 
-class _HandlerOfThread(threading.local):
-    handler: FlowHandler | None = None
-
-
-this_thread = _HandlerOfThread()
-
-
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Graphed functions in the block run plainly, as they do wherever the call around them is observed."""
-    outer = this_thread.handler, observer.this_thread.observer
-    this_thread.handler, observer.this_thread.observer = None, observer.PASSTHROUGH
+    outer = this_thread.handler, this_thread.observer
+    this_thread.handler, this_thread.observer = None, PASSTHROUGH
     try:
         yield
     finally:
-        this_thread.handler, observer.this_thread.observer = outer
+        this_thread.handler, this_thread.observer = outer
 
 
 class WarmupHandler(FlowHandler):
@@ -103,7 +98,7 @@ class WarmupHandler(FlowHandler):
     def __init__(self, tracer: Tracer, arrays: Arrays) -> None:
         super().__init__()
         self._tracer, self._arrays = tracer, arrays
-        self.returns: list[Returned | None] = []  # None if it raised
+        self.returns: Returns = []
         self.refusal: Reason | None = None
 
     def call_eagerly(self, call: EagerCall) -> Any:
@@ -188,7 +183,7 @@ def _assigns(code: CodeType, name: str) -> bool:
 
 
 def _held_locks(walk: Walk) -> set[int]:
-    """A replay takes none."""
+    """A replay takes no lock, so an eager function would run without those that the call has taken."""
     return {
         identity
         for identity, each in walk.reached.items()
@@ -200,18 +195,11 @@ class CaptureHandler(FlowHandler):
     """Breaks the graph at each eager call. `returns` are what those calls gave in the warm-up."""
 
     def __init__(
-        self,
-        recording: Capture,
-        run: ObservedRun,
-        roles: Roles,
-        arguments: Sequence[Any],
-        containers: ArgumentContainers,
-        returns: Sequence[Returned | None] | None,
+        self, recording: Capture, run: ObservedRun, arguments: CopiedArguments, returns: Returns | None
     ) -> None:
         super().__init__()
         self.brancher = self._recording = recording
-        self._run, self._roles, self._arguments = run, roles, arguments
-        self._containers, self._returns = containers, returns
+        self._run, self._arguments, self._returns, self._arrays = run, arguments, returns, run.walk.arrays
         self._callers_locks = _held_locks(run.walk)
         self.eager_breaks: dict[int, EagerBreak] = {}  # by their numbers among all graph breaks
 
@@ -225,11 +213,11 @@ class CaptureHandler(FlowHandler):
             raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
         if _held_locks(walk) - self._callers_locks:
             raise refuse("lock", "it calls an eager function while it holds a lock", "Take the lock in that function.")
-        if self._containers.changed():
+        if any(self._arguments.edited()):
             message = "it edits a container among its arguments before it calls an eager function"
             raise refuse("eager_call", message, "Edit the container after that call.")
 
-        builder = _CallBuilder(self._roles, self._arguments, walk)
+        builder = _CallBuilder(self._arguments, walk)
         with recording.suspended():
             try:
                 function = builder.expr(call.function) if call.is_local else Const(call.function)
@@ -242,8 +230,8 @@ class CaptureHandler(FlowHandler):
             except Refusal as refusal:
                 message = refusal.reason.message.replace("returns or stores", "hands an eager function")
                 raise refuse("eager_call", message) from None
-            outcome = returned.outcome(self._roles.arrays)
-            given = arrays_given(call.args, call.kwargs, self._roles.arrays)
+            outcome = returned.outcome(self._arrays)
+            given = arrays_given(call.args, call.kwargs, self._arrays)
         if len(given) != len(returned.kept):
             raise refuse("eager_call", "it gives an eager function other arguments than in the warm-up")
         kept = list(itertools.compress(given, returned.kept))
@@ -256,7 +244,7 @@ class CaptureHandler(FlowHandler):
 
     def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Its Python runs once, however often the device runs it. So it may not even change a local variable."""
-        walk = Walk(self._roles.arrays, (), trust_extensions=True)
+        walk = Walk(self._arrays, (), trust_extensions=True)
         try:
             walk.add(function, "the body")
             walk.add(tuple(args), "operands")

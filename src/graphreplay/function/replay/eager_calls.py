@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,25 +20,28 @@ from graphreplay.function.values.signature import ARRAY, Roles
 from graphreplay.ir.expr import Made
 
 
+@dataclass
 class EagerMismatch:
     """An eager call that did not go as the one in the warm-up."""
 
-    def __init__(self, roles: Roles, site: EagerBreak, given: list[Any], before: dict[int, tuple[Any, Any]]) -> None:
-        self._roles, self._site, self._given, self._before = roles, site, given, before
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.returned: Returned | None = None  # set only if its result is all that differs
-        self.undo: list[Callable[[], object]] = []
-        self.redo: list[Callable[[], object]] = []
+    roles: Roles
+    site: EagerBreak
+    given: list[Any]  # the function, its arguments, and the values that were assigned for it
+    before: dict[int, tuple[Any, Any]]  # the containers among those, by id, each with its parts before the call
+    result: Any
+    error: BaseException | None
+    redo: list[Callable[[], object]]
+    undo: list[Callable[[], object]] = field(default_factory=list)
+    returned: Returned | None = None  # set only if its result is all that differs
 
     def hand_over(self, call: EagerCall) -> Any:
         """Give the plain call, which has made its own arguments, all that the eager call did."""
-        assigned = [_get(place, key) for place, key, _ in self._site.assigned]
+        assigned = [_get(place, key) for place, key, _ in self.site.assigned]
         own = [call.function, *call.args, *call.kwargs.values(), *assigned]
         mapped: dict[int, Any] = {}  # the plain call's objects, by the ids of the replay's
-        for old, new in zip(self._given, own, strict=True):
+        for old, new in zip(self.given, own, strict=True):
             self._pair(old, new, mapped)
-        for identity, (old, parts) in self._before.items():
+        for identity, (old, parts) in self.before.items():
             if (kind := container_type(type(old))) and kind.mutable and _differ(parts, now := kind.split(old)):
                 kind.fill(mapped.get(identity, old), now[0], [mapped.get(id(each), each) for each in now[1]])
         for redo in self.redo:
@@ -45,17 +49,17 @@ class EagerMismatch:
         if self.error is not None:
             error, self.error = self.error, None
             raise error
-        if any(id(each) in mapped for each in Returned.of(self.result, self._roles.arrays).arrays):
-            return pytree.copy_containers(self.result, self._roles, mapped)
+        if any(id(each) in mapped for each in Returned.of(self.result, self.roles.arrays).arrays):
+            return pytree.copy_containers(self.result, self.roles, mapped)
         return mapped.get(id(self.result), self.result)
 
     def _pair(self, old: Any, new: Any, mapped: dict[int, Any]) -> None:
         if type(old) is MethodType:
             self._pair(old.__self__, new.__self__, mapped)
-        elif old is not new and id(old) not in mapped and (id(old) in self._before or self._roles.of(old) is ARRAY):
+        elif old is not new and id(old) not in mapped and (id(old) in self.before or self.roles.of(old) is ARRAY):
             mapped[id(old)] = new
-            if id(old) in self._before:
-                for pair in zip(self._before[id(old)][1][1], _parts_of(new)[1], strict=False):
+            if id(old) in self.before:
+                for pair in zip(self.before[id(old)][1][1], _parts_of(new)[1], strict=False):
                     self._pair(*pair, mapped)
 
 
@@ -81,7 +85,7 @@ class EagerCallRunner:
         edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()
         before = {id(each): (each, _parts_of(each)) for each in edited} if edited else {}
 
-        # Those on settings may be unmet even now, since the call is made in the modes that were around it.
+        # Conditions on global settings may be false here, inside the call's own modes. Only a change counts.
         conditions = graph.executable.conditions.values()
         held = conditions and list(map(operator.call, conditions))
 
@@ -118,12 +122,11 @@ class EagerCallRunner:
         self._latest = None
         shown = {(place, key): new for place, key, _, new in slots}
         given = [function, *args, *kwargs.values(), *(shown[each[:2]] for each in site.assigned)]
-        mismatch = EagerMismatch(self._roles, site, given, before)
-        mismatch.result, mismatch.error, mismatch.redo = result, error, redo
+        mismatch = EagerMismatch(self._roles, site, given, before, result, error, redo)
         if is_as_expected:
             mismatch.returned = Returned.of(result, arrays := self._roles.arrays, arrays_given(args, kwargs, arrays))
         else:
-            self._rewind(mismatch, before)
+            self._rewind(mismatch)
         return mismatch
 
     def _assign(self, site: EagerBreak, slots: Any, given: list[Any], made: Made) -> list[Any]:
@@ -152,13 +155,13 @@ class EagerCallRunner:
                 change.watch.loose.add(change.key)
         return graph.guards.hold_anew()
 
-    def _rewind(self, mismatch: EagerMismatch, before: dict[int, tuple[Any, Any]]) -> None:
+    def _rewind(self, mismatch: EagerMismatch) -> None:
         """The plain call must start in the state that the graph started in."""
         for change in self._graph.guards.changes():
             mismatch.redo.append(change.watch.redoer(change))
             mismatch.undo.append(functools.partial(change.watch.undo, change))
         for position in self._graph.containers:
-            value, was = before.pop(id(self._arguments[position]))
+            value, was = mismatch.before.pop(id(self._arguments[position]))
             kind = container_type(type(value))
             assert kind is not None
             mismatch.redo.append(functools.partial(kind.fill, value, *kind.split(value)))

@@ -1,6 +1,5 @@
 """Replays a graph that has breaks: to its end, into another path's graph, or into the function's own Python."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from graphreplay.function.replay.eager_calls import EagerCallRunner, EagerMismat
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.values.signature import Arguments, FlatArgs, flatten
 from graphreplay.function.warmup import ObservedCall, observe
-from graphreplay.reasons import FIXES
+from graphreplay.reasons import reason_at
 from graphreplay.runtime.executable import Diverged
 
 _OPS_CHANGED = "its ops before a branch changed with state that no guard sees"
@@ -82,13 +81,8 @@ def _resume_plainly(
 ) -> Any:
     """The Python runs from the top, and skips the ops up to the break. A common path warms up as it does so."""
     assert graph.executable.breaks is not None
-    engine, cache, path, reason = (
-        call.engine,
-        call.cache,
-        _path_taken(graph, diverged),
-        graph.executable.breaks.reasons[diverged.index],
-    )
-    paths, stats = cache.paths, engine.stats
+    engine, cache, paths, stats = call.engine, call.cache, call.cache.paths, call.engine.stats
+    path, reason = _path_taken(graph, diverged), graph.executable.breaks.reasons[diverged.index]
     stats.eager_calls += 1
     count = paths.miss(path, reason)
     if gave_up := paths.gives_up():
@@ -103,14 +97,12 @@ def _resume_plainly(
                 return engine.function(*call.given[0], **call.given[1])
         known = cache.warmups
         result = observe(call, resumption, handler)
-        # Its guards hold on every path, so it waits with the graph until a call is to be captured.
+        # The new record would match a call on any path, so it is kept with the graph instead of in the cache.
         found, cache.warmups = cache.warmups, known
     finally:
         call.close()
         if resumption.has_strayed:
-            cache.obstacle = dataclasses.replace(
-                reason, kind="opaque_state", message=_OPS_CHANGED, fix=FIXES["opaque_state"]
-            )
+            cache.obstacle = reason_at("opaque_state", _OPS_CHANGED, reason.file, reason.line)
             cache.give_up(cache.obstacle, stats.eager_calls)
     if found is not known:
         record = first.next_path = found[0]

@@ -69,12 +69,18 @@ def call_in_checkpoint(
     if (checkpoint := engine.backend.checkpoint()) is None:
         return as_usual()
     flat = try_flatten((*args, *kwargs.values()), engine.roles)
-    tokens = None if flat is None else flat.tokens
+    known, tokens = engine.checkpoints, None if flat is None else flat.tokens
     if checkpoint.recomputation is None:
-        return engine.checkpoints.first_call(checkpoint, tokens, as_usual)
-    graph = engine.checkpoints.graph_to_repeat(checkpoint, tokens)
+        known.replayed[threading.get_ident()] = None
+        try:
+            return as_usual()
+        finally:
+            graph = known.replayed.pop(threading.get_ident(), None)
+            known.routes.setdefault(checkpoint.region, []).append((graph, tokens))
+    routes = known.repeating.setdefault(checkpoint.recomputation, iter(known.routes.get(checkpoint.region, ())))
+    graph, first_tokens = next(routes, (None, None))
     # It recomputes what the first call did, whatever has changed since.
-    if graph is None or flat is None or (bound := graph.bind_unguarded(flat)) is None:
+    if graph is None or flat is None or tokens != first_tokens or (bound := graph.bind_unguarded(flat)) is None:
         return engine.plain.run(args, kwargs)
     with engine.mutex:
         graph.count.add(engine.stats)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from graphreplay.backend import Backend
 from graphreplay.errors import InputError
@@ -140,17 +140,11 @@ class PaddedCall:
         padding = self._padding
         given = [each for each in padding.unpadded(flat.arrays) if id(each) not in graph.state_ids]
         comparison = self._arrays.gradient_comparison(graph.state_arrays, given)
-
-        def padded_call(*args: Any, **kwargs: Any) -> Any:
-            again = padding.like(args, kwargs)
-            args, kwargs = again.resized(self._bucket)
-            return again.finish(self._function(*args, **kwargs))
-
-        runs, failure = (self._function, padded_call), None
+        failure = None
         # What a signal handler raises, such as a timeout, is no failure of the check.
         with signals_postponed():
             try:
-                want, got = _dry_runs(self._function, runs, padding.arguments, graph, self._backend, comparison)
+                (want, got), (want_gradients, got_gradients) = self._dry_runs(graph, comparison)
             except Refusal as refusal:
                 message = f"padding cannot be checked without an effect: {refusal.reason.message}"
                 return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
@@ -161,12 +155,35 @@ class PaddedCall:
         if failure is not None:
             # If the call itself is at fault, it raises here, with its effects, and the next call is checked.
             return self.plainly(), failure
-        found = self._verdict(graph, want.outcome, got.outcome)
+        found = self._verdict(graph, want, got)
         if found is None and comparison is not None:
-            self._is_blank |= comparison.are_zero(want.gradients)
-            if changed := comparison.difference(got.gradients, want.gradients, graph.executable.tolerance):
+            self._is_blank |= comparison.are_zero(want_gradients)
+            if changed := comparison.difference(got_gradients, want_gradients, graph.executable.tolerance):
                 found = self._reason(graph, changed, _NO_GRADIENTS if graph.executable.backward else None)
         return _NOT_MADE if found else padding.finish(replay()), found
+
+    def _dry_runs(self, graph: CacheEntry, comparison: ComparesGradients | None) -> tuple[list[Outcome], list[Any]]:
+        """The outcomes and the gradients of the true call and of the padded one. Both are undone."""
+        arguments, outcomes, gradients = self._padding.arguments, [], []
+        with contextlib.ExitStack() as exits:
+            if comparison is not None and graph.executable.backward is not None:
+                aliases = exits.enter_context(comparison.isolated())
+                arguments = exits.enter_context(_replaced(arguments, aliases, graph, Roles(self._arrays)))
+            for run in (self._function, self._call_padded):
+                with ComparableCall.dry(self._function, arguments, self._backend, run) as call:
+                    outcomes.append(call.outcome(call.result, call.changes))
+                    if comparison is None or graph.executable.backward is None:
+                        gradients.append(None if comparison is None else comparison.updates(call.untouched))
+                    else:
+                        # As part of the call, so that the effects of hooks and custom functions are undone with it.
+                        call.run(comparison.backward_from(call.arrays_handed_out()))
+                        gradients.append(call.result)
+        return outcomes, gradients
+
+    def _call_padded(self, /, *args: Any, **kwargs: Any) -> Any:
+        padding = self._padding.like(args, kwargs)
+        args, kwargs = padding.resized(self._bucket)
+        return padding.finish(self._function(*args, **kwargs))
 
     def _verdict(self, graph: CacheEntry, want: Outcome, got: Outcome) -> Reason | None:
         arrays, roles = self._arrays, Roles(self._arrays)
@@ -187,39 +204,6 @@ class PaddedCall:
         change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
         cause = ", and its random numbers depend on the shape" * graph.executable.draws
         return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}", fix)
-
-
-class _DryRunResult(NamedTuple):
-    outcome: Outcome
-    gradients: Any
-
-
-def _dry_runs(
-    function: Function,
-    runs: Sequence[Function],
-    arguments: Arguments,
-    graph: CacheEntry,
-    backend: Backend,
-    comparison: ComparesGradients | None,
-) -> list[_DryRunResult]:
-    """What each of `runs` gives, gradients included. Each calls the function, and is undone."""
-    roles, found = Roles(backend.arrays), []
-    with contextlib.ExitStack() as exits:
-        if comparison is not None and graph.executable.backward is not None:
-            aliases = exits.enter_context(comparison.isolated())
-            arguments = exits.enter_context(_replaced(arguments, aliases, graph, roles))
-        for run in runs:
-            with ComparableCall.dry(function, arguments, backend, run) as call:
-                outcome = call.outcome(call.result, call.changes)
-                if comparison is None:
-                    found.append(_DryRunResult(outcome, None))
-                elif graph.executable.backward is None:
-                    found.append(_DryRunResult(outcome, comparison.updates(call.untouched)))
-                else:
-                    # As part of the call, so that the effects of hooks and custom functions are undone with it.
-                    call.run(comparison.backward_from(call.arrays_handed_out()))
-                    found.append(_DryRunResult(outcome, call.result))
-    return found
 
 
 @contextlib.contextmanager

@@ -1,14 +1,50 @@
-"""One call's arguments padded up to their bucket, and its result cut back."""
+"""One call's arguments found by name and padded up to their bucket, and its result cut back."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
-from graphreplay.function.serving.named_arguments import NamedArguments
 from graphreplay.function.serving.specs import Mapper, Spec
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import ARRAY, Arguments, Roles
+
+
+class NamedArguments:
+    """Finds the arguments that an option names, however they were passed."""
+
+    def __init__(self, function: Callable[..., Any], names: Iterable[str], option: str) -> None:
+        try:
+            declared = inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            declared = inspect.signature(lambda **keywords: None).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
+        positional = [name for name, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._positions = {name: positional.index(name) if name in positional else None for name in names}
+        if unknown := [name for name in self._positions if name not in declared and not takes_any]:
+            raise InputError(f"{option} names the argument '{unknown[0]}', but the function takes {list(declared)}.")
+        self.defaults = {
+            name: declared[name].default
+            for name in self._positions.keys() & declared.keys()
+            if declared[name].kind is not inspect.Parameter.POSITIONAL_ONLY
+        }
+
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: kwargs[name] if position is None or position >= len(args) else args[position]
+            for name, position in self._positions.items()
+            if name in kwargs or (position is not None and position < len(args))
+        }
+
+    def replaced(self, args: tuple[Any, ...], kwargs: dict[str, Any], values: dict[str, Any]) -> Arguments:
+        positional, keywords = list(args), dict(kwargs)
+        for name, value in values.items():
+            if (position := self._positions[name]) is not None and position < len(args):
+                positional[position] = value
+            else:
+                keywords[name] = value
+        return tuple(positional), keywords
 
 
 class _Copy(NamedTuple):

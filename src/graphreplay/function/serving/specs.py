@@ -1,5 +1,6 @@
 """Specs such as "batch seq ...", and finding the arrays that they describe."""
 
+import operator
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -95,12 +96,6 @@ class Mapper:
             specs = [*spec, *(by_identity.get(id(each)) for each in children[layout.length :])]
         else:
             raise InputError(f"The buckets have {len(spec)} specs for {path}, which has {layout.length} items.")
-        changed = [
-            self(*each, depth)
-            for each in zip(specs, children, (path + label for label in layout.labels()), strict=True)
-        ]
-        return (
-            value
-            if all(new is old for new, old in zip(changed, children, strict=True))
-            else container.make(layout, changed)
-        )
+        paths = (path + label for label in layout.labels())
+        changed = [self(*each, depth) for each in zip(specs, children, paths, strict=True)]
+        return value if all(map(operator.is_, changed, children)) else container.make(layout, changed)

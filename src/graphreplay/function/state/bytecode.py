@@ -42,6 +42,12 @@ class Instruction(NamedTuple):
     effect: int  # on the depth of the stack
     stack: tuple[StackItem, ...]  # before it runs. Only straight code is followed, so the bottom may be missing.
 
+    @property
+    def access(self) -> tuple[str, str]:
+        """Such as ("STORE", "GLOBAL"). Both are empty for an operation that is on no variable."""
+        found = _VARIABLE.match(self.operation)
+        return (found[1], found[2]) if found else ("", "")
+
     def top(self, count: int) -> tuple[StackItem, ...]:
         """The topmost comes last."""
         return ((StackItem(None, -1),) * count + self.stack)[len(self.stack) :]
@@ -59,13 +65,6 @@ def instructions_of(code: CodeType) -> list[Instruction]:
             found.append(Instruction(operation, argument, each.offset, line, effect, stack))
             stack = () if each.opcode in _JUMPS else _stack_after(found[-1], len(found) - 1)
     return found
-
-
-@functools.cache
-def variable_access(operation: str) -> tuple[str, str]:
-    """Such as ("STORE", "GLOBAL"). Both are empty for an operation that is on no variable."""
-    found = _VARIABLE.match(operation)
-    return (found[1], found[2]) if found else ("", "")
 
 
 def _normalized(instruction: dis.Instruction, code: CodeType) -> list[tuple[str, Any, int]]:
@@ -90,7 +89,7 @@ def _normalized(instruction: dis.Instruction, code: CodeType) -> list[tuple[str,
 
 def _stack_after(instruction: Instruction, index: int) -> tuple[StackItem, ...]:
     operation, argument, _, _, effect, stack = instruction
-    verb, scope = variable_access(operation)
+    verb, scope = instruction.access
     results: list[Operand]
     if operation == "COPY":
         return (*stack, instruction.top(argument)[0])

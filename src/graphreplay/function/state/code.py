@@ -112,7 +112,7 @@ def call_sites(code: CodeType) -> dict[int, CallSite]:
 
 
 def _unless_assigned(item: StackItem, instructions: list[Instruction], index: int) -> Operand:
-    """As `a` is in `f(a, a := b)`, so that the frame no longer has it."""
+    """None if a variable was assigned after the operand was loaded, as in `f(a, a := b)`."""
     since = instructions[item.producer : index] if item.operand else ()
     return None if any(each.operation.startswith("STORE_") for each in since) else item.operand
 

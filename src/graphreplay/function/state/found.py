@@ -21,7 +21,8 @@ _NEVER_FOLLOWED = {
     *("__dict__", "__annotations__", "__builtins__", "__dataclass_fields__", "__dataclass_params__"),
     *("_abc_impl", "__orig_bases__", "__parameters__", "__type_params__"),
 }
-Edge = tuple[Any, Path, bool]  # a value, the way to it, and whether that way starts inside a library
+# A value, its path, and `inside`: whether the path starts inside a library, whose own objects are trusted more.
+Edge = tuple[Any, Path, bool]
 
 
 class Reach:
@@ -136,7 +137,7 @@ class FoundState:
         self.problems.append((kind, message.replace("{}", spell(path)), path))
 
     def is_first(self, identity: Any) -> bool:
-        """True once for each."""
+        """True the first time that this walk is asked about it."""
         is_new = identity not in self._met
         self._met.add(identity)
         return is_new
@@ -149,7 +150,7 @@ class FoundState:
         self._missing_entries[id(registry)].add(key)
 
     def add_unwatched(self, arrays: list[Any]) -> None:
-        """Arrays that nobody else can get hold of."""
+        """Arrays that need no guard, because no other code can reach them."""
         self.reached.update((id(array), array) for array in arrays)
         self.reached_arrays += arrays
 
@@ -181,7 +182,7 @@ class FoundState:
 
     def add_attributes(self, value: Any, attributes: dict[str, Any], path: Path, inside: bool) -> None:
         if id(attributes) in self._dicts:
-            # Reflection on this object would not open the other's watch.
+            # Two objects share this dict and its watch, so reflection on either must open it.
             self.reach.when_covered(
                 id(value), "", None, lambda: self.reach.open(self._owners[self._dicts[id(attributes)]])
             )
@@ -207,7 +208,4 @@ class FoundState:
         return self.reach.covers(owner, key, watch.expected.get(key, len))
 
     def unread(self, watch: Contents) -> set[Any]:
-        owner, covers = self._owners.get(watch), self.reach.covers
-        return (
-            set() if owner is None else {key for key, value in watch.expected.items() if not covers(owner, key, value)}
-        )
+        return {key for key in watch.expected if not self.is_read(watch, key)} if watch in self._owners else set()

@@ -48,9 +48,9 @@ class _Dicts:
 
 
 class Guards:
-    """The watches decide. Unchanged words only spare asking them: they were read just before all last held.
+    """Asks the watches, but skips those whose words in memory are the same as when they last held.
 
-    The owner serializes calls.
+    It is not thread-safe: its owner holds a lock.
     """
 
     def __init__(self, watches: Sequence[Watch], quick: bool) -> None:
@@ -81,7 +81,7 @@ class Guards:
         return not self._direct or self._all_hold(self._direct)
 
     def hold_anew(self) -> bool:
-        """After a watch was loosened."""
+        """Like `hold`, for when a watch has been told to ignore more keys."""
         self._still_fails = None
         return self._arm()
 
@@ -109,7 +109,7 @@ class Guards:
         return True
 
     def _accept_new_words(self, stage: _Stage, now: bytes) -> bool:
-        """Accept new words if their watches still hold. False with no failed watch asks for arming anew."""
+        """Accept new words if their watches still hold. If it is False and no watch failed, `_arm` must run again."""
         moved = np.flatnonzero(np.frombuffer(now, np.uint64) != np.frombuffer(stage.expected, np.uint64))
         suspects = list(dict.fromkeys(stage.owners[index] for index in moved.tolist()))
         if not self._all_hold(suspects):

@@ -6,6 +6,7 @@ all that the lookup might reach is guarded.
 
 import abc
 import builtins
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -19,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from graphreplay.backend import Arrays
 from graphreplay.function.state import process
 from graphreplay.function.state.bytecode import Constant, Operand, Route
 from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, CallSite, call_sites, facts_of, words_in
@@ -41,8 +43,7 @@ _PYTHON_GETTERS: dict[CodeType, tuple[str, Callable[[], Any]]] = {
 _STATE_COPIERS = {"__reduce_ex__", "__reduce__", "__getstate__"}
 _SERIALIZERS = {"dumps", "dump"}
 _FORMATTERS = {"format", "format_map"}
-_LOOKUPS = {*BY_ARGUMENT, *_STATE_COPIERS, *_SERIALIZERS, *_FORMATTERS, "__import__"}
-_BUILTINS = _LOOKUPS | process.BUILTINS
+_BUILTINS = {*BY_ARGUMENT, *_STATE_COPIERS, *_SERIALIZERS, *_FORMATTERS, "__import__", *process.BUILTINS}
 # These answer with the attributes of another object.
 _PROXIES = (*weakref.ProxyTypes, super, MethodType)
 _UNKNOWN_SITE = CallSite([None], True, [])
@@ -57,22 +58,33 @@ def note_call(frame: FrameType, walk: Walk) -> bool:
         return True
     inspects = origin_of_frame(frame) is Origin.STANDARD and not FUNCTION_PARTS.isdisjoint(facts_of(code).names)
     if inspects and is_on_users_behalf(frame):
-        walk.inspect([value for value in frame.f_locals.values() if type(value) is FunctionType])
+        walk.add_closures([id(value.__code__) for value in frame.f_locals.values() if type(value) is FunctionType])
     return _note_start(frame, walk) or inspects or code in OBJECTIONS_TO_USERS
 
 
-def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> bool:
-    """Watch what this C function is about to read. True if the walk may have grown."""
+def is_lookup(builtin: Any, frame: FrameType, arrays: Arrays) -> bool:
+    """Whether this C function, which the frame is about to call, may read state that no code names."""
     if builtin.__name__ not in _BUILTINS or origin_of_frame(frame) is Origin.OURS:
         return False
-    if within(str(frame.f_globals.get("__name__")), walk.arrays.framework_modules):
-        return False
-    if builtin.__name__ in _LOOKUPS:
-        _note_builtin(builtin, frame, walk)
-    elif is_on_users_behalf(frame):
-        process.note_getter(builtin, walk, origin_of_frame(frame) is Origin.USER)
-        walk.drain()
-    return True
+    return not within(str(frame.f_globals.get("__name__")), arrays.framework_modules)
+
+
+def note_lookup(builtin: Any, frame: FrameType, walk: Walk) -> None:
+    """Watch what such a function is about to read."""
+    name, owner = builtin.__name__, builtin.__self__
+    if name in process.BUILTINS:
+        if is_on_users_behalf(frame):
+            process.note_getter(builtin, walk, origin_of_frame(frame) is Origin.USER)
+            walk.drain()
+    elif name in _STATE_COPIERS:
+        walk.open(owner)
+    elif name in _SERIALIZERS:
+        _look_up(frame, walk, MISSING, MISSING)
+    elif name in _FORMATTERS:
+        if issubclass(type(owner), str) and str.__contains__(owner, "."):
+            walk.name(word for field in str.split(owner, "{")[1:] for word in words_in(field.partition("}")[0]))
+    elif owner is builtins and (site := call_sites(frame.f_code).get(frame.f_lasti, _UNKNOWN_SITE)).arguments:
+        _note_reflection(name, site, frame, walk)
 
 
 def _environment_variable(frame: FrameType, walk: Walk) -> None:
@@ -109,6 +121,7 @@ def _python_getter(frame: FrameType, walk: Walk) -> None:
 
 
 def _abstract_check(frame: FrameType, walk: Walk) -> None:
+    """`register()` changes the answer of an abstract class, in a table that only C code sees."""
     if origin_of_module(frame.f_back and frame.f_back.f_globals.get("__name__")) is Origin.USER:
         cls, other = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
         candidate = type(other) if frame.f_code.co_name == "__instancecheck__" else other
@@ -116,7 +129,8 @@ def _abstract_check(frame: FrameType, walk: Walk) -> None:
         is_users = is_class and Origin.USER in (origin_of_module(each.__module__) for each in (cls, candidate))
         # Any other answer comes from the bases, or from Python code that the observer sees.
         if is_users and type(cls) is abc.ABCMeta and not type.__subclasscheck__(cls, candidate):
-            process.add_subclass_check(walk, cls, candidate)
+            path = f"whether {candidate.__name__} is a {cls.__name__}"
+            process.add_reading(walk, (id(cls), id(candidate)), path, functools.partial(issubclass, candidate, cls))
 
 
 _READERS: dict[CodeType, Callable[[FrameType, Walk], None]] = {
@@ -144,23 +158,8 @@ def _note_start(frame: FrameType, walk: Walk) -> bool:
     return bool(lookups or keys)
 
 
-def _note_builtin(builtin: Any, frame: FrameType, walk: Walk) -> None:
-    """The frame is about to call a C function with one of the names in _LOOKUPS."""
-    name, owner = builtin.__name__, builtin.__self__
-    if name in _STATE_COPIERS:
-        walk.open(owner)
-    elif name in _SERIALIZERS:
-        _look_up(frame, walk, MISSING, MISSING)
-    elif name in _FORMATTERS:
-        if issubclass(type(owner), str) and str.__contains__(owner, "."):
-            walk.name(word for field in str.split(owner, "{")[1:] for word in words_in(field.partition("}")[0]))
-    elif owner is builtins:
-        site = call_sites(frame.f_code).get(frame.f_lasti, _UNKNOWN_SITE)
-        if site.arguments:
-            _note_call(name, site, frame, walk)
-
-
-def _note_call(function: str, site: CallSite, frame: FrameType, walk: Walk) -> None:
+def _note_reflection(function: str, site: CallSite, frame: FrameType, walk: Walk) -> None:
+    """The frame is about to call `getattr`, `__import__` or the like."""
     first, second = (*site.arguments, None)[:2]
     text = second.value if type(second) is Constant else None
     if type(text) is str and text.isidentifier() and text not in REFLECTION:
@@ -173,13 +172,14 @@ def _note_call(function: str, site: CallSite, frame: FrameType, walk: Walk) -> N
 
 
 def _look_up(frame: FrameType, walk: Walk, subject: Any, name: Any) -> None:
-    """Either may be MISSING, for unknown."""
+    """The frame is about to reach this attribute of this object. MISSING stands for one that is not known."""
     if is_module(subject) and frame.f_code is inspect.get_annotations.__code__:
         return  # It takes a module's variables only to evaluate annotations, which is code that the observer sees.
     is_users = origin_of_frame(frame) is Origin.USER
     is_named = type(name) is str and name not in REFLECTION
     if is_module(subject) and is_on_users_behalf(frame):
-        walk.add_from_module(subject, name if is_named else None)
+        walk.globals.add_from_module(subject, name if is_named else None)
+        walk.drain()
     if is_named:
         walk.name([name])
     elif subject is not MISSING and not issubclass(type(subject), _PROXIES):

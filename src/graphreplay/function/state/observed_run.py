@@ -60,7 +60,7 @@ class CarriedState:
         return [Write(slot.path, slot.place, slot.key, old, new) for slot, old, new in rows if new is not old]
 
     def restore(self, by_others: Sequence[Change] = ()) -> None:
-        """But not where another thread has assigned since."""
+        """Put the first values back, except where another thread has assigned since."""
         theirs = {change.slot for change in by_others}
         for slot, value in zip(self.slots, self.at_entry, strict=True):
             if (slot.place.identity, slot.key) not in theirs:
@@ -87,7 +87,7 @@ class Changes:
             self.own, self.others = ([each for each in side if each is not None] for side in zip(*parts, strict=True))
 
     def writes(self) -> list[Write]:
-        """Its own, but for those to carried state."""
+        """The call's own writes, except those to carried state."""
         return [
             Write(each.path, each.watch.place, each.key, each.old, each.new)
             for each in self.own
@@ -154,7 +154,7 @@ class ObservedRun:
         return None
 
     def undo(self, keep_caches: bool) -> None:
-        """All but its work on the device."""
+        """Undo its changes to Python state and to global settings. The tracer undoes its work on the device."""
         self.changes.undo(keep_caches)
         self.carried.restore(self.changes.others)
         self._backend.restore_ambient(self._ambient)

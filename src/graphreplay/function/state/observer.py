@@ -25,7 +25,7 @@ from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_fr
 _ONE_TIME_MODULES = ("importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "linecache")
 _HELPERS = ("contextlib", "traceback")
 _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__", "__dlpack_device__")
-_WATCHED, _UNWATCHED = call_observed.__code__, call_unobserved.__code__
+_CALL_OBSERVED, _CALL_UNOBSERVED = call_observed.__code__, call_unobserved.__code__
 # Undoing these would not put the threads that they wake back to sleep.
 _WAKERS = [each.__code__ for each in (threading.Event.set, Queue.put, Future.set_result, Future.set_exception)]
 _TOOL_FIX = "Start debuggers and profilers outside the graphed function."
@@ -55,12 +55,13 @@ class Passthrough:
 PASSTHROUGH = Passthrough()
 
 
-class _ObserverOfThread(threading.local):
+class _ThreadState(threading.local):
     observer: Passthrough | None = None
+    handler: Any = None  # the FlowHandler that receives eager calls and conditionals
     labelled: tuple[object, ...] = ()  # the engines whose calls the profiler has been told of
 
 
-this_thread = _ObserverOfThread()
+this_thread = _ThreadState()
 
 
 class Observer(Passthrough):
@@ -72,17 +73,17 @@ class Observer(Passthrough):
         self.ownership, self._targets = ownership, ownership.targets
         self._problems = 0  # how many of the walk's have been taken
         self._inert: set[tuple[int, int]] = set()  # code that needs no further attention
-        self._held: list[CodeType] = []
+        self._held: list[CodeType] = []  # so that its ids stay its own
         # Frames at which the mode changed, innermost last, each with the mode to go back to.
         self._switches: list[tuple[FrameType, _Mode]] = []
         self._told = 0, 0, 0  # how many of the walk's modules, arrays and names the tracer knows
-        self._switch: FrameType | None = None
-        self._compiled: FrameType | None = None
+        self._switch: FrameType | None = None  # the innermost of `_switches`
+        self._compiled: FrameType | None = None  # the outermost frame of compiled code
         self._collector: FrameType | None = None  # the frame that is in gc.collect()
         self._mode = _OBSERVING
         self._previous: Any = None  # the profiler from before the call
         self._installed: Callable[..., None] | None = None
-        self._inner_walks: list[Walk] = []
+        self._walks = [walk]  # followed by those that `also_feeding` adds
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._take_problems(None)
@@ -136,11 +137,11 @@ class Observer(Passthrough):
     def also_feeding(self, walk: Walk) -> Iterator[None]:
         """A second walk finds the state of just the code that runs in the block."""
         self._inert.clear()
-        self._inner_walks.append(walk)
+        self._walks.append(walk)
         try:
             yield
         finally:
-            self._inner_walks.pop()
+            self._walks.pop()
 
     def _chained_hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if arg is not sys.setprofile:
@@ -158,7 +159,7 @@ class Observer(Passthrough):
                     self._compiled = None
                     self._tracer.after_compiled()
             elif self._mode is not _OBSERVING:
-                if event == "call" and frame.f_code is _WATCHED:
+                if event == "call" and frame.f_code is _CALL_OBSERVED:
                     self._enter(frame, _OBSERVING)
                 elif event == "call" and self._mode is _INTERNAL:
                     self._on_internal_call(frame)
@@ -170,8 +171,7 @@ class Observer(Passthrough):
                     self._on_call(frame)
                     has_read_variables = True
             elif event == "c_call":
-                has_read_variables = self._on_lookup(frame, arg)
-                self._on_builtin(frame, arg)
+                has_read_variables = self._on_builtin(frame, arg)
             else:
                 self._targets.after_builtin()
                 self._tracer.after_builtin(arg)
@@ -196,7 +196,7 @@ class Observer(Passthrough):
 
     def _is_ignored(self, frame: FrameType, origin: Origin, module: str) -> bool:
         code = frame.f_code
-        if (origin is Origin.OURS and code.co_name.startswith("__torch_")) or code is _UNWATCHED:
+        if (origin is Origin.OURS and code.co_name.startswith("__torch_")) or code is _CALL_UNOBSERVED:
             return True
         return module in _ONE_TIME_MODULES or self._arrays.is_compiler(code, frame.f_globals)
 
@@ -240,14 +240,14 @@ class Observer(Passthrough):
             self._compiled = self._compiled or frame
             return
         # A compiler may rewrite a wrapper of its own, with the user's code inlined.
-        is_machinery = self._is_machinery(frame) and self._arrays.source_of(code) is None
-        if origin is Origin.OURS or is_machinery or code in self._arrays.inert_code:
+        is_framework = self._is_framework(frame) and self._arrays.source_of(code) is None
+        if origin is Origin.OURS or is_framework or code in self._arrays.inert_code:
             for constant in self._arrays.constants_of(frame.f_globals):
                 walk.add(constant, "a compiled constant")
             self._inert.add(key)
             self._held.append(code)
             return
-        for each in (walk, *self._inner_walks):
+        for each in self._walks:
             if key not in each.ran:
                 each.enter(code, frame.f_globals)
         if (objection := objection_to_call(frame)) is not None:
@@ -255,17 +255,16 @@ class Observer(Passthrough):
         elif code in _WAKERS:
             if self._stop and (stopped := self.refusal or self._tracer.refusal):
                 raise Refusal(stopped)
-        elif not any([implicit_reads.note_call(frame, each) for each in (walk, *self._inner_walks)]):  # noqa: C419
+        elif not any([implicit_reads.note_call(frame, each) for each in self._walks]):  # noqa: C419
             self._inert.add(key)
         self._take_problems(frame)
 
-    def _on_lookup(self, frame: FrameType, builtin: Any) -> bool:
-        has_grown = any([implicit_reads.note_lookup(builtin, frame, each) for each in (self._walk, *self._inner_walks)])  # noqa: C419
-        if has_grown:
+    def _on_builtin(self, frame: FrameType, builtin: Any) -> bool:
+        """True if it may have read the frame's variables."""
+        if is_lookup := implicit_reads.is_lookup(builtin, frame, self._arrays):
+            for each in self._walks:
+                implicit_reads.note_lookup(builtin, frame, each)
             self._take_problems(frame)
-        return has_grown
-
-    def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
         self._targets.before_builtin(builtin, self._walk)
         if _starts_a_tool(builtin):
             self._refuse_tool(f"it starts or consults a debugger or a profiler with {builtin.__name__}()", frame)
@@ -277,12 +276,13 @@ class Observer(Passthrough):
             self._enter(frame, _MUTED)
         elif (found := objection_to_builtin(builtin, frame)) is None:
             self._tracer.before_builtin(builtin, frame)
-        elif not self._is_machinery(frame):
+        elif not self._is_framework(frame):
             self._refuse(*found, frame)
             if found[0] == "ambient":
                 self.ownership.stop_interfering()
+        return is_lookup
 
-    def _is_machinery(self, frame: FrameType) -> bool:
+    def _is_framework(self, frame: FrameType) -> bool:
         return within(str(frame.f_globals.get("__name__")), self._arrays.framework_modules)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
@@ -298,6 +298,7 @@ class Observer(Passthrough):
         self._refuse_with(dataclasses.replace(reason_among("profiler", message, stack_places(frame)), fix=_TOOL_FIX))
 
     def _take_problems(self, frame: FrameType | None) -> None:
+        """Tell the tracer what the walk has newly reached, and refuse the call if the walk has met a problem."""
         walk = self._walk
         modules, arrays, _ = told = self._told
         self._told = len(walk.modules), len(walk.reached_arrays), len(walk.reach.names)
@@ -320,7 +321,7 @@ def _cleans_up_for_us(frame: FrameType | None) -> bool:
 
 
 def _drop_variables(error: BaseException) -> None:
-    """Those of a stopped call, while their finalizers can still be observed and undone, or stopped in their turn."""
+    """Free a stopped call's local variables now, while their finalizers can still be observed, undone or stopped."""
     report = sys.unraisablehook
     sys.unraisablehook = lambda details: None if details.exc_type is Refusal else report(details)
     try:
@@ -360,7 +361,7 @@ def _starts_a_tool(builtin: Any) -> bool:
 
 
 def _reinstall(hook: Callable[..., object], frame: FrameType | None) -> None:
-    """For a profile hook that is raising, which makes Python remove it. It is back before any handler runs."""
+    """Python removes a profile hook that raises. This puts it back before any `except` or `finally` block runs."""
     tracer: Any = sys.gettrace()
     followers: list[tuple[FrameType, Any]] = []
 

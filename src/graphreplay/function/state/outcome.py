@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from graphreplay.backend import Backend
+from graphreplay.backend import Backend, DryRun
 from graphreplay.errors import InputError
 from graphreplay.function.recursion import Headroom
 from graphreplay.function.state.observed_run import CarriedState, Changes, ObservedRun
@@ -18,34 +18,29 @@ from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, Argum
 Outcome = dict[str, Any]  # values by their paths
 
 
-class ComparableCall:
-    """With `stop`, whatever could not be undone raises Refusal before it happens."""
+class ComparableCall(ObservedRun):
+    tracer: DryRun
 
     def __init__(
         self, function: Function, example: Arguments, backend: Backend, ownership: Ownership, stop: bool
     ) -> None:
         self._example, self._roles = example, Roles(backend.arrays)
-        self.walk = Walk(backend.arrays, (), trust_extensions=True)
-        self.walk.add(function, "self")
-        self.walk.add(example[0], "args")
-        self.walk.add(example[1], "kwargs")
+        walk = Walk(backend.arrays, (), trust_extensions=True)
+        for name, root in (("self", function), ("args", example[0]), ("kwargs", example[1])):
+            walk.add(root, name)
         self._arguments = flatten([example], self._roles)
-        self.tracer = backend.dry_run(stop)
-        self._run = ObservedRun(self.walk, self.tracer, backend, ownership, CarriedState(), stop)
-        self.result: Any = None
+        super().__init__(walk, backend.dry_run(stop), backend, ownership, CarriedState(), stop)
 
     def run(self, function: Function) -> None:
-        run = self._run
         try:
-            self.result = run.observer.run(function, *self._example)
+            self.result = self.observer.run(function, *self._example)
         finally:
             self.untouched = self.tracer.untouched(self.walk.reached_arrays)
-            run.finish()
-            self.changes = run.changes
-            self.can_be_undone = not (run.observer.refusal or self.tracer.refusal or run.changes.refusal())
+            self.finish()
+            self.can_be_undone = not (self.observer.refusal or self.tracer.refusal or self.changes.refusal())
 
-    def undo(self) -> None:
-        self._run.undo(keep_caches=True)
+    def undo(self, keep_caches: bool = True) -> None:
+        super().undo(keep_caches)
         self.tracer.undo()
 
     @classmethod

@@ -59,7 +59,7 @@ class Ownership:
         self._exits.__exit__(*error)
 
     def note_copies(self, copies: dict[int, Any]) -> None:
-        """They are given by the ids of their originals, and only this run has them."""
+        """Only this run has these copies, so a write that stores one is its own. The keys are the originals' ids."""
         self._copies = {id(each) for original, each in copies.items() if id(each) != original}
 
     def stop_interfering(self) -> None:
@@ -78,6 +78,7 @@ class Ownership:
 
     @property
     def is_sole(self) -> bool:
+        """Whether no other thread, signal handler or finalizer has run."""
         return not self.was_interrupted and thread_switches() == self._switches
 
     @property
@@ -94,7 +95,7 @@ class Ownership:
         """The call's own part of a change, and the rest."""
         watch = change.watch
         if not isinstance(watch, Contents):
-            # The warm-up made no such change. But `.data = x` is one only if x is new, as a static input is.
+            # The warm-up made no such change. But `.data = x` may move a tensor only when x is a static input.
             is_own = self._is_unforeseen or (type(watch) is Placement and _may_assign_data(walk))
             return (change, None) if is_own else (None, change)
         if isinstance(watch.place, ContextValue | ThreadAttributes) and not self.was_interrupted:

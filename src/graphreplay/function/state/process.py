@@ -1,7 +1,6 @@
 """State of the process or the thread that only a function can tell. A guard calls that function again."""
 
 import decimal
-import functools
 import random
 import sys
 from collections.abc import Callable
@@ -50,23 +49,17 @@ def add_reading(walk: FoundState, identity: Any, path: str, read: Callable[[], A
         walk.push(watch.expected, path, False)
 
 
-def add_subclass_check(walk: FoundState, cls: type, candidate: type) -> None:
-    """`register()` changes the answer of an abstract class, in a table that only C code sees."""
-    path = f"whether {candidate.__name__} is a {cls.__name__}"
-    add_reading(walk, (id(cls), id(candidate)), path, functools.partial(issubclass, candidate, cls))
-
-
 def add_decimal_context(walk: FoundState) -> None:
     """All arithmetic on decimals reads it."""
     if walk.is_first("decimal"):
-        walk.watches.append(Snapshot("the decimal context", "ambient", _decimal_settings, _set_decimal_settings))
+        walk.watches.append(Snapshot("the decimal context", "ambient", decimal, _settings_of, _set_settings))
 
 
-def _decimal_settings() -> tuple[Any, ...]:
-    context = decimal.getcontext()
+def _settings_of(module: Any) -> tuple[Any, ...]:
+    context = module.getcontext()
     return dict(context.traps), *(getattr(context, name) for name in _DECIMAL_SETTINGS)
 
 
-def _set_decimal_settings(settings: tuple[Any, ...]) -> None:
+def _set_settings(module: Any, settings: tuple[Any, ...]) -> None:
     for name, value in zip(("traps", *_DECIMAL_SETTINGS), settings, strict=True):
-        setattr(decimal.getcontext(), name, value)
+        setattr(module.getcontext(), name, value)

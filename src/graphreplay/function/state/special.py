@@ -56,7 +56,7 @@ _STATE_READERS = ("getstate", "get_state", "bit_generator", "jumped", "deepcopy"
 _CYTHON_FUNCTION = "cython_function_or_method"
 _LAUNCHERS = ("cupy", "cupy_backends", "numba.cuda", "cuda", "ctypes", "_ctypes", "warp", "pycuda")
 
-MAX_BUFFER_BYTES = 16_384
+_MAX_BUFFER_BYTES = 16_384
 
 
 def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
@@ -107,7 +107,7 @@ def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
     elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
         _add_weak_reference(walk, value, path, inside)
         _add_own_attributes(walk, value, path, inside)
-    elif (generator := generator_watch(value, path)) is not None:
+    elif (generator := _generator_watch(value, path)) is not None:
         _add_generator(walk, value, generator, path, inside)
     else:
         if issubclass(cls, BaseException):
@@ -169,13 +169,12 @@ def _add_extension(walk: FoundState, value: Any, path: Path, inside: bool) -> bo
             _add_file(walk, value, path)
         _add_own_attributes(walk, value, path, inside)
         return True
-    elif (size := buffer_size(value)) is not None:
-        if size <= MAX_BUFFER_BYTES:
-            walk.watches.append(buffer_watch(value, path))
-            walk.push(objects_in(value), path, inside)
+    elif (size := _buffer_size(value)) is not None:
+        if size <= _MAX_BUFFER_BYTES:
+            _add_buffer(walk, value, path, inside)
         elif not walk.trust_extensions:
             walk.problem("host_array", f"it uses the host array {{}}, whose {size:,} bytes are not guarded", path)
-        if is_array(value):
+        if issubclass(cls, np.ndarray):
             return bool(cls.__flags__ & IMMUTABLE_TYPE)  # A subclass has attributes too, such as a mask.
         _add_own_attributes(walk, value, path, inside)
         return True
@@ -193,15 +192,6 @@ def _add_own_attributes(walk: FoundState, value: Any, path: Path, inside: bool) 
     """Those of the user's subclass of an extension type."""
     if origin_of_module(type(value).__module__) is Origin.USER and (attributes := own_dict(value)) is not None:
         walk.add_attributes(value, attributes, path, inside)
-
-
-def _add_file(walk: FoundState, file: Any, path: Path) -> None:
-    """Iterating over a file calls no method that the observer could see."""
-    try:
-        walk.unguarded.append(position_watch(file, path))
-    except (OSError, ValueError):
-        if not file.closed and file.readable():
-            walk.problem("io", "it can read from the file {}", path)
 
 
 def _add_links(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
@@ -266,54 +256,57 @@ def _is_python_class(cls: type) -> bool:
     return not cls.__flags__ & IMMUTABLE_TYPE and not any(type(new) is types.BuiltinFunctionType for new in native)
 
 
-def generator_watch(value: Any, path: Path) -> Snapshot | None:
+def _add_file(walk: FoundState, file: Any, path: Path) -> None:
+    """Iterating over a file calls no method that the observer could see, but it moves the file's position."""
+    try:
+        file.tell()
+        walk.unguarded.append(Snapshot(path, "io", file, _position, lambda file, position: file.seek(position)))
+    except (OSError, ValueError):
+        if not file.closed and file.readable():
+            walk.problem("io", "it can read from the file {}", path)
+
+
+def _position(file: Any) -> int | None:
+    try:
+        return int(file.tell())
+    except (OSError, ValueError):
+        return None  # closed, or being iterated over
+
+
+def _generator_watch(value: Any, path: Path) -> Snapshot | None:
     cls = type(value)
-    if issubclass(cls, random.Random):
-        if issubclass(cls, random.SystemRandom):
-            return None
-        read, restore = (functools.partial(each, value) for each in (random.Random.getstate, random.Random.setstate))
-        return Snapshot(path, "host_random", read, restore)
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return Snapshot(path, "host_random", value, random.Random.getstate, random.Random.setstate)
     # By name, because importing numpy.random is slow and most programs have no use for it.
     bases = {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith("numpy.random")}
     if "RandomState" in bases:
-        return Snapshot(
-            path, "host_random", lambda: _frozen(value.get_state(False)), lambda old: value.set_state(_thawed(old))
-        )
+        return Snapshot(path, "host_random", value, _legacy_state, lambda own, old: own.set_state(pickle.loads(old)))
     if "Generator" in bases or "BitGenerator" in bases:
-        bits = getattr(value, "bit_generator", value)
-        return Snapshot(path, "host_random", functools.partial(_state_of, bits), functools.partial(_set_state, bits))
+        return Snapshot(path, "host_random", getattr(value, "bit_generator", value), _state_of, _set_state)
     return None
+
+
+def _legacy_state(generator: Any) -> bytes:
+    """NumPy's states are pickled, since they hold arrays, which == does not compare as a whole."""
+    return pickle.dumps(generator.get_state(False))
 
 
 def _state_of(bits: Any) -> tuple[bytes, int]:
     """Spawning a generator advances only the seed sequence."""
-    return _frozen(bits.state), getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)
+    return pickle.dumps(bits.state), getattr(getattr(bits, "seed_seq", None), "n_children_spawned", 0)
 
 
 def _set_state(bits: Any, state: tuple[bytes, int]) -> None:
-    bits.state = _thawed(state[0])
+    bits.state = pickle.loads(state[0])
     if _state_of(bits)[1] != state[1]:
         seeds = bits.seed_seq
         seeds.__init__(**{**seeds.state, "n_children_spawned": state[1]})
 
 
-# Generator states hold arrays, which == does not compare as a whole.
-_frozen, _thawed = pickle.dumps, pickle.loads
-
-
-def is_array(value: Any) -> bool:
-    return issubclass(type(value), np.ndarray)
-
-
-def _bare(array: Any) -> "np.ndarray[Any, Any]":
-    """The same memory, without what a subclass overrides."""
-    return np.asarray(array)
-
-
-def buffer_size(value: Any) -> int | None:
+def _buffer_size(value: Any) -> int | None:
     """The size in bytes of an array, a bytearray or a ctypes value; None for other objects."""
-    if is_array(value):
-        return _bare(value).nbytes
+    if issubclass(type(value), np.ndarray):
+        return np.asarray(value).nbytes  # `asarray` leaves out what a subclass overrides.
     try:
         with memoryview(value) as view:
             return view.nbytes
@@ -321,14 +314,29 @@ def buffer_size(value: Any) -> int | None:
         return None
 
 
-def objects_in(buffer: Any) -> tuple[Any, ...]:
-    return tuple(_bare(buffer).ravel().tolist()) if is_array(buffer) and _bare(buffer).dtype.hasobject else ()
+def _add_buffer(walk: FoundState, value: Any, path: Path, inside: bool) -> None:
+    if not issubclass(type(value), np.ndarray):
+        walk.watches.append(Snapshot(path, "host_array", value, lambda each: bytes(memoryview(each)), _set_bytes))
+        return
+    walk.watches.append(Snapshot(path, "host_array", value, _ArrayState, lambda array, old: old.write_to(array)))
+    if (array := np.asarray(value)).dtype.hasobject:
+        walk.push(tuple(array.ravel().tolist()), path, inside)
+
+
+def _set_bytes(buffer: Any, contents: bytes) -> None:
+    with memoryview(buffer) as view:
+        if view.nbytes == len(contents):
+            view.cast("B")[:] = contents
+            return
+    buffer[:] = buffer[:0]
+    (buffer.frombytes if hasattr(buffer, "frombytes") else buffer.extend)(contents)
 
 
 class _ArrayState:
-    def __init__(self, array: Any) -> None:
+    def __init__(self, value: Any) -> None:
+        array = np.asarray(value)
         # Strings of any length lie outside the array.
-        self._key = array.shape, array.dtype, array.tolist() if array.dtype.kind == "T" else array.tobytes()
+        self._key: Any = array.shape, array.dtype, array.tolist() if array.dtype.kind == "T" else array.tobytes()
         # Bytes alone would not keep the objects alive.
         self._objects = array.copy() if array.dtype.hasobject else None
 
@@ -336,33 +344,4 @@ class _ArrayState:
         return bool(self._key == other._key)
 
     def write_to(self, array: Any) -> None:
-        shape, dtype, contents = self._key
-        np.copyto(array, np.ndarray(shape, dtype, contents) if self._objects is None else self._objects)
-
-
-def buffer_watch(value: Any, path: Path) -> Snapshot:
-    if is_array(value):
-        return Snapshot(path, "host_array", lambda: _ArrayState(_bare(value)), lambda old: old.write_to(_bare(value)))
-
-    def restore(contents: bytes) -> None:
-        with memoryview(value) as view:
-            if view.nbytes == len(contents):
-                view.cast("B")[:] = contents
-                return
-        value[:] = value[:0]
-        (value.frombytes if hasattr(value, "frombytes") else value.extend)(contents)
-
-    return Snapshot(path, "host_array", lambda: bytes(memoryview(value)), restore)
-
-
-def position_watch(file: Any, path: Path) -> Snapshot:
-    """Raises if the file cannot tell where it is."""
-    file.tell()
-
-    def position() -> int | None:
-        try:
-            return int(file.tell())
-        except (OSError, ValueError):
-            return None  # closed, or being iterated over
-
-    return Snapshot(path, "io", position, file.seek)
+        np.copyto(np.asarray(array), np.ndarray(*self._key) if self._objects is None else self._objects)

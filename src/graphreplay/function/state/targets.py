@@ -9,15 +9,7 @@ from collections import defaultdict, deque
 from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
-from graphreplay.function.state.bytecode import (
-    Constant,
-    Instruction,
-    Operand,
-    Route,
-    instructions_of,
-    is_key,
-    variable_access,
-)
+from graphreplay.function.state.bytecode import Constant, Instruction, Operand, Route, instructions_of, is_key
 from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
@@ -76,7 +68,7 @@ def stores_of(code: CodeType) -> Stores:
     stores: set[Store] = set()
     trusted_from = 0
     for index, instruction in enumerate(instructions):
-        verb, scope = variable_access(instruction.operation)
+        verb, scope = instruction.access
         if verb == "LOAD":
             continue
         operands = [each.operand if each.producer >= trusted_from else None for each in instruction.top(3)]

@@ -35,7 +35,7 @@ class Globals:
         self._modules: list[tuple[ModuleType, bool]] = []
         self._users_names: set[str] = set()
         # Once code looks up a module under an unknown name: all of the user's, by that name.
-        self._candidates: dict[str, ModuleType] = {}
+        self.candidates: dict[str, ModuleType] = {}
 
     def add_code(self, facts: CodeFacts, variables: dict[str, Any], inside: bool) -> None:
         names = facts.globals
@@ -57,7 +57,7 @@ class Globals:
             self._follow([each for each, is_inside in self._modules if not is_inside], self._users_names, False)
 
     def add_standard_code(self, facts: CodeFacts, variables: dict[str, Any]) -> None:
-        """Its settings, such as `tempfile.tempdir`. Nobody replaces what its functions call."""
+        """Only the standard library's settings are guarded, such as `tempfile.tempdir`, and not its functions."""
         module = str(variables.get("__name__"))
         for name in () if within(module, _STANDARD_BOOKKEEPING) else facts.globals & variables.keys():
             if not (callable(variables[name]) or is_module(variables[name])):
@@ -69,7 +69,7 @@ class Globals:
         self._follow([each for each in found if is_module(each)], self._users_names, False)
 
     def _all_names(self, variables: dict[str, Any]) -> set[str]:
-        """A variable that is added later counts too."""
+        """Also guards how many variables there are, so that a new one is noticed."""
         path = f"the number of variables in {variables.get('__name__', 'a namespace')}"
         add_reading(self._walk, (len, id(variables)), path, functools.partial(_count, variables))
         return {name for name in list(variables) if type(name) is str and not name.startswith("__")}
@@ -80,18 +80,14 @@ class Globals:
             for each in {name, name.partition(".")[0]}:
                 if (module := self._add_entry(each, always=True)) is not None:
                     self._walk.push(module, "", False)
-        elif not self._candidates:
+        elif not self.candidates:
             modules = [(key, each) for key, each in list(sys.modules.items()) if is_module(each)]
-            self._candidates = {key: each for key, each in modules if _origin(each) is Origin.USER}
+            self.candidates = {key: each for key, each in modules if _origin(each) is Origin.USER}
             self._add_candidates(self._walk.reach.names)
-
-    @property
-    def any_module(self) -> bool:
-        return bool(self._candidates)
 
     def _add_candidates(self, names: Set[str]) -> None:
         """Nearly all of these only happen to have such a name, so their extension objects are no obstacle."""
-        for key, module in self._candidates.items():
+        for key, module in self.candidates.items():
             variables = _variables(module)
             for name in [name for name in names if name in variables and not name.startswith("__")]:
                 self._add_variable(variables, name, key, True, follow_modules=False)
@@ -107,7 +103,7 @@ class Globals:
         return module
 
     def _follow(self, modules: list[ModuleType], names: Set[str], inside: bool) -> None:
-        """Into a library's submodules only by the names in code that can mention it: of all, too many would match."""
+        """Follow these names into the modules and their submodules. The names of all code would match too many."""
         done: set[int] = set()
         while modules:
             module = modules.pop()

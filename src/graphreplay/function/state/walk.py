@@ -11,7 +11,7 @@ import operator
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Set
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 from graphreplay.backend import Arrays, Link
@@ -54,11 +54,10 @@ class Walk(FoundState):
         self.held: list[Any] = []
         self.ran: dict[tuple[int, int], Ran] = {}
         self.globals = Globals(self)
-        self._idle_functions: defaultdict[int, list[Edge]] = defaultdict(list)  # by the id of their code
+        self._idle_functions: defaultdict[int, list[Edge]] = defaultdict(list)  # reached but not yet run, by code id
         self._running: set[int] = set()
         self._nested: set[int] = set()
-        self._linked: set[tuple[Any, str]] = set()
-        self._inlines = False
+        self._follows_all_closures = False
         for cls in arrays.array_types:
             self.push(cls, "", True)
 
@@ -89,9 +88,7 @@ class Walk(FoundState):
             self._enter_users(facts)
         if origin is Origin.USER and code.co_freevars and not self._idle_functions[id(code)]:
             self._find_closures(code)
-        for edge in self._idle_functions.pop(id(code), ()):
-            self._add_closure(*edge)
-        self.drain()
+        self.add_closures([id(code)])
 
     def _enter_users(self, facts: CodeFacts) -> None:
         if not process.DECIMAL_NAMES.isdisjoint(facts.names):
@@ -111,18 +108,16 @@ class Walk(FoundState):
         if not names.isdisjoint({"__code__", *FUNCTION_PARTS}):
             self._add_all_closures()
 
-    def _add_all_closures(self) -> None:
-        self._inlines = True
-        for code in list(self._idle_functions):
-            for edge in self._idle_functions.pop(code):
-                self._add_closure(*edge)
-
-    def inspect(self, functions: Iterable[FunctionType]) -> None:
-        """Code is about to read the defaults or the closures of these, which need not run."""
-        for function in functions:
-            for edge in self._idle_functions.pop(id(function.__code__), ()):
+    def add_closures(self, codes: Iterable[int]) -> None:
+        """Follow the defaults and the closures of the functions that were reached, given the ids of their code."""
+        for code in codes:
+            for edge in self._idle_functions.pop(code, ()):
                 self._add_closure(*edge)
         self.drain()
+
+    def _add_all_closures(self) -> None:
+        self._follows_all_closures = True
+        self.add_closures(list(self._idle_functions))
 
     def preload(self, ran: list[Ran], reach: Reach) -> None:
         """Find ahead of the call all that an earlier walk found during one."""
@@ -158,12 +153,8 @@ class Walk(FoundState):
         self._refuse_any_variable()
 
     def _refuse_any_variable(self) -> None:
-        if self.reach.all_open and self.globals.any_module and self.is_first("any variable"):
+        if self.reach.all_open and self.globals.candidates and self.is_first("any variable"):
             self.problem("opaque_state", "it computes the names of both a module in {} and a variable", "sys.modules")
-
-    def add_from_module(self, module: ModuleType, name: str | None) -> None:
-        self.globals.add_from_module(module, name)
-        self.drain()
 
     @property
     def codes(self) -> list[CodeType]:
@@ -257,8 +248,7 @@ class Walk(FoundState):
     def _add_linked(self, array: Any, link: Link, path: Path) -> None:
         place = places.Linked(array, link)
         slot = place.identity, link.name
-        if slot not in self._linked and slot not in self.carried:
-            self._linked.add(slot)
+        if slot not in self.carried and self.is_first(slot):
             self.add_place(place, path, False).refusal_kind = "" if link.writable else "changing_state"
 
     def _add_class(self, cls: type) -> None:
@@ -275,7 +265,7 @@ class Walk(FoundState):
         self._queue.extend((base, "", True) for base in (*cls.__bases__, type(cls)))
 
     def _add_function(self, function: FunctionType, path: Path, inside: bool) -> None:
-        if self._inlines or id(function.__code__) in self._running:
+        if self._follows_all_closures or id(function.__code__) in self._running:
             self._add_closure(function, path, inside)
         else:
             self._idle_functions[id(function.__code__)].append((function, path, inside))

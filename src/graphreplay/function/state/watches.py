@@ -19,6 +19,11 @@ from graphreplay.function.values.constants import MISSING, is_constant, same
 Path = str | tuple[Any, str, Any]
 WHOLE: Any = object()
 _SPELLED_STEPS = 24
+_CHANGE_TEXTS = {
+    "host_random": "gave a random number",
+    "io": "was read or written",
+    "tensor_metadata": "was moved, resized or retyped, or its requires_grad changed",
+}
 
 LRU_CACHE: Any = type(functools.cache(len))
 _CODE_TYPES = (type, FunctionType, BuiltinFunctionType, ModuleType)
@@ -208,54 +213,39 @@ class Variables(Contents):
         return not absent or variables.keys().isdisjoint(absent) or variables.keys() & absent <= self.loose
 
 
-class Placement(Watch):
-    """Where an outside array lives, and its shape."""
+class Snapshot(Watch):
+    """State that can only be read and restored as a whole, such as a host buffer or a host generator."""
 
-    change_text = "was moved, resized or retyped, or its requires_grad changed"
-    refusal_kind = "tensor_metadata"
+    def __init__(
+        self, path: Path, kind: str, subject: Any, read: Callable[[Any], Any], restore: Callable[[Any, Any], object]
+    ) -> None:
+        super().__init__(path, id(subject))
+        self.refusal_kind, self.change_text = kind, _CHANGE_TEXTS.get(kind, "was written")
+        self._subject, self._read, self._restore = subject, read, restore
+        self._expected = read(subject)
+
+    def holds(self) -> bool:
+        return bool(self._read(self._subject) == self._expected)
+
+    def sample(self) -> Any:
+        return self._read(self._subject)
+
+    def undo(self, change: Change) -> None:
+        self._restore(self._subject, self._expected)
+
+    def redoer(self, change: Change) -> Callable[[], object]:
+        return functools.partial(self._restore, self._subject, self.sample())
+
+
+class Placement(Snapshot):
+    """The address and the shape of an array in the state."""
 
     def __init__(self, path: Path, array: Any, arrays: Arrays) -> None:
-        super().__init__(path, id(array))
-        self._array, self._arrays = array, arrays
-        self._expected = arrays.placement(array)
-
-    def holds(self) -> bool:
-        return self._arrays.placement(self._array) == self._expected
-
-    def sample(self) -> Any:
-        return self._arrays.placement(self._array)
-
-    def undo(self, change: Change) -> None:
-        self._arrays.put_back(self._array, self._expected)
-
-    def redoer(self, change: Change) -> Callable[[], object]:
-        return functools.partial(self._arrays.put_back, self._array, self._arrays.placement(self._array))
+        super().__init__(path, "tensor_metadata", array, arrays.placement, arrays.put_back)
+        self._arrays = arrays
 
     def words(self) -> Words | None:
-        return self._arrays.words(self._array)
-
-
-class Snapshot(Watch):
-    """State that can only be read and restored as a whole: a host buffer, a host generator."""
-
-    def __init__(self, path: Path, kind: str, read: Callable[[], Any], restore: Callable[[Any], object]) -> None:
-        super().__init__(path, id(self))
-        self.refusal_kind = kind
-        self.change_text = {"host_random": "gave a random number", "io": "was read or written"}.get(kind, "was written")
-        self._read, self._restore = read, restore
-        self._expected = read()
-
-    def holds(self) -> bool:
-        return bool(self._read() == self._expected)
-
-    def sample(self) -> Any:
-        return self._read()
-
-    def undo(self, change: Change) -> None:
-        self._restore(self._expected)
-
-    def redoer(self, change: Change) -> Callable[[], object]:
-        return functools.partial(self._restore, self._read())
+        return self._arrays.words(self._subject)
 
 
 class Reading(Watch):

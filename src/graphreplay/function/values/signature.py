@@ -48,12 +48,11 @@ class Roles(dict[type, Role | ContainerType]):
         self.describe = arrays.describe
         self._data: set[type] = set()
 
-    def treat_as_data(self, cls: type) -> bool:
-        """From now on take such objects apart, as dataclasses are. False if they cannot be."""
+    def treat_as_data(self, cls: type) -> None:
+        """From now on take such objects apart, as dataclasses are, if that can be done."""
         if self[cls] is STATE and container_type(cls) is not None and not issubclass(cls, self.arrays.state_types):
             self._data.add(cls)
             del self[cls]
-        return cls in self._data
 
     def of(self, value: Any) -> Role | ContainerType:
         """Unlike a lookup, it does not keep alive a class that was made for this object."""
@@ -236,7 +235,7 @@ def argument_names(function: Callable[..., Any], positional: int, keywords: Iter
     return [*names[:positional], *(f"args[{index}]" for index in range(len(names), positional)), *keywords]
 
 
-def paths(tokens: Iterable[Any], names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+def _paths(tokens: Iterable[Any], names: Iterable[str]) -> Iterator[tuple[str, Any]]:
     """Each token with the way to its value from the arguments, which have these names."""
     pending = list(names)[::-1]
     for token in tokens:
@@ -244,6 +243,10 @@ def paths(tokens: Iterable[Any], names: Iterable[str]) -> Iterator[tuple[str, An
         yield path, token
         if type(token[0]) is ContainerType:
             pending.extend(path + label for label in reversed(token[1].labels()))
+
+
+def state_paths(flat: FlatArgs, names: Iterable[str]) -> list[str]:
+    return [path for path, token in _paths(flat.tokens, names) if token[0] is STATE or token[0] is METHOD]
 
 
 def facts_of_call(function: Function, backend: Backend, key: Any) -> Facts:
@@ -294,7 +297,7 @@ def _count_values(tokens: Iterable[Any]) -> int:
 def describe(tokens: Iterable[Any], names: Iterable[str], arrays: Arrays) -> Facts:
     """The tokens of the values with these names, as text: {'batch["ids"] shape': '(4, 128)', ...}."""
     facts: Facts = {}
-    for path, token in paths(tokens, names):
+    for path, token in _paths(tokens, names):
         _describe_token(token, path, arrays, facts)
     return facts
 

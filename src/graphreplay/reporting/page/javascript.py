@@ -63,7 +63,7 @@ function linkOverview(overview, scroller, rowCount, centreOn) {
   showWindow();
 }
 
-function enliven(figure) {
+function addControls(figure) {
   const scroller = figure.querySelector(".scroller"), overview = figure.querySelector(".overview");
   const rows = [...scroller.querySelectorAll("li")];
   const centreOn = share => scroller.scrollTop = share * scroller.scrollHeight - scroller.clientHeight / 2;
@@ -75,11 +75,11 @@ function enliven(figure) {
   });
 }
 
-document.querySelectorAll("figure").forEach(enliven);
+document.querySelectorAll("figure").forEach(addControls);
 for (const graph of document.querySelectorAll(".graph:not([open])")) {
   graph.addEventListener("toggle", () => {
     for (const unbuilt of graph.querySelectorAll("noscript")) unbuilt.outerHTML = unbuilt.textContent;
-    graph.querySelectorAll("figure").forEach(enliven);
+    graph.querySelectorAll("figure").forEach(addControls);
   }, { once: true });
 }
 """
