@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.graph.adapters import Objection
 from graphreplay.graph.pool import Pool
-from graphreplay.reasons import Reason
+from graphreplay.reasons import Reason, Refusals
 from graphreplay.runtime.executable import Executable
-from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.hints import CaptureHints, CaptureRequest
 
 T = TypeVar("T")
 
@@ -33,6 +33,10 @@ class Checkpoint(NamedTuple):
     recomputation: object | None  # new for each one, and None in the first pass
 
 
+def ignore(*event: Any, **details: Any) -> None:
+    """For the events of a tracer that a backend has no use for."""
+
+
 def call_observed(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run the user's code from within a tracer, whose own frames the observer skips."""
     return function(*args, **kwargs)
@@ -47,9 +51,7 @@ class Tracer(Protocol):
     """Sees the device work of one call, between `__enter__` and `__exit__`."""
 
     found: CaptureHints
-
-    @property
-    def refusal(self) -> Reason | None: ...
+    refuse: Refusals
 
     def __enter__(self) -> object: ...
 
@@ -150,8 +152,7 @@ class Capture(Tracer, Brancher, Protocol):
 class CaptureContext(Protocol):
     """The memory that one function's graphs share."""
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Capture:
-        """Arrays at the `pinned` positions are used in place. The capture may add to the hints, and raise Retry."""
+    def record(self, request: CaptureRequest) -> Capture: ...
 
     def trim(self) -> None:
         """Give back the memory that the framework caches."""
@@ -317,8 +318,7 @@ class Backend(Protocol):
 
     def resumption(self, progress: Any) -> Resumption: ...
 
-    def capture_context(self, optimize: bool, pool: Pool | None, short_trials: bool) -> CaptureContext:
-        """`short_trials` shortens the timing of passes, for a function that will have many graphs."""
+    def capture_context(self, pool: Pool | None) -> CaptureContext: ...
 
     def synchronize(self) -> None:
         """Wait for the work queued on the current stream."""

@@ -6,7 +6,7 @@ import pytest
 from helpers.work import lines_run
 
 from graphreplay.ir.spans import overlap
-from graphreplay.passes import dependencies, edges
+from graphreplay.passes import dependencies
 from graphreplay.passes.footprints import Allocation, Footprint
 from graphreplay.passes.sites import Uses, find_sites, first_user
 
@@ -80,7 +80,7 @@ def test_random_traces_get_the_naive_order(seed):
 def test_ordering_ten_times_the_units(name):
     def rewire(footprints):
         before = dependencies.limited_to(4, dependencies.predecessors(footprints), [1] * len(footprints))
-        edges.rewired(footprints, before, ())
+        dependencies.edges_for(footprints, before, ())
 
     small, large = (numbered(PATTERNS[name](count)) for count in (100, 1000))
     assert dependencies.predecessors(small) == naive_predecessors(small)
@@ -93,7 +93,9 @@ def test_many_units_after_a_long_one():
             Footprint("long", range(count)),
             *(Footprint("op", range(n, n + 1)) for n in range(count, 2 * count)),
         ]
-        return lines_run(edges.rewired, footprints, [[], *[[0]] * count], [(n, n + 1) for n in range(count - 1)])
+        return lines_run(
+            dependencies.edges_for, footprints, [[], *[[0]] * count], [(n, n + 1) for n in range(count - 1)]
+        )
 
     assert work(500) < 11 * work(50)
 

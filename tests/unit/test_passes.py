@@ -8,7 +8,7 @@ import torch
 
 import graphreplay as gr
 from graphreplay.ir.spans import Region, overlap
-from graphreplay.passes import dependencies, edges
+from graphreplay.passes import dependencies
 from graphreplay.passes.footprints import Allocation, Footprint
 from graphreplay.passes.sites import Site, find_sites, first_user
 
@@ -72,10 +72,10 @@ def test_the_critical_path_is_the_costliest():
 def test_inner_edges_stay_and_units_meet_at_their_ends():
     footprints = [Footprint("a", range(2)), Footprint("b", range(2, 3)), Footprint("c", range(3, 6))]
     captured = {(0, 1), (1, 2), (2, 3), (2, 4), (3, 5), (4, 5)}
-    assert edges.matches_nodes(footprints, 6, captured)
-    assert not edges.matches_nodes(footprints, 7, captured)
-    assert not edges.matches_nodes(footprints, 6, {(1, 0)})
-    assert edges.rewired(footprints, [[], [], [0]], captured) == {(0, 1), (1, 3), (1, 4), (3, 5), (4, 5)}
+    assert dependencies.matches_nodes(footprints, 6, captured)
+    assert not dependencies.matches_nodes(footprints, 7, captured)
+    assert not dependencies.matches_nodes(footprints, 6, {(1, 0)})
+    assert dependencies.edges_for(footprints, [[], [], [0]], captured) == {(0, 1), (1, 3), (1, 4), (3, 5), (4, 5)}
 
 
 def test_sites_are_found_or_the_buffer_stays():

@@ -29,7 +29,7 @@ from graphreplay.ir.expr import Epilogue
 from graphreplay.reasons import Reason, Refusal, reason_here, refuse
 from graphreplay.reporting.stats import log
 from graphreplay.runtime.executable import Executable
-from graphreplay.runtime.hints import CaptureHints, NeedsWarmup, Retry
+from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
 
 _RETRIES = 16
 
@@ -87,7 +87,9 @@ class _Attempt:
         # An argument that is also state is used as it is.
         pinned = self._pinned = {id(value) for value in whole.objects if id(value) in walk.reached}
         pinned_arrays = {index for index, array in enumerate(whole.arrays) if id(array) in pinned}
-        recording = self._recording = engine.context.record(whole.arrays, pinned_arrays, walk.reached_arrays, hints)
+        optimize, is_bucketed = engine.options.optimize, engine.options.buckets is not None
+        request = CaptureRequest(whole.arrays, pinned_arrays, walk.reached_arrays, hints, optimize, is_bucketed)
+        recording = self._recording = engine.context.record(request)
 
         copies = {id(value): value for value in whole.objects if id(value) in pinned}
         copies.update(zip(map(id, whole.arrays), recording.static_inputs, strict=True))
@@ -114,7 +116,7 @@ class _Attempt:
             finally:
                 run.finish()
                 at_exit, writes = run.carried.values(), run.carried.writes()
-                refusal = run.observer.refusal or run.tracer.refusal or run.refusal_of_changes()
+                refusal = run.observer.refusal or run.tracer.refuse.first or run.refusal_of_changes()
                 run.undo(keep_caches=False)
         except Exception as error:
             if refusal is None:
@@ -178,7 +180,7 @@ class _Attempt:
         graph.drops_its_slots = (
             executable.breaks is None
             and builder.used.isdisjoint(id(each) for each in self._carried_copies if each is not None)
-            and executable.unused_inputs.issuperset(range(len(flat.arrays), len(whole.arrays)))
+            and executable.inputs.unused.issuperset(range(len(flat.arrays), len(whole.arrays)))
             and tokens_of(run.carried.at_entry, flat.roles) == tokens_of(at_exit, flat.roles)
         )
         if (backward := executable.backward) is not None:

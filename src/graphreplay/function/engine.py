@@ -98,7 +98,7 @@ class Engine:
             constant_types.update(backend.arrays.constant_types)
             backend.arrays.keep_uncompiled(entry_code)
             self.backend, self.roles, self.stats.backend = backend, Roles(backend.arrays), backend.name
-            self.context = backend.capture_context(options.optimize, options.pool, options.buckets is not None)
+            self.context = backend.capture_context(options.pool)
             self.may_be_in_checkpoint, self.is_profiling = backend.may_be_in_checkpoint, backend.is_profiling
             self._start_policy()
             self.is_connected = True

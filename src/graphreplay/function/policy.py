@@ -37,7 +37,7 @@ _REFUSED_BETWEEN_RARE_CALLS, _WARM_UP_IF_RARE = 8, 32
 _FEW_REPLAYS = 2  # of each graph, with the call that captured it
 
 
-class _Refusals:
+class _RefusedSignatures:
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
         self.budget = Budget(_REFUSALS, retry_credits=1)
@@ -50,7 +50,7 @@ class Families:
 
     def __init__(self, changing: Changing) -> None:
         self._changing = changing
-        self._refusals: dict[int, _Refusals] = {}
+        self._refusals: dict[int, _RefusedSignatures] = {}
 
     def learn(self, cache: SignatureCache) -> None:
         """From a signature's latest warm-up or capture."""
@@ -63,7 +63,7 @@ class Families:
         elif isinstance(latest, WarmupRecord) and latest.refusal is not None:
             known = self._refusals.get(family)
             if known is None or known.reason != latest.refusal:
-                _put(self._refusals, family, known := _Refusals(latest.refusal))
+                _put(self._refusals, family, known := _RefusedSignatures(latest.refusal))
             if cache not in known.refused:
                 known.refused.add(cache)
                 known.budget.spend()

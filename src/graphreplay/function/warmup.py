@@ -201,7 +201,7 @@ class _WarmupRun(ObservedRun):
     def record(self, refusal: Reason | None, interference: Reason | None, returns: Returns) -> WarmupRecord:
         cache, flat, walk, changes = self._call.cache, self._call.flat, self.walk, self.changes
         idleness = at_function(self.tracer.idleness([*flat.arrays, *walk.reached_arrays]), walk)
-        refusal = idleness or self.tracer.refusal or refusal or self.refusal_of_changes()
+        refusal = idleness or self.tracer.refuse.first or refusal or self.refusal_of_changes()
         record = WarmupRecord(self, flat, cache.ignored, refusal, returns)
         record.carried += self._carried_tokens
         cache.learn_from_writes(changes.own, record, set(walk.reached))

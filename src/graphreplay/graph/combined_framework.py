@@ -78,23 +78,22 @@ class CombinedFramework:
             layouts.copy_inputs(to, origins, stream)
 
 
-class _CaptureWithAdapters:
-    """A `StreamCapture` during which the adapted libraries allocate from an arena."""
+class _CaptureWithAdapters(StreamCapture):
+    """Another capture, during which the adapted libraries allocate from an arena."""
 
     def __init__(self, stream_capture: StreamCapture, to: list[adapters.Adapter], allocator: ArenaAllocator) -> None:
         self._stream_capture, self._adapters, self._allocator = stream_capture, to, allocator
         self._exits = contextlib.ExitStack()
-        self.launch_detached, self.instantiate = stream_capture.launch_detached, stream_capture.instantiate
-        self.require_kernels = stream_capture.require_kernels
+        for name in ("launch_detached", "instantiate", "require_kernels"):
+            setattr(self, name, getattr(stream_capture, name))
 
     def begin(self, stream: int, mode: str) -> None:
         allocator = self._allocator
         with contextlib.ExitStack() as exits:
             exits.callback(allocator.end)
             for each in self._adapters:
-                exits.enter_context(
-                    each.capturing(allocator.for_library(each.current_stream, stream), allocator.kept.append)
-                )
+                allocate = allocator.for_library(each.current_stream, stream)
+                exits.enter_context(each.capturing(allocate, allocator.kept.append))
             self._stream_capture.begin(stream, mode)
             self._exits = exits.pop_all()
 

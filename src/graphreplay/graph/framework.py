@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from graphreplay.driver import devices, graphs, streams
 from graphreplay.driver.api import DriverError
@@ -12,30 +12,8 @@ from graphreplay.graph.pool import Pool
 T = TypeVar("T")
 
 
-class StreamCapture(Protocol):
-    """Owns one graph, from the start of its capture until `close`."""
-
-    def begin(self, stream: int, mode: str) -> None: ...
-
-    def end(self) -> int:
-        """End the capture, even an invalid one, and return the graph or raise."""
-
-    def detach(self) -> int:
-        """As `end`, but the graph is the caller's, who launches it once, through `launch_detached`."""
-
-    def launch_detached(self, launch: Callable[[int], None], stream: int) -> None: ...
-
-    def instantiate(self) -> Callable[[int], None]:
-        """Return a function that launches the graph on a stream."""
-
-    def require_kernels(self) -> None:
-        """Raise if a library may have unloaded one of the graph's kernels."""
-
-    def close(self) -> None: ...
-
-
-class DriverCapture:
-    """A capture made with the driver alone."""
+class StreamCapture:
+    """Owns one graph, from the start of its capture until `close`. This one captures with the driver alone."""
 
     def __init__(self) -> None:
         self._stream = self._graph = self._executable = 0
@@ -45,10 +23,12 @@ class DriverCapture:
         self._stream = stream
 
     def end(self) -> int:
+        """End the capture, even an invalid one, and return the graph or raise."""
         self._graph = streams.end_capture(self._stream)
         return self._graph
 
     def detach(self) -> int:
+        """As `end`, but the graph is the caller's, who launches it once, through `launch_detached`."""
         graph, self._graph = self.end(), 0
         return graph
 
@@ -60,7 +40,7 @@ class DriverCapture:
         return graphs.launcher(self._executable)
 
     def require_kernels(self) -> None:
-        """The driver alone cannot tell."""
+        """Raise if a library may have unloaded one of the graph's kernels. The driver alone cannot tell."""
 
     def close(self) -> None:
         executable, graph, self._executable, self._graph = self._executable, self._graph, 0, 0
@@ -112,7 +92,7 @@ class Framework:
         return True
 
     def stream_capture(self, device: int, pool: Pool) -> StreamCapture:
-        return DriverCapture()
+        return StreamCapture()
 
     def allocating(self, device: int, pool: Pool, stream: int) -> contextlib.AbstractContextManager[object]:
         """Send this thread's allocations to the pool, outside any capture."""

@@ -181,8 +181,13 @@ def walk(block: Iterable[Instruction]) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
+def mentions(block: Iterable[Instruction]) -> Iterator[Buffer]:
+    """Each buffer, as often as it is made or is an operand."""
+    return (buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands)))
+
+
 def buffers_of(block: Iterable[Instruction]) -> set[Buffer]:
-    return {buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands))}
+    return set(mentions(block))
 
 
 def pieces_of(block: Block) -> list[Block]:

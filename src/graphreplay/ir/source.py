@@ -1,13 +1,17 @@
-"""The line of the user's code that an instruction came from."""
+"""Where in the user's code an instruction came from."""
 
+import dis
 import os
 import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from graphreplay.reasons import GENERATED, Origin, origin_of_file
+from graphreplay.reasons import GENERATED, Origin, is_plumbing, origin_of_file
 
 _FRAMEWORKS = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("torch", "triton", "cupy", "numba", "numba_cuda"))
+_TRUTH_TESTS = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+
+CallSite = tuple[CodeType, int]  # with the offset of an instruction
 
 
 class Source(NamedTuple):
@@ -33,3 +37,18 @@ def source_here(skip: CodeType | None = None) -> Source:
             inside = f"{file.rpartition('-packages' + os.sep)[2]}:{frame.f_lineno}"
         frame = frame.f_back
     return Source(inside=inside)
+
+
+def site_here() -> CallSite:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (
+        origin_of_file(file := frame.f_code.co_filename) is Origin.OURS or is_plumbing(file)
+    ):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def tests_truth(site: CallSite) -> bool:
+    """Then the code learns only whether the value is zero."""
+    code, offset = site
+    return dis.opname[code.co_code[offset]].startswith(_TRUTH_TESTS)

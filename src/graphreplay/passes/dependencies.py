@@ -1,17 +1,21 @@
-"""The order that a program's reads and writes require, and no more. Sets of footprints are the bits of an integer."""
+"""The order that a program's reads and writes require, and no more, and the edges between nodes that give it.
+
+Sets of footprints are the bits of an integer.
+"""
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from graphreplay.ir.spans import Span
 from graphreplay.passes.footprints import Footprint
 
 Predecessors = list[list[int]]
+Edge = tuple[int, int]
 
 
-class _Place(NamedTuple):
+class _TreeSpan(NamedTuple):
     """A span in a segment tree over the addresses."""
 
     parts: list[int]  # the nodes that make it up
@@ -25,7 +29,7 @@ class _Accesses:
         self._covering: defaultdict[int, int] = defaultdict(int)
         self._touching: defaultdict[int, int] = defaultdict(int)
 
-    def overlapping(self, place: _Place) -> int:
+    def overlapping(self, place: _TreeSpan) -> int:
         found = 0
         for node in place.parts:
             found |= self._touching[node]
@@ -33,7 +37,7 @@ class _Accesses:
             found |= self._covering[node]
         return found
 
-    def add(self, place: _Place, bit: int, is_write: bool) -> None:
+    def add(self, place: _TreeSpan, bit: int, is_write: bool) -> None:
         for node in place.parts:
             # A write waits for all that was there, so waiting for it is enough.
             self._covering[node] = bit if is_write else self._covering[node] | bit
@@ -42,12 +46,12 @@ class _Accesses:
             self._touching[node] |= bit
 
 
-def _places(spans: set[Span]) -> dict[Span, _Place]:
+def _places(spans: set[Span]) -> dict[Span, _TreeSpan]:
     """Node n has the children 2n and 2n + 1. The leaves are the ranges between neighbouring bounds."""
     bounds = sorted({bound for span in spans for bound in span})
     depth = len(bounds).bit_length()
     leaf_at = {bound: leaf for leaf, bound in enumerate(bounds, 1 << depth)}
-    places = {span: _Place([], []) for span in spans}
+    places = {span: _TreeSpan([], []) for span in spans}
     for (start, end), place in places.items():
         low, high = leaf_at[start], leaf_at[end]
         while low < high:
@@ -166,3 +170,22 @@ def random_order(before: Predecessors, generator: random.Random) -> Iterator[int
             waiting[each] -= 1
             if not waiting[each]:
                 ready.append(each)
+
+
+def edges_for(footprints: Sequence[Footprint], before: Predecessors, captured: Collection[Edge]) -> set[Edge]:
+    """Edges inside a footprint stay. Between two, every last node of one leads to every first node of the other."""
+    owner = {node: index for index, footprint in enumerate(footprints) for node in footprint.nodes}
+    edges = {(source, target) for source, target in captured if owner[source] == owner[target]}
+    sources, targets = {source for source, _ in edges}, {target for _, target in edges}
+    lasts = [[node for node in footprint.nodes if node not in sources] for footprint in footprints]
+    for footprint, earlier in zip(footprints, before, strict=True):
+        firsts = [node for node in footprint.nodes if node not in targets]
+        edges.update((source, target) for each in earlier for source in lasts[each] for target in firsts)
+    return edges
+
+
+def matches_nodes(footprints: Sequence[Footprint], node_count: int, captured: Collection[Edge]) -> bool:
+    """Whether the driver lists the nodes in the order they were made, which is how footprints know theirs."""
+    if [node for footprint in footprints for node in footprint.nodes] != list(range(node_count)):
+        return False
+    return all(source < target for source, target in captured)

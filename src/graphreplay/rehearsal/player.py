@@ -72,12 +72,7 @@ class Player(Interpreter):
     def to_dot(self) -> str:
         lines = []
         for block in self._blocks:
-            lines.append("digraph rehearsal {")
-            lines += [
-                f"  {index} [label={json.dumps(each.name)}];" for index, each in enumerate(self._nodes[id(block)])
-            ]
-            lines += [
-                f"  {x} -> {index};" for index, before in enumerate(self._predecessors(block)) for x in sorted(before)
-            ]
-            lines.append("}")
+            nodes, before = enumerate(self._nodes[id(block)]), enumerate(self._predecessors(block))
+            lines += ["digraph rehearsal {", *(f"  {index} [label={json.dumps(each.name)}];" for index, each in nodes)]
+            lines += [*(f"  {each} -> {index};" for index, earlier in before for each in sorted(earlier)), "}"]
         return "\n".join([*lines, ""])

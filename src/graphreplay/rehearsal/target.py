@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.backups import save_for
 from graphreplay.frameworks.torch.brancher import ConditionalNode
-from graphreplay.frameworks.torch.capturing import is_recording
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget, FinishedCapture
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense
@@ -140,9 +140,7 @@ class _FinishedRehearsal(FinishedCapture):
             results=results,
         )
 
-    def improve(
-        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
-    ) -> Executable:
+    def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         self._player.shuffle()
         executable.passes.append("rewired: each replay takes one of the allowed orders at random")
         return executable

@@ -128,13 +128,6 @@ class Executable:
         self.picture = functools.cache(lambda: draw() if has_its_kernels() else ())
         return self
 
-    @property
-    def unused_inputs(self) -> set[int]:
-        return self.inputs.unused
-
-    def accepts_unpadded(self, arrays: Sequence[Any]) -> bool:
-        return self.inputs.accepts_unpadded(arrays)
-
     def holdings(self) -> dict[int, int]:
         """The bytes that it keeps, by keys that other executables share if they share that memory."""
         return self.pool_holdings() | {id(self.inputs): self.inputs.bytes_held}

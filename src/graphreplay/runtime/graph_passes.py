@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphreplay.driver import devices, streams
-from graphreplay.driver.nodes import topology_of
+from graphreplay.driver import devices, nodes, streams
 from graphreplay.graph import current_streams
 from graphreplay.graph.clone import GraphClone
 from graphreplay.graph.launch_queue import LaunchQueue
@@ -78,18 +77,18 @@ class GraphPasses:
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
 
         if is_external and reference is None:
-            rewired: rewiring.Rewired | str = "its results differed in a trial"
+            rewired: tuple[GraphClone, str] | str = "its results differed in a trial"
         else:
             candidates = rewiring.Rewiring(new_clone, clone, self.footprints, self.workspaces, trials)
             rewired = rewiring.obstacle(self.footprints, "ops") or candidates.best(reference)
         if isinstance(rewired, str):
             improved.passes.append(f"not rewired: {rewired}")
         else:
-            clone = rewired.clone
-            improved.passes.append(f"rewired: {rewired.note}")
+            clone, note = rewired
+            improved.passes.append(f"rewired: {note}")
         improved.launch, improved.to_dot = clone.launch, clone.to_dot
         program, device = improved.program, self.queues[0].device
-        improved.picture = lambda: picture_of(program, [topology_of(device, clone.graph, clone.nodes)])
+        improved.picture = lambda: picture_of(program, [nodes.topology_of(device, clone.graph, clone.nodes)])
         if self.rebind is not None:
             improved = self.rebind(improved, clone, reference)
         clones.remove(clone)

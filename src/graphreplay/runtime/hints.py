@@ -1,8 +1,8 @@
 """What a capture must know before it begins, and how it asks to begin again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphreplay.graph.adapters import Adapter
 
@@ -55,3 +55,12 @@ class CaptureHints:
     @property
     def has_external(self) -> bool:
         return bool(self.adapters) or self.uses_raw_cuda
+
+
+class CaptureRequest(NamedTuple):
+    arguments: Sequence[Any]  # the call's arrays
+    pinned: set[int]  # the positions of those that are used in place
+    reached: Sequence[Any]  # the guarded arrays. The list grows as the call goes on.
+    hints: CaptureHints  # the capture may add to them, and raise Retry
+    optimize: bool
+    short_trials: bool  # for a function that will have many graphs

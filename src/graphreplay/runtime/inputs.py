@@ -129,9 +129,8 @@ class StaticInputs:
             return None
         compared = [(*self._place(i)[:3], self._compared[i][1]) for i in sorted(chosen & self._compared.keys())]
         whole = chosen - self._compared.keys()
-        quick = self.memory.quick_stores(
-            {i: self.arrays[i] for i in sorted(whole.intersection(counted, self._alone()))}
-        )
+        batchable = sorted(whole.intersection(counted, self._alone()))
+        quick = self.memory.quick_stores({index: self.arrays[index] for index in batchable})
         copies = [self._place(index) for index in sorted(whole.difference(*(each for each, _ in quick)))]
         copy = self.memory.copy
 

@@ -67,12 +67,8 @@ class ArrayMemory:
         """Arrays like these, at these offsets in one new allocation."""
         assert self._arena is not None
         block = self._arena.allocate(size)
-        return {
-            index: self.adapter_for(like).view(
-                self.placed(like)._replace(address=block.address + offsets[index]), block
-            )
-            for index, like in group.items()
-        }
+        layouts = {i: self.placed(like)._replace(address=block.address + offsets[i]) for i, like in group.items()}
+        return {index: self.adapter_for(like).view(layouts[index], block) for index, like in group.items()}
 
     def is_in_arena(self, static_input: Any) -> bool:
         return True

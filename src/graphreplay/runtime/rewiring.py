@@ -8,7 +8,7 @@ from typing import Any
 from graphreplay.driver import device_memory, nodes, streams
 from graphreplay.graph.clone import GraphClone
 from graphreplay.ir.spans import Span
-from graphreplay.passes import dependencies, edges
+from graphreplay.passes import dependencies
 from graphreplay.passes.dependencies import Predecessors
 from graphreplay.passes.footprints import Footprint
 from graphreplay.passes.sites import Site, sites_in
@@ -20,12 +20,6 @@ _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
 _CANARY, _SLICE_GRAIN = 0xA5, 1 << 16
 
 
-@dataclasses.dataclass
-class Rewired:
-    clone: GraphClone
-    note: str
-
-
 def obstacle(footprints: Sequence[Footprint], noun: str) -> str | None:
     """Why no trial is needed. The noun says what the footprints are of."""
     if "rewiring" not in TUNING.passes:
@@ -34,55 +28,46 @@ def obstacle(footprints: Sequence[Footprint], noun: str) -> str | None:
     return nodes.edge_data_fault() or (f"no two of its {noun} are independent" if is_chain else None)
 
 
+@dataclasses.dataclass
 class Rewiring:
-    def __init__(
-        self,
-        new_clone: Callable[[], GraphClone],
-        chain: GraphClone,
-        footprints: Sequence[Footprint],
-        workspaces: Sequence[Span],
-        trials: TrialRunner,
-    ) -> None:
-        self._new_clone, self._chain, self._workspaces, self._trials = new_clone, chain, workspaces, trials
-        self._footprints = [dataclasses.replace(footprint, writes=list(footprint.writes)) for footprint in footprints]
-        self._moves: list[tuple[Site, int]] = []
-        self._sliced = False
+    new_clone: Callable[[], GraphClone]
+    chain: GraphClone
+    footprints: Sequence[Footprint]
+    workspaces: Sequence[Span]
+    trials: TrialRunner
+    _moves: list[tuple[Site, int]] = dataclasses.field(default_factory=list)  # into slices of a workspace
 
-    def best(self, reference: list[Any] | None) -> Rewired | str:
-        """The fastest rewired graph, or why the chain stays. No `reference` means that the chain's results vary."""
-        captured = self._chain.edges()
-        if not edges.matches_nodes(self._footprints, len(self._chain.nodes), captured):
+    def best(self, reference: list[Any] | None) -> tuple[GraphClone, str] | str:
+        """The fastest rewired graph with a note, or why the chain stays. With no `reference`, its results vary."""
+        trials, captured = self.trials, self.chain.edges()
+        footprints = self.footprints = [dataclasses.replace(x, writes=list(x.writes)) for x in self.footprints]
+        if not dependencies.matches_nodes(footprints, len(self.chain.nodes), captured):
             return "its nodes could not be matched with its ops"
         self._account_for_workspaces(can_slice=reference is not None)
-        required = dependencies.predecessors(self._footprints)
-        costs = [len(footprint.nodes) for footprint in self._footprints]
-        urgent = [
-            node for index in dependencies.critical_path(required, costs) for node in self._footprints[index].nodes
-        ]
-        candidates = []
+        required, costs = dependencies.predecessors(footprints), [len(each.nodes) for each in footprints]
+        urgent = [node for index in dependencies.critical_path(required, costs) for node in footprints[index].nodes]
+        candidates = {}
         for branches, prioritized in TUNING.rewiring_candidates:
             order = required if branches is None else dependencies.limited_to(branches, required, costs)
             note = f", {branches} branches at most" * (branches is not None) + ", critical path first" * prioritized
-            candidates.append(Rewired(self._rewired_clone(order, captured, urgent if prioritized else ()), note))
-        chain_seconds, *seconds = self._seconds([self._chain, *(each.clone for each in candidates)])
-        best = candidates[seconds.index(min(seconds))]
+            candidates[self._rewired_clone(order, captured, urgent if prioritized else ())] = note
+        trials.load()
+        launches = [functools.partial(each.launch, trials.stream) for each in (self.chain, *candidates)]
+        chain_seconds, *seconds = trials.seconds(launches)
+        best = list(candidates)[seconds.index(min(seconds))]
         if min(seconds) > TUNING.rewiring_margin * chain_seconds:
             return "the chain was as fast"
         for _ in range(_PROOF_LAUNCHES if reference is not None else 0):
-            if not self._trials.have_bits(self._trials.outcome(best.clone.launch), reference or ()):
+            if not trials.have_bits(trials.outcome(best.launch), reference or ()):
                 return "its results differed in a trial"
-        best.note = (
-            f"{chain_seconds / min(seconds):.2f}x in a trial{best.note}" + ", a workspace per branch" * self._sliced
-        )
-        return best
+        sliced = ", a workspace per branch" if self._moves else ""
+        return best, f"{chain_seconds / min(seconds):.2f}x in a trial{candidates[best]}{sliced}"
 
-    def _seconds(self, clones: Sequence[GraphClone]) -> list[float]:
-        self._trials.load()
-        return self._trials.seconds([functools.partial(clone.launch, self._trials.stream) for clone in clones])
-
-    def _rewired_clone(self, before: Predecessors, captured: set[edges.Edge], urgent: Sequence[int]) -> GraphClone:
-        clone = self._new_clone()
-        clone.set_edges(edges.rewired(self._footprints, before, captured))
+    def _rewired_clone(
+        self, before: Predecessors, captured: set[dependencies.Edge], urgent: Sequence[int]
+    ) -> GraphClone:
+        clone = self.new_clone()
+        clone.set_edges(dependencies.edges_for(self.footprints, before, captured))
         moved = {}
         for site, start in self._moves:
             parameters = moved[site.node] = clone.parameters(site.node)
@@ -98,18 +83,12 @@ class Rewiring:
 
     def _account_for_workspaces(self, can_slice: bool) -> None:
         """cuBLAS kernels share scratch memory that no schema shows. Its address is in their parameters."""
-        callers = [footprint for footprint in self._footprints if footprint.understood and footprint.calls_library]
+        callers = [footprint for footprint in self.footprints if footprint.understood and footprint.calls_library]
         for footprint in callers:
-            footprint.understood = all(self._chain.words(node) is not None for node in footprint.nodes)
-        for workspace in self._workspaces:
-            users = [
-                (footprint, sites)
-                for footprint in callers
-                if (sites := sites_in(footprint.nodes, self._chain.words, workspace))
-            ]
-            sliceable = (
-                can_slice and len(users) > 1 and all(footprint.name in _MATRIX_PRODUCTS for footprint, _ in users)
-            )
+            footprint.understood = all(self.chain.words(node) is not None for node in footprint.nodes)
+        for workspace in self.workspaces:
+            users = [(each, sites) for each in callers if (sites := sites_in(each.nodes, self.chain.words, workspace))]
+            sliceable = can_slice and len(users) > 1 and all(each.name in _MATRIX_PRODUCTS for each, _ in users)
             whole = workspace[1] - workspace[0]
             size = self._used_bytes(workspace, users) if sliceable else whole
             for turn, (footprint, sites) in enumerate(users):
@@ -117,13 +96,12 @@ class Rewiring:
                 footprint.writes.append((start, start + size))
                 if start != workspace[0]:
                     self._moves += [(site, start) for site in sites]
-                    self._sliced = True
 
     def _used_bytes(self, workspace: Span, users: list[tuple[Footprint, list[Site]]]) -> int:
         """How much of it matrix products use follows from their shapes, so one launch shows it."""
-        trials, (start, end) = self._trials, workspace
+        trials, (start, end) = self.trials, workspace
         device_memory.fill(start, _CANARY, end - start, trials.stream)
-        trials.outcome(self._chain.launch)
+        trials.outcome(self.chain.launch)
         streams.synchronize(trials.stream)
         written = len(device_memory.read(start, end - start).rstrip(bytes([_CANARY])))
         used = max(written, *(site.offset for _, sites in users for site in sites))

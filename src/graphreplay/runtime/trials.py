@@ -1,6 +1,7 @@
 """Trial launches, which prove and time a pass and leave no effect."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,28 +17,21 @@ _SECONDS_PER_CANDIDATE, _SHORT_SECONDS = 0.04, 0.006
 _FEWEST_ROUNDS = 2
 
 
+@dataclasses.dataclass
 class TrialRunner:
-    """Every launch starts from this call's real inputs and state, so it does nothing that the call would not.
+    """Every launch starts from this call's real inputs and state, so it does nothing that the call would not."""
 
-    `written` are the outside arrays that the graph writes, and `scratch` is the memory of its temporaries.
-    """
-
-    def __init__(
-        self,
-        arguments: Sequence[Any],
-        inputs: StaticInputs,
-        outputs: Sequence[Any],
-        written: Sequence[Any],
-        scratch: Region,
-        is_short: bool,
-    ) -> None:
-        self.arguments, self.inputs, self.outputs, self._written = arguments, inputs, outputs, written
-        self._scratch, self._seconds_each = scratch, _SHORT_SECONDS if is_short else _SECONDS_PER_CANDIDATE
-        self._load = inputs.loader(inputs.extents)
+    arguments: Sequence[Any]
+    inputs: StaticInputs
+    outputs: Sequence[Any]
+    written: Sequence[Any]  # the outside arrays that the graph writes
+    scratch: Region  # the memory of its temporaries
+    is_short: bool
 
     @contextlib.contextmanager
     def running_on(self, stream: int) -> Iterator[None]:
-        self.stream, self._put_back = stream, self.inputs.memory.back_up(self._written, stream)
+        self.stream, self._put_back = stream, self.inputs.memory.back_up(self.written, stream)
+        self._load = self.inputs.loader(self.inputs.extents)
         try:
             yield
         finally:
@@ -45,13 +39,13 @@ class TrialRunner:
             del self._put_back  # and with it the backups
 
     def restore(self) -> None:
-        if self._written:
+        if self.written:
             self._put_back()
 
     def reset(self) -> None:
         """Also clears the temporaries, in which a kernel that runs too early would find the right values."""
         self.restore()
-        for start, end in self._scratch:
+        for start, end in self.scratch:
             device_memory.clear(start, end - start, self.stream)
         self.load()
 
@@ -61,7 +55,7 @@ class TrialRunner:
 
     def effects(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         """All that a launch leaves behind, given where its results and its arguments are."""
-        return [*outputs, *(arguments[index] for index in sorted(self.inputs.written)), *self._written]
+        return [*outputs, *(arguments[index] for index in sorted(self.inputs.written)), *self.written]
 
     def outcome(self, launch: Launch) -> list[Any]:
         self.reset()
@@ -79,12 +73,12 @@ class TrialRunner:
         for start, end in ignored:
             device_memory.clear(start, end - start, self.stream)
         streams.synchronize(self.stream)
-        return [device_memory.read(start, end - start) for start, end in self._scratch]
+        return [device_memory.read(start, end - start) for start, end in self.scratch]
 
     def seconds(self, candidates: Sequence[Callable[[], object]]) -> list[float]:
         """The median time from each call to the end of its work, taken in turns."""
         times: list[list[float]] = [[] for _ in candidates]
-        deadline = time.perf_counter() + self._seconds_each * len(candidates)
+        deadline = time.perf_counter() + (_SHORT_SECONDS if self.is_short else _SECONDS_PER_CANDIDATE) * len(candidates)
         # The first launch of an executable also uploads it.
         for finished in range(TUNING.most_trial_rounds + 1):
             if finished > _FEWEST_ROUNDS and time.perf_counter() > deadline:

@@ -1,7 +1,7 @@
 """The CUDA backend for a process without PyTorch."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 from graphreplay.backend import Arrays
@@ -13,14 +13,13 @@ from graphreplay.graph import cleanup, current_streams
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
-from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.hints import CaptureRequest
 
 
 class AdaptedCaptureContext:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
-        self._optimize = optimize
+    def __init__(self, pool: Pool | None) -> None:
         self._queues: dict[int, CaptureQueue]
         self._arenas: weakref.WeakValueDictionary[int, Arena]
         own: Any = {}, weakref.WeakValueDictionary()
@@ -29,18 +28,16 @@ class AdaptedCaptureContext:
     def trim(self) -> None:
         pass
 
-    def record(
-        self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints
-    ) -> AdaptedCapture:
+    def record(self, request: CaptureRequest) -> AdaptedCapture:
         device = devices.current_device()
         if device not in self._queues:
             # The arena cannot use the blocks that warm-up left in the libraries' caches.
-            for adapter in hints.adapters:
+            for adapter in request.hints.adapters:
                 cleanup.after_all_captures(device, adapter._trim)
         callers_stream = next(filter(None, current_streams.library_streams()), 0)
         queue = self._queues.setdefault(device, queue_for(device, callers_stream))
         arena = self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
-        return AdaptedCapture(queue, arena, arrays, pinned, reached, hints, self._optimize)
+        return AdaptedCapture(queue, arena, request)
 
 
 class AdaptedBackend:

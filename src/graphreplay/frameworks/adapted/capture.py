@@ -8,12 +8,11 @@ from typing import Any, NoReturn
 
 from graphreplay.driver import graphs, nodes, streams
 from graphreplay.driver.api import DriverError
-from graphreplay.driver.nodes import topology_of
 from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.frameworks.adapted.tracer import AdaptedTracer
 from graphreplay.graph import adapters, current_streams, session
 from graphreplay.graph.arena import Arena, ArenaAllocator
-from graphreplay.graph.framework import DriverCapture, Framework
+from graphreplay.graph.framework import Framework, StreamCapture
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
@@ -28,7 +27,7 @@ from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.external_capture import NO_FLOW, ExternalCapture, is_alone
 from graphreplay.runtime.external.launch_monitor import explanation
 from graphreplay.runtime.graph_passes import GraphPasses
-from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.hints import CaptureRequest
 from graphreplay.runtime.inputs import NO_ROOM, StaticInputs
 from graphreplay.runtime.memory import ArrayMemory
 from graphreplay.runtime.node_counter import NodeCounter
@@ -42,24 +41,14 @@ _MOST_TRIAL_BYTES = 64 << 20  # which a trial reads on the host
 class AdaptedCapture(AdaptedTracer):
     break_count = 0
 
-    def __init__(
-        self,
-        queue: CaptureQueue,
-        arena: Arena,
-        arguments: Sequence[Any],
-        pinned: set[int],
-        reached: Sequence[Any],
-        hints: CaptureHints,
-        optimize: bool,
-    ) -> None:
+    def __init__(self, queue: CaptureQueue, arena: Arena, request: CaptureRequest) -> None:
         super().__init__(stop=True)
+        arguments, _, _, hints, optimize, _ = request
         self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
         memory, allocator = ArrayMemory(queue.device, adapter_for, arena), ArenaAllocator(arena, _HELD_BYTES * optimize)
         self._external = ExternalCapture(hints, self.libraries, self.refuse, allocator, memory)
-        for array in arguments:
-            self._external.check_array(array, "is given")
         try:
-            self._inputs = StaticInputs(arguments, self._external.pin(arguments, pinned, reached), memory)
+            self._inputs = StaticInputs(arguments, self._external.pin(request, arguments), memory)
         except DriverError:
             raise refuse("out_of_memory", NO_ROOM) from None
         self.static_inputs = self._inputs.arrays
@@ -79,7 +68,7 @@ class AdaptedCapture(AdaptedTracer):
             exits.enter_context(session.lock_capture_streams())
             stream = self._stream = queue.blocking_stream if is_alone() else queue.stream
             self._external.begin(exits, stream, self._enter_line)
-            begun = session.CaptureSession(Framework(), DriverCapture(), queue.device, stream, "thread_local")
+            begun = session.CaptureSession(Framework(), StreamCapture(), queue.device, stream, "thread_local")
             exits.push(functools.partial(self._end, begun))
             self._counter = NodeCounter(stream)
             self._external.watch(exits)
@@ -146,20 +135,18 @@ class AdaptedCapture(AdaptedTracer):
             external.check_array(output, "returns or stores")
         new = {id(each) for each in outputs if external.is_new(inputs.memory.placed(each), known, static, made)}
         # An argument that is copied back may be a borrowed result of the call before.
-        results = Results(
-            outputs, [each or bool(written) for each in lasting], gradients, inputs, lambda x: id(x) in new
-        )
+        lasting = [each or bool(written) for each in lasting]
 
         graph.keep_alive += [*external.kept(), inputs]
         device = self._queue.device
         executable = Executable(
             *(program, inputs, self._queue, self._streams[0], graph.launch, len(handles)),
             to_dot=functools.partial(graphs.to_dot, graph.graph),
-            picture=lambda: picture_of(program, [topology_of(device, graph.graph)]),
+            picture=lambda: picture_of(program, [nodes.topology_of(device, graph.graph)]),
             pool_holdings=external.allocator.arena.holdings,
             owner=graph,
             keep_alive=graph.keep_alive,
-            results=results,
+            results=Results(outputs, lasting, gradients, inputs, lambda x: id(x) in new),
             other_streams=self._streams[1:],
             has_external=True,
             needs_warm_up=True,

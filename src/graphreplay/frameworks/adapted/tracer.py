@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence, Set
 from types import FrameType
 from typing import Any
 
+from graphreplay.backend import ignore
 from graphreplay.frameworks.adapted.arrays import adapter_for
 from graphreplay.reasons import Reason, Refusals, reason_here
 from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
 
+_LATE_TORCH = "it uses PyTorch, which its first calls did not"
 _IMPORT_FIRST = "Import a CUDA build of PyTorch before the function's first call."
 
 
@@ -18,10 +20,6 @@ class AdaptedTracer:
     def __init__(self, stop: bool = False) -> None:
         self.found, self.refuse = CaptureHints(), Refusals(stop)
         self.libraries = ExternalLibraries(self.found)
-
-    @property
-    def refusal(self) -> Reason | None:
-        return self.refuse.first
 
     def __enter__(self) -> object:
         return self
@@ -37,17 +35,12 @@ class AdaptedTracer:
         self.refuse.add(self.libraries.note(modules, arrays, names))
         self.libraries.suspect_the_named()
         if self.found.reaches_torch:
-            self.refuse.add(
-                reason_here("foreign_code", "it uses PyTorch, which its first calls did not", _IMPORT_FIRST)
-            )
+            self.refuse.add(reason_here("foreign_code", _LATE_TORCH, _IMPORT_FIRST))
 
     def before_internal(self, frame: FrameType) -> None:
         self.refuse.add(self.libraries.objection(frame))
 
-    def _ignore(self, *event: Any, **details: Any) -> None:
-        pass
-
-    before_builtin = after_builtin = before_compiled = after_compiled = _ignore
+    before_builtin = after_builtin = before_compiled = after_compiled = ignore
 
     def expect_foreign_code(self) -> None:
         self.found.uses_raw_cuda |= not self.found.adapters

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -166,3 +167,14 @@ class AskedSettings:
             return lambda: bool(_value(name) == expected)
 
         return {f"the setting '{name}' changed": condition(name, self._at_start[name]) for name in self._asked}
+
+
+class _Thread(threading.local):
+    recording = False  # whether it is capturing a graphed call
+
+
+this_thread = _Thread()
+
+
+def is_recording() -> bool:
+    return this_thread.recording

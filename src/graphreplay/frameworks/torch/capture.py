@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import attention, host_reads, private, triton
-from graphreplay.frameworks.torch.capturing import this_thread
+from graphreplay.frameworks.torch import attention, private, triton
+from graphreplay.frameworks.torch.ambient import this_thread
 from graphreplay.frameworks.torch.checks import Checks
 from graphreplay.frameworks.torch.finish import Finisher
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
@@ -26,32 +26,23 @@ from graphreplay.ir.program import Kind, Opaque
 from graphreplay.ir.source import source_here
 from graphreplay.reasons import reason_here
 from graphreplay.runtime.executable import Executable
-from graphreplay.runtime.hints import CaptureHints, NeedsWarmup, Retry
+from graphreplay.runtime.hints import CaptureRequest, NeedsWarmup, Retry
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.node_counter import COMPILED
 
 
 class TorchCapture(OpTracer):
-    """`reached` are the guarded arrays. That list grows as the call goes on."""
-
     def __init__(
-        self,
-        memory: TensorMemory,
-        make_target: Callable[[CaptureParts], CaptureTarget],
-        arguments: Sequence[Any],
-        pinned: set[int],
-        reached: Sequence[Any],
-        hints: CaptureHints,
-        optimize: bool,
+        self, memory: TensorMemory, make_target: Callable[[CaptureParts], CaptureTarget], request: CaptureRequest
     ) -> None:
-        device = memory.torch_device
+        device, (arguments, pinned, reached, hints, *_) = memory.torch_device, request
         super().__init__(device.type, stop=True)
         self._hints, self._recorder = hints, Recorder(device)
         tensors = tensors_in(reached) if hints.has_external else reached
         checks = self._checks = Checks(self._recorder, self.refuse, tensors)
         self._hidden_reads = HiddenReads(checks.host_read)
         parts = CaptureParts(
-            *(device, optimize, hints, self.found, self.refuse, self.libraries),
+            *(device, request, hints, self.found, self.refuse, self.libraries),
             *(self._recorder, checks, self._hidden_reads, memory),
         )
         target = self._target = make_target(parts)
@@ -60,9 +51,8 @@ class TorchCapture(OpTracer):
         shared = checks.reached & hints.written_storages
         pinned = pinned | {i for i, x in enumerate(arguments) if torch.is_tensor(x) and private.storage_id(x) in shared}
         if target.external is not None:
-            for array in (each for each in arguments if not torch.is_tensor(each)):
-                target.external.check_array(array, "is given")
-            pinned = target.external.pin(arguments, pinned, reached)
+            theirs = (each for each in arguments if not torch.is_tensor(each))
+            pinned = target.external.pin(request._replace(pinned=pinned), theirs)
         inputs = StaticInputs(arguments, pinned, memory)
         self.static_inputs = inputs.arrays
         self._recorder.add_inputs(inputs)
@@ -71,7 +61,7 @@ class TorchCapture(OpTracer):
         self._autograd = AutogradRules(hints, arguments, inputs, tensors)
         self._conditionals = conditionals = ConditionalRecorder(parts, target)
         self._breaks = BreakRecorder(parts, target, self._autograd, conditionals)
-        self._finisher = Finisher(parts, target, self._autograd, self._breaks, arguments, inputs, tensors)
+        self._finisher = Finisher(parts, target, self._autograd, self._breaks, inputs, tensors)
         self.is_on_device, self.switch, self.loop = conditionals.is_on_device, conditionals.switch, conditionals.loop
         self.prepare_break = self._breaks.prepare_call
 
@@ -136,7 +126,7 @@ class TorchCapture(OpTracer):
             recorder.buffer_of(step.args[0], Kind.HOST)  # on NumPy's memory
         if step.written and not all(map(recorder.is_fresh, step.written)):
             self._autograd.saving.note_write()
-        if op.reads_on_host and host_reads.gives_a_value(step, self.device_type):
+        if op.reads_on_host and step.gives_a_value(self.device_type):
             return self._breaks.read(step)
         self._breaks.before_op(step)
         self._conditionals.before_op(step)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private, triton
-from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.backups import save_for, save_tensor, whole_of
+from graphreplay.frameworks.torch.memory import adapter_for
 from graphreplay.frameworks.torch.ops import OpInfo, Step
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer

@@ -44,12 +44,8 @@ def are_kept(device: int) -> Callable[[], bool]:
 def note_unseen(found: CaptureHints) -> None:
     """After a call. A custom op or an extension may run a transform that no op shows."""
     device = found.device
-    if (
-        found.uses_foreign_code
-        and device is not None
-        and device.type == "cuda"
-        and private.fft_plan_count(device.index)
-    ):
+    is_on_gpu = device is not None and device.type == "cuda"
+    if found.uses_foreign_code and is_on_gpu and private.fft_plan_count(device.index):
         found.fft_plans_are_kept = found.fft_plans_are_kept or are_kept(device.index)
 
 

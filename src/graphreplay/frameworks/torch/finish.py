@@ -36,12 +36,11 @@ class Finisher:
         target: CaptureTarget,
         autograd: AutogradRules,
         breaks: BreakRecorder,
-        arguments: Sequence[Any],
         inputs: StaticInputs,
         reached: Sequence[torch.Tensor],
     ) -> None:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
-        self._arguments, self._inputs = arguments, inputs
+        arguments, self._inputs = parts.request.arguments, inputs
         self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
         self.hidden_seeds: list[Reason] = []  # objections, should plain code come to use them
         tensors = tensors_in(arguments)
@@ -101,9 +100,9 @@ class Finisher:
         storages = _storages_of(state)
         executable.keep_alive += [inputs, storages]
 
-        if parts.optimize and executable.nodes and inputs.accepts(self._arguments):
-            executable = captured.improve(executable, self._arguments, outputs, storages)
-        self._breaks.attach(executable, recorded, pieces)
+        if parts.request.optimize and executable.nodes and inputs.accepts(parts.request.arguments):
+            executable = captured.improve(executable, outputs, storages)
+        self._breaks.attach(executable, pieces)
         autograd.attach(executable, outputs, set(map(private.storage_id, state)))
         if parts.device.type == "cuda" and parts.device.index != private.current_device():
             # The current device is part of the signature.
@@ -163,12 +162,12 @@ class Finisher:
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", NO_ROOM) from None
         if external is not None:
-            external.require_accepted(inputs, self._arguments)
+            external.require_accepted(inputs, self._parts.request.arguments)
 
     def _rewritten(self, program: Program, is_opaque: bool) -> tuple[Program, list[str]]:
         hints = self._parts.hints
         has_only_ops = not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body))
-        if not (self._parts.optimize and has_only_ops) or hints.has_flow:
+        if not (self._parts.request.optimize and has_only_ops) or hints.has_flow:
             return program, []
         # Python in a backward pass may write to a constant.
         rewritten, notes = rewrite(program, can_fold=not self._autograd.backward_runs_python)

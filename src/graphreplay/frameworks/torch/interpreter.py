@@ -8,17 +8,16 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.tensors import collapsed, on_storage
+from graphreplay.frameworks.torch.tensors import collapsed, layout_of, on_storage
 from graphreplay.frameworks.torch.training import collectives
-from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Instruction, Op, Program, View, While, buffers_of, walk
+from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Instruction, Op, Program, View, While, mentions
 
 _LITERAL, _COPY_OF_LITERAL = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
 
 
 def tensor_on(storage: Any, view: View) -> torch.Tensor:
-    tensor = on_storage(
-        storage, torch.uint8 if view.dtype is BYTE else view.dtype, view.offset, view.shape, view.strides
-    )
+    dtype = torch.uint8 if view.dtype is BYTE else view.dtype
+    tensor = on_storage(storage, dtype, view.offset, view.shape, view.strides)
     if view.is_conjugated or view.is_negated:
         private.set_conjugated(tensor, view.is_conjugated)
         private.set_negated(tensor, view.is_negated)
@@ -35,7 +34,7 @@ class Interpreter:
         self.storages, self._device = dict(fixed), device
         self._fixed, self._kept = set(fixed), {*fixed, *program.escaping}
         self._tensors: dict[Buffer, dict[View, torch.Tensor]] = {}
-        self._mentions = _mentions([*program.setup, *program.body])
+        self._mentions = Counter(mentions([*program.setup, *program.body]))
         self._freeable: dict[Instruction, list[Buffer]] = {}
         self._changed_dtype = False
 
@@ -53,9 +52,9 @@ class Interpreter:
     def run(self, block: Block) -> None:
         """Inside `running`."""
         if block and block[0] not in self._freeable:
-            local = {buffer for buffer, count in _mentions(block).items() if count == self._mentions[buffer]}
+            local = {buffer for buffer, count in Counter(mentions(block)).items() if count == self._mentions[buffer]}
             local -= self._kept
-            self._freeable.update((each, list(buffers_of([each]) & local)) for each in block)
+            self._freeable.update((each, list(local.intersection(mentions([each])))) for each in block)
         users = Counter(buffer for each in block for buffer in self._freeable[each])
         for instruction in self.order(block):
             self.execute(instruction)
@@ -128,15 +127,7 @@ class Interpreter:
             for each, part in zip(recorded, result, strict=True):
                 self.bind(op, each, part)
         elif type(recorded) is View and recorded.buffer in op.makes:
-            layout = (
-                result.dtype,
-                result.storage_offset(),
-                result.shape,
-                result.stride(),
-                result.is_conj(),
-                result.is_neg(),
-            )
-            if recorded.buffer in self._fixed or layout != recorded[1:]:
+            if recorded.buffer in self._fixed or layout_of(result) != recorded[1:]:
                 collapsed(self.tensor(recorded)).copy_(result if 0 not in recorded.strides else collapsed(result))
             else:
                 self._adopt(recorded.buffer, result.untyped_storage())
@@ -147,7 +138,3 @@ class Interpreter:
             # The call went on to resize it.
             storage.resize_(buffer.nbytes)
         self.storages[buffer], buffer.address = storage, storage.data_ptr()
-
-
-def _mentions(block: Block) -> Counter[Buffer]:
-    return Counter(buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands)))

@@ -1,4 +1,4 @@
-"""The runtime's quick ways with tensors: allocating without the dispatcher, and copying many in one launch."""
+"""How the runtime handles tensors: by address beside other libraries' arrays, and in quicker ways on their own."""
 
 import functools
 import itertools
@@ -9,12 +9,13 @@ import torch
 
 from graphreplay.driver import kernels
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.frameworks.torch.tensors import collapsed, has_gaps, on_storage, span_bytes, storage_span
+from graphreplay.frameworks.torch.tensors import collapsed, has_gaps, is_dense, on_storage, span_bytes, storage_span
+from graphreplay.graph import adapters
+from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arena import Arena
 from graphreplay.graph.clone import ALIGNMENT
-from graphreplay.graph.layouts import Layout
+from graphreplay.graph.layouts import Layout, span_of
 from graphreplay.ir.spans import Span
 from graphreplay.runtime.memory import Allocator, ArrayMemory, Group, Maker, Transfer
 
@@ -41,11 +42,9 @@ class TensorMemory(ArrayMemory):
             return super().layout(array)
         if array.device != self.torch_device:
             return None
-        address, strides = (
-            array.untyped_storage().data_ptr() + _start(array),
-            [x * array.itemsize for x in array.stride()],
-        )
-        return Layout(address, tuple(array.shape), tuple(strides), array.dtype, self.device)
+        address = array.untyped_storage().data_ptr() + _start(array)
+        strides = tuple(each * array.itemsize for each in array.stride())
+        return Layout(address, tuple(array.shape), strides, array.dtype, self.device)
 
     def address_getter(self, like: Any) -> Callable[[Any], int]:
         return torch.Tensor.data_ptr if isinstance(like, torch.Tensor) else super().address_getter(like)
@@ -114,10 +113,8 @@ class TensorMemory(ArrayMemory):
     def argument_view(self, position: int, output: Any, index: int, static_input: Any) -> Maker:
         if not _on_one_storage([output, static_input]):
             return super().argument_view(position, output, index, static_input)
-        distance, detach = (
-            _start(output) - _start(static_input),
-            static_input.requires_grad and not output.requires_grad,
-        )
+        distance = _start(output) - _start(static_input)
+        detach = static_input.requires_grad and not output.requires_grad
         shape, strides, dtype, itemsize = output.shape, output.stride(), output.dtype, output.itemsize
 
         def make(results: list[Any], arrays: Sequence[Any], stream: int) -> None:
@@ -142,9 +139,8 @@ class TensorMemory(ArrayMemory):
                 results[at] = _view_on(block, *layout)
 
         if len(group) == 1 and (_start(first), span_bytes(first)) == (start, size):
-            return Allocator(
-                _empty(tuple(first.shape), first.stride(), first), torch.Tensor.data_ptr, hand_over, position
-            )
+            allocate = _empty(tuple(first.shape), first.stride(), first)
+            return Allocator(allocate, torch.Tensor.data_ptr, hand_over, position)
         return Allocator(_empty((-(-size // first.itemsize),), (1,), first), torch.Tensor.data_ptr, hand_out)
 
     def batches(self, outputs: Group, gradients: set[int]) -> list[tuple[Group, Maker]]:
@@ -267,3 +263,52 @@ def _batch_copier(batch: Group) -> Maker:
             results[position] = result
 
     return make
+
+
+class _Bytes:
+    def __init__(self, start: int, end: int, owner: object) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (end - start,),
+            "typestr": "|u1",
+            "data": (start, False),
+            "version": 2,
+        }
+        self._owner = owner
+
+
+class _TensorAdapter(Adapter):
+    array_type = torch.Tensor
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        block = torch.empty(size, dtype=torch.uint8, device="cuda")
+        return block.data_ptr(), block
+
+    def view(self, layout: Layout, owner: object) -> torch.Tensor:
+        (start, end), size = span_of(layout), layout.dtype.itemsize
+        device, strides = torch.device("cuda", layout.device), [each // size for each in layout.strides]
+        if start == end:
+            return torch.empty_strided(layout.shape, strides, dtype=layout.dtype, device=device)
+        if not isinstance(owner, torch.Tensor):
+            owner = torch.as_tensor(_Bytes(start, end, owner), device=device)
+        storage = owner.untyped_storage()
+        offset = (layout.address - storage.data_ptr()) // size
+        if owner.dtype is layout.dtype:
+            return owner.as_strided(layout.shape, strides, offset)
+        return on_storage(storage, layout.dtype, offset, layout.shape, strides)
+
+    def layout(self, array: Any) -> Layout | None:
+        with private.unobserved():
+            if not (array.is_cuda and is_dense(array)) or array.is_conj() or array.is_neg():
+                return None
+            if torch.nn.parameter.is_lazy(array):
+                return None
+            size = array.itemsize
+            strides = tuple([each * size for each in array.stride()])
+            return Layout(array.data_ptr(), tuple(array.shape), strides, array.dtype, array.get_device())
+
+
+_TENSORS = _TensorAdapter()
+
+
+def adapter_for(array: Any) -> Adapter:
+    return adapters.adapter_of(array) or _TENSORS

@@ -155,6 +155,11 @@ class Step(NamedTuple):
     def draws(self) -> bool:
         return self.op.draws(self.args, self.kwargs)
 
+    def gives_a_value(self, device_type: str) -> bool:
+        """Whether it is a read on the host at which a graph can break."""
+        is_read = self.op.name in ("_local_scalar_dense", "equal", "allclose")
+        return is_read and all(each.device.type == device_type for each in self.tensors)
+
     def run(self) -> Any:
         if self.op.is_foreign:
             return call_observed(self.overload, *self.args, **self.kwargs)

@@ -10,6 +10,7 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import Step, tensors_in
+from graphreplay.frameworks.torch.tensors import layout_of
 from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Op, Program, View, buffers_of
 from graphreplay.ir.source import Source, source_here
 from graphreplay.runtime.inputs import StaticInputs
@@ -70,9 +71,7 @@ class Recorder:
         return [_follow(*each) for each in self.storages().items() if each[0].kind is Kind.TEMPORARY]
 
     def view_of(self, tensor: torch.Tensor) -> View:
-        buffer = _follow(self.buffer_of(tensor), tensor.untyped_storage())
-        layout = tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return View(buffer, *layout, tensor.is_conj(), tensor.is_neg())
+        return View(_follow(self.buffer_of(tensor), tensor.untyped_storage()), *layout_of(tensor))
 
     def convert(self, value: Any, views: dict[int, View]) -> Any:
         """Each tensor on the device becomes a view, which is added to `views` by the tensor's id."""

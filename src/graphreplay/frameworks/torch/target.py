@@ -1,14 +1,13 @@
 """What a capture records onto: a CUDA stream, or in rehearsal the CPU."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import triton
+from graphreplay.backend import ignore
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.checks import Checks
 from graphreplay.frameworks.torch.hidden_reads import HiddenReads
@@ -21,7 +20,7 @@ from graphreplay.reasons import Refusals
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
 from graphreplay.runtime.external.libraries import ExternalLibraries
-from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.hints import CaptureHints, CaptureRequest
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.results import Results
 
@@ -31,7 +30,7 @@ class CaptureParts:
     """What all of one capture uses. None of it refers back to the capture, so that is freed once it is dropped."""
 
     device: torch.device
-    optimize: bool
+    request: CaptureRequest
     hints: CaptureHints  # what it was prepared for
     found: CaptureHints  # what it has met so far
     refuse: Refusals
@@ -66,42 +65,18 @@ class CaptureTarget:
     def ran_code_without_ops(self) -> bool:
         raise NotImplementedError
 
-    # For a target on which ops really run.
-
-    def fill(self, static_inputs: Sequence[Any], values: Sequence[Any]) -> None:
-        pass
-
-    def note_guess(self, is_right: Callable[[], bool]) -> None:
-        """The capture goes on as if a read on the host had given the value that it gave in warm-up."""
-
-    # What the tracer sees beside ops.
-
-    def before_builtin(self, builtin: Any) -> None:
-        pass
-
-    def before_method(self, tensor: torch.Tensor, name: str) -> None:
-        pass
-
-    def before_internal(self, frame: FrameType) -> None:
-        pass
-
-    def before_backward(self, nodes: set[Any]) -> None:
-        """It is about to reach these accumulators."""
-
-    def note_libraries(self) -> None:
-        pass
-
     def expect_foreign_code(self) -> None:
         raise NotImplementedError
-
-    def before_triton(self, launch: triton.TritonLaunch) -> None:
-        pass
 
     def before_compiled(self) -> None:
         self.expect_foreign_code()
 
-    def after_compiled(self) -> None:
-        pass
+    # For a target on which ops really run: giving static inputs their values, and a test of whether a read on the host
+    # gives the value that it gave in warm-up, as the capture assumes.
+    fill = note_guess = ignore
+    # Events that are passed on from the tracer. A backward pass comes with the accumulators that it will reach.
+    before_builtin = before_method = before_internal = before_backward = before_triton = ignore
+    note_libraries = after_compiled = ignore
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         return None
@@ -140,8 +115,6 @@ class FinishedCapture:
         """For the loaded program. It launches the last piece."""
         raise NotImplementedError
 
-    def improve(
-        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
-    ) -> Executable:
+    def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         """Apply the passes that reorder and rebind. The graph may use the outside storages in `state`."""
         raise NotImplementedError

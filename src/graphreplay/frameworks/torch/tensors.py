@@ -49,3 +49,9 @@ def has_gaps(array: torch.Tensor | View) -> bool:
 
 def storage_span(storage: torch.UntypedStorage) -> Span:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[Any, int, tuple[int, ...], tuple[int, ...], bool, bool]:
+    """All that a `View` says of it but its buffer."""
+    offset = int(tensor.storage_offset())
+    return tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from graphreplay.backend import call_observed
-from graphreplay.frameworks.torch import attention, fft_plans, host_reads, private, triton
+from graphreplay.frameworks.torch import attention, fft_plans, private, triton
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.tensors import is_dense
+from graphreplay.ir.source import site_here
 from graphreplay.reasons import Reason, Refusals, reason_here
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
@@ -38,10 +39,6 @@ class OpTracer:
         self.only_dense_math = True
         self._fresh: set[int] = set()  # the ids of the storages that the call made
         self._stashes_generators = self._in_compiled_code = self._in_constructor = False
-
-    @property
-    def refusal(self) -> Reason | None:
-        return self.refuse.first
 
     def __enter__(self) -> object:
         with contextlib.ExitStack() as exits:
@@ -176,8 +173,8 @@ class OpTracer:
 
         self._note(step)
         result = self.execute(step)
-        if op.reads_on_host and host_reads.gives_a_value(step, self.device_type):
-            found.reads.setdefault(host_reads.site_here(), []).append(result)
+        if op.reads_on_host and step.gives_a_value(self.device_type):
+            found.reads.setdefault(site_here(), []).append(result)
         if op.name.startswith("_foreach"):
             # These count their writes in their kernels, which beneath a mode they fail to do.
             private.increment_versions(step.written)

@@ -96,7 +96,7 @@ class PaddedCall:
         known = graph.paddings.get(padded) or CheckSchedule()
         if graph.executable.has_flow:
             known = reason_here("padding", "padding could change the path that it takes", _NO_FLOW)
-        elif not graph.executable.accepts_unpadded(self._padding.unpadded(flat.arrays)):
+        elif not graph.executable.inputs.accepts_unpadded(self._padding.unpadded(flat.arrays)):
             known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)
         if isinstance(known, Reason):
             self._plain.report(known)

@@ -32,7 +32,7 @@ class StackItem(NamedTuple):
     producer: int  # the index of the instruction that left it there, or -1 if that is not known
 
 
-class Instruction(NamedTuple):
+class BytecodeOp(NamedTuple):
     """One instruction, or one half of a fused pair."""
 
     operation: str
@@ -54,15 +54,15 @@ class Instruction(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)  # Several readers ask for the same code, one soon after another.
-def instructions_of(code: CodeType) -> list[Instruction]:
-    found: list[Instruction] = []
+def instructions_of(code: CodeType) -> list[BytecodeOp]:
+    found: list[BytecodeOp] = []
     stack: tuple[StackItem, ...] = ()
     for each in dis.get_instructions(code):
         if each.is_jump_target:
             stack = ()
         line = (each.positions and each.positions.lineno) or code.co_firstlineno
         for operation, argument, effect in _normalized(each, code):
-            found.append(Instruction(operation, argument, each.offset, line, effect, stack))
+            found.append(BytecodeOp(operation, argument, each.offset, line, effect, stack))
             stack = () if each.opcode in _JUMPS else _stack_after(found[-1], len(found) - 1)
     return found
 
@@ -87,7 +87,7 @@ def _normalized(instruction: dis.Instruction, code: CodeType) -> list[tuple[str,
     return [(name, argument, effect)]
 
 
-def _stack_after(instruction: Instruction, index: int) -> tuple[StackItem, ...]:
+def _stack_after(instruction: BytecodeOp, index: int) -> tuple[StackItem, ...]:
     operation, argument, _, _, effect, stack = instruction
     verb, scope = instruction.access
     results: list[Operand]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from graphreplay.function.state.bytecode import Instruction, Operand, Route, StackItem, instructions_of
+from graphreplay.function.state.bytecode import BytecodeOp, Operand, Route, StackItem, instructions_of
 from graphreplay.function.state.watches import Path
 from graphreplay.reasons import GENERATED, Origin, Reason, origin_of_file, reason_among, reason_at, stack_places
 
@@ -75,7 +75,7 @@ def _add_words(constants: Iterable[object], names: set[str]) -> None:
             names.update(words_in(constant))
 
 
-def _note(facts: CodeFacts, instruction: Instruction) -> None:
+def _note(facts: CodeFacts, instruction: BytecodeOp) -> None:
     operation, argument = instruction.operation, instruction.argument
     if operation in ("LOAD_CONST", "RETURN_CONST", "KW_NAMES"):  # a function's docstring is never loaded
         _add_words([argument], facts.names)
@@ -111,7 +111,7 @@ def call_sites(code: CodeType) -> dict[int, CallSite]:
     return sites
 
 
-def _unless_assigned(item: StackItem, instructions: list[Instruction], index: int) -> Operand:
+def _unless_assigned(item: StackItem, instructions: list[BytecodeOp], index: int) -> Operand:
     """None if a variable was assigned after the operand was loaded, as in `f(a, a := b)`."""
     since = instructions[item.producer : index] if item.operand else ()
     return None if any(each.operation.startswith("STORE_") for each in since) else item.operand
@@ -157,7 +157,7 @@ def _find_lookups(code: CodeType) -> Iterable[tuple[Operand, Operand]]:
             yield None, None
 
 
-def _follows_super(instructions: list[Instruction], index: int) -> bool:
+def _follows_super(instructions: list[BytecodeOp], index: int) -> bool:
     """Whether the attribute is asked of `super()`."""
     before = [each.argument for each in instructions[max(index - 3, 0) : index]]
     return before[-2:] == ["super", 0] or before[:2] == ["super", "__class__"]

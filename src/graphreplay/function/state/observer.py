@@ -109,7 +109,7 @@ class Observer(Passthrough):
                     raise
                 finally:
                     ownership.is_running, self._mode = False, _MUTED
-                    ownership.was_stopped |= bool(self.refusal or self._tracer.refusal)
+                    ownership.was_stopped |= bool(self.refusal or self._tracer.refuse.first)
                     self._uninstall()
         finally:
             this_thread.observer = self._installed = None
@@ -253,7 +253,7 @@ class Observer(Passthrough):
         if (objection := objection_to_call(frame)) is not None:
             self._refuse(*objection, frame)
         elif code in _WAKERS:
-            if self._stop and (stopped := self.refusal or self._tracer.refusal):
+            if self._stop and (stopped := self.refusal or self._tracer.refuse.first):
                 raise Refusal(stopped)
         elif not any([implicit_reads.note_call(frame, each) for each in self._walks]):  # noqa: C419
             self._inert.add(key)
@@ -290,7 +290,7 @@ class Observer(Passthrough):
 
     def _refuse_with(self, reason: Reason) -> None:
         # What a handler does about an earlier refusal is not the cause.
-        self.refusal = self.refusal or (self._tracer.refusal if self._stop else None) or reason
+        self.refusal = self.refusal or (self._tracer.refuse.first if self._stop else None) or reason
         if self._stop:
             raise Refusal(self.refusal)
 

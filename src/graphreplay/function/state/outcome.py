@@ -37,7 +37,7 @@ class ComparableCall(ObservedRun):
         finally:
             self.untouched = self.tracer.untouched(self.walk.reached_arrays)
             self.finish()
-            self.can_be_undone = not (self.observer.refusal or self.tracer.refusal or self.changes.refusal())
+            self.can_be_undone = not (self.observer.refusal or self.tracer.refuse.first or self.changes.refusal())
 
     def undo(self, keep_caches: bool = True) -> None:
         super().undo(keep_caches)

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
-from graphreplay.function.state.bytecode import Constant, Instruction, Operand, Route, instructions_of, is_key
+from graphreplay.function.state.bytecode import BytecodeOp, Constant, Operand, Route, instructions_of, is_key
 from graphreplay.function.state.places import Cell, Items, Linked
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Contents
@@ -87,7 +87,7 @@ def stores_of(code: CodeType) -> Stores:
     return Stores(frozenset(stores), frozenset(unsteady))
 
 
-def _store_at(instruction: Instruction, operands: list[Operand], code: CodeType) -> Store | None:
+def _store_at(instruction: BytecodeOp, operands: list[Operand], code: CodeType) -> Store | None:
     name, argument = instruction.operation, instruction.argument
     third, second, top = (each if type(each) is Route else None for each in operands)
     if name in ("STORE_ATTR", "DELETE_ATTR"):

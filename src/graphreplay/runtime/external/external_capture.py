@@ -19,7 +19,7 @@ from graphreplay.runtime.backups import Backups
 from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.launch_monitor import LaunchMonitor
 from graphreplay.runtime.external.libraries import ExternalLibraries
-from graphreplay.runtime.hints import CaptureHints, NeedsWarmup, Retry
+from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.memory import ArrayMemory
 
@@ -59,8 +59,11 @@ class ExternalCapture:
         if layout.device != device:
             raise refuse("several_devices", f"it {verb} an array on cuda:{layout.device}, but cuda:{device} is current")
 
-    def pin(self, arguments: Sequence[Any], pinned: set[int], reached: Sequence[Any]) -> set[int]:
-        """The positions of all the arguments that are used in place, and so count as state."""
+    def pin(self, request: CaptureRequest, theirs: Iterable[Any]) -> set[int]:
+        """Checks their arrays among the arguments. Returns the positions of all that are used in place, as state."""
+        arguments, pinned, reached = request[:3]
+        for array in theirs:
+            self.check_array(array, "is given")
         if self._hints.arguments_overlap_state:
             state = Region(map(span_of, self._layouts(reached)))
             spans = ((index, span_of(x)) for index, each in enumerate(arguments) for x in self._layouts([each]))

@@ -29,7 +29,7 @@ from graphreplay.graph.launch_queue import CaptureQueue, queue_for
 from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Refusal, refuse
 from graphreplay.runtime.external.libraries import ExternalLibraries
-from graphreplay.runtime.hints import CaptureHints
+from graphreplay.runtime.hints import CaptureHints, CaptureRequest
 
 _TORCH = TorchArrays()
 
@@ -63,10 +63,8 @@ class MixedArrays(TorchArrays):
         adapted = self._adapted
         adapted.refresh()
         self.array_types, self.launchers = _TORCH.array_types + adapted.array_types, adapted.launchers
-        self.framework_modules, self.internals = (
-            _TORCH.framework_modules + adapted.framework_modules,
-            _TORCH.internals + adapted.internals,
-        )
+        self.framework_modules = _TORCH.framework_modules + adapted.framework_modules
+        self.internals = _TORCH.internals + adapted.internals
 
     def is_compiler(self, code: CodeType, module: dict[str, Any]) -> bool:
         return self._adapted.is_compiler(code, module) or _TORCH.is_compiler(code, module)
@@ -121,12 +119,12 @@ def is_in_use() -> bool:
 class CudaCaptureContext:
     """Only graphs hold the memory, so that it goes with the last of them."""
 
-    def __init__(self, optimize: bool, pool: Pool | None, short_trials: bool) -> None:
-        self._optimize, self._is_shared, self._short_trials = optimize, pool is not None, short_trials
+    def __init__(self, pool: Pool | None) -> None:
+        self._is_shared = pool is not None
         self._queues: dict[int, CaptureQueue]
         self._memory: weakref.WeakValueDictionary[int, PrivatePool]
         self._unshared: weakref.WeakValueDictionary[int, PrivatePool] = weakref.WeakValueDictionary()
-        self._adapted = AdaptedCaptureContext(optimize, pool, short_trials)
+        self._adapted = AdaptedCaptureContext(pool)
         # Functions that share memory share the launch queue too, which orders their launches.
         own: Any = {}, weakref.WeakValueDictionary()
         self._queues, self._memory = own if pool is None else pool._shared(("graphed functions", 0), lambda: own)
@@ -135,12 +133,12 @@ class CudaCaptureContext:
         for device in self._queues:
             cleanup.after_all_captures(device, torch.cuda.empty_cache)
 
-    def record(self, arrays: Sequence[Any], pinned: set[int], reached: Sequence[Any], hints: CaptureHints) -> Capture:
-        tensors = tensors_in([*arrays, *reached])
-        if len(tensors) < len(arrays) + len(reached):
-            ExternalLibraries(hints).note((), [*arrays, *reached], frozenset())
+    def record(self, request: CaptureRequest) -> Capture:
+        arrays, hints = [*request.arguments, *request.reached], request.hints
+        if len(tensors := tensors_in(arrays)) < len(arrays):
+            ExternalLibraries(hints).note((), arrays, frozenset())
         if hints.has_external and hints.has_run and not hints.reaches_torch and hints.device is None:
-            return self._adapted.record(arrays, pinned, reached, hints)
+            return self._adapted.record(request)
         found = [hints.device] if hints.device is not None else [array.device for array in tensors if array.is_cuda]
         device = found[0].index if found else private.current_device()
         if device not in self._queues:
@@ -156,8 +154,7 @@ class CudaCaptureContext:
                 raise refuse("several_devices", f"it mixes libraries on cuda:{device}, which is not current")
             pool = self._pool_for(device, hints)
             memory = TensorMemory(torch.device("cuda", device), pool.arena)
-            target = functools.partial(CudaTarget, queue, pool, self._short_trials)
-            return TorchCapture(memory, target, arrays, pinned, reached, hints, self._optimize)
+            return TorchCapture(memory, functools.partial(CudaTarget, queue, pool), request)
         except (torch.OutOfMemoryError, DriverError):
             raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
 

@@ -43,7 +43,7 @@ class GraphBuilder:
 
     def __init__(self, parts: CaptureParts, queue: CaptureQueue, pool: PrivatePool) -> None:
         self._hints, self._refuse, self._recorder = parts.hints, parts.refuse, parts.recorder
-        self._optimize, self._queue, self._pool, self._device = parts.optimize, queue, pool, queue.device
+        self._optimize, self._queue, self._pool, self._device = parts.request.optimize, queue, pool, queue.device
         self.graphs: list[GraphExec] = []  # of the pieces
         self.launches: list[Launch] = []
         self._counters: list[NodeCounter] = []  # of all pieces and bodies

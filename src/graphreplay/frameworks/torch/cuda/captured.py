@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.driver import graphs
-from graphreplay.driver.nodes import topology_of
+from graphreplay.driver import graphs, nodes
 from graphreplay.frameworks.torch import fft_plans, private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda import recapture
@@ -52,7 +51,6 @@ class FinishedCudaCapture(FinishedCapture):
     builder: GraphBuilder
     external: ExternalCapture | None
     kept: list[object]  # for as long as the graphs live
-    short_trials: bool
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
 
     @functools.cached_property
@@ -61,7 +59,7 @@ class FinishedCudaCapture(FinishedCapture):
         return self.pool.measure()
 
     def _nodes_of(self, is_wanted: Callable[[Instruction], bool]) -> list[Any]:
-        return [node for _, nodes in self.builder.handles(is_wanted) for node in nodes]
+        return [node for _, handles in self.builder.handles(is_wanted) for node in handles]
 
     def check(self, inputs: StaticInputs, is_idle: bool) -> None:
         parts, external = self.parts, self.external
@@ -139,7 +137,7 @@ class FinishedCudaCapture(FinishedCapture):
             launch=builder.last_launch(),
             nodes=builder.node_count(),
             to_dot=lambda: "".join(map(graphs.to_dot, pieces)),
-            picture=lambda: picture_of(program, [topology_of(device, each) for each in pieces]),
+            picture=lambda: picture_of(program, [nodes.topology_of(device, each) for each in pieces]),
             pool_holdings=lambda: pool.holdings() | constants,
             owner=last,
             keep_alive=last.keep_alive,
@@ -156,9 +154,7 @@ class FinishedCudaCapture(FinishedCapture):
             executable.has_its_kernels = executable.conditions["PyTorch may have freed a cuFFT plan"] = are_kept
         return executable
 
-    def improve(
-        self, executable: Executable, arguments: Sequence[Any], outputs: Sequence[Any], state: list[Any]
-    ) -> Executable:
+    def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
@@ -183,14 +179,12 @@ class FinishedCudaCapture(FinishedCapture):
             return executable
 
         reserved, allocations = torch.cuda.memory_reserved(device), builder.history.allocations
-        trials = TrialRunner(
-            arguments, inputs, outputs, written, Region(x.span for x in allocations), self.short_trials
-        )
+        request, scratch = self.parts.request, Region(each.span for each in allocations)
+        trials = TrialRunner(request.arguments, inputs, outputs, written, scratch, request.short_trials)
         queues = [self.queue, random_queue(device)] if draws else [self.queue]
         rebinding = functools.partial(rebind, footprints, allocations, trials, not self.parts.hints.keeps_history)
-        improved = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding).apply(
-            executable
-        )
+        passes = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding)
+        improved = passes.apply(executable)
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
         if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:

@@ -35,17 +35,17 @@ def refusing_random_ops(why: str) -> private.DispatchMode:
     return private.DispatchMode(handle)
 
 
-class ManualCapture:
+class ManualCapture(StreamCapture):
     """PyTorch's own capture, unless another capture holds its generators."""
 
     def __init__(self, device: int, pool: PrivatePool, inside_capture: bool) -> None:
+        super().__init__()
         self._device, self._pool, self._inside_capture = device, pool, inside_capture
         self._faults = self_test.faults(device)
         if self._faults.capture:
             raise UnsupportedError(f"{self._faults.capture}. {FIXES['version']}")
         self._chosen: StreamCapture = SeededCapture(device, pool)
         self._modes = contextlib.ExitStack()
-        self._graph = 0
         self._has_fft_plans: Callable[[], bool] = lambda: True
 
     def begin(self, stream: int, mode: str) -> None:

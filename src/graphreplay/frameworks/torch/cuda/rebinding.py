@@ -47,9 +47,8 @@ def rebind(
         executable.passes.append(f"not rebound: {rebound}")
         return executable
     inputs = f"{len(rebound.bound_inputs)} of {len(rebound.inputs.extents)}"
-    rebound.passes.append(
-        f"rebound: {inputs} inputs, {len(rebound.bound_outputs)} of {len(rebound.results.groups)} results"
-    )
+    results = f"{len(rebound.bound_outputs)} of {len(rebound.results.groups)}"
+    rebound.passes.append(f"rebound: {inputs} inputs, {results} results")
     return rebound
 
 

@@ -14,7 +14,7 @@ from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.tracer import default_generator
-from graphreplay.graph.framework import DriverCapture, discard_capture
+from graphreplay.graph.framework import StreamCapture, discard_capture
 from graphreplay.graph.handles import private_stream
 from graphreplay.graph.launch_queue import LaunchQueue
 
@@ -32,7 +32,7 @@ class GeneratorsTaken(CaptureError):
     pass
 
 
-class PooledCapture(DriverCapture):
+class PooledCapture(StreamCapture):
     """A capture that takes only memory from PyTorch, and so cannot hold its random ops."""
 
     def __init__(self, pool: PrivatePool) -> None:
@@ -59,7 +59,7 @@ def _stop_seeding(*op: Any) -> NoReturn:
     raise _Seeding
 
 
-class SeededCapture(DriverCapture):
+class SeededCapture(StreamCapture):
     """A capture that PyTorch begins, so that it can hold random ops. Only PyTorch's replay sets their seed and offset.
 
     PyTorch begins on an idle stream, which the real one joins: as it begins it may use the default stream, and when its

@@ -12,7 +12,6 @@ import torch
 from graphreplay.backend import call_unobserved
 from graphreplay.driver import streams
 from graphreplay.frameworks.torch import compiled, fft_plans, private, triton
-from graphreplay.frameworks.torch.adapter import adapter_for
 from graphreplay.frameworks.torch.backups import save_tensor, whole_of
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
@@ -20,6 +19,7 @@ from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
 from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
+from graphreplay.frameworks.torch.memory import adapter_for
 from graphreplay.frameworks.torch.ops import Step, step_of, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
@@ -44,9 +44,9 @@ _UPLOADERS = {"_to_copy", "copy_", "index", "index_put", "index_put_", "_index_p
 
 
 class CudaTarget(CaptureTarget):
-    def __init__(self, queue: CaptureQueue, pool: PrivatePool, short_trials: bool, parts: CaptureParts) -> None:
+    def __init__(self, queue: CaptureQueue, pool: PrivatePool, parts: CaptureParts) -> None:
         self._parts, self._hints, self._refuse = parts, parts.hints, parts.refuse
-        self._queue, self._pool, self._short_trials, self._device = queue, pool, short_trials, parts.device
+        self._queue, self._pool, self._device = queue, pool, parts.device
         if self._hints.has_external:
             self._hints.uses_foreign_code = True
             by_address = ArrayMemory(queue.device, adapter_for)
@@ -90,9 +90,7 @@ class CudaTarget(CaptureTarget):
     def finish(self) -> FinishedCudaCapture:
         # Handed over, so that a second capture can drop it.
         builder = vars(self).pop("_builder")
-        return FinishedCudaCapture(
-            self._parts, self._queue, self._pool, builder, self.external, self._kept, self._short_trials
-        )
+        return FinishedCudaCapture(self._parts, self._queue, self._pool, builder, self.external, self._kept)
 
     # Ops
 
@@ -129,10 +127,8 @@ class CudaTarget(CaptureTarget):
                 self._parts.checks.host_read(on_device[0], "a copy to the CPU")
             self._refuse("cpu_tensor", f"{op.name} makes a CPU tensor from a GPU one")
         others = {each.device for each in on_device} - {device}
-        if (
-            wanted is not None
-            and (torch.cuda.current_device() if wanted.index is None else wanted.index) != device.index
-        ):
+        index = None if wanted is None else torch.cuda.current_device() if wanted.index is None else wanted.index
+        if wanted is not None and index != device.index:
             others.add(wanted)
         if others:
             self._refuse("several_devices", f"it works on both {device} and {others.pop()}")
@@ -240,9 +236,8 @@ class CudaTarget(CaptureTarget):
     def before_triton(self, launch: triton.TritonLaunch) -> None:
         stream = private.current_raw_stream(self._queue.device) if launch.stream is None else launch.stream
         if stream in streams.LEGACY_STREAMS or streams.capture_status(stream) == "none":
-            self._refuse(
-                "other_stream", "it launches a Triton kernel on a stream that does not wait for the current one"
-            )
+            message = "it launches a Triton kernel on a stream that does not wait for the current one"
+            self._refuse("other_stream", message)
         if not all(each.is_cuda for each in launch.tensors):
             self._refuse("cpu_tensor", "it gives a Triton kernel a CPU tensor")
         self._parts.checks.note_used(launch.tensors)
@@ -252,9 +247,8 @@ class CudaTarget(CaptureTarget):
 
     def before_builtin(self, builtin: Any) -> None:
         name, owner = builtin.__name__, builtin.__self__
-        if name in _WAITS or (
-            name in _STREAM_WAITS and isinstance(owner, torch.Stream | torch.Event | torch.cuda.Event)
-        ):
+        is_stream_or_event = issubclass(type(owner), torch.Stream | torch.Event | torch.cuda.Event)
+        if name in _WAITS or (name in _STREAM_WAITS and is_stream_or_event):
             self._refuse("host_read", f"it waits for the device with {name.rpartition('_')[2]}()")
         if builtin is gc.collect and not self._hints.collects_garbage:
             self._hints.collects_garbage = True

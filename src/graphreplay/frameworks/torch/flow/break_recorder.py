@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import host_reads
 from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.checks import IN_BODY
-from graphreplay.frameworks.torch.flow.break_runner import BreakRunner, EagerCallPlan, HostRead
+from graphreplay.frameworks.torch.flow.break_runner import Action, BreakRunner, EagerCallPlan, HostRead
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.ops import Step, frozen
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.ir.program import Break, Buffer, Program, View
-from graphreplay.ir.source import source_here
-from graphreplay.reasons import FIXES, Reason, reason_here, refuse
+from graphreplay.ir.program import Break, Buffer, View
+from graphreplay.ir.source import CallSite, site_here, source_here, tests_truth
+from graphreplay.reasons import FIXES, reason_here, refuse
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.hints import NeedsWarmup, Retry
 from graphreplay.runtime.inputs import StaticInputs
@@ -36,9 +35,8 @@ class BreakRecorder:
     ) -> None:
         self._parts, self._target, self._autograd, self._conditionals = parts, target, autograd, conditionals
         hints, self._recorder, self._refuse = parts.hints, parts.recorder, parts.refuse
-        self._actions: list[HostRead | EagerCallPlan] = []  # what the host does at each break
-        self._reasons: list[Reason] = []
-        self._read_counts: Counter[host_reads.Site] = Counter()
+        self._actions: list[Action] = []  # what the host does at each break
+        self._read_counts: Counter[CallSite] = Counter()
         self._ambient = Ambient(parts.device.type) if hints.calls_eagerly else None
         # A call whose results need gradients is replayed with them off.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not hints.keeps_history):
@@ -79,10 +77,10 @@ class BreakRecorder:
 
     def read(self, step: Step) -> Any:
         hints, checks = self._parts.hints, self._parts.checks
-        site, tensor, reason = host_reads.site_here(), step.tensors[0], reason_here("host_read", _NEVER_REPEATS)
+        site, tensor, reason = site_here(), step.tensors[0], reason_here("host_read", _NEVER_REPEATS)
         is_real = step.op.name == "_local_scalar_dense" and (tensor.is_floating_point() or tensor.is_complex())
         # Such numbers do not repeat, and a library's own switch is a better cure than a break.
-        if (is_real and not host_reads.tests_truth(site)) or reason.fix != FIXES["host_read"]:
+        if (is_real and not tests_truth(site)) or reason.fix != FIXES["host_read"]:
             checks.host_dependence(step)
         if obstacle := self._obstacle():
             self._refuse("host_read", f"it reads a device value on the host {obstacle}")
@@ -95,12 +93,11 @@ class BreakRecorder:
             hints.has_breaks = True
             raise Retry
         self._read_counts[site] += 1
-        read = HostRead(
-            functools.partial(step.overload, *frozen(step.args), **step.kwargs), host_reads.tests_truth(site)
-        )
+        run = functools.partial(step.overload, *frozen(step.args), **step.kwargs)
+        read = HostRead(reason, run, tests_truth(site))
         expected = read.outcome_of(seen[0])
         self._target.note_guess(lambda: read.outcome_of(read.run()) == expected)
-        instruction = self._add(step.op.name, step.args, read, reason)
+        instruction = self._add(step.op.name, step.args, read)
         instruction.target, instruction.kwargs = step.overload, step.kwargs
         instruction.results, instruction.expected = seen[0], expected
         return seen[0]
@@ -127,15 +124,16 @@ class BreakRecorder:
             (x.requires_grad, x.is_inference()) if recorder.is_fresh(x) else x.detach().requires_grad_(x.requires_grad)
             for x in given
         ]
-        call = EagerCallPlan(held, self._ambient.switcher(self._first_settings), results)
-        instruction = self._add("eager call", tuple(given), call, reason_here("eager_call", _STRAYS))
+        switched = self._ambient.switcher(self._first_settings)
+        call = EagerCallPlan(reason_here("eager_call", _STRAYS), held, switched, results)
+        instruction = self._add("eager call", tuple(given), call)
         self._target.fill(results.arrays, examples)
         returned = [each.detach() for each in results.arrays]
         instruction.makes, instruction.results = recorder.make(returned), recorder.convert(returned, {})
         self._copied.update(instruction.makes, (recorder.find(each) for each in kept if recorder.is_fresh(each)))
         return returned
 
-    def _add(self, name: str, args: tuple[Any, ...], action: HostRead | EagerCallPlan, reason: Reason) -> Break:
+    def _add(self, name: str, args: tuple[Any, ...], action: Action) -> Break:
         views, live = dict[int, View](), self._recorder.live()
         instruction = Break(name=name, source=source_here(), args=self._recorder.convert(args, views))
         instruction.live, instruction.addresses = tuple(x.whole() for x in live), tuple(x.address for x in live)
@@ -143,17 +141,14 @@ class BreakRecorder:
         self._target.next_piece()
         self._recorder.add(instruction)
         self._actions.append(action)
-        self._reasons.append(reason)
         return instruction
 
-    def attach(self, executable: Executable, recorded: Program, pieces: list[Launch]) -> None:
+    def attach(self, executable: Executable, pieces: list[Launch]) -> None:
         """Prepares the executable, to launch in pieces if there are breaks."""
         if not self._actions:
             executable.prepare()
             return
-        keeps_all = self._autograd.retained is not None
-        runner = BreakRunner(executable, recorded, pieces, self._actions, self._reasons, keeps_all, self._parts.device)
-        runner.caches_casts = self._caches_casts
+        runner = BreakRunner(executable, pieces, self._actions, self._parts, self._caches_casts)
         executable.launch, executable.breaks, executable.kernel_seconds = runner.launch, runner, None
         executable.passes.append(f"cut into {len(pieces)} pieces")
         executable.run = runner.around(executable.prepare().run)

@@ -11,6 +11,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.flow.resumption import Progress
 from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tensors import span_bytes
 from graphreplay.frameworks.torch.training.differentiable import without_history
 from graphreplay.ir.program import Break, Buffer, Instruction, Kind, Op, Opaque, Program, buffers_of, walk
@@ -20,13 +21,13 @@ from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.memory import Maker, Transfer
 from graphreplay.runtime.results import Results
 
-_CopyBack = tuple[
-    int, int, int
-]  # the position of a copy that an eager call got, and the address and size of its source
+# The position of a copy that an eager call got, and the address and size of its source.
+_CopyBack = tuple[int, int, int]
 
 
 @dataclass
 class HostRead:
+    reason: Reason  # to give if its outcomes never repeat
     run: Callable[[], Any]
     only_truth: bool
 
@@ -38,6 +39,7 @@ class HostRead:
 class EagerCallPlan:
     """It gets copies of the graph's own tensors, because it may keep them. They go back, because it may write them."""
 
+    reason: Reason
     # Of a temporary, only whether it needs a gradient and is an inference tensor. Holding it would pin its memory.
     given: list[torch.Tensor | tuple[bool, bool]]
     switched: Callable[[], contextlib.AbstractContextManager[None]] | None  # to the settings that it runs under
@@ -76,10 +78,13 @@ class EagerCallPlan:
         self.load_results = self.results.loader(self.results.extents)
 
 
+Action = HostRead | EagerCallPlan
+
+
 @dataclass
 class _BreakPoint:
     piece: Launch  # all since the previous break
-    action: HostRead | EagerCallPlan
+    action: Action
     expected: Hashable
     position: int  # among the recorded instructions
     fingerprint: int  # of the instructions before it
@@ -87,21 +92,18 @@ class _BreakPoint:
 
 
 class BreakRunner:
-    """Takes over the executable's launch. The caller serializes runs. With `keeps_all`, a backward pass is to come."""
-
-    caches_casts: bool
+    """Takes over the executable's launch. The caller serializes runs."""
 
     def __init__(
         self,
         executable: Executable,
-        program: Program,
         pieces: list[Launch],
-        actions: list[HostRead | EagerCallPlan],
-        reasons: list[Reason],
-        keeps_all: bool,
-        device: torch.device,
+        actions: list[Action],
+        parts: CaptureParts,
+        caches_casts: bool,
     ) -> None:
-        inputs, self.device = executable.inputs, device
+        inputs, program, self._caches_casts = executable.inputs, parts.recorder.program, caches_casts
+        device = self._device = parts.device
         self._instructions: list[Instruction] = [each for each in walk(program.body) if isinstance(each, Op | Break)]
         self._last, self._copy, self._queue = executable.launch, inputs.memory.copy, executable.queue
         self._store = inputs.storer(inputs.extents)
@@ -115,9 +117,9 @@ class BreakRunner:
                     _BreakPoint(pieces[index], actions[index], each.expected, position, fingerprint, live)
                 )
                 if isinstance(call := actions[index], EagerCallPlan):
-                    call.plan(each, device, inputs, _used_after(each, program, keeps_all))
+                    call.plan(each, device, inputs, _used_after(each, program, parts.hints.keeps_history))
             fingerprint = hash((fingerprint, getattr(each, "target", None), *(x.number for x in each.makes)))
-        self.outcomes, self.reasons = [each.expected for each in self._points], reasons
+        self.outcomes, self.reasons = [each.expected for each in self._points], [each.reason for each in actions]
         self.on_eager_call: EagerCallback | None = None
         self.start: tuple[Diverged, list[Any] | None] | None = None
         self._arrays: Sequence[Any] = ()
@@ -198,17 +200,17 @@ class BreakRunner:
 
     def _progress(self, point: _BreakPoint, value: Any, stream: int) -> Progress:
         """Other graphs of the function share this memory."""
-        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=self.device)
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=self._device)
         values = {number: allocate(size) for number, (_, size) in point.live.items()}
         for number, (address, size) in point.live.items():
             if size:
                 self._copy(values[number].data_ptr(), address, size, stream)
         done = self._instructions[: point.position + 1]
-        return Progress(self.device, done, value, point.fingerprint, self.caches_casts, values)
+        return Progress(self._device, done, value, point.fingerprint, self._caches_casts, values)
 
 
 def _used_after(call: Break, program: Program, keeps_all: bool) -> set[Buffer] | None:
-    """Up to the next eager call, at which all that is alive counts as used. None if it cannot be told."""
+    """Up to the next eager call, at which all that is alive counts as used. None if any may be used."""
     used: set[Buffer] = set()
     for instruction in program.body[program.body.index(call) + 1 :]:
         if any(isinstance(each, Opaque) for each in walk([instruction])):

@@ -11,9 +11,8 @@ import torch
 
 from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import attention, private
-from graphreplay.frameworks.torch.ambient import without_cached_casts
+from graphreplay.frameworks.torch.ambient import is_recording, this_thread, without_cached_casts
 from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher
-from graphreplay.frameworks.torch.capturing import is_recording, this_thread
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.tracer import OpTracer

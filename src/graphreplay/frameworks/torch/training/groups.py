@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.capturing import is_recording
+from graphreplay.frameworks.torch.ambient import is_recording
 
 _STEPPING_MODULES = {"torch.optim.sgd", "torch.optim.adam", "torch.optim.rmsprop"}
 

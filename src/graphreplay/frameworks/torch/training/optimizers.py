@@ -7,7 +7,7 @@ import torch
 
 from graphreplay.errors import InputError
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.capturing import is_recording
+from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.training.groups import ParameterGroup, device_of
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam)  # AdamW is an Adam
