@@ -54,8 +54,8 @@ class AllocationHistory:
         if 0 < scratch <= _LARGEST_HELD:
             # Most likely takes the block that the op has just given back.
             private.label_allocations("")
-            block = torch.empty(scratch, dtype=torch.uint8, device=torch.device("cuda", self._device))
-            self._hold(block.untyped_storage())
+            # A tensor would be filled with a kernel under deterministic algorithms.
+            self._hold(torch.UntypedStorage(scratch, device=torch.device("cuda", self._device)))
         self.advance(has_nodes)
 
     def _hold(self, storage: Any) -> None:
