@@ -34,6 +34,8 @@ def train(workload, device, count, backend, optimize, context=contextlib.nullcon
 
 def compare_steps(name, device, count, backend):
     count += 3  # for the warm-up
+    # A process's first attention op changes a setting. That costs one more plain call, whose last bits may differ.
+    train(STEPS[name], device, 1, backend, False)
     runs = [train(STEPS[name], device, count, backend, optimize) for optimize in (False, False, True)]
     runs.append(train(STEPS[name], device, count, backend, False, recapturing))
     wanted = runs[0][1]

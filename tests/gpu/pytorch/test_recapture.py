@@ -137,6 +137,52 @@ def test_a_setting_that_the_call_changes_for_a_while_keeps_the_first_graph():
     assert graph.passes[0] == "not folded: in a second capture, mm launched other kernels" and graph.replays > 5
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_second_capture_that_cudnn_invalidates_leaves_pytorch_working(dropout):
+    """Only the second capture benchmarks. cuDNN's search fails there, and leaves its error with the CUDA runtime."""
+
+    def step(x):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+            return nn.functional.dropout(convolution(x), dropout) + torch.ones(1, device="cuda").cumsum(0)
+
+    convolution = nn.Conv2d(3, 7 + bool(dropout), 3).cuda().requires_grad_(False)
+    fast = gr.graphed(step, strict=True)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for call in range(CALLS):
+            x, results = randn("cuda", 2, 3, 13, 17), []
+            for function in (fast, step):
+                torch.manual_seed(call)
+                results.append(function(x))
+            assert torch.equal(*results)
+    (graph,) = gr.report(fast).graphs
+    assert graph.passes[0].startswith("not folded: in a second capture") and graph.replays > 5
+
+
+def test_an_op_that_chooses_its_kernels_by_which_weights_need_gradients():
+    def loop(wrap):
+        fast = wrap(transformer()[0].eval())
+        for _ in range(CALLS):
+            with torch.no_grad():
+                result = fast(randn("cuda", 3, 8, 32))
+            yield (result,)
+
+    same_as_first_capture(loop)
+
+
+def test_deterministic_algorithms_leave_the_passes_on():
+    """Under them `torch.empty` launches a kernel, which must not come between the call's ops."""
+    model, shape = convolutional()
+    fast = gr.graphed(whole_step(model, torch.optim.SGD(model.parameters()), lambda x: model(x).sum()), strict=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(CALLS):
+            fast(randn("cuda", *shape))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    (graph,) = gr.report(fast).graphs
+    assert any(each.startswith("rewired") for each in graph.passes) and graph.replays > 5
+
+
 def test_a_second_capture_that_runs_out_of_memory_leaves_the_first(monkeypatch):
     def call(self, op, *arguments):
         if op.name == "cos":

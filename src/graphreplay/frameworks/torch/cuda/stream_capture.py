@@ -48,7 +48,11 @@ class PooledCapture(StreamCapture):
 
     def end(self) -> int:
         with self._allocating:
-            return super().end()
+            try:
+                return super().end()
+            except RuntimeError:
+                self._pool.clear_runtime_error()
+                raise
 
 
 class _Seeding(Exception):
@@ -120,6 +124,7 @@ class SeededCapture(StreamCapture):
         """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""
         origin = self._origin
         discard_capture(origin)
+        self._pool.clear_runtime_error()
         streams.begin_capture(origin, "relaxed")
         try:
             self._pool.add_trivial_node(origin)
