@@ -114,7 +114,6 @@ class Op(Instruction):
     can_trap: bool = False
     calls_library: bool = False  # which may use scratch memory
     grad_mode: bool = False  # some ops leave out what only a backward pass needs
-    requiring_grad: tuple[View, ...] = ()  # even without grad mode, an op may choose its kernels by that
     default_dtype: Any = None  # of new floating-point arrays
     is_in_backward: bool = False
     origin: "Op | None" = None  # the recorded op that a pass made it from

@@ -158,17 +158,6 @@ def test_a_second_capture_that_cudnn_invalidates_leaves_pytorch_working(dropout)
     assert graph.passes[0].startswith("not folded: in a second capture") and graph.replays > 5
 
 
-def test_an_op_that_chooses_its_kernels_by_which_weights_need_gradients():
-    def loop(wrap):
-        fast = wrap(transformer()[0].eval())
-        for _ in range(CALLS):
-            with torch.no_grad():
-                result = fast(randn("cuda", 3, 8, 32))
-            yield (result,)
-
-    same_as_first_capture(loop)
-
-
 def test_deterministic_algorithms_leave_the_passes_on():
     """Under them `torch.empty` launches a kernel, which must not come between the call's ops."""
     model, shape = convolutional()

@@ -40,7 +40,7 @@ class Interpreter:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The recorded ops are those below autograd and autocast. They build no history."""
+        """The recorded ops are those below autograd and autocast. No tensor here needs a gradient."""
         default_dtype = torch.get_default_dtype()
         try:
             with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False), private.unobserved():
@@ -87,10 +87,7 @@ class Interpreter:
             self._changed_dtype = True
             torch.set_default_dtype(op.default_dtype)
         kwargs = {name: self.values(value) for name, value in op.kwargs.items()}
-        flagged = [self.tensor(each).requires_grad_() for each in op.requiring_grad]
         self.call(op, _COPY_OF_LITERAL if op.target is _LITERAL else op.target, self.values(op.args), kwargs)
-        for tensor in flagged:
-            tensor.requires_grad_(False)
 
     def call(self, op: Op, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if target.namespace == "c10d":

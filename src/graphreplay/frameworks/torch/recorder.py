@@ -110,8 +110,6 @@ class Recorder:
         op.is_understood = info.is_understood or info.name == "lift_fresh"
         op.draws, op.can_trap, op.calls_library = step.draws, info.can_trap, not info.is_simple
         op.grad_mode, op.is_in_backward = torch.is_grad_enabled(), private.is_in_backward()
-        if not (op.is_understood or op.grad_mode):
-            op.requiring_grad = tuple(views[id(x)] for x in step.tensors if x.requires_grad and id(x) in views)
         op.default_dtype = torch.get_default_dtype()
         self.add(op)
         return op
