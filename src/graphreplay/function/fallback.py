@@ -108,17 +108,18 @@ class PlainRunner:
 
     def fall_back(self, given: Arguments, reason: Reason, values: int = 0, quick_test: QuickTest | None = None) -> Any:
         """`values` is how many the arguments hold."""
-        skipping = self.skipping
+        # `run(*given)` would be a call through C, of which Python 3.12 allows a recursion only so many.
+        (args, kwargs), skipping = given, self.skipping
         is_routine = skipping.is_routine
         if not is_routine or reason is not self._last_fallback or self._stats.strict:
             self.report(reason)
         self._last_fallback = reason
         skipping.fallbacks += 1
         if not is_routine:
-            return self.run(*given)
+            return self.run(args, kwargs)
         start = time.perf_counter()
         try:
-            return self.run(*given)
+            return self.run(args, kwargs)
         finally:
             skipping.plan(reason, values, time.perf_counter() - start, quick_test)
 
