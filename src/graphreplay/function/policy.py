@@ -18,8 +18,15 @@ from graphreplay.function.options import Options
 from graphreplay.function.serving.buckets import count_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observer import can_observe
-from graphreplay.function.values.signature import FlatArgs, Function, Roles, facts_of_call, nearest_difference
-from graphreplay.reasons import Reason, Refusal, reason_here
+from graphreplay.function.values.signature import (
+    FlatArgs,
+    Function,
+    Roles,
+    facts_of_call,
+    nearest_difference,
+    try_flatten,
+)
+from graphreplay.reasons import Reason, reason_here
 from graphreplay.reporting.stats import CallStats
 
 _MOST_FAMILIES = 16
@@ -210,10 +217,7 @@ class Policy:
 
         def quick_test(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             nonlocal tokens
-            flat = FlatArgs(roles)
-            try:
-                flat.add((*args, *kwargs.values()))
-            except Refusal:
+            if (flat := try_flatten((*args, *kwargs.values()), roles)) is None:
                 return False
             repeats, tokens = flat.tokens == tokens, flat.tokens
             if cache is None:

@@ -290,11 +290,8 @@ class _TensorAdapter(Adapter):
             return torch.empty_strided(layout.shape, strides, dtype=layout.dtype, device=device)
         if not isinstance(owner, torch.Tensor):
             owner = torch.as_tensor(_Bytes(start, end, owner), device=device)
-        storage = owner.untyped_storage()
-        offset = (layout.address - storage.data_ptr()) // size
-        if owner.dtype is layout.dtype:
-            return owner.as_strided(layout.shape, strides, offset)
-        return on_storage(storage, layout.dtype, offset, layout.shape, strides)
+        offset = (layout.address - owner.untyped_storage().data_ptr()) // size
+        return _view_on(owner, layout.dtype, offset, layout.shape, strides)
 
     def layout(self, array: Any) -> Layout | None:
         with private.unobserved():

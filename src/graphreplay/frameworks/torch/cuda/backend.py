@@ -30,6 +30,7 @@ from graphreplay.graph.pool import Pool
 from graphreplay.reasons import Refusal, refuse
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest
+from graphreplay.runtime.inputs import NO_ROOM
 
 _TORCH = TorchArrays()
 
@@ -156,7 +157,7 @@ class CudaCaptureContext:
             memory = TensorMemory(torch.device("cuda", device), pool.arena)
             return TorchCapture(memory, functools.partial(CudaTarget, queue, pool), request)
         except (torch.OutOfMemoryError, DriverError):
-            raise refuse("out_of_memory", "there is no memory for copies of its arguments") from None
+            raise refuse("out_of_memory", NO_ROOM) from None
 
     def _pool_for(self, device: int, hints: CaptureHints) -> PrivatePool:
         if hints.keeps_history:
