@@ -78,10 +78,18 @@ class PrivatePool(cleanup.Finalized):
         """PyTorch warns about a graph with no nodes."""
         device_memory.clear(self._scratch.data_ptr(), 1, stream)
 
-    def clear_runtime_error(self) -> None:
-        """A library may leave the error of a failed call behind. PyTorch raises it, once, at its next launch."""
-        with contextlib.suppress(RuntimeError), private.untraced():
-            self._scratch.fill_(1)
+    @contextlib.contextmanager
+    def clearing_runtime_error(self) -> Iterator[None]:
+        """For ending a capture, with its stream current. The caller's stream then waits for this launch.
+
+        A library that broke the capture may leave its error behind. PyTorch raises it, once, at its next launch.
+        """
+        try:
+            yield
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError), private.untraced():
+                self._scratch.fill_(1)
+            raise
 
     def retire(self, graph: Any, last_use: streams.Event | None) -> None:
         """Keeps one graph: PyTorch's pinned-memory allocator asserts if a pool is used after its last graph is gone."""

@@ -47,12 +47,8 @@ class PooledCapture(StreamCapture):
             self._allocating = stack.pop_all()
 
     def end(self) -> int:
-        with self._allocating:
-            try:
-                return super().end()
-            except RuntimeError:
-                self._pool.clear_runtime_error()
-                raise
+        with self._pool.clearing_runtime_error(), self._allocating:
+            return super().end()
 
 
 class _Seeding(Exception):
@@ -109,7 +105,7 @@ class SeededCapture(StreamCapture):
 
     def end(self) -> int:
         origin = self._origin
-        with self._ending, using_stream(self._device, origin):
+        with self._pool.clearing_runtime_error(), self._ending, using_stream(self._device, origin):
             try:
                 if streams.capture_status(self._stream) != "active":
                     raise CaptureError("an operation that cannot be captured, such as a synchronize, invalidated it")
@@ -124,7 +120,6 @@ class SeededCapture(StreamCapture):
         """PyTorch restores its allocator and generators only when a capture ends well, so give it one that does."""
         origin = self._origin
         discard_capture(origin)
-        self._pool.clear_runtime_error()
         streams.begin_capture(origin, "relaxed")
         try:
             self._pool.add_trivial_node(origin)
