@@ -44,3 +44,11 @@ def laplacian(a):
 
 def bump(x, by=1):
     BUMP((1,), (32,), (x, cp.float32(by)))
+
+
+@pytest.fixture(autouse=True)
+def back_to_the_null_stream():
+    """Runs after each test of a file that imports it. The run without PyTorch shares no conftest with the others."""
+    yield
+    cp.cuda.Stream.null.use()
+    cp.cuda.Device().synchronize()

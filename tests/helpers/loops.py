@@ -34,7 +34,7 @@ def _play(loop, wrap):
     return [_snapshot(value) for value in loop(wrap)]
 
 
-def compare(graphed, loop, tolerance=None, *, fallbacks, maybe=(), **options):
+def compare(graphed, loop, tolerance=None, *, fallbacks, **options):
     """`loop(wrap)` is a generator that wraps one function. Returns that function's report.
 
     It must warn for the kinds of reason in `fallbacks`, or replay if there are none.
@@ -47,7 +47,7 @@ def compare(graphed, loop, tolerance=None, *, fallbacks, maybe=(), **options):
 
     want = _play(loop, unwrapped)
     assert want
-    with expect_fallbacks(*fallbacks, maybe=maybe):
+    with expect_fallbacks(*fallbacks):
         assert_same(_play(loop, wrap), want, tolerance=tolerance)
     report = gr.report(wrappers[0])
     assert fallbacks or report.replays > report.captures, report

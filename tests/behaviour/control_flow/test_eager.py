@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import CALLS, assert_same, counts
 from helpers.pytorch import trainable
+from helpers.threads import on_a_thread
 from torch import nn
 
 import graphreplay as gr
@@ -352,9 +353,7 @@ def test_it_may_use_other_graphed_functions(graphed, rand):
 
     @gr.eager
     def call_other(y):
-        thread = threading.Thread(target=lambda: results.append(other(y)))
-        thread.start()
-        thread.join()
+        on_a_thread(lambda: results.append(other(y)))
         return other(y) + results[-1]
 
     def step(x):

@@ -129,14 +129,9 @@ def test_a_recursion_limit_that_the_body_sets_stays(graphed, rand):
 
 @pytest.mark.falls_back("limit")
 def test_deep_tuples_from_a_deep_stack(graphed, rand):
-    def from_depth(depth, call):
-        return from_depth(depth - 1, call) if depth else call()
-
-    fast, nested = graphed(lambda x, extra: x + 1), ()
-    for _ in range(95):
-        nested = (nested,)
+    fast, deep = graphed(lambda x, extra: x + 1), nested((), 95)
     fast(x := rand(), ())
     depth = sys.getrecursionlimit() - len(inspect.stack(0)) - 150
     for _ in range(CALLS):
-        assert_same(from_depth(depth, lambda: fast(x, nested)), x + 1)
+        assert_same(beneath(depth, lambda: fast(x, deep)), x + 1)
     assert kinds(fast) == ["limit"]

@@ -9,13 +9,9 @@ from helpers.sources import program
 
 import graphreplay as gr
 
-HOST_READS = {
-    "item": lambda x: x * x.max().item(),  # blamed
-    "float": lambda x: x * float(x[0, 0]),  # blamed
-    "tolist": lambda x: x * x.tolist()[0][0],  # blamed
-    "format": lambda x: x * len(f"{x[0, 0]:.1f}"),  # blamed
-    "tensor of tensors": lambda x: torch.tensor([x[0, 0], x[1, 1]], device=x.device),  # blamed
-}
+
+def reads_on_the_host(x):
+    return x * x.max().item()  # blamed
 
 
 def test_a_sparse_tensor(twins, device):
@@ -62,7 +58,7 @@ def test_one_signature_falls_back_and_another_replays(pair, rand):
 
 
 def test_one_cause_warns_once_over_many_signatures(pair, rand):
-    both = pair(HOST_READS["item"])
+    both = pair(reads_on_the_host)
     with falls_back(both.fast, "host_read"):
         for size in [2, 3, 4] * CALLS:
             both.call(lambda size=size: (rand(size),))
@@ -110,7 +106,7 @@ def test_strict_raises_the_reason_and_the_call_has_no_effect(graphed, device, ra
 
 
 def test_a_fallback_warning_turned_into_an_error_leaves_the_wrapper_usable(pair):
-    both = pair(HOST_READS["item"])
+    both = pair(reads_on_the_host)
     both.call()
     both.call()
     with warnings.catch_warnings(), pytest.raises(gr.FallbackWarning):

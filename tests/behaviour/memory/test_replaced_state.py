@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts
-from helpers.pytorch import network
+from helpers.pytorch import executables, network
 from torch import nn
 
 import graphreplay as gr
@@ -184,8 +184,8 @@ def test_release_needs_no_collection_after_captures_that_were_tried_again(graphe
     try:
         for _ in range(30):
             fast(rand())
-        executables = [weakref.ref(graph.executable) for _, graph in fast._engine.table.graphs()]
+        references = [weakref.ref(each) for each in executables(fast)]
         gr.release(fast)
-        assert [each() for each in executables] == [None, None]
+        assert [each() for each in references] == [None, None]
     finally:
         gc.enable()

@@ -1,13 +1,13 @@
 """A serving engine decides when graphed functions warm up, capture and replay."""
 
 import asyncio
-import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import counts
 from helpers.pytorch import network
+from helpers.threads import on_a_thread
 from torch import nn
 
 import graphreplay as gr
@@ -133,9 +133,7 @@ def test_phases_nest_and_end_with_their_block(pair):
 def test_a_phase_belongs_to_its_thread(graphed, rand):
     fast, x, results = graphed(wave), rand(), []
     with gr.phase("replay"):
-        thread = threading.Thread(target=lambda: results.append(fast(x)))
-        thread.start()
-        thread.join()
+        on_a_thread(lambda: results.append(fast(x)))
     assert torch.equal(results[0], wave(x)) and counts(fast) == (0, 0, 1)
 
 

@@ -10,10 +10,7 @@ from helpers.pytorch import network
 
 import graphreplay as gr
 
-
-def affine(x: torch.Tensor, scale: float = 2.0, *, shift: float = 1.0) -> torch.Tensor:
-    """Scale and shift."""
-    return x * scale + shift
+from .shared import Scaler, affine
 
 
 def test_two_plain_calls_then_one_capture_then_replays(pair):
@@ -32,9 +29,8 @@ def test_decorator_with_options(graphed, rand):
     assert counts(fast) == (1, CALLS - 1, 1)
 
 
-def test_bare_decorator(graphed, backend, rand, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
-
+@pytest.mark.usefixtures("backend_in_environment")
+def test_bare_decorator(rand):
     @gr.graphed
     def fast(x):
         return affine(x)
@@ -55,14 +51,6 @@ def test_function_keeps_its_name_signature_and_attributes(graphed):
     fast.tag = "new"
     assert tagged.tag == "new"
     assert not hasattr(fast, "missing")
-
-
-class Scaler:
-    def __init__(self, scale):
-        self.scale = scale
-
-    def __call__(self, x):
-        return x * self.scale
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,8 @@ def test_the_original_of_a_wrapped_module_copies_as_a_plain_one(graphed, device,
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_pickle])
-def test_an_instance_with_a_graphed_method(graphed, backend, rand, duplicate, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
+@pytest.mark.usefixtures("backend_in_environment")
+def test_an_instance_with_a_graphed_method(rand, duplicate):
     first = Gain(rand())
     assert_replays(first.apply, first.plain, rand)
     second = duplicate(first)

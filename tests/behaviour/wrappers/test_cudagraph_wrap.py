@@ -10,10 +10,7 @@ from helpers.pytorch import network
 import graphreplay as gr
 from graphreplay.compat import CUDAGraphWrapper, cudagraph_wrap
 
-
-@pytest.fixture(autouse=True)
-def _backend(_same_start, backend, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
+pytestmark = pytest.mark.usefixtures("backend_in_environment")
 
 
 def wave(x, gain=1):

@@ -6,11 +6,12 @@ import json
 import weakref
 
 import pytest
-import torch
 from helpers import CALLS, assert_replays, assert_same, counts
 from helpers.pytorch import network
 
 import graphreplay as gr
+
+from .shared import Scaler, affine
 
 
 @pytest.fixture
@@ -70,19 +71,6 @@ def test_the_report_of_a_classs_method_sums_its_instances(graphed, rand, slots):
     assert len(gr.report(Doubler.apply).graphs) == 2
     gr.release(Doubler.apply)
     assert gr.report(instances[0].apply).graphs == []
-
-
-def affine(x: torch.Tensor, scale: float = 2.0, *, shift: float = 1.0) -> torch.Tensor:
-    """Scale and shift."""
-    return x * scale + shift
-
-
-class Scaler:
-    def __init__(self, scale):
-        self.scale = scale
-
-    def __call__(self, x):
-        return x * self.scale
 
 
 def test_a_method_has_graphs_per_instance(graphed, rand):

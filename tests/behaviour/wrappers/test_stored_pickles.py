@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts
+from helpers import CALLS, assert_replays, assert_same, counts
 from helpers.loops import STEPS, replays, unwrapped, whole_step
 
 import graphreplay as gr
 
 from . import test_copying
 from .stored.write_training import OPTIMIZERS, start
+
+pytestmark = pytest.mark.usefixtures("backend_in_environment")
 
 STORED = Path(__file__).with_name("stored")
 MODULES = {
@@ -25,11 +27,6 @@ MODULES = {
     "frameworks.torch.training.groups",
     "graph.pool",
 }
-
-
-@pytest.fixture(autouse=True)
-def _backend(_same_start, backend, monkeypatch):
-    monkeypatch.setenv("GRAPHREPLAY_BACKEND", backend)
 
 
 def from_state_dicts(name, device, prepare):
@@ -62,8 +59,7 @@ def test_wrappers_and_an_instance_whose_method_had_run(rand, monkeypatch):
         (stored["function"], lambda x: x**3, 4),
         (stored["module"], torch.nn.Softsign(), 2),
     ]:
-        for _ in range(CALLS):
-            assert_same(fast(x := rand()), plain(x))
+        assert_replays(fast, plain, rand)
         assert counts(fast) == (1, CALLS - warmup, warmup)
     assert vars(stored["instance"]) == {"gain": 3.0}
 

@@ -7,19 +7,12 @@ import threading
 import numpy as np
 import pytest
 from helpers import Twins, counts
-from helpers.cupy_arrays import BUMP, bump, cp, laplacian, one, ramp, zeros
+from helpers.cupy_arrays import BUMP, back_to_the_null_stream, bump, cp, laplacian, one, ramp, zeros  # noqa: F401
 from helpers.threads import threads
 
 import graphreplay as gr
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _back_to_the_null_stream():
-    yield
-    cp.cuda.Stream.null.use()
-    cp.cuda.Device().synchronize()
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["alone", "threads"])

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from helpers import Twins
-from helpers.cupy_arrays import cp
+from helpers.cupy_arrays import back_to_the_null_stream, cp  # noqa: F401
 
 import graphreplay as gr
 from graphreplay.graph import adapters
@@ -14,13 +14,6 @@ from graphreplay.graph import adapters
 from .shared import one
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _back_to_the_null_stream():
-    yield
-    cp.cuda.Stream.null.use()
-    cp.cuda.Device().synchronize()
 
 
 @pytest.mark.parametrize("how", ["graphed", "manual"])

@@ -3,13 +3,13 @@
 import pytest
 import torch
 from helpers import counts
+from helpers.pytorch import executables
 from torch import nn
 
 import graphreplay as gr
 from graphreplay.driver import nodes
 from graphreplay.frameworks.torch.cuda import rebinding
 from graphreplay.function.cache import speed_check
-from graphreplay.function.wrapper import engine_of
 from graphreplay.runtime.trials import TrialRunner
 from graphreplay.tuning import TUNING
 
@@ -174,7 +174,7 @@ def test_a_launch_ahead_of_the_guards_is_discarded_when_they_fail():
         for _ in range(6):
             x = sample()
             torch.testing.assert_close(fast(x), model(x))
-    assert all(graph.executable.early for _, graph in engine_of(fast).table.graphs())
+    assert all(each.early for each in executables(fast))
     assert gr.report(fast).captures == 3
 
 
