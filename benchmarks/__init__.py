@@ -1,1 +1,1 @@
-"""graphreplay against its peers on six inference workloads. Run `python -m benchmarks --help` in the checkout."""
+"""graphreplay against its peers on inference and training. Run `python -m benchmarks --help` in the checkout."""

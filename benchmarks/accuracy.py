@@ -4,9 +4,12 @@ import itertools
 
 import torch
 
+from benchmarks.workloads import PROMPT_TOKENS, Decoding
+
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 1e-4}
 # Untrained image models answer all noise of one scale almost alike, so the probes differ in scale too.
 PROBE_SCALES = (1.0, 0.5, 0.25)
+DECODED_TOKENS = 8
 
 
 def relative_error(actual, expected):
@@ -41,3 +44,39 @@ class Reference:
 
     def worst_error(self, function):
         return max(relative_error(function(x), result) for x, result in zip(self.probes, self.results, strict=True))
+
+
+class DecodingReference:
+    """Eager's logits and cache over a few steps from the prompt. A token hides small errors; the cache shows them."""
+
+    def __init__(self, workload):
+        self.workload = workload
+        self.probes = [workload.make_input() for _ in range(DECODED_TOKENS)]
+        logits, self.written, self.positions = self._decode(workload.logits)
+        self.tolerance = TOLERANCES[logits.dtype]
+        # Random weights give near ties, so a token is judged by how far its logit lies below the best one.
+        self.shortfalls = 1 - logits.float() / logits.float().amax(-1, keepdim=True)
+        if not self.shortfalls.isfinite().all():
+            raise ValueError("eager's logits are zero or not finite, so nothing can be checked against them")
+        if self.shortfalls.amax(0).min() < 4 * self.tolerance:
+            raise ValueError("one token suits every input, so a stale result could pass the check")
+
+    def _decode(self, function):
+        """A row of results for each step, the keys and values that the steps wrote, and each layer's position."""
+        self.workload.reset()
+        # reduce-overhead overwrites each result with the next.
+        results = torch.stack([function(x).flatten().clone() for x in self.probes])
+        layers = self.workload.layers
+        written = [each[:, :, PROMPT_TOKENS:].clone() for layer in layers for each in (layer.keys, layer.values)]
+        return results, written, [int(layer.get_seq_length()) for layer in layers]
+
+    def worst_error(self, function):
+        tokens, written, positions = self._decode(function)
+        # An index out of range would end the CUDA context.
+        if positions != self.positions or not all(0 <= each < self.shortfalls.shape[1] for each in tokens.flatten()):
+            return float("inf")
+        return max(self.shortfalls.gather(1, tokens).max().item(), *map(relative_error, written, self.written))
+
+
+def reference_for(workload):
+    return (DecodingReference if isinstance(workload, Decoding) else Reference)(workload)

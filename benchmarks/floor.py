@@ -2,30 +2,11 @@
 
 import itertools
 import statistics
-import time
 
-import torch
-
+from benchmarks.profiling import LAUNCHES, device_events
 from graphreplay.function.wrapper import engine_of
 from graphreplay.passes.dependencies import critical_path, predecessors
 from graphreplay.passes.footprints import footprints_of
-
-LAUNCHES = 5
-# The profiler drops events that seem to lie outside its window, and the device's clock is not quite the host's.
-MARGIN_SECONDS = 0.02
-
-
-def profile_launches(executable, device):
-    """The device's events in start order. Launching the bare graph leaves out the copies around it."""
-    device.synchronize()
-    with torch.profiler.profile(activities=[device.profiler_activity], acc_events=True) as profile:
-        time.sleep(MARGIN_SECONDS)
-        for _ in range(LAUNCHES):
-            executable.launch(executable.current_stream())
-            device.synchronize()
-        time.sleep(MARGIN_SECONDS)
-    events = [each for each in profile.events() if each.device_type == device.event_type]
-    return sorted((each for each in events if not each.is_user_annotation), key=lambda each: each.time_range.start)
 
 
 def complete_launches(events, nodes):
@@ -66,4 +47,6 @@ def measure(chain, device):
     """`chain` is a graphed function whose one graph was not rewired, so its nodes run in their own order."""
     ((_, graph),) = engine_of(chain).table.graphs()
     executable = graph.executable
-    return floor_of(footprints_of(executable.program.body), executable.nodes, profile_launches(executable, device))
+    # Launching the bare graph leaves out the copies around it.
+    events = device_events(lambda: executable.launch(executable.current_stream()), device)
+    return floor_of(footprints_of(executable.program.body), executable.nodes, events)

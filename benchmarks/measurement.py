@@ -6,8 +6,8 @@ from time import perf_counter
 
 import torch
 
-from benchmarks import floor, timing
-from benchmarks.accuracy import Reference
+from benchmarks import floor, profiling, timing
+from benchmarks.accuracy import reference_for
 from benchmarks.devices import DEVICES
 from benchmarks.peers import CHAIN, PEERS, make_first_calls
 from benchmarks.workloads import WORKLOADS
@@ -31,25 +31,41 @@ class Measurement:
         self.channel = channel
         self.device = DEVICES[device_name]
         self.effort = timing.FULL if device_name == "cuda" else timing.SMOKE
-        workload = WORKLOADS[workload_name](device_name)
-        self.inputs = [workload.make_input() for _ in range(DISTINCT_INPUTS)]
+        self.workload = self._build(workload_name, device_name)
+        self.inputs = [self.workload.make_input() for _ in range(DISTINCT_INPUTS)]
         self.trivial_inputs = [torch.randn(8, device=device_name) for _ in range(DISTINCT_INPUTS)]
-        # Running the model here also loads its kernels, so that the first peer does not pay for that.
-        self.reference = Reference(workload)
 
-        self.peer_names = list(peer_names)
-        self.functions = dict.fromkeys(peer_names, workload.function)
+        # graphreplay starts first, so that no other peer has compiled its kernels for it.
+        self.peer_names = sorted(peer_names, key=lambda name: name != "graphreplay")
+        self.compiled = {}
         self.costs = {name: Counter() for name in peer_names}
         self.kept_by_library = Counter()
         self.started = set()
         self.runners = {}
         self.timers = {}
 
+    def _build(self, workload_name, device_name):
+        workload = WORKLOADS[workload_name](device_name)
+        # Running the model here also loads its kernels, so that the first peer does not pay for that.
+        self.reference = reference_for(workload)
+        self.tolerance = self.reference.tolerance
+        return workload
+
+    def _compiled(self, name):
+        return PEERS[name].compile(self.workload.function, backend=self.device.compiler)
+
+    def _subject(self, name):
+        """What the peer's `start` is given."""
+        return self.compiled.get(name, self.workload.function)
+
+    def _error(self, name):
+        return self.reference.worst_error(self.runners[name].call)
+
     def prepare(self):
         self._for_each_peer(self._start_library)
         self._for_each_peer(self._compile)
 
-    def run(self):
+    def run(self, profile):
         # A clean start ruins live graphs, so each peer starts twice: alone for its costs, then beside the others.
         self._for_each_peer(self._measure_costs)
         # Left to the garbage collector, a dropped graph could be freed in the middle of a later capture.
@@ -60,6 +76,8 @@ class Measurement:
         self._for_each_peer(self._report_times)
         self._for_each_peer(self._check)
         # Last, because the profiler slows every later launch in this process.
+        if profile and "graphreplay" in self.peer_names:
+            self._profile("graphreplay")
         if CHAIN in self.peer_names:
             self._measure_floor()
 
@@ -68,6 +86,9 @@ class Measurement:
         for name in [names[(index + rotate) % len(names)] for index in range(len(names))]:
             self.channel.begin_step(name, step.__name__.strip("_").replace("_", " "))
             try:
+                # So all peers start from one state, and no step fills a cache.
+                self.workload.reset()
+                self.device.synchronize()
                 step(name)
                 self.device.synchronize()
             except Exception as error:
@@ -78,16 +99,16 @@ class Measurement:
                 self.peer_names.remove(name)
 
     def _start_library(self, name):
-        PEERS[name].start(lambda x: x + 1, self.trivial_inputs, self.device).release()
+        if not PEERS[name].graphs_module:
+            PEERS[name].start(lambda x: x + 1, self.trivial_inputs, self.device).release()
 
     def _compile(self, name):
         if PEERS[name].compile is None:
             return
+        self.compiled[name] = self._compiled(name)
         self.device.start_clean()
         reserved, start = self.device.reserved_mib(), perf_counter()
-        self.functions[name] = PEERS[name].compile(self.functions[name], backend=self.device.compiler)
-        make_first_calls(self.functions[name], self.inputs)
-        self.device.synchronize()
+        self.channel.record(name, slowest_call_s=make_first_calls(self.compiled[name], self.inputs, self.device))
         seconds = perf_counter() - start
         # Safe under reduce-overhead's graphs, which keep their workspaces in their own pool.
         self.device.start_clean()
@@ -99,32 +120,42 @@ class Measurement:
         if not peer.measures_memory:
             return
         self.device.start_clean()
+        empty = self.device.reserved_mib() - self.kept_by_library[peer.library]
+        subject = self._subject(name)
         reserved = self.device.reserved_mib() - self.kept_by_library[peer.library]
-        runner = self._start(name)
+        runner = self._start(name, subject)
+        self._settle_memory(name, runner)
         costs.update(reserved_mib=self.device.reserved_mib() - reserved)
         self.device.empty_cache()
         costs.update(held_mib=self.device.reserved_mib() - reserved)
         self.channel.record(name, **costs)
         runner.release()
         if peer.library is not None:
-            del runner
+            del runner, subject
             self.device.start_clean()
-            self.kept_by_library[peer.library] = max(0.0, self.device.reserved_mib() - reserved)
+            self.kept_by_library[peer.library] = max(0.0, self.device.reserved_mib() - empty)
 
-    def _start(self, name):
+    def _settle_memory(self, name, runner):
+        """Inference has all its memory by the first replay."""
+
+    def _start(self, name, subject):
         start = perf_counter()
-        runner = PEERS[name].start(self.functions[name], self.inputs, self.device)
+        runner = PEERS[name].start(subject, self.inputs, self.device)
         self.device.synchronize()
         if name not in self.started:
             self.started.add(name)
             self.costs[name].update(first_replay_s=perf_counter() - start)
             self.channel.record(name, first_replay_s=self.costs[name]["first_replay_s"])
+            if runner.slowest_call_s is not None and name not in self.compiled:
+                self.channel.record(name, slowest_call_s=runner.slowest_call_s)
         return runner
 
     def _start_for_timing(self, name):
-        self.runners[name] = self._start(name)
-        self.channel.record(name, **self.runners[name].describe())
-        self.timers[name] = timing.Timer(self.runners[name].call, self.inputs, self.device.synchronize, self.effort)
+        runner = self.runners[name] = self._start(name, self._subject(name))
+        self.channel.record(name, **runner.describe())
+        self.timers[name] = timing.Timer(
+            runner.call, self.inputs, self.device.synchronize, self.effort, self.workload.most_calls
+        )
 
     def _time_one_round(self, name):
         self.timers[name].run_round()
@@ -133,9 +164,8 @@ class Measurement:
         self.channel.record(name, **self.timers[name].summary())
 
     def _check(self, name):
-        """Comes last, so that it also catches a graph that went bad while it was being timed."""
-        runner, tolerance = self.runners[name], self.reference.tolerance
-        error = self.reference.worst_error(runner.call)
+        """For inference it comes last, so that it also catches a graph that went bad while it was being timed."""
+        runner, tolerance, error = self.runners[name], self.tolerance, self._error(name)
         if error > tolerance:
             self.channel.record(name, failure=f"wrong results: off eager's by {error:.1e}, over {tolerance:.0e}")
         elif fault := runner.find_fault():
@@ -143,8 +173,19 @@ class Measurement:
         else:
             self.channel.record(name, relative_error=error)
 
+    def _profile(self, name):
+        # Announced for no peer, so that the row stands if the profiler takes the process down.
+        self.channel.begin_step(None, "profile")
+        self.workload.reset()
+        call = self.runners[name].call
+        try:
+            self.channel.record(name, kernels=profiling.kernels(lambda: call(self.inputs[0]), self.device))
+        except Exception:
+            traceback.print_exc()
+
     def _measure_floor(self):
         self.channel.begin_step(None, "measure the floor")
+        self.workload.reset()
         # Stands if the profiler takes the process down.
         self.channel.record_floor({"unmeasured": "the worker crashed or hung under the profiler"})
         try:

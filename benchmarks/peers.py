@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from time import perf_counter
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ CALLS_TO_FIRST_REPLAY = 3
 # A graph that could lose to the plain call is timed against two of them.
 MOST_PLAIN_CALLS = CALLS_TO_FIRST_REPLAY + 2
 # Its graph is still a chain, and has the same nodes as the default's, so the floor is measured on it.
-CHAIN = "only-folding"
+CHAIN = "chain"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Runner:
     """Says, after the calls, why they were not the replays that they claim to be."""
     release: Callable[[], None] = lambda: None
     describe: Callable[[], dict] = dict
+    slowest_call_s: float | None = None
+    """Of the calls up to the first replay."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,27 @@ class Peer:
     """That takes a second start, which is slow where the passes run."""
     cuda_only: bool = False
     requires: str | None = None
+    graphs_module: bool = False
+    """Only for training: `start` is given the Trainer instead of its step."""
 
 
-def make_first_calls(function, inputs):
-    for x in inputs[:CALLS_TO_FIRST_REPLAY]:
+def slowest_call(function, inputs, device, clock=perf_counter):
+    seconds = []
+    for x in inputs:
+        start = clock()
         function(x)
+        device.synchronize()
+        seconds.append(clock() - start)
+    return max(seconds)
+
+
+def make_first_calls(function, inputs, device, clock=perf_counter):
+    """Returns the seconds that the slowest took."""
+    return slowest_call(function, inputs[:CALLS_TO_FIRST_REPLAY], device, clock)
 
 
 def start_eager(function, inputs, device):
-    make_first_calls(function, inputs)
-    return Runner(function)
+    return Runner(function, slowest_call_s=make_first_calls(function, inputs, device))
 
 
 def start_by_hand(function, inputs, device):
@@ -82,14 +96,12 @@ def start_tensordict(function, inputs, device):
 
     # It logs every capture, which would break up the table.
     logger.setLevel(logging.WARNING)
-    module = CudaGraphModule(function)
-    make_first_calls(module, inputs)
-    return Runner(module)
+    return start_eager(CudaGraphModule(function), inputs, device)
 
 
 def start_reduce_overhead(compiled, inputs, device):
     """Its results are not cloned, which favours it: each call overwrites the last one's."""
-    make_first_calls(compiled, inputs)
+    make_first_calls(compiled, inputs, device)
 
     def find_fault():
         from torch._dynamo.utils import counters
@@ -99,17 +111,19 @@ def start_reduce_overhead(compiled, inputs, device):
     return Runner(compiled, find_fault)
 
 
-def reach_first_replay(fast, inputs):
-    make_first_calls(fast, inputs)
-    if not gr.report(fast).replays:
-        # State that has not settled earns one more warm-up call, and the first replay's time must include it.
-        fast(inputs[CALLS_TO_FIRST_REPLAY])
+def reach_first_replay(fast, inputs, device, clock=perf_counter):
+    """Returns the seconds that the slowest call took."""
+    slowest = make_first_calls(fast, inputs, device, clock)
+    if gr.report(fast).replays:
+        return slowest
+    # State that has not settled earns one more warm-up call, and the first replay's time must include it.
+    return max(slowest, slowest_call(fast, [inputs[CALLS_TO_FIRST_REPLAY]], device, clock))
 
 
-def start_graphreplay(function, inputs, device, only=None, **options):
+def start_graphreplay(function, inputs, device, passes=TUNING.passes, clock=perf_counter, **options):
     fast = gr.graphed(function, backend=device.graphreplay_backend, **options)
-    with mock.patch.object(TUNING, "passes", TUNING.passes if only is None else {only}):
-        reach_first_replay(fast, inputs)
+    with mock.patch.object(TUNING, "passes", frozenset(passes)):
+        slowest = reach_first_replay(fast, inputs, device, clock)
 
     def describe():
         graphs = gr.report(fast).graphs
@@ -122,7 +136,29 @@ def start_graphreplay(function, inputs, device, only=None, **options):
         counts = f"{report.captures} captures, {report.replays} replays, {report.eager_calls} eager calls"
         return " ".join([f"did not replay one graph throughout ({counts}).", *(r.message for r in report.reasons)])
 
-    return Runner(fast, find_fault, release=partial(gr.release, fast), describe=describe)
+    return Runner(fast, find_fault, release=partial(gr.release, fast), describe=describe, slowest_call_s=slowest)
+
+
+def start_graphed_callable(trainer, inputs, device):
+    forward = torch.cuda.make_graphed_callables(trainer.model, (inputs[0].clone(),))
+    return Runner(start_eager(trainer.stepper(forward), inputs, device).call)
+
+
+def start_graphed_module(trainer, inputs, device):
+    fast = gr.graphed(trainer.model, backend=device.graphreplay_backend)
+    runner = start_eager(trainer.stepper(fast), inputs, device)
+
+    def find_fault():
+        report = gr.report(fast)
+        replayed = report.captures == 1 and report.graphs[0].backward_replays == report.replays > report.eager_calls
+        return None if replayed else f"did not replay both passes throughout: {report}"
+
+    return replace(runner, find_fault=find_fault, release=partial(gr.release, fast))
+
+
+def with_passes(passes):
+    """Strict, because without some passes a graph can lose to the plain call and be given up."""
+    return Peer(partial(start_graphreplay, passes=passes, strict=True), measures_memory=False)
 
 
 PEERS = {
@@ -134,9 +170,10 @@ PEERS = {
     ),
     "graphreplay": Peer(start_graphreplay, library="graphreplay"),
     "unoptimized": Peer(partial(start_graphreplay, optimize=False), library="graphreplay"),
-    **{
-        f"only-{name}": Peer(partial(start_graphreplay, only=name, strict=True), measures_memory=False)
-        for name in ("folding", "rewiring", "rebinding")
-    },
+    **{f"only-{name}": with_passes({name}) for name in ("folding", "fusion", "masks", "rewiring", "rebinding")},
+    "no-fusion": with_passes(TUNING.passes - {"fusion"}),
+    CHAIN: with_passes({"folding", "fusion", "masks"}),
     "graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, measures_memory=False),
+    "graphed-callable": Peer(start_graphed_callable, cuda_only=True, graphs_module=True),
+    "graphreplay-module": Peer(start_graphed_module, library="graphreplay", graphs_module=True),
 }

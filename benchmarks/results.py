@@ -18,6 +18,12 @@ def installed_versions():
     return {"python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
 
 
+def save_json(path, document):
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(document, indent=1) + "\n")
+
+
 def is_valid(row):
     """A row counts only once its results have passed the check."""
     return "relative_error" in row and "failure" not in row
@@ -54,12 +60,5 @@ class Results:
         ]
 
     def save(self):
-        if self.path is not None:
-            document = {
-                "environment": self.environment,
-                "workloads": self.workloads,
-                "floors": self.floors,
-                "targets": self.targets,
-            }
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps(document, indent=1) + "\n")
+        parts = ("environment", "workloads", "floors", "targets")
+        save_json(self.path, {part: getattr(self, part) for part in parts})

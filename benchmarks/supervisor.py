@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 
 from benchmarks import table
 from benchmarks.peers import PEERS
-from benchmarks.worker import Worker
+from benchmarks.worker import EXIT_SECONDS, Worker
 
 
 def wait_until_idle(workers, timeout):
@@ -44,7 +44,7 @@ def run_batch(peers_by_workload, options, results):
     """Print each workload's rows once they are complete. Return what is left to measure."""
     groups = [(name, group) for name, peers in peers_by_workload.items() for group in split(peers)]
     threads = max(1, (os.cpu_count() or 1) // len(groups))
-    workers = [Worker(name, group, options.device, threads, results) for name, group in groups]
+    workers = [Worker(name, group, options, threads, results) for name, group in groups]
     last_workers = {worker.workload: worker for worker in workers}
     remaining = {}
     try:
@@ -61,8 +61,10 @@ def run_batch(peers_by_workload, options, results):
     finally:
         for worker in workers:
             worker.dismiss()
+        # One deadline for all, or each worker that is slow to exit would add its own wait.
+        deadline = time.monotonic() + EXIT_SECONDS
         for worker in workers:
-            worker.join()
+            worker.join(max(0, deadline - time.monotonic()))
     return remaining
 
 

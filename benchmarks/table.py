@@ -9,9 +9,11 @@ COLUMNS = [
     ("back-to-back us", "back_to_back_us", ",.1f"),
     ("host us", "host_us", ",.1f"),
     ("first replay s", "first_replay_s", ".2f"),
+    ("slowest call s", "slowest_call_s", ".2f"),
     ("reserved MiB", "reserved_mib", ".0f"),
     ("held MiB", "held_mib", ".0f"),
 ]
+TOP_KERNELS, NAME_LENGTH = 12, 70
 
 
 def line(cells):
@@ -23,11 +25,15 @@ def header():
     return line(titles) + "\n" + line(["---", "---", *["--:"] * len(COLUMNS), "---"])
 
 
+def failure(row):
+    return "FAILED: " + " ".join(row["failure"].replace("|", "/").split())
+
+
 def status(row):
     if is_valid(row):
         return f"ok, {row['relative_error']:.0e}" if row["relative_error"] else "ok, exact"
     if "failure" in row:
-        return "FAILED: " + textwrap.shorten(row["failure"].replace("|", "/"), 60, placeholder=" ...")
+        return textwrap.shorten(failure(row), 68, placeholder=" ...")
     return f"skipped: {row['skipped']}" if "skipped" in row else "to be retried"
 
 
@@ -45,6 +51,22 @@ def passes(rows_by_workload):
         for peer, row in rows_by_peer.items()
         if "passes" in row
     )
+
+
+def kernels(rows_by_workload):
+    lines = []
+    for workload, rows_by_peer in rows_by_workload.items():
+        found = rows_by_peer.get("graphreplay", {}).get("kernels")
+        if not found:
+            lines.append(f"{workload}: no kernels were profiled")
+            continue
+        count, total = (sum(kernel[key] for kernel in found) for key in ("count", "us"))
+        lines.append(f"{workload}: {count:g} kernels and copies take {total:,.1f} us in all, and may overlap")
+        lines += [
+            f"  {kernel['name'][:NAME_LENGTH]:{NAME_LENGTH}} {kernel['count']:5g} {kernel['us']:9,.1f} us"
+            for kernel in found[:TOP_KERNELS]
+        ]
+    return "\n".join(lines)
 
 
 def floors(floors_by_workload, rows_by_workload):

@@ -7,7 +7,23 @@ from benchmarks.results import is_valid
 
 MODELS = ("bert", "llama", "resnet50", "inception_v3")
 COMPILED = ("policy", *MODELS)
-ALL = ("policy", "pointwise", *MODELS)
+SIX = ("policy", "pointwise", *MODELS)
+STEPS = ("train_mlp", "train_bert", "train_resnet18")
+# How many times lower graphreplay's latency must be than that of a graph by hand.
+OVER_BY_HAND = {
+    "policy": 1.05,
+    "pointwise": 3.3,
+    "bert": 1.5,
+    "bert_masked": 1.1,
+    "llama": 1.85,
+    "decode": 2.0,
+    "decode_1b": 1.45,
+    "resnet50": 1.45,
+    "inception_v3": 1.8,
+    "train_mlp": 1.75,
+    "train_bert": 1.45,
+}
+ALL = (*OVER_BY_HAND, "train_resnet18")
 
 
 @dataclass(frozen=True)
@@ -72,39 +88,41 @@ class SpeedUp:
         return verdict | {"verdict": "met" if ratio >= self.factor else "missed", "speed_up": ratio}
 
 
-def cost_limits(peer, seconds, factor, mib):
-    return [
-        Limit(f"first replay within {seconds} s", ALL, "first_replay_s", 0.0, seconds, peer, baseline=None),
-        Limit(f"reserved memory at most {factor}x by hand + {mib} MiB", ALL, "reserved_mib", factor, mib, peer),
-    ]
+def memory_limit(workloads, factor, mib, **peers):
+    text = f"reserved memory at most {factor}x {peers.get('baseline', 'by hand')} + {mib} MiB"
+    return Limit(text, workloads, "reserved_mib", factor, mib, **peers)
 
 
 ON_COMPILE = {"peer": "graphreplay+compile", "baseline": "reduce-overhead"}
+ON_MODULE = {"peer": "graphreplay-module", "baseline": "graphed-callable"}
 TARGETS = {
-    "As fast as a graph by hand": [
-        Limit("latency at most 1.05x by hand", MODELS, "latency_us", factor=1.05),
-        Limit("latency at most 1.25x by hand", ("policy",), "latency_us", factor=1.25),
+    "Faster than a graph by hand": [
+        *(SpeedUp((workload,), factor) for workload, factor in OVER_BY_HAND.items()),
+        SpeedUp(("train_resnet18",), 1.0),
         Limit("back-to-back at most 1.05x by hand", MODELS, "back_to_back_us", factor=1.05),
         Limit("back-to-back at most 1.25x by hand", ("policy",), "back_to_back_us", factor=1.25),
-        *cost_limits("unoptimized", seconds=2, factor=1.25, mib=32),
-        *cost_limits("graphreplay", seconds=2, factor=1.25, mib=32),
+        SpeedUp(STEPS, 1.0, **ON_MODULE),
     ],
-    "Faster than a graph by hand": [
-        SpeedUp(ALL, 1.30, mean=True),
-        SpeedUp(ALL, 0.98),
-        SpeedUp(("llama", "inception_v3"), 1.25),
-        SpeedUp(("policy",), 1.3),
-        SpeedUp(("pointwise",), 1.9),
+    "Faster than torch.compile": [
+        SpeedUp(tuple(OVER_BY_HAND), 1.0, baseline="reduce-overhead"),
         SpeedUp(COMPILED, 1.4, mean=True, **ON_COMPILE),
         SpeedUp(COMPILED, 1.0, mean=True, figure="back_to_back_us", **ON_COMPILE),
         SpeedUp(COMPILED, 1.0, figure="back_to_back_us", **ON_COMPILE),
-        *cost_limits("graphreplay", seconds=3, factor=1.5, mib=64),
+    ],
+    "Costs": [
+        Limit("no call slower than 5 s with nothing cached", ALL, "slowest_call_s", allowance=5, baseline=None),
+        memory_limit(ALL, 1.5, 64),
+        memory_limit(STEPS, 1.5, 64, **ON_MODULE),
+        Limit("first replay within 2 s", SIX, "first_replay_s", allowance=2, peer="unoptimized", baseline=None),
+        memory_limit(SIX, 1.25, 32, peer="unoptimized"),
     ],
 }
 
 
 def judge_all(rows_by_workload):
+    """Leaves out the targets of peers that were not asked for."""
+    peers = {peer for rows in rows_by_workload.values() for peer, row in rows.items() if "skipped" not in row}
     return {
-        title: [verdict for target in targets for verdict in target.judge(rows_by_workload)]
+        title: [verdict for target in targets if target.peer in peers for verdict in target.judge(rows_by_workload)]
         for title, targets in TARGETS.items()
     }

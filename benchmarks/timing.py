@@ -1,6 +1,7 @@
 """Times one peer's calls, in short rounds that can alternate with other peers'."""
 
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 from time import perf_counter
@@ -18,11 +19,13 @@ SMOKE = Effort(rounds=2, seconds_per_sample=0.0, min_calls=1)
 
 
 class Timer:
-    def __init__(self, function, inputs, synchronize, effort):
+    def __init__(self, function, inputs, synchronize, effort, most_calls=math.inf):
+        """A round makes no more than `most_calls` calls."""
         self.function = function
         self.inputs = itertools.cycle(inputs)
         self.synchronize = synchronize
         self.effort = effort
+        self.most_calls = most_calls
         self.latencies = []
         self.host_times = []
         self.back_to_back_times = []
@@ -37,6 +40,9 @@ class Timer:
             host_time, latency = self._time_calls(1)
             self.host_times.append(host_time)
             latencies.append(latency)
+            # As many again follow back to back.
+            if 1 + 2 * (len(latencies) + 1) > self.most_calls:
+                break
         self.latencies.append(latencies)
         self.back_to_back_times.append(self._time_calls(len(latencies))[1])
 

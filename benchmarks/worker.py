@@ -12,8 +12,23 @@ import torch
 
 from benchmarks.devices import DEVICES
 from benchmarks.measurement import Measurement, describe_exception
+from benchmarks.training.measurement import TrainingMeasurement
+from benchmarks.workloads import WORKLOADS
 
 EXIT_SECONDS = 5
+
+
+def spawn(target, *args):
+    """Returns a process that runs `target(connection, *args)`, and the other end of that connection."""
+    # With NVRTC's and the driver's disk cache on, a first call would be timed on an earlier run's work.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    # A fresh interpreter, because CUDA does not survive a fork.
+    context = multiprocessing.get_context("spawn")
+    connection, far_end = context.Pipe()
+    process = context.Process(target=target, args=(far_end, *args))
+    process.start()
+    far_end.close()
+    return process, connection
 
 
 class Channel:
@@ -42,7 +57,7 @@ class Channel:
         self.connection.recv()
 
 
-def work(connection, workload, peers, device, threads):
+def work(connection, workload, peers, options, threads):
     # The supervisor ends a hung worker with SIGTERM; this prints where it hung.
     faulthandler.register(signal.SIGTERM, chain=True)
     faulthandler.enable()
@@ -51,11 +66,12 @@ def work(connection, workload, peers, device, threads):
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(4, 2 * threads)))
     channel = Channel(connection)
     try:
-        channel.describe_machine(DEVICES[device].describe())
-        measurement = Measurement(workload, peers, device, channel)
+        channel.describe_machine(DEVICES[options.device].describe())
+        kind = Measurement if workload in WORKLOADS else TrainingMeasurement
+        measurement = kind(workload, peers, options.device, channel)
         measurement.prepare()
         channel.sleep_until_told()
-        measurement.run()
+        measurement.run(options.profile)
         # Tearing down a CUDA context would disturb the next worker's timings, so all workers exit at the end.
         with contextlib.suppress(EOFError):
             channel.sleep_until_told()
@@ -67,16 +83,11 @@ def work(connection, workload, peers, device, threads):
 class Worker:
     """The supervisor's end. `busy` is true until the worker falls asleep or fails."""
 
-    def __init__(self, workload, peers, device, threads, results):
+    def __init__(self, workload, peers, options, threads, results):
         self.workload, self.peers, self.results = workload, peers, results
         self.peer, self.step = None, "build the workload"
         self.busy, self.failure = True, None
-        # A fresh interpreter, because CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn")
-        self.connection, far_end = context.Pipe()
-        self.process = context.Process(target=work, args=(far_end, workload, peers, device, threads))
-        self.process.start()
-        far_end.close()
+        self.process, self.connection = spawn(work, workload, peers, options, threads)
         self.last_heard = time.monotonic()
 
     def wake(self):
@@ -118,7 +129,7 @@ class Worker:
     def dismiss(self):
         self.connection.close()
 
-    def join(self):
-        self.process.join(EXIT_SECONDS)
+    def join(self, seconds=EXIT_SECONDS):
+        self.process.join(seconds)
         self.process.kill()
         self.process.join(EXIT_SECONDS)

@@ -7,6 +7,7 @@ from torch import bfloat16, float16, float32, nn
 
 from benchmarks.workloads import Workload
 
+DTYPES = {"float16": float16, "float32": float32, "bfloat16": bfloat16}
 BATCH, TOKENS, VOCABULARY = 2, 24, 1000
 ENCODER = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = ENCODER | {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -35,19 +36,19 @@ def image_workload(model, size, dtype, device):
     return Workload(model.eval(), make_input)
 
 
-def from_torchvision(name, dtype, device, size=96, **options):
+def from_torchvision(name, device, dtype, size=96, **options):
     from torchvision import models
 
     return image_workload(models.get_model(name, **options), size, dtype, device)
 
 
-def from_timm(name, dtype, device, size=96, **options):
+def from_timm(name, device, dtype, size=96, **options):
     import timm
 
     return image_workload(timm.create_model(name, **options), size, dtype, device)
 
 
-def from_transformers(name, dtype, device, inputs=("input_ids",), **options):
+def from_transformers(name, device, dtype, inputs=("input_ids",), **options):
     from transformers import AutoConfig, AutoModel
 
     model = awakened(AutoModel.from_config(AutoConfig.for_model(name, **options)), dtype, device)
@@ -100,8 +101,9 @@ TRANSFORMERS = [
     ("bart", bfloat16, SEQUENCE_TO_SEQUENCE | {"d_model": 128, "encoder_layers": 2, "decoder_layers": 2}),
 ]
 
+# Each takes a device, and a `dtype` if not its own.
 ARCHITECTURES = {
-    f"{library}/{name}": partial(build, name, dtype, **options)
+    f"{library}/{name}": partial(build, name, dtype=dtype, **options)
     for library, build, entries in [
         ("torchvision", from_torchvision, TORCHVISION),
         ("timm", from_timm, TIMM),

@@ -13,7 +13,7 @@ from graphreplay.function.wrapper import engine_of
 from graphreplay.tuning import TUNING, UNTIMED
 
 IDENTICAL = "identical"
-APPLIED = ("folded", "rewired", "rebound")
+APPLIED = ("folded", "fused", "unmasked", "rewired", "rebound")
 # Inputs and results stay alive for this many calls, so that addresses change and a late overwrite shows.
 CALLS_KEPT = 3
 
@@ -27,6 +27,13 @@ def bits_differ(first, second):
     return (first.contiguous().view(torch.uint8) != second.contiguous().view(torch.uint8)).any()
 
 
+def equalled(differs_from_captured, differs_from_plain):
+    """The reference that all results equal, if any. Dropping a constant mask gives the plain call's bits."""
+    if not differs_from_captured:
+        return "optimize=False"
+    return None if differs_from_plain else "plain call"
+
+
 def recapturing():
     """Graphs that are captured in the block come from the interpreter, with no pass applied."""
     return mock.patch.object(TUNING, "always_recapture", True)
@@ -36,21 +43,21 @@ def is_recaptured(wrapper):
     return all(entry.executable.is_recaptured for _, entry in engine_of(wrapper).table.graphs())
 
 
-def count_faults(optimized, captured, interpreted, make_input, count):
+def count_faults(optimized, captured, interpreted, workload, count):
     """On how many inputs each thing went wrong. Nothing waits for the device until the end."""
     recent, flags = deque(), []
-    previous = captured(make_input())
+    previous = captured(workload.make_input())
 
     def retire_oldest():
-        _, got, wanted, others = recent.popleft()
-        flags.append(torch.stack([bits_differ(got, wanted), *others]))
+        _, got, wanted, plain, others = recent.popleft()
+        flags.append(torch.stack([bits_differ(got, wanted), bits_differ(got, plain), *others]))
 
     for _ in range(count):
-        x = make_input()
+        x = workload.make_input()
         got, wanted = optimized(x), captured(x)
         others = [bits_differ(captured(x), wanted), ~bits_differ(wanted, previous), ~wanted.isfinite().all()]
         others.append(bits_differ(interpreted(x), wanted))
-        recent.append((x, got, wanted, others))
+        recent.append((x, got, wanted, workload.function(x), others))
         previous = wanted
         if len(recent) > CALLS_KEPT:
             retire_oldest()
@@ -58,7 +65,7 @@ def count_faults(optimized, captured, interpreted, make_input, count):
         retire_oldest()
     return dict(
         zip(
-            ("different", "unstable", "repeated", "not_finite", "misinterpreted"),
+            ("different", "different_from_plain", "unstable", "repeated", "not_finite", "misinterpreted"),
             torch.stack(flags).sum(0).tolist(),
             strict=True,
         )
@@ -79,8 +86,11 @@ def against_eager(optimized, workload):
 
 def judge(row):
     """A row is a failure, or has a verdict. Only `IDENTICAL` counts as evidence."""
-    if row["different"] and not row["unstable"]:
-        return {"failure": f"differs from optimize=False on {row['different']} of {row['inputs']} inputs"}
+    if not row["equals"] and not row["unstable"]:
+        counts = (
+            f"{row['different']} of {row['inputs']} inputs, and from the plain call on {row['different_from_plain']}"
+        )
+        return {"failure": f"differs from optimize=False on {counts}"}
     if row["misinterpreted"] and not row["unstable"]:
         return {"failure": f"its second capture differs on {row['misinterpreted']} of {row['inputs']} inputs"}
     if not row["eager_is_finite"]:
@@ -96,7 +106,8 @@ def judge(row):
     return {"verdict": next((f"does not count: {doubt}" for doubt, holds in doubts.items() if holds), IDENTICAL)}
 
 
-def compare(workload, count, backend):
+def compare(workload, count, device):
+    backend = device.graphreplay_backend
     # Strict, or a graph that other processes slowed down could be given up for plain calls.
     wrappers = [
         gr.graphed(workload.function, backend=backend, strict=True, optimize=each) for each in (True, False, False)
@@ -105,11 +116,12 @@ def compare(workload, count, backend):
     try:
         for wrapper in wrappers:
             with recapturing() if wrapper is interpreted else contextlib.nullcontext():
-                reach_first_replay(wrapper, [workload.make_input() for _ in range(4)])
+                reach_first_replay(wrapper, [workload.make_input() for _ in range(4)], device)
         if backend == "cuda" and not is_recaptured(interpreted):
             return {"failure": "its program could not be captured a second time"}
         before = [gr.report(wrapper) for wrapper in wrappers]
-        row = count_faults(*wrappers, workload.make_input, count) | against_eager(optimized, workload)
+        row = count_faults(*wrappers, workload, count) | against_eager(optimized, workload)
+        row["equals"] = equalled(row["different"], row["different_from_plain"])
         for earlier, report in zip(before, map(gr.report, wrappers), strict=True):
             if report.captures != 1 or report.eager_calls != earlier.eager_calls:
                 return {"replayed": False, "failure": f"did not replay one graph throughout: {report}"}

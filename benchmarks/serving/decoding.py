@@ -9,7 +9,7 @@ import graphreplay as gr
 from benchmarks import table
 from benchmarks.accuracy import TOLERANCES
 from benchmarks.peers import start_by_hand
-from benchmarks.workloads import frozen, llama_model
+from benchmarks.workloads import llama_model
 
 ROUNDS, WARM_UP = 3, 4
 
@@ -18,7 +18,7 @@ def run(name, device):
     from transformers import StaticCache
 
     on_gpu = name == "cuda"
-    model = frozen(llama_model(layers=30 if on_gpu else 1, use_cache=True), name)
+    model = llama_model(name, num_hidden_layers=30 if on_gpu else 1)
     cache, steps = StaticCache(model.config, max_cache_len=1024), 200 if on_gpu else 4
 
     def step(ids):

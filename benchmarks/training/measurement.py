@@ -1,18 +1,14 @@
-"""Measures every peer on one workload. Each trains a model of its own."""
+"""Measures some peers on one training step. Each trains a model of its own."""
 
 import copy
-from time import perf_counter
 
 import torch
 
-from benchmarks import timing
 from benchmarks.accuracy import relative_error
-from benchmarks.devices import DEVICES
-from benchmarks.training.peers import OURS, PEERS
+from benchmarks.measurement import Measurement
+from benchmarks.peers import PEERS
 from benchmarks.training.workloads import Trainer
-
-DISTINCT_INPUTS = 8
-TOLERANCE = 5e-3
+from benchmarks.workloads import Workload
 
 
 def losses(step, inputs):
@@ -27,62 +23,45 @@ def eager_losses(trainer, twin, inputs):
     return losses(twin.stepper(twin.model), inputs)
 
 
-class Measurement:
-    def __init__(self, results, device_name):
-        self.results, self.device_name, self.device = results, device_name, DEVICES[device_name]
-        self.kept_mib = 0.0  # graphreplay's cuBLAS workspace, which stays for good and is charged to each of its rows
+class TrainingMeasurement(Measurement):
+    tolerance = 5e-3
 
-    def run(self, workload, peers):
-        twin = Trainer(workload, self.device_name)
-        inputs = [twin.make_input() for _ in range(DISTINCT_INPUTS)]
-        losses(twin.stepper(twin.model), inputs[:2])
-        # A clean start ruins live graphs, so each peer starts twice: alone for its costs, then beside the others.
-        for peer in peers:
-            self._measure_costs(workload, peer, inputs)
-        self.device.start_clean()
+    def _build(self, workload_name, device_name):
+        self.new_trainer = lambda: Trainer(workload_name, device_name)
+        self.twin = self.new_trainer()
         # A graph written by hand does not keep its model alive.
-        trainers, runners, errors = {}, {}, {}
-        for peer in peers:
-            trainer = trainers[peer] = Trainer(workload, self.device_name)
-            runners[peer] = PEERS[peer](trainer, inputs, self.device)
-            want = eager_losses(trainer, twin, inputs[::-1])
-            if relative_error(eager_losses(trainer, twin, inputs[2:3] * len(inputs)), want) < 2 * TOLERANCE:
-                raise ValueError(f"{workload}'s losses barely depend on the input, so a stale graph could pass")
-            errors[peer] = relative_error(losses(runners[peer].call, inputs[::-1]), want)
-        self._time(workload, runners, inputs)
-        for peer, runner in runners.items():
-            fault = f"its losses are off eager's by {errors[peer]:.1e}" if errors[peer] > TOLERANCE else None
-            fault = fault or runner.find_fault()
-            verdict = {"failure": fault} if fault else {"relative_error": errors[peer]}
-            self.results.record(workload, peer, **runner.describe(), **verdict)
-            runner.release()
+        self.trainers, self.errors = {}, {}
+        workload = Workload(self.twin.stepper(self.twin.model), self.twin.make_input)
+        # This loads the kernels, so that the first peer does not pay for that.
+        losses(workload.function, [workload.make_input() for _ in range(2)])
+        return workload
 
-    def _measure_costs(self, workload, peer, inputs):
-        device = self.device
-        device.start_clean()
-        empty = device.reserved_mib()
-        trainer = Trainer(workload, self.device_name)
-        reserved, start = device.reserved_mib() - self.kept_mib * (peer in OURS), perf_counter()
-        runner = PEERS[peer](trainer, inputs, device)
-        device.synchronize()
-        seconds = perf_counter() - start
+    def _compiled(self, name):
+        """Both passes are compiled. torch.compile leaves a fused optimizer to run plainly in any case."""
+        trainer = self.trainers[name] = self.new_trainer()
+        return trainer.stepper(PEERS[name].compile(trainer.model, backend=self.device.compiler))
+
+    def _subject(self, name):
+        if name in self.compiled:
+            return self.compiled[name]
+        trainer = self.trainers[name] = self.new_trainer()
+        return trainer if PEERS[name].graphs_module else trainer.stepper(trainer.model)
+
+    def _settle_memory(self, name, runner):
         # Fresh gradients take their full room only once a replay has followed a replay.
-        losses(runner.call, inputs[:2])
-        self.results.record(workload, peer, first_replay_s=seconds, reserved_mib=device.reserved_mib() - reserved)
-        device.empty_cache()
-        self.results.record(workload, peer, held_mib=device.reserved_mib() - reserved)
-        runner.release()
-        del runner, trainer
-        device.start_clean()
-        if peer in OURS:
-            self.kept_mib += max(0.0, device.reserved_mib() - empty)
+        losses(runner.call, self.inputs[:2])
+        if name not in self.compiled:
+            # The subject alone keeps it now, so that it is not counted as memory that the library keeps.
+            del self.trainers[name]
 
-    def _time(self, workload, runners, inputs):
-        effort = timing.FULL if self.device_name == "cuda" else timing.SMOKE
-        timers = [timing.Timer(runner.call, inputs, self.device.synchronize, effort) for runner in runners.values()]
-        for number in range(effort.rounds):
-            first = number % len(timers)
-            for timer in timers[first:] + timers[:first]:
-                timer.run_round()
-        for peer, timer in zip(runners, timers, strict=True):
-            self.results.record(workload, peer, **timer.summary())
+    def _start_for_timing(self, name):
+        """Checks at once, because the timed steps train the losses down to noise."""
+        super()._start_for_timing(name)
+        trainer, inputs = self.trainers[name], self.inputs[::-1]
+        want = eager_losses(trainer, self.twin, inputs)
+        if relative_error(eager_losses(trainer, self.twin, self.inputs[2:3] * len(inputs)), want) < 2 * self.tolerance:
+            raise ValueError("the losses barely depend on the input, so a stale graph could pass")
+        self.errors[name] = relative_error(losses(self.runners[name].call, inputs), want)
+
+    def _error(self, name):
+        return self.errors[name]

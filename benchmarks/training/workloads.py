@@ -15,7 +15,7 @@ class Loss(nn.Module):
         return self.loss_of(self.model, x)
 
 
-def mlps(device):
+def train_mlp(device):
     def mlp():
         return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
 
@@ -23,7 +23,7 @@ def mlps(device):
     return model.to(device), partial(torch.randn, 256, 64, device=device)
 
 
-def bert(device):
+def train_bert(device):
     from transformers import BertConfig, BertModel
 
     config = BertConfig(
@@ -39,14 +39,14 @@ def bert(device):
     return model.to(device), partial(torch.randint, 0, 30000, (8, 64), device=device)
 
 
-def resnet18(device):
+def train_resnet18(device):
     from torchvision import models
 
     model = Loss(models.resnet18(num_classes=10), lambda net, x: net(x).square().mean())
     return model.to(device), partial(torch.randn, 32, 3, 32, 32, device=device)
 
 
-WORKLOADS = {build.__name__: build for build in (mlps, bert, resnet18)}
+WORKLOADS = {build.__name__: build for build in (train_mlp, train_bert, train_resnet18)}
 
 
 class Trainer:
