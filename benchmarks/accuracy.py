@@ -9,7 +9,8 @@ from benchmarks.workloads import PROMPT_TOKENS, Decoding
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 1e-4}
 # Untrained image models answer all noise of one scale almost alike, so the probes differ in scale too.
 PROBE_SCALES = (1.0, 0.5, 0.25)
-DECODED_TOKENS = 8
+# An untrained decoder can answer every token after one prompt alike, so the probes have several prompts.
+PROMPTS, STEPS_PER_PROMPT = 4, 2
 
 
 def relative_error(actual, expected):
@@ -47,11 +48,13 @@ class Reference:
 
 
 class DecodingReference:
-    """Eager's logits and cache over a few steps from the prompt. A token hides small errors; the cache shows them."""
+    """Eager's logits and cache over a few steps after each prompt. A token hides small errors; the cache shows them."""
 
     def __init__(self, workload):
         self.workload = workload
-        self.probes = [workload.make_input() for _ in range(DECODED_TOKENS)]
+        self.probes = [
+            (workload.make_prompt(), [workload.make_input() for _ in range(STEPS_PER_PROMPT)]) for _ in range(PROMPTS)
+        ]
         logits, self.written, self.positions = self._decode(workload.logits)
         self.tolerance = TOLERANCES[logits.dtype]
         # Random weights give near ties, so a token is judged by how far its logit lies below the best one.
@@ -63,12 +66,16 @@ class DecodingReference:
 
     def _decode(self, function):
         """A row of results for each step, the keys and values that the steps wrote, and each layer's position."""
-        self.workload.reset()
-        # reduce-overhead overwrites each result with the next.
-        results = torch.stack([function(x).flatten().clone() for x in self.probes])
-        layers = self.workload.layers
-        written = [each[:, :, PROMPT_TOKENS:].clone() for layer in layers for each in (layer.keys, layer.values)]
-        return results, written, [int(layer.get_seq_length()) for layer in layers]
+        results, written, positions, layers = [], [], [], self.workload.layers
+        # One slot more than the steps fill, which must stay empty.
+        slots = slice(PROMPT_TOKENS, PROMPT_TOKENS + STEPS_PER_PROMPT + 1)
+        for prompt, inputs in self.probes:
+            self.workload.prefill(prompt)
+            # reduce-overhead overwrites each result with the next.
+            results += [function(x).flatten().clone() for x in inputs]
+            written += [each[:, :, slots].clone() for layer in layers for each in (layer.keys, layer.values)]
+            positions += [int(layer.get_seq_length()) for layer in layers]
+        return torch.stack(results), written, positions
 
     def worst_error(self, function):
         tokens, written, positions = self._decode(function)

@@ -47,6 +47,9 @@ class Decoding(Workload):
 
     logits: Function
     layers: list
+    make_prompt: Callable[[], Tensor]
+    prefill: Callable[[Tensor], None]
+    """Leaves only this prompt in the cache."""
 
 
 def model_dtype(device):
@@ -129,7 +132,12 @@ def decode(device, sizes=LLAMA):
     def step(ids):
         return logits(ids).argmax(-1)
 
-    step(random_tokens(PROMPT_TOKENS, device)())
+    def prefill(prompt):
+        cache.reset()
+        logits(prompt)
+
+    make_prompt = random_tokens(PROMPT_TOKENS, device)
+    step(make_prompt())
     # Each layer keeps its position in a tensor, which a step advances in place.
     state = [each for layer in cache.layers for each in (layer.keys, layer.values, layer.cumulative_length)]
     saved = [each.clone() for each in state]
@@ -139,7 +147,16 @@ def decode(device, sizes=LLAMA):
             live.copy_(after_prompt)
 
     room = CACHE_TOKENS - PROMPT_TOKENS
-    return Decoding(step, random_tokens(1, device), reset, room, logits=logits, layers=cache.layers)
+    return Decoding(
+        step,
+        random_tokens(1, device),
+        reset,
+        room,
+        logits=logits,
+        layers=cache.layers,
+        make_prompt=make_prompt,
+        prefill=prefill,
+    )
 
 
 def decode_1b(device):

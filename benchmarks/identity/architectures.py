@@ -42,10 +42,15 @@ def from_torchvision(name, device, dtype, size=96, **options):
     return image_workload(models.get_model(name, **options), size, dtype, device)
 
 
-def from_timm(name, device, dtype, size=96, **options):
+def from_timm(name, device, dtype, size=96, resets_norms=False, **options):
     import timm
 
-    return image_workload(timm.create_model(name, **options), size, dtype, device)
+    model = timm.create_model(name, **options)
+    if resets_norms:
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.reset_parameters()
+    return image_workload(model, size, dtype, device)
 
 
 def from_transformers(name, device, dtype, inputs=("input_ids",), **options):
@@ -79,7 +84,8 @@ TIMM = [
     ("xcit_nano_12_p16_224", float32, {}),
     ("mobilevit_xxs", float16, {"size": 128}),
     ("ghostnet_050", float16, {}),
-    ("repvgg_a0", bfloat16, {}),
+    # Its own scales leave channels with no variance, and normalizing those overflows float16.
+    ("repvgg_a0", bfloat16, {"resets_norms": True}),
     ("dla34", float32, {}),
     ("res2net50_48w_2s", float32, {}),
     ("hrnet_w18_small", float32, {}),
