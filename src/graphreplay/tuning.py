@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 @dataclass
 class Tuning:
-    passes: frozenset[str] = frozenset({"folding", "rewiring", "rebinding"})
+    passes: frozenset[str] = frozenset({"folding", "fusion", "rewiring", "rebinding"})
     # Capture each program a second time, by interpreting it, even if no pass changed it.
     always_recapture: bool = False
     # For each rewired candidate: how many branches may run at once, and whether the critical path goes first.
     rewiring_candidates: tuple[tuple[int | None, bool], ...] = ((None, False), (None, True), (4, True))
     # Times as shares of those without the pass. Rewiring must win by more than the noise. Rebinding also frees the
     # device of work, so it stays unless it clearly loses.
+    fusion_margin: float = 1.0
     rewiring_margin: float = 0.995
     rebinding_margin: float = 1.03
     # Launches do not matter to a graph that runs longer than this.
@@ -25,5 +26,6 @@ class Tuning:
 TUNING = Tuning()
 # With these values, every pass that is proved stays, and so does every graph.
 UNTIMED = dict.fromkeys(
-    ("rewiring_margin", "rebinding_margin", "longest_trial_seconds", "tolerated_loss_seconds"), math.inf
+    ("fusion_margin", "rewiring_margin", "rebinding_margin", "longest_trial_seconds", "tolerated_loss_seconds"),
+    math.inf,
 ) | {"most_trial_rounds": 1}

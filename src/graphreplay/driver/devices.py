@@ -58,6 +58,18 @@ def has_clusters(device: int) -> bool:
     return bool(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)))
 
 
+@functools.cache
+def architecture(device: int) -> int:
+    """Such as 90, for compute capability 9.0."""
+    attributes = bindings().CUdevice_attribute
+    wanted = (
+        attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    )
+    major, minor = (call("cuDeviceGetAttribute", each, call("cuDeviceGet", device)) for each in wanted)
+    return int(10 * major + minor)
+
+
 def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], None]:
     """Makes a launch independent of the current device, at no cost where there is only one."""
     if device_count() > 1:

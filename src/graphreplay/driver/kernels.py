@@ -1,4 +1,4 @@
-"""The package's own PTX kernels: loading one, passing it parameters, and those that copy arguments and results."""
+"""The package's own kernels: loading one, passing it parameters, and those that copy arguments and results."""
 
 import ctypes
 import functools
@@ -12,10 +12,11 @@ from graphreplay.driver.api import DriverError, bindings, call
 _THREADS = 256
 
 
-def load_kernel(device: int, source: str, name: bytes) -> Any:
-    """From PTX, also during a capture. It stays loaded for good."""
+def load_kernel(device: int, code: str | bytes, name: bytes) -> Any:
+    """From PTX or a cubin, also during a capture. It stays loaded for good."""
     with devices.on_device(device), streams.relaxed():
-        return call("cuModuleGetFunction", call("cuModuleLoadData", source.encode() + b"\0"), name)
+        image = code.encode() + b"\0" if isinstance(code, str) else code
+        return call("cuModuleGetFunction", call("cuModuleLoadData", image), name)
 
 
 def parameter_table(*values: int) -> tuple[Any, int]:
@@ -27,6 +28,19 @@ def parameter_table(*values: int) -> tuple[Any, int]:
     array = (ctypes.c_uint64 * (2 * count))(*values)
     array[count:] = [ctypes.addressof(array) + 8 * index for index in range(count)]
     return array, ctypes.addressof(array) + 8 * count
+
+
+def launch(function: Any, blocks: int, threads: int, values: Sequence[int], stream: int, starts_early: bool) -> None:
+    """One that `starts_early` must itself wait for the kernel before it, with `griddepcontrol.wait`."""
+    driver, (_array, parameters) = bindings(), parameter_table(*values)
+    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.blockDimX, config.hStream = blocks, threads, driver.CUstream(stream)
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if starts_early:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    call("cuLaunchKernelEx", config, function, parameters, 0)
 
 
 # Copying an argument in, and later copying back only the elements that have changed since. Its other elements may be

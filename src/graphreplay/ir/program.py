@@ -120,6 +120,23 @@ class Op(Instruction):
     kernels: frozenset[Hashable] | None = None  # of its nodes, if they were looked at
 
 
+class KernelCall(NamedTuple):
+    """A launch of generated code."""
+
+    code: str  # CUDA C++, with one kernel, which is called `fused`
+    blocks: int
+    arguments: tuple[tuple[Buffer | None, int], ...]  # a buffer and an offset in bytes, or no buffer and a number
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Fused(Instruction):
+    """Kernels that do the work of these ops. It makes only those of their results that something else uses."""
+
+    ops: tuple[Op, ...]
+    kernels: tuple[KernelCall, ...] = ()
+    template: "Fused | None" = None  # the same on buffers of its own, shared with the groups that are like it
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Opaque(Instruction):
     """Kernels that no op launched, such as Triton's, CuPy's or Inductor's. They cannot be launched again."""
@@ -204,6 +221,10 @@ def pieces_of(block: Block) -> list[Block]:
 def _lines(block: Block, indent: str) -> Iterator[str]:
     for each in block:
         if isinstance(each, Op) and each.is_on_host:
+            continue
+        if isinstance(each, Fused):
+            yield f"{indent}{_text(each.makes)} = fused:"
+            yield from _lines(list(each.ops), indent + "  ")
             continue
         place = f"  # {os.path.basename(each.source.file)}:{each.source.line}" if each.source.file else ""
         yield indent + _statement(each) + place

@@ -40,9 +40,9 @@ class Player(Interpreter):
         with self.running():
             self.run(block)
 
-    def allocate(self, size: int) -> torch.Tensor:
+    def allocate(self, size: int) -> Any:
         """Full of NaN, so that a pass whose program reads a buffer before it is written gives wrong results."""
-        return super().allocate(size).fill_(0xFF)
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device=self._device).untyped_storage()
 
     def shuffle(self) -> None:
         temporaries = list(buffers_of(self._program.body) - self.storages.keys())

@@ -1,11 +1,12 @@
 """Runs the passes that edit a captured graph, and keeps those that are proved and pay."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from graphreplay.driver import devices, nodes, streams
 from graphreplay.graph import current_streams
@@ -23,6 +24,18 @@ from graphreplay.tuning import TUNING
 # Given the clone that is launched and the reference bits, if they are steady.
 Rebind = Callable[[Executable, GraphClone, list[Any] | None], Executable]
 
+# Kernels that add with atomics often give the same bits twice, but seldom this often.
+_STEADY_LAUNCHES = 6
+
+
+class Unfused(NamedTuple):
+    """The graph that a fused one was made from, which it must match and beat."""
+
+    graph: GraphExec
+    outputs: Sequence[Any]
+    is_comparable: bool
+    give_up: Callable[[str], NoReturn]
+
 
 @dataclasses.dataclass
 class GraphPasses:
@@ -34,6 +47,7 @@ class GraphPasses:
     trials: TrialRunner
     workspaces: Sequence[Span] = ()  # of cuBLAS
     rebind: Rebind | None = None
+    unfused: Unfused | None = None
 
     def apply(self, executable: Executable) -> Executable:
         """Returns the same one if it is to be launched as captured."""
@@ -58,8 +72,8 @@ class GraphPasses:
     def _improved(self, executable: Executable, clones: list[GraphClone]) -> Executable:
         """The clone that it launches is taken out of `clones`."""
 
-        def new_clone() -> GraphClone:
-            clones.append(GraphClone(self.graph.graph))
+        def new_clone(of: GraphExec = self.graph) -> GraphClone:
+            clones.append(GraphClone(of.graph))
             return clones[-1]
 
         trials, clone, is_external = self.trials, new_clone(), self.rebind is None
@@ -73,6 +87,8 @@ class GraphPasses:
             executable.passes.append("launched as captured: its kernels run too long for launches to matter")
             return executable
         reference = first if trials.have_bits(outcome, first) else None
+        if self.unfused is not None:
+            self._require_gain(self.unfused, new_clone(self.unfused.graph), clone, first, reference is not None)
         improved = dataclasses.replace(executable, passes=list(executable.passes))
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
 
@@ -94,6 +110,20 @@ class GraphPasses:
         clones.remove(clone)
         self.graph.closers.append(clone.close)
         return improved
+
+    def _require_gain(
+        self, unfused: Unfused, old: GraphClone, new: GraphClone, bits: list[Any], is_steady: bool
+    ) -> None:
+        trials = copy.copy(self.trials)
+        trials.outputs = unfused.outputs
+        old.instantiate()
+        if unfused.is_comparable and not (is_steady and trials.have_bits(trials.outcome(old.launch), bits)):
+            wanted = trials.bits(trials.outcome(old.launch))
+            if all(trials.have_bits(trials.outcome(old.launch), wanted) for _ in range(_STEADY_LAUNCHES)):
+                unfused.give_up("its results differed in a trial")
+        before, after = trials.seconds([functools.partial(each.launch, trials.stream) for each in (old, new)])
+        if after > TUNING.fusion_margin * before:
+            unfused.give_up("the unfused graph was as fast")
 
 
 def _close_all(clones: Sequence[GraphClone]) -> None:

@@ -47,6 +47,7 @@ class CaptureHints:
     trained: list[Any] = field(default_factory=list)  # parameters that were reached only during the call
     arguments_overlap_state: bool = False  # and one of the two may be written
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
+    fusion_fault: str | None = None  # why its fused graph was given up
 
     @property
     def has_flow(self) -> bool:

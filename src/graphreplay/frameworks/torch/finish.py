@@ -17,12 +17,13 @@ from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.ir.program import Kind, Op, Opaque, Program, buffers_of, walk
+from graphreplay.ir.program import Fused, Kind, Op, Opaque, Program, buffers_of, walk
 from graphreplay.ir.spans import Region
 from graphreplay.reasons import Reason, refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.inputs import NO_ROOM, StaticInputs
 from graphreplay.runtime.results import Results
+from graphreplay.tuning import TUNING
 
 _DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
 
@@ -72,6 +73,7 @@ class Finisher:
         changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
         self._plan_inputs(recorded, is_opaque, state, state if unseen else changed, None if unseen else changed_inputs)
 
+        kernels = captured.node_count(recorded)
         program, notes = self._rewritten(recorded, is_opaque)
         pieces = captured.load(program, alive, program is not recorded)
         # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
@@ -82,6 +84,8 @@ class Finisher:
             for position, each in enumerate(outputs)
         ]
         executable = captured.executable(inputs, Results(outputs, lasting, gradients, inputs, self._is_new), outputs)
+        if any(isinstance(each, Fused) for each in walk(program.body)):
+            notes.append(f"fused: {kernels} kernels became {executable.nodes}")
         executable.passes += notes
         executable.written_state = list(filter(self._counts_write, changed))
         counted = changed_inputs if torch.is_inference_mode_enabled() else sorted(inputs.written)
@@ -165,15 +169,23 @@ class Finisher:
             external.require_accepted(inputs, self._parts.request.arguments)
 
     def _rewritten(self, program: Program, is_opaque: bool) -> tuple[Program, list[str]]:
-        hints = self._parts.hints
+        hints, passes = self._parts.hints, TUNING.passes
         has_only_ops = not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body))
-        if not (self._parts.request.optimize and has_only_ops) or hints.has_flow:
+        if not (self._parts.request.optimize and has_only_ops):
             return program, []
-        # Python in a backward pass may write to a constant.
-        rewritten, notes = rewrite(program, can_fold=not self._autograd.backward_runs_python)
-        if rewritten is not program and (obstacle := self._captured.obstacle_to_rewriting()):
-            return program, [f"not folded: {obstacle}"] if notes else []
-        return rewritten, notes
+        if hints.has_flow:
+            passes &= {"fusion"}
+        if self._autograd.backward_runs_python:
+            passes -= {"folding"}  # That Python may write to a constant.
+        if obstacle := self._captured.obstacle_to_rewriting():
+            has_constants = bool(rewrite(program, passes & {"folding"}, self._captured.faults_of)[1])
+            return program, [f"not folded: {obstacle}"] * has_constants + [f"not fused: {obstacle}"] * (
+                "fusion" in passes
+            )
+        rewritten, notes = rewrite(
+            program, passes - {"fusion"} if hints.fusion_fault else passes, self._captured.faults_of
+        )
+        return rewritten, notes + [f"not fused: {hints.fusion_fault}"] * bool(hints.fusion_fault)
 
     def _is_new(self, output: Any) -> bool:
         is_made = torch.is_tensor(output) and self._parts.recorder.is_fresh(output)

@@ -10,7 +10,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.tensors import collapsed, layout_of, on_storage
 from graphreplay.frameworks.torch.training import collectives
-from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Instruction, Op, Program, View, While, mentions
+from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Fused, Instruction, Op, Program, View, While, mentions
 
 _LITERAL, _COPY_OF_LITERAL = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
 
@@ -61,8 +61,7 @@ class Interpreter:
             for buffer in self._freeable[instruction]:
                 users[buffer] -= 1
                 if not users[buffer]:
-                    self.storages.pop(buffer, None)
-                    self._tensors.pop(buffer, None)
+                    self._free(buffer)
 
     def order(self, block: Block) -> Iterable[Instruction]:
         return block
@@ -71,6 +70,8 @@ class Interpreter:
         if isinstance(instruction, Op):
             if not instruction.is_on_host:
                 self._run_op(instruction)
+        elif isinstance(instruction, Fused):
+            self.run_fused(instruction)
         elif isinstance(instruction, Cond):
             self.run(instruction.bodies[int(self.tensor(instruction.operands[0]))])
         elif isinstance(instruction, While):
@@ -80,6 +81,17 @@ class Interpreter:
                 rounds += 1
         else:
             raise AssertionError(f"{instruction.name} cannot be interpreted.")
+
+    def run_fused(self, group: Fused) -> None:
+        """Op by op, and then without the results that its kernels would not store."""
+        for op in group.ops:
+            self._run_op(op)
+        for buffer in {each for op in group.ops for each in op.makes}.difference(group.makes):
+            self._free(buffer)
+
+    def _free(self, buffer: Buffer) -> None:
+        self.storages.pop(buffer, None)
+        self._tensors.pop(buffer, None)
 
     def _run_op(self, op: Op) -> None:
         private.set_grad_enabled(op.grad_mode)
@@ -109,11 +121,12 @@ class Interpreter:
     def storage(self, buffer: Buffer) -> Any:
         """One that nothing has made, such as a result of a `Cond` whose first body is skipped, gets new memory."""
         if buffer not in self.storages:
-            self._adopt(buffer, self.allocate(buffer.nbytes).untyped_storage())
+            self._adopt(buffer, self.allocate(buffer.nbytes))
         return self.storages[buffer]
 
-    def allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._device)
+    def allocate(self, size: int) -> Any:
+        """A storage. A tensor would be filled with a kernel under deterministic algorithms."""
+        return torch.UntypedStorage(size, device=self._device)
 
     def fix(self, buffer: Buffer) -> int:
         """Before the first run. Returns the address at which the buffer stays."""

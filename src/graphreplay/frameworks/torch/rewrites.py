@@ -1,21 +1,49 @@
 """The passes that turn a program of PyTorch ops into another."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import torch
 
-from graphreplay.ir.program import Block, Buffer, Instruction, Op, Program, View
+from graphreplay.frameworks.torch.fusion.lowering import lower
+from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Op, Program, View, walk
 from graphreplay.passes.fold import fold
-from graphreplay.tuning import TUNING
+from graphreplay.passes.fusion import grouping
+from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
+
+# Why some of these templates cannot be used.
+FindFaults = Callable[[Sequence[Fused]], dict[Fused, str]]
 
 
-def rewrite(program: Program, can_fold: bool) -> tuple[Program, list[str]]:
-    """For a program of ops alone. Returns the same one if no pass changed it, and notes for the report."""
-    folded = fold(program, _copy_op) if can_fold and "folding" in TUNING.passes else program
-    count = len(set(program.body) - set(folded.body))
-    can_overlap = "rewiring" in TUNING.passes and not any(_is_collective(each) for each in program.body)
-    rewritten = split_convolution_gradients(folded) if can_overlap else folded
-    return rewritten, [f"folded: {count} ops on constants run once"] if count else []
+def rewrite(program: Program, passes: frozenset[str], find_faults: FindFaults) -> tuple[Program, list[str]]:
+    """Returns the same program if no pass changed it, and notes for the report."""
+    notes = []
+    if "fusion" in passes:
+        program = without_repeated_ops(without_dead_ops(program))
+    if "folding" in passes:
+        unfolded, program = program, fold(program, _copy_op)
+        count = len(set(unfolded.body) - set(program.body))
+        notes += [f"folded: {count} ops on constants run once"] * bool(count)
+    if "rewiring" in passes and not any(_is_collective(each) for each in program.body):
+        program = split_convolution_gradients(program)
+    if "fusion" in passes:
+        program, left = _fuse(program, find_faults)
+        notes += left
+    return program, notes
+
+
+def _fuse(program: Program, find_faults: FindFaults) -> tuple[Program, list[str]]:
+    fused = grouping.fuse(program, lower)
+    groups = [each for each in walk(fused.body) if isinstance(each, Fused)]
+    templates = list(dict.fromkeys(each.template for each in groups if each.template))
+    if not templates or not (faults := find_faults(templates)):
+        return fused, []
+    left = [each for each in groups if each.template in faults]
+    why = next(faults[each.template] for each in left if each.template)
+    if len(left) == len(groups):
+        return program, [f"not fused: {why}"]
+    note = f"not fused: {len(left)} of {len(groups)} groups, such as {left[0].name}, because {why}"
+    return dataclasses.replace(fused, body=grouping.without(fused.body, faults)), [note]
 
 
 def _is_collective(instruction: Instruction) -> bool:
@@ -43,4 +71,4 @@ def split_convolution_gradients(program: Program) -> Program:
 def _only(op: Op, mask: list[bool]) -> Op:
     results = tuple(each if is_wanted else None for each, is_wanted in zip(op.results, mask, strict=True))
     makes = tuple(each.buffer for each in results if isinstance(each, View))
-    return dataclasses.replace(op, args=(*op.args[:-1], mask), results=results, makes=makes, origin=op)
+    return dataclasses.replace(op, args=(*op.args[:-1], mask), results=results, makes=makes, origin=op.origin or op)

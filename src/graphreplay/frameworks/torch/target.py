@@ -15,7 +15,7 @@ from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
-from graphreplay.ir.program import Buffer, Cond, Program, While
+from graphreplay.ir.program import Buffer, Cond, Fused, Program, While
 from graphreplay.reasons import Refusals
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
@@ -106,6 +106,14 @@ class FinishedCapture:
     def obstacle_to_rewriting(self) -> str | None:
         """Why it can only load the program as it was recorded."""
         return None
+
+    def node_count(self, program: Program) -> int:
+        """As it was recorded."""
+        raise NotImplementedError
+
+    def faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
+        """Why some of these fused groups cannot be used."""
+        return {}
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         """Returns the launch of each piece. Afterwards the addresses in the program, and of its storages, are final."""

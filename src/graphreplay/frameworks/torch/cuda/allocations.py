@@ -41,22 +41,24 @@ class AllocationHistory:
     def after(self, step: Step, result: Any, has_nodes: bool, in_backward: bool) -> None:
         scratch = 0 if step.op.is_simple else private.bytes_freed(self._device) - self._freed_before
         given = set(map(private.storage_id, step.tensors))
-        if in_backward:
-            # Saved tensors are freed as soon as they are read.
-            for storage in (each.untyped_storage() for each in step.tensors if not private.is_zero_tensor(each)):
-                if storage_span(storage) in self._results:
-                    self._hold(storage)
-        for tensor in tensors_in([result]):
-            has_memory = tensor.is_cuda and tensor.numel() and not private.is_zero_tensor(tensor)
-            if has_memory and private.storage_id(tensor) not in given:
-                self._results.add(storage_span(tensor.untyped_storage()))
-                self._hold(tensor.untyped_storage())
+        operands = [each.untyped_storage() for each in step.tensors if in_backward and not private.is_zero_tensor(each)]
+        results = (x for x in tensors_in([result]) if x.is_cuda and x.numel() and not private.is_zero_tensor(x))
+        self.note(operands, [each.untyped_storage() for each in results if private.storage_id(each) not in given])
         if 0 < scratch <= _LARGEST_HELD:
             # Most likely takes the block that the op has just given back.
             private.label_allocations("")
             # A tensor would be filled with a kernel under deterministic algorithms.
             self._hold(torch.UntypedStorage(scratch, device=torch.device("cuda", self._device)))
         self.advance(has_nodes)
+
+    def note(self, read_in_backward: list[Any], made: list[Any]) -> None:
+        """The storages that an instruction has used. Saved tensors are freed as soon as they are read."""
+        for storage in read_in_backward:
+            if storage_span(storage) in self._results:
+                self._hold(storage)
+        for storage in (each for each in made if each.nbytes()):
+            self._results.add(storage_span(storage))
+            self._hold(storage)
 
     def _hold(self, storage: Any) -> None:
         held = self._held

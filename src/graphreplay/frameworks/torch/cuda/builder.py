@@ -12,7 +12,7 @@ from graphreplay.driver import nodes, streams
 from graphreplay.errors import UnsupportedError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.brancher import ConditionalNode
-from graphreplay.frameworks.torch.cuda import self_test
+from graphreplay.frameworks.torch.cuda import fused, self_test
 from graphreplay.frameworks.torch.cuda.allocations import AllocationHistory
 from graphreplay.frameworks.torch.cuda.conditional_bodies import CudaNode
 from graphreplay.frameworks.torch.cuda.framework import TorchFramework
@@ -26,7 +26,7 @@ from graphreplay.graph.clone import HostCall, in_pieces
 from graphreplay.graph.framework import StreamCapture
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.session import CaptureSession, GraphExec, lock_capture_streams
-from graphreplay.ir.program import Cond, Instruction, Op, Opaque, While
+from graphreplay.ir.program import Buffer, Cond, Fused, Instruction, Op, Opaque, While
 from graphreplay.ir.source import Source, source_here
 from graphreplay.ir.spans import Span
 from graphreplay.reasons import Refusal, reason_among, refuse, stack_places
@@ -175,6 +175,16 @@ class GraphBuilder:
             self.history.after(step, result, bool(instruction.nodes), is_in_backward)
         if instruction.nodes and self._awaited:
             self._check_awaited([each for each in step.tensors if each.is_cuda])
+
+    def add_fused(self, group: Fused, storage_of: Callable[[Buffer], Any]) -> None:
+        self.flush()
+        made = list(map(storage_of, group.makes))
+        fused.launch(group, self._device, storage_of, may_start_early=self.body_stream is None)
+        self._counter.claim(group)
+        if self.history is not None:
+            given = [storage_of(each.buffer) for each in group.operands if group.ops[-1].is_in_backward]
+            self.history.note(given, made)
+            self.history.advance(bool(group.nodes))
 
     # Code that is no op
 

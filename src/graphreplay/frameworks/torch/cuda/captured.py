@@ -1,16 +1,17 @@
 """The graphs of a finished CUDA capture, and their way through the passes."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 
 from graphreplay.driver import graphs, nodes
 from graphreplay.frameworks.torch import fft_plans, private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
-from graphreplay.frameworks.torch.cuda import recapture
+from graphreplay.frameworks.torch.cuda import fused, recapture
 from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.rebinding import rebind
@@ -24,13 +25,13 @@ from graphreplay.graph import adapters, cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
-from graphreplay.ir.program import Buffer, Instruction, Kind, Op, Opaque, Program, View, walk
+from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Opaque, Program, View, walk
 from graphreplay.ir.spans import Region
 from graphreplay.passes.footprints import footprints_of
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.external_capture import ExternalCapture
-from graphreplay.runtime.graph_passes import GraphPasses
+from graphreplay.runtime.graph_passes import GraphPasses, Unfused
 from graphreplay.runtime.hints import Retry
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.node_counter import FOREIGN
@@ -106,11 +107,21 @@ class FinishedCudaCapture(FinishedCapture):
     def obstacle_to_rewriting(self) -> str | None:
         return self.parts.hints.recapture_fault or recapture.obstacle(self.parts.recorder.program, self.builder)
 
+    def node_count(self, program: Program) -> int:
+        return self.builder.node_count()
+
+    def faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
+        with _returning_memory(self.queue.device):
+            return fused.faults_of(templates, self.parts.device)
+
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
         is_forced = TUNING.always_recapture and not self.parts.hints.uses_foreign_code
         self._is_recaptured = is_rewritten or (is_forced and not self.obstacle_to_rewriting())
         self._constants: list[Any] = []
+        self._unfused: Unfused | None = None
+        if any(isinstance(each, Fused) for each in program.body):
+            self._unfused = self._first_graph()
         if self._is_recaptured:
             self.builder.note_kernels()
             calls = [call for _, call in self.builder.collectives]
@@ -124,6 +135,19 @@ class FinishedCudaCapture(FinishedCapture):
             # Their tensors have escaped, and so now have the second capture's memory.
             self.builder.collectives = [(at, x) for (at, _), x in zip(self.builder.collectives, calls, strict=True)]
         return self.builder.launches
+
+    def _first_graph(self) -> Unfused:
+        """Its memory stays in the pool, so it can still be launched after a second capture."""
+        hints, device = self.parts.hints, self.parts.device
+
+        def give_up(fault: str) -> NoReturn:
+            hints.fusion_fault = fault
+            raise Retry
+
+        views = self._program.outputs
+        outputs = [tensor_on(private.borrowed_storage(x.buffer.address, device, x.buffer.nbytes), x) for x in views]
+        # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
+        return Unfused(self.builder.graphs[-1], outputs, not hints.draws or private.DRIVER_CAN_CAPTURE, give_up)
 
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         builder, device, program, pool = self.builder, self.queue.device, self._program, self.pool
@@ -168,7 +192,7 @@ class FinishedCudaCapture(FinishedCapture):
         older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
         views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}
         written = [collapsed(tensor_on(self._storages[view.buffer], view)) for view in views]
-        draws, can_trap = self.parts.hints.draws, any(not isinstance(x, Op) or x.can_trap for x in body if x.nodes)
+        draws, can_trap = self.parts.hints.draws, any(_can_trap(x) for x in body if x.nodes)
         if executable.results.lends or self.pool.is_shared:
             # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
             executable.unbindable = Region([*self._segments, *(storage_span(x.untyped_storage()) for x in outputs)])
@@ -178,18 +202,32 @@ class FinishedCudaCapture(FinishedCapture):
             executable.passes.append("launched as captured: it may write more memory than a trial can back up")
             return executable
 
-        reserved, allocations = torch.cuda.memory_reserved(device), builder.history.allocations
+        allocations = builder.history.allocations
         request, scratch = self.parts.request, Region(each.span for each in allocations)
         trials = TrialRunner(request.arguments, inputs, outputs, written, scratch, request.short_trials)
         queues = [self.queue, random_queue(device)] if draws else [self.queue]
         rebinding = functools.partial(rebind, footprints, allocations, trials, not self.parts.hints.keeps_history)
-        passes = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding)
-        improved = passes.apply(executable)
+        passes = GraphPasses(
+            builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding, self._unfused
+        )
+        with _returning_memory(device):
+            improved = passes.apply(executable)
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
-        if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:
-            cleanup.after_all_captures(device, torch.cuda.empty_cache)
         return improved
+
+
+@contextlib.contextmanager
+def _returning_memory(device: int) -> Iterator[None]:
+    reserved = torch.cuda.memory_reserved(device)
+    yield
+    if torch.cuda.memory_reserved(device) - reserved > _NEGLIGIBLE_BYTES:
+        cleanup.after_all_captures(device, torch.cuda.empty_cache)
+
+
+def _can_trap(instruction: Instruction) -> bool:
+    ops = instruction.ops if isinstance(instruction, Fused) else [instruction]
+    return any(not isinstance(each, Op) or each.can_trap for each in ops)
 
 
 def _is_unknown(instruction: Instruction) -> bool:

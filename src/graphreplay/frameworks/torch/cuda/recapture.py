@@ -15,7 +15,20 @@ from graphreplay.frameworks.torch import private, tensor_words
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
 from graphreplay.frameworks.torch.interpreter import Interpreter
 from graphreplay.frameworks.torch.ops import step_of
-from graphreplay.ir.program import Break, Buffer, Cond, Instruction, Kind, Op, Opaque, Program, While, buffers_of, walk
+from graphreplay.ir.program import (
+    Break,
+    Buffer,
+    Cond,
+    Fused,
+    Instruction,
+    Kind,
+    Op,
+    Opaque,
+    Program,
+    While,
+    buffers_of,
+    walk,
+)
 
 
 def obstacle(program: Program, first: GraphBuilder) -> str | None:
@@ -83,7 +96,7 @@ class Recapture(Interpreter):
 
     def execute(self, instruction: Instruction) -> None:
         builder = self._builder
-        if builder is None or isinstance(instruction, Op):
+        if builder is None or isinstance(instruction, Op | Fused):
             super().execute(instruction)
         elif isinstance(instruction, Break):
             instruction.addresses = tuple(self.storage(each.buffer).data_ptr() for each in instruction.live)
@@ -98,6 +111,10 @@ class Recapture(Interpreter):
                     self.run(block)
                     if isinstance(instruction, While):
                         node.again(self.tensor(instruction.operands[1]))
+
+    def run_fused(self, group: Fused) -> None:
+        assert self._builder is not None
+        self._builder.add_fused(group, self.storage)
 
     def call(self, op: Op, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._builder is None:

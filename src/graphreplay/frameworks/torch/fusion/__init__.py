@@ -1,0 +1,1 @@
+"""What PyTorch's CUDA kernels compute, bit for bit, as code for fused kernels."""

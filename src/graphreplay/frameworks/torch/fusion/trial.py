@@ -1,0 +1,116 @@
+"""Proving a group's kernels against its ops, on values that are made up so that every operand affects the results.
+
+A model's own values may not: a gate of zeros or a scale of ones hides most mistakes.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch.fusion.lowering import lower
+from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_on
+from graphreplay.frameworks.torch.memory import bytes_of
+from graphreplay.ir.program import Buffer, Fused, Instruction, Op, Program
+from graphreplay.passes.fusion.views import size_of
+
+Storages = dict[Buffer, Any]
+_EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, -1e-40, 6e4, 1.0, -3e38)
+_KINDS_OF_VALUES = 3
+# A sum in another order has the same bits about one time in two, so small groups get more rounds.
+_ENOUGH_SUMS, _ENOUGH_ELEMENTS, _MOST_ROUNDS = 24, 1 << 12, 9
+
+
+class _IndexOutOfRange(Exception):
+    pass
+
+
+class _Reference(Interpreter):
+    """Looks at each op's indices first, since one that is out of range would stop the device for good."""
+
+    def execute(self, instruction: Instruction) -> None:
+        assert isinstance(instruction, Op)
+        for store in lower(instruction) or () if instruction.can_trap else ():
+            if store.bounds is not None:
+                indices = self.tensor(store.domain).cpu()
+                if indices.min() < store.bounds.start or indices.max() >= store.bounds.stop:
+                    raise _IndexOutOfRange
+        super().execute(instruction)
+
+
+class GroupTrial:
+    def __init__(self, group: Fused, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._turns = itertools.count()
+        self._stores = [store for op in group.ops for store in lower(op) or ()]
+        self._program = Program(list(group.ops), escaping=set(group.makes))
+
+    def has_same_bits(self, launch: Callable[[Storages], None]) -> bool:
+        """`launch` runs the kernels on these storages. False too if no valid indices could be made up."""
+        group, differences = self._group, []
+        written = {view.buffer for op in group.ops for view in op.writes}
+        made = {each.target for each in self._stores if each.target and each.target.buffer in group.makes}
+        # Around a view that is written, the buffer must stay as it was.
+        compared = made | {each.buffer.whole() for each in group.writes}
+        for kind in itertools.islice(itertools.cycle(range(_KINDS_OF_VALUES)), self._rounds()):
+            theirs = self.operands(kind)
+            ours = {buffer: each.clone() if buffer in written else each for buffer, each in theirs.items()}
+            try:
+                reference = self.run_ops(theirs)
+            except _IndexOutOfRange:
+                continue
+            launch(ours := ours | self.results())
+            pairs = ((reference.tensor(view), tensor_on(ours[view.buffer], view)) for view in compared)
+            found = [(bytes_of(first) != bytes_of(second)).any() for first, second in pairs]
+            differences += found or [torch.zeros((), dtype=torch.bool, device=self._device)]
+        return bool(differences) and not any(torch.stack(differences).tolist())
+
+    def _rounds(self) -> int:
+        sums = [-(-_ENOUGH_SUMS // each.rows) for each in self._stores if each.rows]
+        size = max((size_of(each.domain) for each in self._stores), default=1)
+        return max(_KINDS_OF_VALUES, min(_ENOUGH_ELEMENTS // size, _MOST_ROUNDS), *sums)
+
+    def run_ops(self, storages: Storages) -> Interpreter:
+        reference = _Reference(self._program, storages, self._device)
+        with reference.running():
+            reference.run(self._program.body)
+        return reference
+
+    def results(self) -> Storages:
+        """Memory for what the kernels make, which does not hold the right values already."""
+        sizes = {buffer: max(buffer.nbytes, 1) for buffer in self._group.makes}
+        return {x: self._empty(size, torch.uint8).fill_(0x3C).untyped_storage() for x, size in sizes.items()}
+
+    def operands(self, kind: int) -> Storages:
+        """Of kind 0 they are positive, of kind 1 of either sign, and of kind 2 some are extreme."""
+        dtypes = {view.buffer: view.dtype for view in self._group.operands}
+        counts = {buffer: -(-buffer.nbytes // dtype.itemsize) or 1 for buffer, dtype in dtypes.items()}
+        return {x: self._values(self._empty(counts[x], dtype), kind).untyped_storage() for x, dtype in dtypes.items()}
+
+    def _empty(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device=self._device)
+
+    def _values(self, values: torch.Tensor, kind: int) -> torch.Tensor:
+        generator, count = self._generator, len(values)
+        if values.dtype is torch.bool:
+            return values.random_(generator=generator)
+        if not values.is_floating_point():
+            if not (sizes := [each.bounds.stop for each in self._stores if each.bounds is not None]):
+                low = 0 if kind == 0 or not values.is_signed() else -9
+                return values.random_(
+                    *((torch.iinfo(values.dtype).min, None) if kind == 2 else (low, 9)), generator=generator
+                )
+            # They may be indices, or lead to some. Distinct ones suit a scatter, and small ones a sum.
+            limit = [min(sizes), -(-min(sizes) // 4), 1][kind]
+            return values.copy_(torch.arange(count, 0, -1, device=self._device) % limit)
+        if kind == 0:
+            return values.uniform_(0.125, 2, generator=generator)
+        values.normal_(0, 3, generator=generator)
+        if kind == 2:
+            extremes = values[:: max(count // 64, 7)][: len(_EXTREMES)]
+            start = next(self._turns) % len(_EXTREMES)
+            extremes.copy_(torch.tensor(_EXTREMES * 2, device="cpu")[start : start + len(extremes)])
+        return values

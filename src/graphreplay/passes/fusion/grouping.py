@@ -1,0 +1,221 @@
+"""The fusion pass: which ops share a launch.
+
+An op that has a rule is put off until some other instruction needs its result or overwrites its operand. Then it runs
+in one launch with all other such ops that the instruction waits for. Other instructions keep their order.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+
+from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Kind, Op, Program, View, mentions
+from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views
+from graphreplay.passes.fusion.kernels import Group
+from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Split, Store
+
+Lower = Callable[[Op], list[Store] | None]  # None for an op with no rule
+
+_MOST_OPS = 96  # in a launch, which bounds the time to compile it
+# Putting an op off keeps its operands allocated.
+_MOST_HELD_BYTES = 16 << 20
+# Up to this size, a kernel for one op gains by starting early. Beyond it, the framework's own is as good.
+_MOST_BLOCKS_FOR_ONE_OP = 2048
+
+
+def fuse(program: Program, lower: Lower) -> Program:
+    """Returns the same program if no two ops would share a launch. The new instructions have templates in common."""
+    planner = _Planner(program, lower)
+    body = planner.plan(program.body)
+    return dataclasses.replace(program, body=body) if planner.saves_launches else program
+
+
+def without(block: Block, templates: Collection[Fused]) -> Block:
+    """The ops of these groups are launched one by one again."""
+    result: Block = []
+    for each in block:
+        if isinstance(each, Fused) and each.template in templates:
+            result += each.ops
+        else:
+            result.append(with_blocks(each, [without(inner, templates) for inner in each.blocks]))
+    return result
+
+
+def _written(instruction: Instruction) -> set[Buffer]:
+    return {*instruction.makes, *(view.buffer for view in instruction.writes)}
+
+
+class _Pending:
+    """The ops that are put off, each with the earlier ones that it must follow."""
+
+    def __init__(self) -> None:
+        self.after: dict[Op, set[Op]] = {}
+        self._users: defaultdict[Buffer, dict[Op, bool]] = defaultdict(dict)  # since its last write, with that
+        self._order: dict[Op, int] = {}
+
+    def conflicts(self, instruction: Instruction) -> set[Op]:
+        written = _written(instruction)
+        users = ((buffer, self._users.get(buffer, {})) for buffer in mentions([instruction]))
+        found = (op for buffer, ops in users for op, writes in ops.items() if writes or buffer in written)
+        return {op for op in found if op in self.after}
+
+    def add(self, op: Op) -> None:
+        self.after[op], self._order[op] = self.conflicts(op), len(self._order)
+        for buffer in mentions([op]):
+            self._users[buffer][op] = False
+        for buffer in _written(op):
+            self._users[buffer] = {op: True}
+
+    def take(self, wanted: Iterable[Op]) -> list[Op]:
+        """These, and all that they must follow, in order."""
+        taken, stack = [], list(wanted)
+        while stack:
+            if (op := stack.pop()) in self.after:
+                taken.append(op)
+                stack += self.after.pop(op)
+                for buffer in mentions([op]):
+                    self._users[buffer].pop(op, None)
+        return sorted(taken, key=self._order.__getitem__)
+
+
+class _Planner:
+    def __init__(self, program: Program, lower: Lower) -> None:
+        self._lower, self._aliased = lower, aliased_buffers(program)
+        self._kept = {*program.escaping, *(each.buffer for each in program.outputs)}
+        self._mentions = Counter(mentions(program.body))  # by instructions that are yet to be placed
+        self._templates: dict[Hashable, Fused | Split] = {}
+        self.saves_launches = False
+
+    def plan(self, block: Block) -> Block:
+        result: Block = []
+        pending, made = _Pending(), {buffer for each in block for buffer in each.makes}
+        held: dict[Op, int] = {}
+
+        def launch(wanted: Iterable[Op]) -> None:
+            ops = pending.take(wanted)
+            for start in range(0, len(ops), _MOST_OPS):
+                result.extend(self._launches(ops[start : start + _MOST_OPS], made))
+            for op in ops:
+                del held[op]
+
+        for each in block:
+            if isinstance(each, Op) and each.is_on_host:
+                result.append(each)
+                continue
+            is_barrier = not isinstance(each, Op) or not self._aliased.isdisjoint(mentions([each]))
+            if isinstance(each, Op) and not is_barrier and self._lower(each) is not None:
+                pending.add(each)
+                held[each] = sum(x.nbytes for x in {view.buffer for view in each.operands} if x.kind is Kind.TEMPORARY)
+                continue
+            launch(list(pending.after) if is_barrier or not each.is_understood else pending.conflicts(each))
+            if sum(held.values()) > _MOST_HELD_BYTES:
+                launch(list(pending.after))
+            result.append(with_blocks(each, [self.plan(inner) for inner in each.blocks]))
+            self._mentions.subtract((*each.makes, *(view.buffer for view in each.operands)))
+        launch(list(pending.after))
+        return result
+
+    def _launches(self, ops: list[Op], made: set[Buffer]) -> Block:
+        """`made` has the buffers that the block makes. A later round of a loop may read any other."""
+        result: Block = []
+        stack = [ops]
+        while stack:
+            if not (ops := stack.pop()):
+                continue
+            counts = Counter(mentions(ops))
+            needed = {x for x, count in counts.items() if x in self._kept or x not in made or self._mentions[x] > count}
+            group = self._group(ops, needed)
+            if isinstance(group, Split) and (group.op or group.only_dependents):
+                later = _dependents(ops, group.op)[group.only_dependents :]
+                if later:
+                    stack += [later, [op for op in ops if op not in later]]
+                    continue
+            if isinstance(group, Fused):
+                self.saves_launches |= sum(len(op.nodes) or 1 for op in ops) > len(group.kernels)
+                is_large = sum(each.blocks for each in group.kernels) > _MOST_BLOCKS_FOR_ONE_OP
+                result.append(ops[0] if len(ops) == 1 and len(ops[0].nodes) <= 1 and is_large else group)
+            else:
+                result.append(ops[0])
+                stack.append(ops[1:])
+            self._mentions.subtract(counts if isinstance(group, Fused) else mentions(ops[:1]))
+        return result
+
+    def _group(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
+        """Layers repeat, so the kernels are written for a template, whose buffers are just the parts that it uses."""
+        parts = _parts(ops)
+
+        def moved(view: View) -> View:
+            part, start = parts[view.buffer]
+            return view._replace(buffer=part, offset=max(view.offset - start // view.dtype.itemsize, 0))
+
+        copies = [with_views(op, moved) for op in ops]
+        facts = tuple((part.nbytes, part.address, buffer in needed) for buffer, (part, _) in parts.items())
+        key = facts, *(key_of(op, lambda buffer: buffer.number) for op in copies)
+        if key not in self._templates:
+            self._templates[key] = self._template(copies, {parts[buffer][0] for buffer in needed})
+        if isinstance(template := self._templates[key], Split):
+            return template
+        places = [(buffer, start) for buffer, (_, start) in parts.items()]
+        group = _fused(ops, {places[each.number][0] for each in template.makes})
+        group.template = template
+        group.kernels = tuple(
+            kernel._replace(arguments=tuple(x if x[0] is None else places[x[0].number] for x in kernel.arguments))
+            for kernel in template.kernels
+        )
+        return group
+
+    def _template(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
+        stores = [dataclasses.replace(x, op=place) for place, op in enumerate(ops) for x in self._lower(op) or ()]
+        needed |= {each.domain.buffer for each in stores if each.is_statistic}
+        template = _fused(ops, needed)
+        template.writes = tuple(each for each in template.writes if each.buffer in needed)
+        try:
+            template.kernels = tuple(Group(stores, needed).kernels())
+        except Split as split:
+            return split.with_traceback(None)
+        return template
+
+
+def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
+    """That op, and the later ones that must follow it."""
+    found, written, used = [ops[place]], _written(ops[place]), set(mentions([ops[place]]))
+    for op in ops[place + 1 :]:
+        if not (written.isdisjoint(mentions([op])) and used.isdisjoint(_written(op))):
+            found.append(op)
+            written |= _written(op)
+            used.update(mentions([op]))
+    return found
+
+
+def _parts(ops: Sequence[Op]) -> dict[Buffer, tuple[Buffer, int]]:
+    """For each buffer, a new one for the bytes that the ops use, and where those start. It is aligned as they are."""
+    spans: dict[Buffer, list[int]] = {}
+    for op in ops:
+        for view in op.operands:
+            start, end = (each - view.buffer.address for each in view.span)
+            spans.setdefault(view.buffer, []).extend((start, end) if start < end else ())
+        spans.update((buffer, [0, buffer.nbytes]) for buffer in op.makes)
+    parts = {}
+    for number, (buffer, bounds) in enumerate(spans.items()):
+        start = min(bounds, default=0) // PACK_ALIGNMENT * PACK_ALIGNMENT
+        size, misalignment = max(bounds, default=0) - start, buffer.address % PACK_ALIGNMENT
+        parts[buffer] = Buffer(Kind.TEMPORARY, number, size, misalignment), start
+    return parts
+
+
+def _fused(ops: Sequence[Op], needed: set[Buffer]) -> Fused:
+    made = [buffer for op in ops for buffer in op.makes]
+    inner = set(made)
+
+    def outer(found: Iterable[View]) -> tuple[View, ...]:
+        return tuple(dict.fromkeys(view for view in found if view.buffer not in inner))
+
+    return Fused(
+        name="+".join(dict.fromkeys(op.name for op in ops)),
+        source=ops[-1].source,
+        operands=outer(view for op in ops for view in op.operands),
+        reads=outer(view for op in ops for view in op.reads),
+        writes=outer(view for op in ops for view in op.writes),
+        makes=tuple(buffer for buffer in made if buffer in needed),
+        is_understood=True,
+        ops=tuple(ops),
+    )

@@ -1,0 +1,148 @@
+"""From the stores of a group of ops to its kernels. Independent loops share a launch, each on blocks of its own."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from graphreplay.ir.program import Buffer, KernelCall, View
+from graphreplay.passes.fusion.loop import Access, LanesDiverge, Loop, Split, Store
+from graphreplay.passes.fusion.views import contains, may_overlap, size_of
+
+# Below these sizes, one element for each thread is quickest.
+_PACKED_SIZE, _PACKED_ROW, _DOUBLY_PACKED_SIZE = 1 << 17, 512, 1 << 21
+_MOST_STORES_IN_A_LOOP = 8
+_LONGEST_ROW = 1 << 14  # since one block takes a whole row
+_MOST_PARAMETERS = 448  # every driver takes 4 KiB
+_MOST_INLINED_LOOPS = 8
+_MOST_BLOCKS = (1 << 31) - 1
+
+
+class Group:
+    """Raises `Split` if the ops cannot run at once."""
+
+    def __init__(self, stores: Sequence[Store], needed: Collection[Buffer]) -> None:
+        """Only the `needed` buffers are written."""
+        self._by_buffer: defaultdict[Buffer, list[Store]] = defaultdict(list)
+        for store in stores:
+            if store.target is not None:
+                self._by_buffer[store.target.buffer].append(store)
+        self._producer = functools.cache(self._find_producer)
+        # For each store, the rows of the reductions and the buffers that lead to it.
+        self._rows: dict[Store, int] = {}
+        self._buffers: dict[Store, set[Buffer]] = {}
+        for store in stores:
+            producers = [each for view in store.reads if (each := self._producer(store.op, view))]
+            if len(rows := {store.rows, *(self._rows[each] for each in producers)} - {0}) > 1:
+                raise Split(store.op)
+            self._rows[store] = max(rows, default=0)
+            own = {x.buffer for x in (*store.reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
+            self._buffers[store] = own.union(*(self._buffers[each] for each in producers))
+        self._roots = [each for each in stores if self._is_stored(each, needed)]
+        self._is_wide = any(max(size_of(view), view.buffer.nbytes // view.dtype.itemsize) >= 1 << 31
+                            for each in stores for view in (*each.reads, each.target or each.domain))  # fmt: skip
+
+    def _find_producer(self, op: int, view: View) -> Store | None:
+        """The store whose values an op reads through this view, if they are not those in memory."""
+        for store in reversed(self._by_buffer.get(view.buffer, ())):
+            assert store.target is not None
+            if store.op < op and may_overlap(store.target, view):
+                if store.scattered or not contains(store.target, view):
+                    raise Split(store.op, only_dependents=True)
+                return store
+        return None
+
+    def _is_stored(self, store: Store, needed: Collection[Buffer]) -> bool:
+        if (view := store.target) is None:
+            return True
+        later = (x.target for x in self._by_buffer[view.buffer] if x.op > store.op and not x.scattered)
+        return view.buffer in needed and not any(each and contains(each, view) for each in later)
+
+    def kernels(self) -> list[KernelCall]:
+        loops = [self._loop(rows, sections) for rows, sections in self._clusters()]
+        _check_races([x for loop in loops for x in loop.loads], [x for loop in loops for x in loop.stores])
+        return [_kernel(each) for each in _batches(loops)]
+
+    def _clusters(self) -> list[tuple[int, list[list[Store]]]]:
+        """Stores go into one loop if they have one size, or the same rows, and share some of their work."""
+        clusters: list[tuple[int, dict[int, list[Store]]]] = []
+        by_buffer: defaultdict[Buffer, set[int]] = defaultdict(set)
+        # The last results depend on most, so they gather the earlier ones.
+        for store in sorted(self._roots, key=lambda each: (not self._rows[each], -each.op)):
+            own, size = self._rows[store], size_of(store.domain)
+            if own and (size % own or size // own > _LONGEST_ROW):
+                raise Split(store.op)
+            for number in sorted(set[int]().union(*(by_buffer[each] for each in self._buffers[store]))):
+                rows, sections = clusters[number]
+                if (own == rows if own else size in sections) and len(sections.get(size, ())) < _MOST_STORES_IN_A_LOOP:
+                    break
+            else:
+                number = len(clusters)
+                clusters.append((own, {}))
+            clusters[number][1].setdefault(size, []).append(store)
+            for buffer in self._buffers[store]:
+                by_buffer[buffer].add(number)
+        return [(rows, list(sections.values())) for rows, sections in clusters]
+
+    def _loop(self, rows: int, sections: list[list[Store]], most_lanes: int = 8) -> Loop:
+        loop = Loop(self._producer, rows, self._is_wide)
+        try:
+            for stores in sections:
+                loop.add(stores, min(_lanes(stores, rows), most_lanes))
+        except LanesDiverge:
+            return self._loop(rows, sections, most_lanes // 2)
+        return loop
+
+
+def _lanes(stores: Sequence[Store], rows: int) -> int:
+    size = size_of(stores[0].domain) // (rows or 1)
+    if size < (_PACKED_ROW if rows else _PACKED_SIZE):
+        return 1
+    is_narrow = all(each.domain.dtype.itemsize <= 2 for each in stores)
+    return min(size & -size, 8 if is_narrow and size >= _DOUBLY_PACKED_SIZE else 4)
+
+
+def _check_races(loads: Sequence[Access], stores: Sequence[Access]) -> None:
+    """Threads run in any order, so an element that is written may be touched only by the thread that writes it."""
+    by_buffer: defaultdict[Buffer, list[Access]] = defaultdict(list)
+    for store in stores:
+        for other in by_buffer[store.view.buffer]:
+            if may_overlap(store.view, other.view):
+                raise Split(max(store.op, other.op))
+        by_buffer[store.view.buffer].append(store)
+    for load in loads:
+        for store in by_buffer.get(load.view.buffer, ()):
+            if load.place != store.place and may_overlap(load.view, store.view):
+                raise Split(store.op, only_dependents=load.op == store.op < load.root)
+
+
+def _batches(loops: Sequence[Loop]) -> Iterator[list[Loop]]:
+    batch: list[Loop] = []
+    arguments: set[object] = set()
+    blocks = 0
+    for loop in loops:
+        if batch and (len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS or blocks + loop.blocks > _MOST_BLOCKS):
+            yield batch
+            batch, arguments, blocks = [], set(), 0
+        batch.append(loop)
+        arguments.update(loop.arguments)
+        blocks += loop.blocks
+    if batch:
+        yield batch
+
+
+def _kernel(loops: Sequence[Loop]) -> KernelCall:
+    """Loops with the same text, such as those for two parameters of one shape, are one function."""
+    arguments = list(dict.fromkeys(each for loop in loops for each in loop.arguments))
+    names = {each: f"{'p' if isinstance(each, Buffer) else 'n'}{number}" for number, each in enumerate(arguments)}
+    functions: dict[str, str] = {}
+    calls, blocks = [], 0
+    for loop in loops:
+        function = functions.setdefault(loop.definition(), f"loop{len(functions)}")
+        given = ", ".join([f"BLOCK - {blocks}", *(names[each] for each in loop.arguments)])
+        blocks += loop.blocks
+        calls.append(f"  if (BLOCK < {blocks}) return {function}({given});\n")
+    kind = "INLINE" if len(loops) <= _MOST_INLINED_LOOPS else "OUTLINE"
+    parameters = ", ".join(f"{'void*' if isinstance(x, Buffer) else 'uint64'} {name}" for x, name in names.items())
+    code = "".join(f"{kind} void {name}{definition}\n" for definition, name in functions.items())
+    code += f"KERNEL fused({parameters}) {{\n  await_earlier_kernels();\n{''.join(calls)}}}\n"
+    return KernelCall(code, blocks, tuple((x, 0) if isinstance(x, Buffer) else (None, *x) for x in arguments))

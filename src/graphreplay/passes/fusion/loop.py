@@ -1,0 +1,272 @@
+"""Writing the code of one loop: a device function that computes some of a group's results, element by element.
+
+A result of an earlier op of the group is never loaded. It is computed where it is needed, through whatever view.
+"""
+
+import contextlib
+import ctypes
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from graphreplay.ir.program import Buffer, View
+from graphreplay.passes.fusion import views
+from graphreplay.passes.fusion.index import Index, variable
+from graphreplay.passes.fusion.prelude import THREADS
+from graphreplay.passes.fusion.views import Position
+
+PACK_ALIGNMENT = 16  # bytes
+# A result that is needed at more positions than this, as in a stencil, is cheaper to store.
+_MOST_COPIES = 5
+
+
+@dataclass(eq=False)
+class Store:
+    """One result of an op: for each position in `domain`, a value of the target's type, as C."""
+
+    target: View | None  # None for a check, which stores nothing
+    value: Callable[["Loop", Position], str]
+    reads: Sequence[View] = ()
+    scattered: View | None = None  # the source of a scatter, whose values go to `place` in the target
+    place: Callable[["Loop", Position], Position] | None = None
+    rows: int = 0  # of the reduction that it calls
+    is_statistic: bool = False  # always stored, since it shows the order of a reduction
+    bounds: range | None = None  # for a check: the valid values of the indices that it reads
+    op: int = 0  # its op's place in the group
+
+    @property
+    def domain(self) -> View:
+        return self.scattered or self.target or self.reads[0]
+
+
+class Reduction(NamedTuple):
+    """The order in which a row's elements are combined, which decides the bits of the result."""
+
+    state: str  # a type of the prelude
+    size: int
+    threads: int  # each takes every so many packs
+    lanes: int  # the elements in a pack
+    states: int  # in a thread: one, or one for each lane
+    distances: tuple[int, ...]  # in each step, threads merge the state of the thread this much further on
+
+
+class Split(Exception):
+    """The op at this place, with all that depends on it, must go into a later launch. Or only its dependents must."""
+
+    def __init__(self, op: int, only_dependents: bool = False) -> None:
+        self.op, self.only_dependents = op, only_dependents
+
+
+class LanesDiverge(Exception):
+    """The elements of a pack would take different branches."""
+
+
+class Access(NamedTuple):
+    view: View
+    place: Hashable  # equal only for accesses by one thread to one element
+    op: int
+    root: int  # the op whose result it serves
+
+
+def type_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+class Loop:
+    """Each thread takes a pack of elements. A value that differs among them has the word `lane` in its text."""
+
+    def __init__(self, producer: Callable[[int, View], Store | None], rows: int, is_wide: bool) -> None:
+        """With `rows`, each block takes one row of each result, and can reduce."""
+        self._producer, self._rows, self._index_type = producer, rows, "uint64" if is_wide else "uint32"
+        self.arguments: dict[Buffer | tuple[int], str] = {}  # with their names. A number stands as its bits.
+        self.loads: list[Access] = []
+        self.stores: list[Access] = []
+        self.blocks = rows
+        self._reductions: dict[Hashable, str] = {}
+        self._prologue: list[str] = []
+        self._sections: list[str] = []
+        self._names = itertools.count()
+        self._op = self._root = 0
+        self._lines: list[str] = []
+        self._known: ChainMap[Hashable, str] = ChainMap()
+        self._copies: Counter[Store] = Counter()
+        self._lanes, self._section = 1, object()
+
+    # For the rules of ops
+
+    def read(self, view: View, position: Position) -> str:
+        store = self._producer(self._op, view)
+        if store is None or store.target is None:
+            return self._load(view, views.address(view, position))
+        same = view[2:5] == store.target[2:5]
+        return self._compute(store, position if same else views.locate(store.target, views.address(view, position)))
+
+    def let(self, kind: str, text: str) -> str:
+        if (kind, text) not in self._known:
+            name = f"v{next(self._names)}"
+            if "lane" in text:
+                self._lines.append(f"{kind} {name}[{self._lanes}]; LANES({self._lanes}) {name}[lane] = {text};")
+            else:
+                self._lines.append(f"{kind} {name} = {text};")
+            self._known[kind, text] = f"{name}[lane]" if "lane" in text else name
+        return self._known[kind, text]
+
+    def number(self, kind: str, value: float) -> str:
+        """It is a parameter of the kernel, so that the compiler cannot fold it in ways that change bits."""
+        if isinstance(value, float) or (kind == "float32" and abs(value) < 1 << 24):
+            own, raw = ("float64", ctypes.c_double(value)) if kind == "float64" else ("float32", ctypes.c_float(value))
+        else:
+            own, raw = "int64", ctypes.c_int64(value)
+        bits = int.from_bytes(bytes(raw), "little")
+        name = self.arguments.setdefault((bits,), f"n{len(self.arguments)}")
+        return self.let(kind, f"cast<{kind}>(bits_as<{own}>({name}))")
+
+    def index(self, value: str, size: int) -> Index:
+        """From a value that was read. One out of range is clamped, and the op's check stops the device."""
+        return variable(self.let("I", f"smaller<uint64>({value}, {size - 1})"), size)
+
+    def mutable(self, kind: str, initial: str) -> str:
+        name = f"v{next(self._names)}"
+        self._lines.append(f"{kind} {name}[{self._lanes}];" if self._lanes > 1 else f"{kind} {name};")
+        name += "[lane]" * (self._lanes > 1)
+        self.do(f"{name} = {initial};")
+        return name
+
+    def do(self, statement: str) -> None:
+        self._lines.append(f"LANES({self._lanes}) {statement}" if "lane" in statement else statement)
+
+    def inside(self, position: Position, starts: Sequence[int], shape: Sequence[int]) -> Iterator[list[Index]]:
+        """Yields the position within a box, for code that runs only where it is in the box. Or nothing, if never."""
+        if not position:
+            yield []
+            return
+        for first in self._within(position[0], starts[0], shape[0]):
+            yield from ([first, *rest] for rest in self.inside(position[1:], starts[1:], shape[1:]))
+
+    def _within(self, index: Index, start: int, size: int) -> Iterator[Index]:
+        if index.high < start or index.low >= start + size or not size:
+            return
+        if index.low >= start and index.high < start + size:
+            yield index - start
+            return
+        lanes = self._lanes if "lane" in index.text else 1
+        if start % lanes or size % lanes or (lanes > 1 and not self._is_packed(index)):
+            raise LanesDiverge
+        distance = self.let("I", f"I({index // lanes}) - {start // lanes}")
+        self._lines.append(f"if ({distance} < {size // lanes}) {{")
+        self._known = self._known.new_child()
+        yield variable(distance, size // lanes) * lanes + variable("lane", lanes)
+        self._known = self._known.parents
+        self._lines.append("}")
+
+    def reduce(self, order: Reduction, row: Index, element: Callable[[Index], str]) -> str:
+        """The state after all elements of a row, which must be the same row for the whole block."""
+        if not self._rows or row.variables() - {"block"}:
+            raise Split(self._op, only_dependents=True)
+        if (key := (self._op, row.text)) not in self._reductions:
+            name, packs, lane = f"s{next(self._names)}", order.size // order.lanes, "lane" if order.states > 1 else "0"
+            with self._new_section(order.lanes) as body:
+                try:
+                    value = element(variable("pack", packs) * order.lanes + variable("lane", order.lanes))
+                except LanesDiverge:
+                    raise Split(self._op) from None
+            self._prologue += [
+                f"SHARED {order.state} {name}[{order.threads}];",
+                f"EACH(thread, {order.threads}) {{",
+                f"{order.state} own[{order.states}] = {{}};",
+                f'_Pragma("unroll 4") for (I pack = thread; pack < {packs}; pack += {order.threads}) {{',
+                *body,
+                f"LANES({order.lanes}) own[{lane}].add({value});",
+                "}",
+                *(f"own[0].merge(own[{each}]);" for each in range(1, order.states)),
+                f"{name}[thread] = own[0];",
+                "}",
+                "BARRIER;",
+            ]
+            for distance, merged in zip(order.distances, itertools.accumulate(order.distances), strict=True):
+                merge = f"{name}[thread].merge({name}[thread + {distance}]);"
+                self._prologue.append(f"EACH(thread, {order.threads}) if (!(thread & {merged})) {merge} BARRIER;")
+            self._reductions[key] = f"{name}[0]"
+        return self._reductions[key]
+
+    # For the group
+
+    def add(self, stores: Sequence[Store], lanes: int) -> None:
+        """These have domains of one size. A loop without rows takes only one such list."""
+        first = stores[0].domain
+        packs = views.size_of(first) // (self._rows or 1) // lanes
+        pack = (
+            variable("block", self._rows) * packs + variable("pack", packs) if self._rows else variable("pack", packs)
+        )
+        count = pack * lanes + variable("lane", lanes)
+        with self._new_section(lanes) as body:
+            # All loads come first, since a result may replace an operand.
+            endings = []
+            for store in stores:
+                self._op = self._root = store.op
+                position = views.in_memory_order(first if first.shape == store.domain.shape else store.domain, count)
+                value = self._compute(store, position)
+                if store.target is not None:
+                    element = views.address(store.target, store.place(self, position) if store.place else position)
+                    endings.append(self._store(store.target, element, value))
+            body += endings
+        if self._rows:
+            self._sections += [f"EACH(pack, {packs}) {{", *body, "}"]
+        else:
+            self.blocks = -(-packs // THREADS)
+            head = f"EACH(thread, {THREADS}) if (I pack = block * {THREADS} + thread; pack < {packs}) {{"
+            self._sections += [head, *body, "}"]
+
+    def definition(self) -> str:
+        """From its parameters on."""
+        names = (f"{'void*' if isinstance(x, Buffer) else 'uint64'} {name}" for x, name in self.arguments.items())
+        lines, depth = [f"({', '.join([f'{self._index_type} block', *names])}) {{"], 1
+        for line in [f"using I = {self._index_type};", *self._prologue, *self._sections, "}"]:
+            depth -= line == "}"
+            lines.append("  " * depth + line)
+            depth += line.endswith("{")
+        return "\n".join(lines)
+
+    @contextlib.contextmanager
+    def _new_section(self, lanes: int) -> Iterator[list[str]]:
+        outer = self._lines, self._known, self._copies, self._lanes, self._section
+        self._lines, self._known, self._copies, self._lanes, self._section = [], ChainMap(), Counter(), lanes, object()
+        yield self._lines
+        self._lines, self._known, self._copies, self._lanes, self._section = outer
+
+    def _compute(self, store: Store, position: Position) -> str:
+        if (key := (store, *map(str, position))) not in self._known:
+            self._copies[store] += 1
+            if self._copies[store] > _MOST_COPIES:
+                raise Split(store.op, only_dependents=True)
+            reader, self._op = self._op, store.op
+            self._known[key] = store.value(self, position)
+            self._op = reader
+        return self._known[key]
+
+    def _is_packed(self, index: Index) -> bool:
+        """Whether the lanes are at consecutive places, from a multiple of their count."""
+        return self._lanes > 1 and (index % self._lanes).text == "lane" and "lane" not in (index // self._lanes).text
+
+    def _memory(self, view: View, element: Index) -> tuple[str, bool]:
+        """What to assign to or from, and whether that is a whole pack."""
+        name, kind = self.arguments.setdefault(view.buffer, f"p{len(self.arguments)}"), type_of(view.dtype)
+        if self._is_packed(element) and view.buffer.address % PACK_ALIGNMENT == 0:
+            return f"((Pack<{kind}, {self._lanes}>*){name})[{element // self._lanes}]", True
+        return f"(({kind}*){name})[{element}]", False
+
+    def _load(self, view: View, element: Index) -> str:
+        self.loads.append(Access(view, (self._section, view.dtype, element.text), self._op, self._root))
+        memory, is_pack = self._memory(view, element)
+        return f"{self.let('auto', memory)}.at[lane]" if is_pack else self.let(type_of(view.dtype), memory)
+
+    def _store(self, view: View, element: Index, value: str) -> str:
+        self.stores.append(Access(view, (self._section, view.dtype, element.text), self._op, self._root))
+        (memory, is_pack), each = self._memory(view, element), f"LANES({self._lanes}) " * (self._lanes > 1)
+        if is_pack:
+            return (
+                f"{{ Pack<{type_of(view.dtype)}, {self._lanes}> out; {each}out.at[lane] = {value}; {memory} = out; }}"
+            )
+        return f"{each}{memory} = {value};"

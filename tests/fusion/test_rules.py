@@ -1,0 +1,93 @@
+"""Each rule against PyTorch: bit for bit on a GPU, and within rounding on the CPU."""
+
+import concurrent.futures
+import functools
+
+import pytest
+import torch
+
+from fusion import cases
+from fusion.running import Compiled, differing
+from graphreplay.driver import nvrtc
+from graphreplay.frameworks.torch.fusion.rules import RULES
+from graphreplay.passes.fusion import prelude
+
+SUBJECTS = {"elementwise": cases.ELEMENTWISE, "moves": cases.MOVES, "reductions": cases.REDUCTIONS}
+COMBINATIONS = [(name, dtype) for name in SUBJECTS for dtype in cases.FLOATS + cases.INTEGERS * (name != "reductions")]
+
+
+@functools.cache
+def compiled(subject, dtype, device):
+    """The cases that apply, and their program."""
+    generator, texts = torch.Generator().manual_seed(0), []
+    matrices = (cases.tame_values if device == "cpu" else cases.every_kind_of_value)(dtype, generator)
+    indices = torch.randperm(9, generator=generator), torch.randint(16, (3, 4), generator=generator)
+    mask, supply = torch.rand(matrices[0].shape, generator=generator) < 0.5, torch.randn(1 << 22, generator=generator)
+
+    def function(x, y, z, mask, rows, grid, supply):
+        starts = iter(range(0, 1 << 20, 1024))
+
+        def of(*shape):
+            return supply[next(starts) :][: torch.Size(shape).numel()].view(shape)
+
+        results = cases.evaluated(SUBJECTS[subject], x=x, y=y, z=z, mask=mask, rows=rows, grid=grid, of=of)
+        texts.extend(results)
+        return list(results.values())
+
+    supply = (supply + 0.5).to(dtype) if subject == "reductions" else supply[:1].clone()
+    return texts, Compiled(function, *(each.to(device) for each in (*matrices, mask, *indices, supply)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("subject", "dtype"), COMBINATIONS, ids=str)
+def test_kernels_have_the_bits_of_pytorch(subject, dtype):
+    texts, program = compiled(subject, dtype, "cuda")
+    counts = [int(differing(*pair).sum()) for pair in zip(program.run(), program.expected, strict=True)]
+    assert program.kernels
+    assert not any(counts), {text: count for text, count in zip(texts, counts, strict=False) if count}
+
+
+@pytest.mark.parametrize(("subject", "dtype"), COMBINATIONS, ids=str)
+def test_the_same_source_agrees_with_pytorch_on_the_cpu(subject, dtype):
+    texts, program = compiled(subject, dtype, "cpu")
+    assert program.kernels
+    for text, got, expected in zip(texts, program.run(), program.expected, strict=False):
+        # A negative float has no defined value as an unsigned integer.
+        if not (dtype.is_floating_point and expected.dtype is torch.uint8):
+            error = max(tolerance(dtype), tolerance(expected.dtype))
+            scale = 100 if subject == "reductions" and dtype.itemsize > 2 else 1
+            assert torch.isclose(got.double(), expected.double(), error, error * scale, equal_nan=True).all(), text
+
+
+def tolerance(dtype):
+    """Some CUDA kernels use float32 constants for float64 too."""
+    return max(8 * torch.finfo(dtype).eps, 1e-7) if dtype.is_floating_point else 0
+
+
+def test_every_rule_has_a_case(device):
+    programs = (
+        compiled(subject, dtype, device)[1]
+        for subject in SUBJECTS
+        for dtype in (torch.float32, torch.int32)
+        if (subject, dtype) in COMBINATIONS
+    )
+    used = {op.name.removesuffix("_") for program in programs for group in program.groups for op in group.ops}
+    # Which batch norm runs depends on the device.
+    assert set(RULES) - used <= {"cudnn_batch_norm" if device == "cpu" else ""}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtypes"),
+    [
+        (75, [torch.bfloat16, torch.bool]),
+        (80, [torch.float64]),
+        (90, [torch.float16]),
+        (120, [torch.float32, torch.int64]),
+    ],
+)
+def test_nvrtc_compiles_every_rule(architecture, dtypes):
+    programs = [compiled(subject, dtype, "cpu")[1] for subject, dtype in COMBINATIONS if dtype in dtypes]
+    sources = {prelude.DEVICE + prelude.COMMON + kernel.code for program in programs for kernel in program.kernels}
+    with concurrent.futures.ThreadPoolExecutor() as workers:
+        cubins = list(workers.map(functools.partial(nvrtc.compile_to_cubin, architecture=architecture), sources))
+    assert cubins and all(each.startswith(b"\x7fELF") for each in cubins)
