@@ -105,7 +105,7 @@ class RehearsalTarget(CaptureTarget):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
             self._rewrote_ops = True
-            self._parts.hidden_reads.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
+            self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "cpu":

@@ -105,7 +105,7 @@ class Executable:
     draws: bool = False
     has_flow: bool = False  # graph breaks or conditional nodes
     tolerance: float = 0.0  # that suits the coarsest arithmetic in it
-    needs_warm_up: bool = False  # as code does that compiles or tunes itself for each shape
+    needs_warm_up: bool = False  # as code does that compiles or tunes itself for each shape, or whose masks are dropped
     backward: Backward | None = None
     breaks: Breaks | None = None
 

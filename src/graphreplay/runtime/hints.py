@@ -40,12 +40,14 @@ class CaptureHints:
     accumulates: bool = False  # gradients, in a backward pass of its own
     keeps_history: bool = False  # its results need gradients; a guess until it has been captured
     reads: dict[Any, list[Any]] = field(default_factory=dict)  # the values read on the host, by place, in order
+    attention_calls: list[Any] = field(default_factory=list)  # how each was made, in order
     # What only a capture finds. Libraries skip their reads on the host in one.
     has_breaks: bool = False
     calls_eagerly: bool = False
     depth: int = 0  # of conditional nodes
     trained: list[Any] = field(default_factory=list)  # parameters that were reached only during the call
     arguments_overlap_state: bool = False  # and one of the two may be written
+    keeps_masks: bool = False  # since not all of its attention can be called as in the plain call
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
     fusion_fault: str | None = None  # why its fused graph was given up
 

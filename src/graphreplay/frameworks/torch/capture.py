@@ -9,11 +9,13 @@ import torch
 
 from graphreplay.frameworks.torch import attention, private, triton
 from graphreplay.frameworks.torch.ambient import this_thread
+from graphreplay.frameworks.torch.attention_calls import ATTENTION
 from graphreplay.frameworks.torch.checks import Checks
 from graphreplay.frameworks.torch.finish import Finisher
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.hidden_reads import HiddenReads
+from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
 from graphreplay.frameworks.torch.recorder import Recorder
@@ -40,10 +42,11 @@ class TorchCapture(OpTracer):
         self._hints, self._recorder = hints, Recorder(device)
         tensors = tensors_in(reached) if hints.has_external else reached
         checks = self._checks = Checks(self._recorder, self.refuse, tensors)
-        self._hidden_reads = HiddenReads(checks.host_read)
+        self._hidden_reads = HiddenReads(checks.host_read, self.interceptor)
+        self._masks = ConstantMasks(request, self._recorder)
         parts = CaptureParts(
             *(device, request, hints, self.found, self.refuse, self.libraries),
-            *(self._recorder, checks, self._hidden_reads, memory),
+            *(self._recorder, checks, self.interceptor, memory),
         )
         target = self._target = make_target(parts)
 
@@ -61,7 +64,7 @@ class TorchCapture(OpTracer):
         self._autograd = AutogradRules(hints, arguments, inputs, tensors)
         self._conditionals = conditionals = ConditionalRecorder(parts, target)
         self._breaks = BreakRecorder(parts, target, self._autograd, conditionals)
-        self._finisher = Finisher(parts, target, self._autograd, self._breaks, inputs, tensors)
+        self._finisher = Finisher(parts, target, self._autograd, self._breaks, self._masks, inputs, tensors)
         self.is_on_device, self.switch, self.loop = conditionals.is_on_device, conditionals.switch, conditionals.loop
         self.prepare_break = self._breaks.prepare_call
 
@@ -79,7 +82,6 @@ class TorchCapture(OpTracer):
         exits.enter_context(self._hidden_reads.in_literals)
         self._watch_literals()
         super().begin(exits)
-        exits.callback(self._hidden_reads.after)
         self._breaks.begin(exits)
 
     def __exit__(self, *error: Any) -> None:
@@ -161,9 +163,9 @@ class TorchCapture(OpTracer):
         self._target.before_builtin(builtin)
         self._hidden_reads.before(builtin)
 
-    def after_builtin(self, builtin: Any) -> None:
-        super().after_builtin(builtin)
-        self._hidden_reads.after(builtin)
+    def before_attention(self) -> None:
+        if self._masks.is_on:
+            self.interceptor.intercept(ATTENTION, self._masks.attend)
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)

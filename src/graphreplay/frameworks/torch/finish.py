@@ -11,6 +11,7 @@ from graphreplay.frameworks.torch import attention, private, private_settings
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.arrays import tolerance_of
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
+from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
@@ -37,11 +38,12 @@ class Finisher:
         target: CaptureTarget,
         autograd: AutogradRules,
         breaks: BreakRecorder,
+        masks: ConstantMasks,
         inputs: StaticInputs,
         reached: Sequence[torch.Tensor],
     ) -> None:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
-        arguments, self._inputs = parts.request.arguments, inputs
+        arguments, self._inputs, self._masks = parts.request.arguments, inputs, masks
         self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
         self.hidden_seeds: list[Reason] = []  # objections, should plain code come to use them
         tensors = tensors_in(arguments)
@@ -68,6 +70,7 @@ class Finisher:
         state = self._checked_state(reached)
         (recorded, alive), unseen = recorder.finish(tensors_in(outputs)), captured.has_unseen_writes()
         is_opaque = unseen or found.uses_foreign_code or found.runs_compiled_code
+        unmasked = self._masks.finish(is_opaque or autograd.backward_runs_python)
         written = {view.buffer for each in walk(recorded.body) for view in each.writes}
         changed = [each for each in state if recorder.find(each) in written]
         changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
@@ -86,7 +89,7 @@ class Finisher:
         executable = captured.executable(inputs, Results(outputs, lasting, gradients, inputs, self._is_new), outputs)
         if any(isinstance(each, Fused) for each in walk(program.body)):
             notes.append(f"fused: {kernels} kernels became {executable.nodes}")
-        executable.passes += notes
+        executable.passes += unmasked + notes
         executable.written_state = list(filter(self._counts_write, changed))
         counted = changed_inputs if torch.is_inference_mode_enabled() else sorted(inputs.written)
         executable.written_inputs = [index for index in counted if self._counts_write(inputs.arrays[index])]
@@ -94,7 +97,7 @@ class Finisher:
             executable.unused_settings = private_settings.LAYER_SETTINGS
         if not autograd.runs_backward:
             executable.unused_settings |= {"anomaly detection"}
-        executable.draws, executable.needs_warm_up = found.draws, is_opaque
+        executable.draws, executable.needs_warm_up = found.draws, is_opaque or bool(unmasked)
         has_effects = changed or changed_inputs or found.draws or self._breaks.communicates
         executable.is_pure = not (has_effects or unseen or found.uses_foreign_code)
         executable.tolerance = max(executable.tolerance, tolerance_of(_dtypes(recorded)))

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.ops import tensors_in
 from graphreplay.frameworks.torch.tracer import belongs_to_torch, is_constructor
-
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # called in the place of the function
 
 # These read sizes out of integer tensors with no op, from this argument on.
 _SIZE_READERS = {"ctc_loss": 2} | dict.fromkeys(
@@ -24,30 +22,18 @@ _listeners: dict[int, Callable[[torch.Tensor], None]] = {}  # by thread
 _lock = threading.Lock()
 
 
-class _FunctionMode(TorchFunctionMode):
-    def __init__(self, name: str, handle: Handler) -> None:
-        self.name, self._handle = name, handle
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(function, args, kwargs or {})
-
-
-private.never_compile(_FunctionMode.__torch_function__.__code__)
-
-
 class HiddenReads:
     """Calls `on_host_read` with the tensor and with how it is read."""
 
-    def __init__(self, on_host_read: Callable[..., None]) -> None:
-        self._on_host_read = on_host_read
-        self._mode: _FunctionMode | None = None
+    def __init__(self, on_host_read: Callable[..., None], interceptor: Interceptor) -> None:
+        self._on_host_read, self._interceptor = on_host_read, interceptor
         self.in_literals = contextlib.ExitStack()
 
     def before(self, builtin: Any) -> None:
         if is_constructor(builtin):
-            self.intercept(builtin, self._construct)
+            self._interceptor.intercept(builtin, self._construct)
         elif builtin.__name__ in _SIZE_READERS and belongs_to_torch(builtin):
-            self.intercept(builtin, self._read_sizes)
+            self._interceptor.intercept(builtin, self._read_sizes)
 
     def watch_literals(self) -> None:
         """Until `in_literals` is closed. For `x[:, [i, j]]` and `torch.LongTensor([i, j])`, which are no calls."""
@@ -56,16 +42,6 @@ class HiddenReads:
 
     def watches_literals(self) -> bool:
         return threading.get_ident() in _listeners
-
-    def intercept(self, builtin: Any, handle: Handler) -> None:
-        """For one call only, because PyTorch leaves its fast paths under a function mode."""
-        if self._mode is None:
-            self._mode = _FunctionMode(builtin.__name__, handle).__enter__()  # type: ignore[no-untyped-call]
-
-    def after(self, builtin: Any = None) -> None:
-        if self._mode is not None and (builtin is None or builtin.__name__ == self._mode.name):
-            mode, self._mode = self._mode, None
-            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def _construct(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As in `torch.tensor([x[0], x[1]])`."""

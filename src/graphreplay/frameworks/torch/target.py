@@ -10,7 +10,7 @@ import torch
 from graphreplay.backend import ignore
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.checks import Checks
-from graphreplay.frameworks.torch.hidden_reads import HiddenReads
+from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
@@ -37,7 +37,7 @@ class CaptureParts:
     libraries: ExternalLibraries
     recorder: Recorder
     checks: Checks
-    hidden_reads: HiddenReads
+    interceptor: Interceptor
     memory: TensorMemory
 
 

@@ -12,6 +12,8 @@ import torch
 from graphreplay.backend import call_observed
 from graphreplay.frameworks.torch import attention, fft_plans, private, triton
 from graphreplay.frameworks.torch.ambient import AskedSettings
+from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
+from graphreplay.frameworks.torch.interception import Interceptor, proceed
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.ir.source import site_here
@@ -36,6 +38,7 @@ class OpTracer:
         self.device_type = device_type
         self.found, self.refuse = CaptureHints(), Refusals(stop)
         self.libraries, self.settings = ExternalLibraries(self.found), AskedSettings()
+        self.interceptor = Interceptor()
         self.only_dense_math = True
         self._fresh: set[int] = set()  # the ids of the storages that the call made
         self._stashes_generators = self._in_compiled_code = self._in_constructor = False
@@ -52,6 +55,7 @@ class OpTracer:
         # Made here and dropped on exit, since it refers back to this tracer.
         self._mode = exits.enter_context(private.DispatchMode(self._dispatch))
         exits.callback(delattr, self, "_mode")
+        exits.callback(self.interceptor.after)
 
     def __exit__(self, *error: Any) -> None:
         self.exits.close()
@@ -112,6 +116,8 @@ class OpTracer:
         self._in_constructor = is_constructor(builtin) or builtin is torch.from_numpy
         if issubclass(type(owner), torch.Tensor):
             self.before_method(owner, name)
+        elif builtin is ATTENTION:
+            self.before_attention()
         elif name == "run_backward":
             self.before_backward(frame)
         elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
@@ -134,6 +140,13 @@ class OpTracer:
         if self._stashes_generators and self.found.draws:
             self.refuse("generator_state", "it draws random numbers, and a checkpoint inside it rewinds the generator")
 
+    def before_attention(self) -> None:
+        self.interceptor.intercept(ATTENTION, self._note_attention)
+
+    def _note_attention(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.found.attention_calls.append(AttentionCall(*args, **kwargs).described())
+        return proceed(function, *args, **kwargs)
+
     def before_backward(self, frame: FrameType) -> None:
         request = private.backward_request(frame)
         self.found.accumulates |= request is not None and request.accumulates
@@ -146,6 +159,7 @@ class OpTracer:
 
     def after_builtin(self, builtin: Any) -> None:
         self._in_constructor = False
+        self.interceptor.after(builtin)
 
     def before_compiled(self, written: Sequence[Any]) -> None:
         self.found.runs_compiled_code = self._in_compiled_code = True
