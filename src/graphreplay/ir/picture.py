@@ -3,8 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from graphreplay.ir.program import Opaque, Program, pieces_of
+from graphreplay.ir.program import Fused, Instruction, Opaque, Program, pieces_of
 from graphreplay.ir.source import Source
+
+
+class Fusion(NamedTuple):
+    """The ops that a generated kernel stands for, and its code."""
+
+    ops: tuple[tuple[str, Source], ...]
+    code: str
 
 
 class Node(NamedTuple):
@@ -12,6 +19,7 @@ class Node(NamedTuple):
     kernel: str  # or the node's kind, such as "memcpy". Empty in rehearsal.
     source: Source
     after: tuple[int, ...]  # the positions of the earlier nodes that it waits for
+    fusion: Fusion | None = None
 
 
 Picture = tuple[Node, ...]
@@ -27,10 +35,18 @@ def picture_of(program: Program, graphs: Iterable[Topology]) -> Picture:
             whole.append(Node("stop for the host", "", Source(), ends))
         start = len(whole)
         host = (start - 1,) if start else ()
-        labels = {n: ("" if isinstance(x, Opaque) else x.name, x.source) for x in piece for n in x.nodes}
+        labels = {number: _label(each) for each in piece for number in each.nodes}
         for index, (kernel, earlier) in enumerate(graph):
-            op, source = labels.get(index, ("", Source()))
-            whole.append(Node(op, kernel, source, tuple(sorted(start + each for each in earlier)) or host))
+            after = tuple(sorted(start + each for each in earlier)) or host
+            whole.append(labels.get(index, Node("", "", Source(), ()))._replace(kernel=kernel, after=after))
         awaited = {each for node in whole[start:] for each in node.after}
         ends = tuple(index for index in range(start, len(whole)) if index not in awaited) or host
     return tuple(whole)
+
+
+def _label(instruction: Instruction) -> Node:
+    node = Node("" if isinstance(instruction, Opaque) else instruction.name, "", instruction.source, ())
+    if not isinstance(instruction, Fused):
+        return node
+    ops = tuple((op.name, op.source) for op in instruction.ops)
+    return node._replace(fusion=Fusion(ops, "\n".join(each.code for each in instruction.kernels)))

@@ -49,6 +49,7 @@ class CaptureHints:
     arguments_overlap_state: bool = False  # and one of the two may be written
     keeps_masks: bool = False  # since not all of its attention can be called as in the plain call
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
+    fusion_plan: Any = None  # for the next capture, which fuses ops as the call runs them
     fusion_fault: str | None = None  # why its fused graph was given up
 
     @property

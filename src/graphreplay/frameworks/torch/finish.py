@@ -77,8 +77,8 @@ class Finisher:
         self._plan_inputs(recorded, is_opaque, state, state if unseen else changed, None if unseen else changed_inputs)
 
         kernels = captured.node_count(recorded)
-        program, notes = self._rewritten(recorded, is_opaque)
-        pieces = captured.load(program, alive, program is not recorded)
+        program, is_rewritten, notes = self._optimized(recorded, is_opaque)
+        pieces = captured.load(program, alive, is_rewritten)
         # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
         copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(unseen and inputs.written)
         constants = buffers_of(program.setup) - {view.buffer for each in program.body for view in each.writes}
@@ -171,24 +171,26 @@ class Finisher:
         if external is not None:
             external.require_accepted(inputs, self._parts.request.arguments)
 
-    def _rewritten(self, program: Program, is_opaque: bool) -> tuple[Program, list[str]]:
-        hints, passes = self._parts.hints, TUNING.passes
-        has_only_ops = not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body))
-        if not (self._parts.request.optimize and has_only_ops):
-            return program, []
+    def _optimized(self, program: Program, is_opaque: bool) -> tuple[Program, bool, list[str]]:
+        """With whether it has to be interpreted to become a graph, and notes for the report."""
+        hints, captured, passes = self._parts.hints, self._captured, TUNING.passes
+        if not self._parts.request.optimize:
+            return program, False, []
+        notes = [f"not fused: {hints.fusion_fault}"] if hints.fusion_fault else []
         if hints.has_flow:
             passes &= {"fusion"}
+        if hints.fusion_fault:
+            passes -= {"fusion"}
         if self._autograd.backward_runs_python:
             passes -= {"folding"}  # That Python may write to a constant.
-        if obstacle := self._captured.obstacle_to_rewriting():
-            has_constants = bool(rewrite(program, passes & {"folding"}, self._captured.faults_of)[1])
-            return program, [f"not folded: {obstacle}"] * has_constants + [f"not fused: {obstacle}"] * (
-                "fusion" in passes
-            )
-        rewritten, notes = rewrite(
-            program, passes - {"fusion"} if hints.fusion_fault else passes, self._captured.faults_of
-        )
-        return rewritten, notes + [f"not fused: {hints.fusion_fault}"] * bool(hints.fusion_fault)
+        if not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body)):
+            if (obstacle := captured.obstacle_to_rewriting()) is None:
+                rewritten, own = rewrite(program, passes, captured.faults_of)
+                return rewritten, rewritten is not program, own + notes
+            if rewrite(program, passes & {"folding"}, captured.faults_of)[1]:
+                notes.append(f"not folded: {obstacle}")
+        program, own = captured.fused_in_call(program) if "fusion" in passes else (program, [])
+        return program, False, own + notes
 
     def _is_new(self, output: Any) -> bool:
         is_made = torch.is_tensor(output) and self._parts.recorder.is_fresh(output)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,20 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.tensors import collapsed, layout_of, on_storage
 from graphreplay.frameworks.torch.training import collectives
-from graphreplay.ir.program import BYTE, Block, Buffer, Cond, Fused, Instruction, Op, Program, View, While, mentions
+from graphreplay.ir.program import (
+    BYTE,
+    Block,
+    Break,
+    Buffer,
+    Cond,
+    Fused,
+    Instruction,
+    Op,
+    Program,
+    View,
+    While,
+    mentions,
+)
 
 _LITERAL, _COPY_OF_LITERAL = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
 
@@ -22,6 +35,36 @@ def tensor_on(storage: Any, view: View) -> torch.Tensor:
         private.set_conjugated(tensor, view.is_conjugated)
         private.set_negated(tensor, view.is_negated)
     return tensor
+
+
+def tensor_leaves(values: Any) -> list[Any]:
+    """What stands for each tensor among an op's arguments or results."""
+    if type(values) in (list, tuple):
+        return [leaf for each in values for leaf in tensor_leaves(each)]
+    return [values] if isinstance(values, View | torch.Tensor) else []
+
+
+def results_without_running(
+    instruction: Op | Break, given: list[torch.Tensor] | None, memory_of: Callable[[Buffer], Any]
+) -> Any:
+    """What a recorded op returns if it is `given` these tensors, with its new results on that memory."""
+    recorded_arguments = tensor_leaves([instruction.args, list(instruction.kwargs.values())])
+    pairs = [] if given is None else list(zip(recorded_arguments, given, strict=True))
+
+    def result(recorded: Any) -> Any:
+        if type(recorded) in (list, tuple):
+            return type(recorded)(map(result, recorded))
+        if type(recorded) is not View:
+            return recorded.clone() if isinstance(recorded, torch.Tensor) else recorded
+        if recorded.buffer in instruction.makes:
+            return tensor_on(memory_of(recorded.buffer), recorded)
+        # One of the op's own tensors, which it may have resized.
+        tensor = next(tensor for view, tensor in pairs if view is recorded)
+        if tensor.shape != recorded.shape:
+            tensor.resize_(recorded.shape).as_strided_(recorded.shape, recorded.strides)
+        return tensor
+
+    return result(instruction.results)
 
 
 class Interpreter:

@@ -1,6 +1,7 @@
 """Writing a call's ops into a program."""
 
 import contextlib
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -92,6 +93,11 @@ class Recorder:
 
     def add(self, instruction: Instruction) -> None:
         self._block.append(instruction)
+
+    def latest(self, count: int) -> Block:
+        """The last instructions of the present block, apart from ops on the host."""
+        on_device = (each for each in reversed(self._block) if not (isinstance(each, Op) and each.is_on_host))
+        return list(itertools.islice(on_device, count))[::-1]
 
     def add_op(self, step: Step, result: Any) -> Op:
         """For an op that has just run."""

@@ -27,13 +27,13 @@ def rewrite(program: Program, passes: frozenset[str], find_faults: FindFaults) -
     if "rewiring" in passes and not any(_is_collective(each) for each in program.body):
         program = split_convolution_gradients(program)
     if "fusion" in passes:
-        program, left = _fuse(program, find_faults)
+        program, left = fuse(program, find_faults)
         notes += left
     return program, notes
 
 
-def _fuse(program: Program, find_faults: FindFaults) -> tuple[Program, list[str]]:
-    fused = grouping.fuse(program, lower)
+def fuse(program: Program, find_faults: FindFaults, in_order: bool = False) -> tuple[Program, list[str]]:
+    fused = grouping.fuse(program, lower, in_order)
     groups = [each for each in walk(fused.body) if isinstance(each, Fused)]
     templates = list(dict.fromkeys(each.template for each in groups if each.template))
     if not templates or not (faults := find_faults(templates)):

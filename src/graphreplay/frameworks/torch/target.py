@@ -115,6 +115,10 @@ class FinishedCapture:
         """Why some of these fused groups cannot be used."""
         return {}
 
+    def fused_in_call(self, program: Program) -> tuple[Program, list[str]]:
+        """For a program that cannot be rewritten. It may ask for another capture. With notes for the report."""
+        return program, []
+
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         """Returns the launch of each piece. Afterwards the addresses in the program, and of its storages, are final."""
         raise NotImplementedError

@@ -22,9 +22,12 @@ _MOST_HELD_BYTES = 16 << 20
 _MOST_BLOCKS_FOR_ONE_OP = 2048
 
 
-def fuse(program: Program, lower: Lower) -> Program:
-    """Returns the same program if no two ops would share a launch. The new instructions have templates in common."""
-    planner = _Planner(program, lower)
+def fuse(program: Program, lower: Lower, in_order: bool = False) -> Program:
+    """Returns the same program if no two ops would share a launch.
+
+    With `in_order`, only neighbours are fused and all their results are stored, so unknown code may run between groups.
+    """
+    planner = _Planner(program, lower, in_order)
     body = planner.plan(program.body)
     return dataclasses.replace(program, body=body) if planner.saves_launches else program
 
@@ -78,9 +81,9 @@ class _Pending:
 
 
 class _Planner:
-    def __init__(self, program: Program, lower: Lower) -> None:
-        self._lower, self._aliased = lower, aliased_buffers(program)
-        self._kept = {*program.escaping, *(each.buffer for each in program.outputs)}
+    def __init__(self, program: Program, lower: Lower, in_order: bool) -> None:
+        self._lower, self._in_order, self._aliased = lower, in_order, aliased_buffers(program)
+        self._kept = {*program.escaping, *(each.buffer for each in program.outputs), *mentions(program.body * in_order)}
         self._mentions = Counter(mentions(program.body))  # by instructions that are yet to be placed
         self._templates: dict[Hashable, Fused | Split] = {}
         self.saves_launches = False
@@ -105,8 +108,11 @@ class _Planner:
             if isinstance(each, Op) and not is_barrier and self._lower(each) is not None:
                 pending.add(each)
                 held[each] = sum(x.nbytes for x in {view.buffer for view in each.operands} if x.kind is Kind.TEMPORARY)
+                if self._in_order and sum(held.values()) > _MOST_HELD_BYTES:
+                    launch(list(pending.after))
                 continue
-            launch(list(pending.after) if is_barrier or not each.is_understood else pending.conflicts(each))
+            is_barrier |= self._in_order or not each.is_understood
+            launch(list(pending.after) if is_barrier else pending.conflicts(each))
             if sum(held.values()) > _MOST_HELD_BYTES:
                 launch(list(pending.after))
             result.append(with_blocks(each, [self.plan(inner) for inner in each.blocks]))
@@ -125,7 +131,7 @@ class _Planner:
             needed = {x for x, count in counts.items() if x in self._kept or x not in made or self._mentions[x] > count}
             group = self._group(ops, needed)
             if isinstance(group, Split) and (group.op or group.only_dependents):
-                later = _dependents(ops, group.op)[group.only_dependents :]
+                later = (ops[group.op :] if self._in_order else _dependents(ops, group.op))[group.only_dependents :]
                 if later:
                     stack += [later, [op for op in ops if op not in later]]
                     continue
@@ -155,7 +161,7 @@ class _Planner:
         if isinstance(template := self._templates[key], Split):
             return template
         places = [(buffer, start) for buffer, (_, start) in parts.items()]
-        group = _fused(ops, {places[each.number][0] for each in template.makes})
+        group = group_of(ops, {places[each.number][0] for each in template.makes})
         group.template = template
         group.kernels = tuple(
             kernel._replace(arguments=tuple(x if x[0] is None else places[x[0].number] for x in kernel.arguments))
@@ -166,7 +172,7 @@ class _Planner:
     def _template(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
         stores = [dataclasses.replace(x, op=place) for place, op in enumerate(ops) for x in self._lower(op) or ()]
         needed |= {each.domain.buffer for each in stores if each.is_statistic}
-        template = _fused(ops, needed)
+        template = group_of(ops, needed)
         template.writes = tuple(each for each in template.writes if each.buffer in needed)
         try:
             template.kernels = tuple(Group(stores, needed).kernels())
@@ -202,7 +208,8 @@ def _parts(ops: Sequence[Op]) -> dict[Buffer, tuple[Buffer, int]]:
     return parts
 
 
-def _fused(ops: Sequence[Op], needed: set[Buffer]) -> Fused:
+def group_of(ops: Sequence[Op], needed: Collection[Buffer]) -> Fused:
+    """As yet without kernels."""
     made = [buffer for op in ops for buffer in op.makes]
     inner = set(made)
 

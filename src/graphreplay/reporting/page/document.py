@@ -67,7 +67,9 @@ def _graphs(graphs: list[GraphSummary]) -> str:
     figures = Figures()
     busiest = max(graphs, key=lambda graph: graph.replays)
     sections = "\n".join(_graph(graph, figures, is_open=graph is busiest) for graph in graphs)
-    return f'<h2>Graphs</h2><p class="hint">{_HOW_TO_READ}</p>\n{sections}\n{figures.kernel_list()}'
+    return (
+        f'<h2>Graphs</h2><p class="hint">{_HOW_TO_READ}</p>\n{sections}\n{figures.fusion_list()}{figures.kernel_list()}'
+    )
 
 
 def _graph(graph: GraphSummary, figures: Figures, is_open: bool) -> str:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 
-from graphreplay.ir.picture import Node, Picture
+from graphreplay.ir.picture import Fusion, Node, Picture
 from graphreplay.ir.source import Source
 from graphreplay.reporting.page import svg
 from graphreplay.reporting.page.layout import GraphLayout, lay_out
@@ -20,6 +20,7 @@ class Figures:
 
     def __init__(self) -> None:
         self._kernels: dict[str, int] = {}
+        self._fusions: dict[Fusion, int] = {}
         # Layers, and graphs of other shapes, repeat the same few labels.
         self._label = functools.cache(self._new_label)
 
@@ -54,14 +55,23 @@ class Figures:
         items = "".join(f'<li id="k{number}">{escaped(kernel)}</li>' for kernel, number in self._kernels.items())
         return f'<details class="names"><summary>Full names of the kernels</summary><ol>{items}</ol></details>'
 
+    def fusion_list(self) -> str:
+        if not self._fusions:
+            return ""
+        items = "".join(_fusion(fusion, number) for fusion, number in self._fusions.items())
+        return f"<h2>Fused kernels</h2>{items}"
+
     def _new_label(self, node: Node) -> str:
         short_name = short_kernel_name(node.kernel)
         kernel = _cell(short_name)
         if node.kernel != clipped(short_name, _LONGEST_LABEL):
             number = self._kernels.setdefault(node.kernel, len(self._kernels) + 1)
             kernel = f'<a href="#k{number}">{kernel}</a>'
+        op = _cell(node.op or short_name)
+        if node.fusion is not None:
+            op = f'<a href="#f{self._fusions.setdefault(node.fusion, len(self._fusions) + 1)}">{op}</a>'
         return (
-            f"<b>{_cell(node.op or short_name)}</b><span>{_cell(_place(node.source))}</span>"
+            f"<b>{op}</b><span>{_cell(_place(node.source))}</span>"
             f"<code>{_code(node.source)}</code>{f'<span>{kernel}</span>' if kernel else ''}"
         )
 
@@ -109,6 +119,21 @@ def _busiest_lines(picture: Picture, layout: GraphLayout) -> str:
     return (
         '<details class="lines"><summary>Lines that made the most nodes</summary><table>'
         f"<tr><th>nodes</th><th>critical</th><th>your line</th><th>code</th></tr>{rows}</table></details>"
+    )
+
+
+def _fusion(fusion: Fusion, number: int) -> str:
+    lines: dict[Source, list[str]] = {}
+    for name, source in fusion.ops:
+        lines.setdefault(source, []).append(name)
+    rows = "".join(
+        f"<tr><td>{_cell(', '.join(names))}</td><td>{_cell(_place(source))}</td><td><code>{_code(source)}</code></td></tr>"
+        for source, names in lines.items()
+    )
+    return (
+        f'<details class="fused"><summary>Kernel {number}, for {counted(len(fusion.ops), "op")}</summary>'
+        f'<table id="f{number}"><tr><th>ops</th><th>your line</th><th>code</th></tr>{rows}</table>'
+        f"<pre>{escaped(fusion.code)}</pre></details>"
     )
 
 

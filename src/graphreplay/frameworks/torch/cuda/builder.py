@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -149,7 +150,7 @@ class GraphBuilder:
 
     # Ops
 
-    def run(self, step: Step) -> Any:
+    def run(self, step: Step, runner: Callable[[Step], Any] = Step.run) -> Any:
         """`place` must follow."""
         self.flush()
         self.uses_other_streams |= private.current_raw_stream(self._device) != (self.body_stream or self.stream)
@@ -163,7 +164,7 @@ class GraphBuilder:
             return collectives.completed_result(step)
         self.is_in_op = True
         try:
-            return step.run()
+            return runner(step)
         finally:
             self.is_in_op = False
 
@@ -176,10 +177,13 @@ class GraphBuilder:
         if instruction.nodes and self._awaited:
             self._check_awaited([each for each in step.tensors if each.is_cuda])
 
+    def launch_fused(self, group: Fused, storage_of: Callable[[Buffer], Any]) -> None:
+        fused.launch(group, self._device, storage_of, may_start_early=self.body_stream is None)
+
     def add_fused(self, group: Fused, storage_of: Callable[[Buffer], Any]) -> None:
         self.flush()
         made = list(map(storage_of, group.makes))
-        fused.launch(group, self._device, storage_of, may_start_early=self.body_stream is None)
+        self.launch_fused(group, storage_of)
         self._counter.claim(group)
         if self.history is not None:
             given = [storage_of(each.buffer) for each in group.operands if group.ops[-1].is_in_backward]
@@ -255,6 +259,11 @@ class GraphBuilder:
 
     def node_count(self) -> int:
         return sum(each.count for each in self._counters)
+
+    def is_chain(self) -> bool:
+        """Whether each node waits for the one before it, as those of one stream do."""
+        pieces = [(each.graph, nodes.nodes_of(each.graph)) for each in self.graphs]
+        return all({*itertools.pairwise(range(len(x)))} <= {*nodes.edge_positions(graph, x)} for graph, x in pieces)
 
     def note_kernels(self) -> None:
         for op, handles in self.handles(lambda each: isinstance(each, Op)):

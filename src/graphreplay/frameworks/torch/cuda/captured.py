@@ -16,8 +16,10 @@ from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.rebinding import rebind
 from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
+from graphreplay.frameworks.torch.fusion.in_call import FusingCall, FusionPlan
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
+from graphreplay.frameworks.torch.rewrites import fuse
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
@@ -32,7 +34,7 @@ from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.external_capture import ExternalCapture
 from graphreplay.runtime.graph_passes import GraphPasses, Unfused
-from graphreplay.runtime.hints import Retry
+from graphreplay.runtime.hints import CaptureHints, Retry
 from graphreplay.runtime.inputs import StaticInputs
 from graphreplay.runtime.node_counter import FOREIGN
 from graphreplay.runtime.results import Results
@@ -52,6 +54,7 @@ class FinishedCudaCapture(FinishedCapture):
     builder: GraphBuilder
     external: ExternalCapture | None
     kept: list[object]  # for as long as the graphs live
+    fusing: FusingCall | None
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
 
     @functools.cached_property
@@ -108,7 +111,18 @@ class FinishedCudaCapture(FinishedCapture):
         return self.parts.hints.recapture_fault or recapture.obstacle(self.parts.recorder.program, self.builder)
 
     def node_count(self, program: Program) -> int:
-        return self.builder.node_count()
+        return self.fusing.plan.kernels if self.fusing else self.builder.node_count()
+
+    def fused_in_call(self, program: Program) -> tuple[Program, list[str]]:
+        if self.fusing is not None:
+            return self.fusing.applied(program), list(self.fusing.plan.notes)
+        if self.builder.uses_other_streams or not self.builder.is_chain():
+            return program, ["not fused: it uses streams of its own"]
+        planned, notes = fuse(program, self.faults_of, in_order=True)
+        if planned is program:
+            return program, notes
+        self.parts.hints.fusion_plan = FusionPlan(planned, self.builder.node_count(), notes)
+        raise Retry
 
     def faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
         with _returning_memory(self.queue.device):
@@ -116,11 +130,11 @@ class FinishedCudaCapture(FinishedCapture):
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
-        is_forced = TUNING.always_recapture and not self.parts.hints.uses_foreign_code
+        is_forced = TUNING.always_recapture and not (self.parts.hints.uses_foreign_code or self.fusing)
         self._is_recaptured = is_rewritten or (is_forced and not self.obstacle_to_rewriting())
         self._constants: list[Any] = []
         self._unfused: Unfused | None = None
-        if any(isinstance(each, Fused) for each in program.body):
+        if is_rewritten and any(isinstance(each, Fused) for each in program.body):
             self._unfused = self._first_graph()
         if self._is_recaptured:
             self.builder.note_kernels()
@@ -139,12 +153,7 @@ class FinishedCudaCapture(FinishedCapture):
     def _first_graph(self) -> Unfused:
         """Its memory stays in the pool, so it can still be launched after a second capture."""
         hints, device = self.parts.hints, self.parts.device
-
-        def give_up(fault: str) -> NoReturn:
-            hints.fusion_fault = fault
-            raise Retry
-
-        views = self._program.outputs
+        views, give_up = self._program.outputs, functools.partial(give_up_fusion, hints)
         outputs = [tensor_on(private.borrowed_storage(x.buffer.address, device, x.buffer.nbytes), x) for x in views]
         # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
         return Unfused(self.builder.graphs[-1], outputs, not hints.draws or private.DRIVER_CAN_CAPTURE, give_up)
@@ -215,6 +224,11 @@ class FinishedCudaCapture(FinishedCapture):
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
         return improved
+
+
+def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:
+    hints.fusion_fault = fault
+    raise Retry
 
 
 @contextlib.contextmanager

@@ -16,9 +16,10 @@ from graphreplay.frameworks.torch.backups import save_tensor, whole_of
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
-from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
+from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture, give_up_fusion
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
+from graphreplay.frameworks.torch.fusion.in_call import FusingCall
 from graphreplay.frameworks.torch.memory import adapter_for
 from graphreplay.frameworks.torch.ops import Step, step_of, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
@@ -54,6 +55,9 @@ class CudaTarget(CaptureTarget):
                 self._hints, parts.libraries, self._refuse, ArenaAllocator(pool.arena), by_address
             )
         self._builder = GraphBuilder(parts, queue, pool)
+        plan, self._hints.fusion_plan = self._hints.fusion_plan, None
+        give_up = functools.partial(give_up_fusion, self._hints, "its ops differed between two captures")
+        self._fusing = None if plan is None else FusingCall(plan, parts.recorder, give_up)
         self._backups = Backups()
         self._kept: list[object] = []  # for as long as the graph lives
         self._callers_stream = torch.cuda.current_stream(queue.device)
@@ -90,7 +94,9 @@ class CudaTarget(CaptureTarget):
     def finish(self) -> FinishedCudaCapture:
         # Handed over, so that a second capture can drop it.
         builder = vars(self).pop("_builder")
-        return FinishedCudaCapture(self._parts, self._queue, self._pool, builder, self.external, self._kept)
+        return FinishedCudaCapture(
+            self._parts, self._queue, self._pool, builder, self.external, self._kept, self._fusing
+        )
 
     # Ops
 
@@ -149,7 +155,8 @@ class CudaTarget(CaptureTarget):
                 self._back_up(tensor)
         if op.name in _UPLOADERS and not all(each.is_cuda for each in step.tensors):
             step = self._with_constants(step)
-        result = builder.run(step)
+        fusing = self._fusing if op.is_recorded else None
+        result = builder.run(step, fusing.run if fusing else Step.run)
         if not all(map(is_dense, tensors_in([result]))):
             self._parts.checks.not_dense(op)
         if not op.is_recorded:
@@ -158,7 +165,10 @@ class CudaTarget(CaptureTarget):
             if launch.nodes:
                 recorder.add(launch)
             return result
-        builder.place(instruction := recorder.add_op(step, result), step, result)
+        instruction = recorder.add_op(step, result)
+        if fusing:
+            fusing.after(instruction, builder.launch_fused)
+        builder.place(instruction, step, result)
         has_work = any(x.is_cuda and x.numel() for x in step.tensors) and (step.written or torch.is_tensor(result))
         if op.is_foreign and has_work and not instruction.nodes:
             self._refuse("other_stream", f"no kernel of the custom op {op.name} reached the capturing stream")

@@ -13,10 +13,10 @@ from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import attention, private
 from graphreplay.frameworks.torch.ambient import is_recording, this_thread, without_cached_casts
 from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher
-from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.interpreter import results_without_running, tensor_leaves
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.tracer import OpTracer
-from graphreplay.ir.program import Break, Op, View
+from graphreplay.ir.program import Break, Buffer, Op
 
 
 @dataclass
@@ -81,40 +81,22 @@ class ResumedCall(OpTracer, TensorBrancher):
         if isinstance(instruction, Break):
             return instruction.results if self.is_behind else self._progress.value
         # These do no device work. The second kind only gives its arguments other names.
-        if instruction.is_on_host or (_leaves(instruction.results) and not (instruction.makes or instruction.writes)):
+        if instruction.is_on_host or (
+            tensor_leaves(instruction.results) and not (instruction.makes or instruction.writes)
+        ):
             return step.run()
-        given = list(zip(_leaves([instruction.args, list(instruction.kwargs.values())]), step.tensors, strict=True))
-        result = self._result(instruction, instruction.results, given)
+        result = results_without_running(instruction, step.tensors, self._memory)
         return attention.as_plain(result) if step.op.name in attention.FORWARD and step.draws else result
 
     def pass_call(self) -> list[Any] | None:
         instruction = self._next(None)
         with self.suspended():
-            return self._result(instruction, instruction.results, []) if self.is_behind else None
+            return results_without_running(instruction, None, self._memory) if self.is_behind else None
 
-    def _result(self, instruction: Op | Break, recorded: Any, given: list[tuple[Any, torch.Tensor]]) -> Any:
-        if type(recorded) in (list, tuple):
-            return type(recorded)(self._result(instruction, each, given) for each in recorded)
-        if type(recorded) is not View:
-            return recorded.clone() if isinstance(recorded, torch.Tensor) else recorded
-        if recorded.buffer in instruction.makes:
-            # What was dead at the break is never read.
-            memory = self._progress.values.get(recorded.buffer.number)
-            if memory is None:
-                memory = torch.empty(recorded.buffer.nbytes, dtype=torch.uint8, device=self.device)
-            return tensor_on(memory.untyped_storage(), recorded)
-        # One of the op's own tensors, which it may have resized.
-        tensor = next(tensor for view, tensor in given if view is recorded)
-        if tensor.shape != recorded.shape:
-            tensor.resize_(recorded.shape).as_strided_(recorded.shape, recorded.strides)
-        return tensor
+    def _memory(self, buffer: Buffer) -> Any:
+        """What was dead at the break is never read."""
+        values = self._progress.values.get(buffer.number)
+        return torch.UntypedStorage(buffer.nbytes, device=self.device) if values is None else values.untyped_storage()
 
     def open_node(self, choice: torch.Tensor, branches: int | None, limit: int | None) -> ConditionalNode:
         return ConditionalNode()
-
-
-def _leaves(values: Any) -> list[Any]:
-    """What stands for each tensor among an op's arguments or results."""
-    if type(values) in (list, tuple):
-        return [leaf for each in values for leaf in _leaves(each)]
-    return [values] if isinstance(values, View | torch.Tensor) else []

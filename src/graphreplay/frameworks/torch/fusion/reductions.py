@@ -110,7 +110,10 @@ def layer_norm(call: Call) -> Stores:
         left, right = (w, f"({factor} * {centred})") if w else (factor, centred)
         return _rounded(loop, target, f"fma({left}, {right}, {b})" if b else f"{left} * {right}")
 
-    statistics = [Store(x, y, [matrix], rows=rows, is_statistic=True) for x, y in ((means, mean), (scales, scale))]
+    def statistic(view: View, of: Callable[[Loop, Position], str]) -> Store:
+        return Store(view, lambda loop, at: _rounded(loop, view, of(loop, at)), [matrix], rows=rows, is_statistic=True)
+
+    statistics = statistic(means, mean), statistic(scales, scale)
     return [Store(target, value, [matrix, *given[1:]], rows=rows), *statistics]
 
 
