@@ -67,6 +67,12 @@ def _timing_decides_nothing(request, monkeypatch):
         monkeypatch.setattr(TUNING, "always_recapture", request.config.getoption("--recapture"))
 
 
+@pytest.fixture
+def unfused(monkeypatch):
+    """For tests of other passes, whose small functions would become one kernel."""
+    monkeypatch.setattr(TUNING, "passes", TUNING.passes - {"fusion"})
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=BACKENDS.get)
 def device(request):
     torch.manual_seed(0)

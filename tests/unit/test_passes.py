@@ -118,7 +118,7 @@ def overwrite_after_reading(x):
 
 
 @pytest.mark.parametrize("edge", [(0, 1), (1, 2), (2, 3)])
-def test_rehearsal_catches_each_dropped_edge(edge, monkeypatch):
+def test_rehearsal_catches_each_dropped_edge(edge, monkeypatch, unfused):
     assert mismatches(overwrite_after_reading) == 0
     find = dependencies.predecessors
 

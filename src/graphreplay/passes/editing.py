@@ -45,7 +45,7 @@ def key_of(op: Op, name: Callable[[Buffer], Hashable]) -> Hashable:
 
 
 def aliased_buffers(program: Program) -> set[Buffer]:
-    """Those that were there before the call and share memory with another, as arrays do that are made from one address."""
+    """The older buffers that share memory with another, as arrays do that are made from one address."""
     buffers = list(buffers_of(program.body))
     spans = {at: (each.address, each.address + each.nbytes) for at, each in enumerate(buffers) if each.nbytes}
     sharing = (buffers[at] for group in overlap_groups(spans) if len(group) > 1 for at in group)

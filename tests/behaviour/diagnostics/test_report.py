@@ -45,7 +45,7 @@ def test_a_report_lists_graphs_and_reasons(graphed, backend, pair, rand):
     assert (data["replays"], data["reasons"][0]["line"], len(data["graphs"])) == (CALLS - 2, reason.line, 1)
 
 
-def test_the_page_draws_each_op_with_its_line(pair, tmp_path):
+def test_the_page_draws_each_op_with_its_line(pair, tmp_path, unfused):
     def step(x):
         waves = x.sin()
         return waves.exp() + x.cos()

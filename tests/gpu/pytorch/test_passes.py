@@ -13,7 +13,7 @@ from graphreplay.function.cache import speed_check
 from graphreplay.runtime.trials import TrialRunner
 from graphreplay.tuning import TUNING
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unfused")]
 
 
 def sample(*shape, dtype=torch.float32):

@@ -127,7 +127,8 @@ def _fusion(fusion: Fusion, number: int) -> str:
     for name, source in fusion.ops:
         lines.setdefault(source, []).append(name)
     rows = "".join(
-        f"<tr><td>{_cell(', '.join(names))}</td><td>{_cell(_place(source))}</td><td><code>{_code(source)}</code></td></tr>"
+        f"<tr><td>{_cell(', '.join(names))}</td><td>{_cell(_place(source))}</td>"
+        f"<td><code>{_code(source)}</code></td></tr>"
         for source, names in lines.items()
     )
     return (

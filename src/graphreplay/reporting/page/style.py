@@ -107,9 +107,10 @@ path.critical { stroke: var(--critical) }
 .overview .hits { stroke: var(--mark) }
 .overview .window { stroke: var(--ink); fill: var(--ink); fill-opacity: .1 }
 
-.lines, .names { margin-top: 8px }
-.lines th, .lines td { padding: 2px 14px 2px 0; text-align: left; vertical-align: baseline }
-.lines th { color: var(--faint); font-weight: 400 }
+.lines, .names, .fused { margin-top: 8px }
+.fused pre { padding: 5px 10px; background: var(--paper); overflow-x: auto }
+.lines th, .lines td, .fused th, .fused td { padding: 2px 14px 2px 0; text-align: left; vertical-align: baseline }
+.lines th, .fused th { color: var(--faint); font-weight: 400 }
 .lines tr > :nth-child(-n + 2) { text-align: right; white-space: nowrap }
 .names ol { padding-left: 48px; font: 12px/1.5 var(--mono) }
 .names li:target { background: var(--hit) }

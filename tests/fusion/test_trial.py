@@ -1,0 +1,43 @@
+"""The trial of a group, on the CPU and with arithmetic that is exact there."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion import host
+from fusion.running import Compiled
+from graphreplay.frameworks.torch.fusion.pointwise import Formula
+from graphreplay.frameworks.torch.fusion.rules import RULES
+from graphreplay.frameworks.torch.fusion.trial import GroupTrial
+
+
+def passes(function, *tensors):
+    (group,) = Compiled(function, *tensors).groups
+    launch, state = host.launcher([group.template]), torch.get_rng_state()
+    trial = GroupTrial(group.template, torch.device("cpu"))
+    outcome = trial.has_same_bits(lambda storages: launch(group.template, storages.__getitem__))
+    assert torch.equal(state, torch.get_rng_state())
+    return outcome
+
+
+def cached(cache, position, x, table):
+    cache[1].index_copy_(0, position + torch.ones_like(position), F.embedding(position, table) * x)
+    return [x > 0]
+
+
+def operands():
+    return torch.zeros(2, 8, 4, dtype=torch.int32), torch.tensor([3]), torch.zeros(1, 4).int(), torch.zeros(9, 4).int()
+
+
+def test_right_kernels_pass():
+    assert passes(cached, *operands())
+
+
+@pytest.mark.parametrize("formula", ["times({self}, {self})", "{self} > 1000 ? 0 : times({self}, {other})"])
+def test_wrong_ones_fail_though_the_real_operands_are_zero(monkeypatch, formula):
+    monkeypatch.setitem(RULES, "mul", Formula(None, formula))
+    assert not passes(lambda x, y: [(x * y).flip(0)], *operands()[2:3], torch.zeros(4).int())
+
+
+def test_a_group_for_which_no_valid_index_is_found_fails():
+    assert not passes(lambda rows, x: [x[rows - 1000]], torch.tensor([1001]), torch.zeros(4))
