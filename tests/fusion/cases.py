@@ -24,8 +24,9 @@ def listed(text):
 _ON_LISTS = listed("""
 add([x, z], [y, y], alpha=0.3); add([x, y], 0.1); sub([x, y], 1); neg([x, y]); sqrt([x, y]); reciprocal([x, y])
 mul([x, y], 0.999); mul([x, y], z[0, 0]); mul([x, y], [0.3, 0.7]); pow(0.9, [x, y]); lerp([x, y], [z, z], 0.1)
-div([x, y], [z, z]); div([x, y], 0.3); div([x, y], [0.3, 0.7]); addcmul([x, y], [z, z], [x, x], 0.001)
+div([x, y], [z, z]); div([x, y], 0.3); addcmul([x, y], [z, z], [x, x], 0.001)
 addcdiv([x, y], [z, z], [x, x]); addcdiv([x, y], [z, z], [x, x], [0.3, 0.7])
+clamp_max([x, y], 1); clamp_min([x, y], 1); div([x, y], [0.3, 0.7])
 """)
 
 # Expressions in three matrices x, y and z of the dtype under test, a mask, and indices `rows` and `grid`.
@@ -53,6 +54,9 @@ F.hardtanh(x, -0.1, 0.3); aten.hardtanh_backward(x, y, -0.1, 6); aten.threshold_
 aten.leaky_relu_backward(x, y, 0.3, False); aten.sigmoid_backward(x, y); aten.tanh_backward(x, y)
 aten.silu_backward(x, y); aten.gelu_backward(x, y); aten.native_dropout_backward(x, mask, 1 / 0.9)
 x.clone().add_(y); x.clone().mul_(y.float()); x.clone().lt_(y); torch.mul(x, y, out=torch.empty_like(x))
+torch.clamp(x, min=0.5, out=torch.empty_like(x, dtype=torch.float32))
+adam(aten._fused_adamw_, x, y, z); adam(aten._fused_adam_, x, y, z, maximize=True)
+adam(aten._fused_adamw_, x, y, z, weight_decay=0.0, lr=z[9, 8].float().abs())
 x.clone().copy_(y[0]); x.clone().fill_(1); x.clone().zero_()
 torch.full_like(x, 0.1); x.new_full((3,), 1); x.new_zeros(2); x.new_ones(())
 torch.zeros(3, device=x.device); torch.ones(3, device=x.device); torch.full((2,), 0.1, dtype=x.dtype, device=x.device)
@@ -63,7 +67,8 @@ torch.cat([x, y[:3]]); torch.cat([x[:, 8:], y[:, :0], z[:, :8]], -1); torch.cat(
 torch.stack([x, y], 1); torch.stack([x, y], -1); x.t().contiguous(); x[:5, :3].repeat(2, 3, 2)
 x.flip(0, 1); x.roll(3, 1); x.roll((-1, 8), (0, 1)); x.tril(2); x.triu(-1)
 F.pad(x, (1, 2, -3, 4), value=1); F.pad(x, (4, 8))
-aten.slice_backward(x[:, :9], x.shape, 1, -12, -3, 1); aten.select_backward(x[0], x.shape, 0, -2)
+aten.slice_backward(x[:, :9], x.shape, 1, -12, -3, 1); aten.slice_backward(x[:, :1], x.shape, 1, 2, 6, 1)
+aten.select_backward(x[0], x.shape, 0, -2)
 F.embedding(grid, x); x.index_select(1, rows); x.index_select(0, rows.int()); x.gather(1, grid)
 x[rows - 9]; x[:, grid]; x[rows[:4], grid]; x.view(4, 4, 4, -1)[rows[:4] % 4, :, grid % 4]
 x.clone().index_copy_(0, rows, y[: len(rows)])
@@ -84,6 +89,7 @@ _ROWS = [
     (1, 100),
 ]
 _NORMED = [(128, 768), (1, 64), (9, 4096), (50, 96)]
+_IMAGES = ["of(2, 3, 8, 8)", "of(2, 8, 8, 3).permute(0, 3, 1, 2)"]
 _STATISTICS = "of(6), of(6).abs() + 0.1"
 REDUCTIONS = [
     *(f"of{shape}.{name}(-1)" for shape in _ROWS for name in ("sum", "mean")),
@@ -98,6 +104,7 @@ REDUCTIONS = [
     *("F.max_pool2d(of(2, 3, 15, 16), 3, 2, 1)", "F.max_pool2d(of(3, 15, 16), (2, 3), ceil_mode=True)"),
     "F.max_pool2d(of(2, 3, 15, 16).round(), 2, 1, 1, 2, return_indices=True)[1]",
     *("F.avg_pool2d(of(2, 3, 15, 16), 3, 1, 1)", "F.avg_pool2d(of(2, 3, 15, 16), 3, 2, 1, count_include_pad=False)"),
+    *(f"F.max_pool2d(({x}.clamp(min=2) - 2).log(), 2, return_indices=True)[1]" for x in _IMAGES),
     "F.avg_pool2d(of(2, 15, 16, 8).permute(0, 3, 1, 2), 2)",
 ]  # fmt: skip
 
@@ -152,12 +159,20 @@ def tame_values(dtype, generator):
     return [torch.randint(2 if dtype is torch.bool else 6, (16, 24), generator=generator).to(dtype) for _ in range(3)]
 
 
+def adam(op, weight, gradient, mean, **options):
+    """The three tensors that a step changes, as one."""
+    state, count = torch.stack([weight, mean, mean * mean]), torch.full((), 7.0, device=weight.device)
+    settings = {"lr": 0.3, "beta1": 0.6, "beta2": 0.7, "weight_decay": 0.1, "eps": 1e-8, "maximize": False}
+    op([state[0]], [gradient], [state[1]], [state[2]], [], [count], amsgrad=False, **settings | options)
+    return state
+
+
 def evaluated(texts, **names):
     """The results of those that PyTorch allows for these operands."""
     results = {}
     for text in texts:
         try:
-            results[text] = eval(text, {"torch": torch, "F": F, "aten": aten, "math": math}, names)
+            results[text] = eval(text, {"torch": torch, "F": F, "aten": aten, "math": math, "adam": adam}, names)
         except (RuntimeError, TypeError):
             continue
     return results

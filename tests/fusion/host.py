@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import random
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from graphreplay.passes.fusion import prelude
 HOST = """
 #include <math.h>
 #include <string.h>
-extern "C" { unsigned block_index; int has_failed; }
+extern "C" { unsigned block_index; int has_failed, has_strayed; }
 #define KERNEL extern "C" void
 #define INLINE inline
 #define OUTLINE
@@ -26,11 +27,24 @@ extern "C" { unsigned block_index; int has_failed; }
 inline void await_earlier_kernels() {}
 inline float from_half(unsigned short h) { _Float16 f; memcpy(&f, &h, 2); return f; }
 inline unsigned short to_half(float x) { _Float16 f = x; unsigned short h; memcpy(&h, &f, 2); return h; }
+// In the place of each pointer. It comes with the end of its buffer, in a table.
+template <class T> struct Checked {
+  void* entry;
+  T& operator[](unsigned long long index) {
+    T** bounds = (T**)entry;
+    size_t start = (size_t)bounds[0], end = (size_t)bounds[1];
+    if (index >= (end - start) / sizeof(T) || start % alignof(T)) {
+      static T nowhere;
+      has_strayed = 1;
+      return nowhere;
+    }
+    return bounds[0][index];
+  }
+};
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 """
-_OPTIONS = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off"]
-# A pack at an address that is not aligned stops a GPU, and so must fail here.
-_CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+_OPTIONS = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-ftrapv"]
+_POINTER = re.compile(r"\(\(([\w<>, ]+)\*\)(p\d+)\)")
 _order = random.Random(0)
 
 
@@ -38,8 +52,11 @@ _order = random.Random(0)
 def _library(codes):
     kernels = (f"namespace k{n} {{\n{code.replace(' fused(', f' fused{n}(')}}}\n" for n, code in enumerate(codes))
     with tempfile.TemporaryDirectory() as folder:
-        path, source = Path(folder, "kernels.so"), HOST + prelude.COMMON + "".join(kernels)
-        subprocess.run(["g++", *_OPTIONS, *_CHECKS, "-xc++", "-", "-o", path], input=source.encode(), check=True)
+        path, source = (
+            Path(folder, "kernels.so"),
+            HOST + prelude.COMMON + _POINTER.sub(r"Checked<\1>{\2}", "".join(kernels)),
+        )
+        subprocess.run(["g++", *_OPTIONS, "-xc++", "-", "-o", path], input=source.encode(), check=True)
         return ctypes.CDLL(str(path))
 
 
@@ -49,13 +66,19 @@ def launcher(groups):
 
     def launch(group, storage_of):
         library = _library(codes)
-        block, has_failed = ctypes.c_uint.in_dll(library, "block_index"), ctypes.c_int.in_dll(library, "has_failed")
-        has_failed.value = 0
+        names = "block_index", "has_failed", "has_strayed"
+        block, has_failed, has_strayed = (ctypes.c_uint.in_dll(library, name) for name in names)
+        has_failed.value = has_strayed.value = 0
         for code, blocks, arguments in group.kernels:
-            values = [ctypes.c_uint64(n + (storage_of(buffer).data_ptr() if buffer else 0)) for buffer, n in arguments]
+            values = [_bounds(storage_of(buffer), n) if buffer else ctypes.c_uint64(n) for buffer, n in arguments]
             for block.value in _order.sample(range(blocks), blocks):
                 getattr(library, f"fused{codes.index(code)}")(*values)
+            assert not has_strayed.value, f"an access is outside its buffer, or not aligned, in\n{code}"
         if has_failed.value:
             raise IndexError("a fused kernel met an index out of range")
 
     return launch
+
+
+def _bounds(storage, offset):
+    return (ctypes.c_uint64 * 2)(storage.data_ptr() + offset, storage.data_ptr() + storage.nbytes())

@@ -63,6 +63,8 @@ class Compiled:
 
 
 def differing(got, expected):
-    """Which elements have other bits."""
+    """Which elements have other bits. Of two float64 NaNs that meet, PyTorch's own kernels pass on either."""
+    if expected.dtype is torch.float64:
+        got = torch.where(got.isnan() & expected.isnan(), expected, got)
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[expected.itemsize]
     return got.view(bits) != expected.view(bits)

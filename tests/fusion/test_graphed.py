@@ -79,11 +79,11 @@ def test_an_argument_is_read_before_it_is_overwritten(fused):
 def test_dead_and_repeated_ops_go(pair, rand):
     def step(x):
         (x @ x).relu()
-        return (x @ x.t()).sin() + (x @ x.t()).sin()
+        return x.softmax(0).sin() + x.softmax(0).sin()
 
     replayed(both := pair(step, make=lambda: [rand(8, 8)]))
     (executable,) = executables(both.fast)
-    assert [each.name for each in executable.program.body] == ["mm", "sin+add"]
+    assert [each.name for each in executable.program.body] == ["_softmax", "sin+add"]
 
 
 def test_equal_ops_whose_results_are_returned_or_written_stay_apart(pair, rand):
@@ -95,6 +95,18 @@ def test_equal_ops_whose_results_are_returned_or_written_stay_apart(pair, rand):
     replayed(both := pair(step, make=lambda: [rand(4)]))
     first, second, _ = both.fast(rand(4))
     assert first.data_ptr() != second.data_ptr()
+
+
+def test_a_product_is_not_taken_for_one_under_another_precision(pair, rand):
+    def step(x):
+        exact, setting = x @ x, torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        coarse = x @ x
+        torch.set_float32_matmul_precision(setting)
+        return (exact - coarse).abs()
+
+    kernel_counts(replayed(both := pair(step, make=lambda: [rand(64, 64)])))
+    assert [each.name for each in executables(both.fast)[0].program.body] == ["mm", "mm", "sub+abs"]
 
 
 def test_a_dead_op_still_draws_its_random_numbers(fused):

@@ -109,3 +109,33 @@ def test_a_generated_program_gives_the_plain_results_and_writes(seed, device, mo
     assert max(len(group.ops) for group in compiled.groups) > 1
     for got, expected in zip(compiled.run(), compiled.expected, strict=True):
         assert torch.equal(got, expected), compiled.program
+
+
+def reshuffled(x, rounds=20):
+    for _ in range(rounds):
+        x = x.view(7, -1).t().reshape(-1) * -1
+    return x
+
+
+def parts_scaled(x):
+    torch._foreach_mul_(parts := list(x.split(100)), 2)
+    torch._foreach_add_(parts, 1)
+    return x
+
+
+AWKWARD = {
+    "a flip of a roll": lambda x: (x * 2).roll(1, 0).flip(0),
+    "a flip of a product": lambda x: (x[:300, None] + x[:350]).view(-1).flip(0),
+    "a flip of a row that is reduced": lambda x: (x[:4096].view(8, -1) - x[:4096].view(8, -1).sum(1, True)).flip(1),
+    "transposes in a row": lambda x: reshuffled(x[:210]),
+    "many parts of one buffer": lambda x: parts_scaled(x[:20_000]),
+    "sums of many lengths": lambda x: torch.stack([x[: 2048 + 4 * n].sum() for n in range(30)]),
+    "a scatter of what was gathered": lambda x: x.index_copy_(0, at := x[:600].long().abs(), x[at] + 1),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_an_awkward_program_gives_the_plain_result_with_little_code(name, device):
+    compiled = Compiled(lambda x: [AWKWARD[name](x)], torch.randint(-9, 9, (105_000,), device=device).float())
+    assert all(map(torch.equal, compiled.run(), compiled.expected))
+    assert 0 < max(len(each.code) for each in compiled.kernels) < 50_000

@@ -1,7 +1,9 @@
 """Each rule against PyTorch: bit for bit on a GPU, and within rounding on the CPU."""
 
+import collections
 import concurrent.futures
 import functools
+import re
 
 import pytest
 import torch
@@ -53,7 +55,9 @@ def test_the_same_source_agrees_with_pytorch_on_the_cpu(subject, dtype):
     assert program.kernels
     for text, got, expected in zip(texts, program.run(), program.expected, strict=False):
         # A negative float has no defined value as an unsigned integer.
-        if not (dtype.is_floating_point and expected.dtype is torch.uint8):
+        is_undefined = dtype.is_floating_point and expected.dtype is torch.uint8
+        # Only on a GPU does the place of a window of -inf depend on the layout.
+        if not (is_undefined or ("permute" in text and "return_indices" in text)):
             error = max(tolerance(dtype), tolerance(expected.dtype))
             scale = 100 if subject == "reductions" and dtype.itemsize > 2 else 1
             assert torch.isclose(got.double(), expected.double(), error, error * scale, equal_nan=True).all(), text
@@ -62,6 +66,23 @@ def test_the_same_source_agrees_with_pytorch_on_the_cpu(subject, dtype):
 def tolerance(dtype):
     """Some CUDA kernels use float32 constants for float64 too."""
     return max(8 * torch.finfo(dtype).eps, 1e-7) if dtype.is_floating_point else 0
+
+
+@pytest.mark.gpu
+def test_functions_have_the_bits_of_pytorch_for_every_float32():
+    texts = [x for x in cases.ELEMENTWISE if re.fullmatch(r"(torch|F)\.\w+\(x\)|x \*\* .*", x)]
+    step, wrong, x = 1 << 24, collections.Counter(), torch.empty(1 << 24, device="cuda")
+
+    def results(x):
+        return cases.evaluated(texts, x=x)
+
+    program = Compiled(lambda x: list(results(x).values()), x)
+    for start in range(-1 << 31, 1 << 31, step):
+        x.view(torch.int32).copy_(torch.arange(start, start + step, device="cuda"))
+        pairs = zip(results(x).items(), program.run(lambda tensors: tensors[0].copy_(x)), strict=False)
+        wrong.update({text: differing(got, expected).sum() for (text, expected), got in pairs})
+    assert len(wrong) > 40 and len(program.groups) == 1
+    assert not {text: int(count) for text, count in wrong.items() if count}
 
 
 def test_every_rule_has_a_case(device):

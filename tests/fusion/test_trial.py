@@ -8,16 +8,16 @@ from fusion import host
 from fusion.running import Compiled
 from graphreplay.frameworks.torch.fusion.pointwise import Formula
 from graphreplay.frameworks.torch.fusion.rules import RULES
-from graphreplay.frameworks.torch.fusion.trial import GroupTrial
+from graphreplay.frameworks.torch.fusion.trial import GroupTrial, rule_probes
 
 
 def passes(function, *tensors):
     (group,) = Compiled(function, *tensors).groups
     launch, state = host.launcher([group.template]), torch.get_rng_state()
     trial = GroupTrial(group.template, torch.device("cpu"))
-    outcome = trial.has_same_bits(lambda storages: launch(group.template, storages.__getitem__))
+    fault = trial.fault(lambda storages: launch(group.template, storages.__getitem__))
     assert torch.equal(state, torch.get_rng_state())
-    return outcome
+    return fault is None
 
 
 def cached(cache, position, x, table):
@@ -41,3 +41,16 @@ def test_wrong_ones_fail_though_the_real_operands_are_zero(monkeypatch, formula)
 
 def test_a_group_for_which_no_valid_index_is_found_fails():
     assert not passes(lambda rows, x: [x[rows - 1000]], torch.tensor([1001]), torch.zeros(4))
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_last_bit_that_the_group_rounds_away_shows_in_the_op_alone(monkeypatch, is_right):
+    if not is_right:
+        monkeypatch.setitem(RULES, "mul", Formula("{self} * {other} * M(1.0000001)"))
+    x = torch.randn(4)
+    assert passes(lambda x: [x * 3 > 0], x)
+    (group,) = Compiled(lambda x: [x * 3 > 0], x).groups
+    probe = next(rule_probes(group.template))
+    launch = host.launcher([probe])
+    fault = GroupTrial(probe, x.device).fault(lambda storages: launch(probe, storages.__getitem__))
+    assert fault == (None if is_right else "its bits differed in a trial")

@@ -9,7 +9,7 @@ from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Op, Program
 # Constants stay allocated, where other temporaries share the pool.
 _LARGEST, _TOTAL = 4 << 20, 16 << 20
 # The values of `empty` are none. The others would set up a cuBLAS workspace for one more stream.
-_LEFT_IN = re.compile("empty|mm|mv|dot|conv|attention")
+LIBRARY_OR_EMPTY = re.compile("empty|mm|mv|dot|conv|attention")
 
 CopyOp = Callable[[Buffer, Buffer, Instruction], Op]  # target, source, and the instruction to take the line from
 
@@ -45,7 +45,7 @@ def fold(program: Program, copy_op: CopyOp) -> Program:
 
 
 def _can_fold(op: Instruction, constants: set[Buffer]) -> bool:
-    if not (isinstance(op, Op) and op.is_understood) or op.is_on_host or op.draws or _LEFT_IN.search(op.name):
+    if not (isinstance(op, Op) and op.is_understood) or op.is_on_host or op.draws or LIBRARY_OR_EMPTY.search(op.name):
         return False
     is_small = sum(each.nbytes for each in op.makes) <= _LARGEST
     return is_small and all(x.buffer in constants or x.buffer.kind is Kind.CONSTANT for x in op.operands)

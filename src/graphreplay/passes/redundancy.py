@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from graphreplay.ir.program import Block, Buffer, Instruction, Op, Program, mentions, walk
 from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views
+from graphreplay.passes.fold import LIBRARY_OR_EMPTY
 
 # A result that serves twice stays allocated in between.
 _LARGEST_SHARED = 4 << 20
@@ -44,7 +45,7 @@ def without_repeated_ops(program: Program) -> Program:
             if not (isinstance(each, Op) and (each.is_understood or each.is_on_host)):
                 first.clear()
             elif _can_be_shared(each) and written.isdisjoint(each.makes) and aliased.isdisjoint(mentions([each])):
-                key = key_of(each, lambda x: None if x in each.makes else (x, versions[x]))  # noqa: B023
+                key = len(each.nodes), key_of(each, lambda x: None if x in each.makes else (x, versions[x]))  # noqa: B023
                 if (earlier := first.setdefault(key, each)) is not each and private.issuperset(each.makes):
                     renamed.update(zip(each.makes, earlier.makes, strict=True))
                     continue
@@ -72,8 +73,9 @@ def _can_trap(instruction: Instruction) -> bool:
 
 
 def _can_be_shared(op: Op) -> bool:
+    """Libraries follow settings such as TF32, which the call may change with no trace in the program."""
     is_small = 0 < sum(each.nbytes for each in op.makes) <= _LARGEST_SHARED
-    return _is_plain(op) and is_small and not op.writes and "empty" not in op.name
+    return _is_plain(op) and is_small and not op.writes and not LIBRARY_OR_EMPTY.search(op.name)
 
 
 def _with_body(program: Program, body: Block) -> Program:

@@ -14,7 +14,7 @@ from graphreplay.graph.clone import GraphClone
 from graphreplay.graph.launch_queue import LaunchQueue
 from graphreplay.graph.session import GraphExec
 from graphreplay.ir.picture import picture_of
-from graphreplay.ir.spans import Span
+from graphreplay.ir.spans import Region, Span
 from graphreplay.passes.footprints import Footprint
 from graphreplay.runtime import rewiring
 from graphreplay.runtime.executable import Executable
@@ -33,6 +33,7 @@ class Unfused(NamedTuple):
 
     graph: GraphExec
     outputs: Sequence[Any]
+    scratch: Region  # their memory, of which kernels may leave some unwritten
     is_comparable: bool
     give_up: Callable[[str], NoReturn]
 
@@ -115,7 +116,7 @@ class GraphPasses:
         self, unfused: Unfused, old: GraphClone, new: GraphClone, bits: list[Any], is_steady: bool
     ) -> None:
         trials = copy.copy(self.trials)
-        trials.outputs = unfused.outputs
+        trials.outputs, trials.scratch = unfused.outputs, unfused.scratch
         old.instantiate()
         if unfused.is_comparable and not (is_steady and trials.have_bits(trials.outcome(old.launch), bits)):
             wanted = trials.bits(trials.outcome(old.launch))

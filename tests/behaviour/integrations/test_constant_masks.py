@@ -80,7 +80,8 @@ def drops(pair, heads):
 @pytest.fixture
 def keeps(graphed, heads):
     def check(function, make=heads, **options):
-        fast, reference = graphed(function, **options), graphed(function, optimize=False, **options)
+        # Strict, or some calls might run plainly to be timed.
+        fast, reference = (graphed(function, strict=True, optimize=each, **options) for each in (True, False))
         for _ in range(CALLS):
             arguments = make()
             assert_same(fast(*arguments), reference(*arguments), tolerance=0)

@@ -10,6 +10,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.interpreter import Interpreter
 from graphreplay.ir.program import Block, Buffer, Kind, Op, Program, View
+from graphreplay.passes.editing import with_views
 
 _CPU = torch.device("cpu")
 # Ops that give the same values on every device. These only fill, select and cast,
@@ -64,18 +65,14 @@ def evaluate(ops: tuple[Op, ...], view: View) -> torch.Tensor | None:
     # An interpreter sets the addresses of its buffers, so it gets copies.
     copy_of = functools.cache(dataclasses.replace)
 
-    def moved(value: Any) -> Any:
-        if type(value) is View:
-            return value._replace(buffer=copy_of(value.buffer))
-        if type(value) in (list, tuple):
-            return type(value)(map(moved, value))
-        if type(value) is dict:
-            return {name: moved(each) for name, each in value.items()}
-        return copy_of(value) if type(value) is Buffer else _CPU if type(value) is torch.device else value
+    def moved(view: View) -> View:
+        return view._replace(buffer=copy_of(view.buffer))
 
-    fields = ("args", "kwargs", "results", "operands", "reads", "writes", "makes")
-    body: Block = [dataclasses.replace(op, **{name: moved(getattr(op, name)) for name in fields}) for op in ops]
-    interpreter = Interpreter(Program(body, escaping={moved(view.buffer)}), {}, _CPU)
+    def on_cpu(op: Op) -> Op:
+        return dataclasses.replace(op, kwargs=op.kwargs | {"device": _CPU} if "device" in op.kwargs else op.kwargs)
+
+    body: Block = [on_cpu(with_views(op, moved)) for op in ops]
+    interpreter = Interpreter(Program(body, escaping={copy_of(view.buffer)}), {}, _CPU)
     with private.untraced(), interpreter.running():
         try:
             interpreter.run(body)

@@ -16,6 +16,7 @@ from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense
 from graphreplay.ir.program import Block, Buffer, Op, View
+from graphreplay.passes.fusion.views import is_row_major
 from graphreplay.runtime.hints import CaptureRequest, Retry
 from graphreplay.tuning import TUNING
 
@@ -133,7 +134,7 @@ def _heads_of(block: Block, repeated: View) -> View | None:
         return None
     is_whole = repeated.shape == (source.shape[0], source.shape[1] * source.shape[2], *source.shape[3:])
     is_alike = (repeated.dtype, repeated.offset, repeated.is_negated) == (copy.dtype, copy.offset, False)
-    if not (is_whole and is_alike and _is_row_major(copy) and _is_row_major(repeated)):
+    if not (is_whole and is_alike and is_row_major(copy) and is_row_major(repeated)):
         return None
     return source._replace(shape=(*source.shape[:2], *rest), strides=source.strides[:2] + source.strides[3:])
 
@@ -141,7 +142,3 @@ def _heads_of(block: Block, repeated: View) -> View | None:
 def _steps(array: View | Operand) -> list[int]:
     """The strides that matter."""
     return [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
-
-
-def _is_row_major(view: View) -> bool:
-    return _steps(view) == [math.prod(view.shape[axis + 1 :]) for axis, size in enumerate(view.shape) if size > 1]

@@ -147,17 +147,11 @@ class _Planner:
 
     def _group(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
         """Layers repeat, so the kernels are written for a template, whose buffers are just the parts that it uses."""
-        parts = _parts(ops)
-
-        def moved(view: View) -> View:
-            part, start = parts[view.buffer]
-            return view._replace(buffer=part, offset=max(view.offset - start // view.dtype.itemsize, 0))
-
-        copies = [with_views(op, moved) for op in ops]
+        parts, copies = _on_parts(ops)
         facts = tuple((part.nbytes, part.address, buffer in needed) for buffer, (part, _) in parts.items())
         key = facts, *(key_of(op, lambda buffer: buffer.number) for op in copies)
         if key not in self._templates:
-            self._templates[key] = self._template(copies, {parts[buffer][0] for buffer in needed})
+            self._templates[key] = _template(copies, {parts[buffer][0] for buffer in needed}, self._lower)
         if isinstance(template := self._templates[key], Split):
             return template
         places = [(buffer, start) for buffer, (_, start) in parts.items()]
@@ -169,16 +163,27 @@ class _Planner:
         )
         return group
 
-    def _template(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
-        stores = [dataclasses.replace(x, op=place) for place, op in enumerate(ops) for x in self._lower(op) or ()]
-        needed |= {each.domain.buffer for each in stores if each.is_statistic}
-        template = group_of(ops, needed)
-        template.writes = tuple(each for each in template.writes if each.buffer in needed)
-        try:
-            template.kernels = tuple(Group(stores, needed).kernels())
-        except Split as split:
-            return split.with_traceback(None)
-        return template
+
+def template_of(ops: list[Op], lower: Lower) -> Fused | Split:
+    """One that stores all their results."""
+    copies = _on_parts(ops)[1]
+    return _template(copies, set(mentions(copies)), lower)
+
+
+def _template(ops: list[Op], needed: set[Buffer], lower: Lower) -> Fused | Split:
+    stores = []
+    for place, op in enumerate(ops):
+        if (own := lower(op)) is None:
+            return Split(place)
+        stores += [dataclasses.replace(each, op=place) for each in own]
+    needed |= {each.domain.buffer for each in stores if each.is_statistic}
+    template = group_of(ops, needed)
+    template.writes = tuple(each for each in template.writes if each.buffer in needed)
+    try:
+        template.kernels = tuple(Group(stores, needed).kernels())
+    except Split as split:
+        return split.with_traceback(None)
+    return template
 
 
 def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
@@ -192,8 +197,8 @@ def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
     return found
 
 
-def _parts(ops: Sequence[Op]) -> dict[Buffer, tuple[Buffer, int]]:
-    """For each buffer, a new one for the bytes that the ops use, and where those start. It is aligned as they are."""
+def _on_parts(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[Buffer, int]], list[Op]]:
+    """For each buffer, a new one for the bytes that the ops use, with where those start. And the ops on those."""
     spans: dict[Buffer, list[int]] = {}
     for op in ops:
         for view in op.operands:
@@ -205,7 +210,12 @@ def _parts(ops: Sequence[Op]) -> dict[Buffer, tuple[Buffer, int]]:
         start = min(bounds, default=0) // PACK_ALIGNMENT * PACK_ALIGNMENT
         size, misalignment = max(bounds, default=0) - start, buffer.address % PACK_ALIGNMENT
         parts[buffer] = Buffer(Kind.TEMPORARY, number, size, misalignment), start
-    return parts
+
+    def moved(view: View) -> View:
+        part, start = parts[view.buffer]
+        return view._replace(buffer=part, offset=max(view.offset - start // view.dtype.itemsize, 0))
+
+    return parts, [with_views(op, moved) for op in ops]
 
 
 def group_of(ops: Sequence[Op], needed: Collection[Buffer]) -> Fused:

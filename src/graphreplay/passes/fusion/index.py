@@ -16,7 +16,7 @@ class _Atom(NamedTuple):
 
 
 class Index:
-    """A constant plus multiples of atoms. Its text is C, for unsigned variables. `low` and `high` bound its value."""
+    """A constant plus multiples of atoms. Its text is C++. `low` and `high` bound its value."""
 
     __slots__ = ("constant", "high", "low", "terms", "text")
 
@@ -63,9 +63,13 @@ class Index:
         return _digit(rest, 1, divisor)
 
     def _divided(self, divisor: int) -> "tuple[Index, Index]":
-        """`whole` and `rest`, of which this is `whole * divisor + rest`. No part of the rest is negative."""
-        whole = Index(self.constant // divisor, ((atom, factor // divisor) for atom, factor in self.terms))
-        return whole, Index(self.constant % divisor, ((atom, factor % divisor) for atom, factor in self.terms))
+        """`whole` and `rest`, of which this is `whole * divisor + rest`. The rest is never negative."""
+        terms = [
+            (atom, factor, factor // divisor if factor > 0 else -(-factor // divisor)) for atom, factor in self.terms
+        ]
+        rest = Index(self.constant, ((atom, factor - quotient * divisor) for atom, factor, quotient in terms))
+        whole = Index(rest.low // divisor, ((atom, quotient) for atom, _, quotient in terms))
+        return whole, rest - whole.constant * divisor
 
     def _factored(self, divisor: int) -> "tuple[int, Index, Index] | None":
         """A factor of the divisor, with the quotient and the remainder, if they need no division."""
@@ -91,7 +95,8 @@ def _digit(of: Index, unit: int, base: int) -> Index:
     base = base if of.high // unit >= base else 0
     if unit == 1 and not base:
         return of
-    text = (f"({of})" if of._only_atom() is None else of.text) + f" / {unit}" * (unit > 1) + f" % {base}" * (base > 0)
+    text = f"quotient<{unit}>({of})" if unit > 1 else of.text
+    text = f"modulo<{base}>({text})" if base else text
     high = base - 1 if base else of.high // unit
     return Index(0, [(_Atom(text, high, of, unit, base), int(high > 0))])
 

@@ -2,9 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 from graphreplay.ir.program import Buffer, KernelCall, View
+from graphreplay.ir.spans import SpanIndex
 from graphreplay.passes.fusion.loop import Access, LanesDiverge, Loop, Split, Store
 from graphreplay.passes.fusion.views import contains, may_overlap, size_of
 
@@ -14,7 +16,27 @@ _MOST_STORES_IN_A_LOOP = 8
 _LONGEST_ROW = 1 << 14  # since one block takes a whole row
 _MOST_PARAMETERS = 448  # every driver takes 4 KiB
 _MOST_INLINED_LOOPS = 8
+_MOST_FUNCTIONS = 24  # in a kernel, since one thread compiles it
 _MOST_BLOCKS = (1 << 31) - 1
+_MOST_SHARED_BYTES = 40 << 10
+# From this size on, positions have 64 bits. Their partial sums can be a few times as large.
+_WIDE_SIZE = 1 << 29
+_Item = TypeVar("_Item")
+
+
+class _Overlaps(Generic[_Item]):
+    """Finds the items whose views may overlap a view, without a look at all others of its buffer."""
+
+    def __init__(self, items: Iterable[tuple[View, _Item]]) -> None:
+        self._items: defaultdict[Buffer, list[tuple[View, _Item]]] = defaultdict(list)
+        for view, item in items:
+            self._items[view.buffer].append((view, item))
+        self._indices = {buffer: SpanIndex([view.span] for view, _ in own) for buffer, own in self._items.items()}
+
+    def of(self, view: View) -> list[tuple[View, _Item]]:
+        """In order."""
+        near = self._indices[view.buffer].overlapping(view.span) if view.buffer in self._indices else ()
+        return [pair for at in near if may_overlap((pair := self._items[view.buffer][at])[0], view)]
 
 
 class Group:
@@ -22,31 +44,27 @@ class Group:
 
     def __init__(self, stores: Sequence[Store], needed: Collection[Buffer]) -> None:
         """Only the `needed` buffers are written."""
-        self._by_buffer: defaultdict[Buffer, list[Store]] = defaultdict(list)
-        for store in stores:
-            if store.target is not None:
-                self._by_buffer[store.target.buffer].append(store)
+        self._targets: _Overlaps[Store] = _Overlaps((each.target, each) for each in stores if each.target is not None)
         self._producer = functools.cache(self._find_producer)
-        # For each store, the rows of the reductions and the buffers that lead to it.
+        # For each store, the rows of the reductions and the buffers and offsets that lead to it.
         self._rows: dict[Store, int] = {}
-        self._buffers: dict[Store, set[Buffer]] = {}
+        self._buffers: dict[Store, set[tuple[Buffer, int]]] = {}
         for store in stores:
             producers = [each for view in store.reads if (each := self._producer(store.op, view))]
             if len(rows := {store.rows, *(self._rows[each] for each in producers)} - {0}) > 1:
                 raise Split(store.op)
             self._rows[store] = max(rows, default=0)
-            own = {x.buffer for x in (*store.reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
+            own = {(x.buffer, x.offset) for x in (*store.reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
             self._buffers[store] = own.union(*(self._buffers[each] for each in producers))
         self._roots = [each for each in stores if self._is_stored(each, needed)]
-        self._is_wide = any(max(size_of(view), view.buffer.nbytes // view.dtype.itemsize) >= 1 << 31
+        self._is_wide = any(max(size_of(view), view.buffer.nbytes // view.dtype.itemsize) >= _WIDE_SIZE
                             for each in stores for view in (*each.reads, each.target or each.domain))  # fmt: skip
 
     def _find_producer(self, op: int, view: View) -> Store | None:
         """The store whose values an op reads through this view, if they are not those in memory."""
-        for store in reversed(self._by_buffer.get(view.buffer, ())):
-            assert store.target is not None
-            if store.op < op and may_overlap(store.target, view):
-                if store.scattered or not contains(store.target, view):
+        for target, store in reversed(self._targets.of(view)):
+            if store.op < op:
+                if store.scattered or not contains(target, view):
                     raise Split(store.op, only_dependents=True)
                 return store
         return None
@@ -54,8 +72,8 @@ class Group:
     def _is_stored(self, store: Store, needed: Collection[Buffer]) -> bool:
         if (view := store.target) is None:
             return True
-        later = (x.target for x in self._by_buffer[view.buffer] if x.op > store.op and not x.scattered)
-        return view.buffer in needed and not any(each and contains(each, view) for each in later)
+        later = (target for target, each in self._targets.of(view) if each.op > store.op and not each.scattered)
+        return view.buffer in needed and not any(contains(each, view) for each in later)
 
     def kernels(self) -> list[KernelCall]:
         loops = [self._loop(rows, sections) for rows, sections in self._clusters()]
@@ -65,7 +83,7 @@ class Group:
     def _clusters(self) -> list[tuple[int, list[list[Store]]]]:
         """Stores go into one loop if they have one size, or the same rows, and share some of their work."""
         clusters: list[tuple[int, dict[int, list[Store]]]] = []
-        by_buffer: defaultdict[Buffer, set[int]] = defaultdict(set)
+        by_buffer: defaultdict[tuple[Buffer, int], set[int]] = defaultdict(set)
         # The last results depend on most, so they gather the earlier ones.
         for store in sorted(self._roots, key=lambda each: (not self._rows[each], -each.op)):
             own, size = self._rows[store], size_of(store.domain)
@@ -103,29 +121,32 @@ def _lanes(stores: Sequence[Store], rows: int) -> int:
 
 def _check_races(loads: Sequence[Access], stores: Sequence[Access]) -> None:
     """Threads run in any order, so an element that is written may be touched only by the thread that writes it."""
-    by_buffer: defaultdict[Buffer, list[Access]] = defaultdict(list)
+    written = _Overlaps((each.view, each) for each in stores)
     for store in stores:
-        for other in by_buffer[store.view.buffer]:
-            if may_overlap(store.view, other.view):
+        for _, other in written.of(store.view):
+            if other is not store:
                 raise Split(max(store.op, other.op))
-        by_buffer[store.view.buffer].append(store)
     for load in loads:
-        for store in by_buffer.get(load.view.buffer, ()):
-            if load.place != store.place and may_overlap(load.view, store.view):
+        for _, store in written.of(load.view):
+            if load.place != store.place:
                 raise Split(store.op, only_dependents=load.op == store.op < load.root)
 
 
 def _batches(loops: Sequence[Loop]) -> Iterator[list[Loop]]:
     batch: list[Loop] = []
     arguments: set[object] = set()
-    blocks = 0
+    functions: set[str] = set()
+    blocks = shared = 0
     for loop in loops:
-        if batch and (len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS or blocks + loop.blocks > _MOST_BLOCKS):
+        is_full = blocks + loop.blocks > _MOST_BLOCKS or shared + loop.shared_bytes > _MOST_SHARED_BYTES
+        is_full |= len(functions | {loop.definition()}) > _MOST_FUNCTIONS
+        if batch and (is_full or len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS):
             yield batch
-            batch, arguments, blocks = [], set(), 0
+            batch, arguments, functions, blocks, shared = [], set(), set(), 0, 0
         batch.append(loop)
         arguments.update(loop.arguments)
-        blocks += loop.blocks
+        functions.add(loop.definition())
+        blocks, shared = blocks + loop.blocks, shared + loop.shared_bytes
     if batch:
         yield batch
 

@@ -20,6 +20,9 @@ from graphreplay.passes.fusion.views import Position
 PACK_ALIGNMENT = 16  # bytes
 # A result that is needed at more positions than this, as in a stencil, is cheaper to store.
 _MOST_COPIES = 5
+# Each reshaping of a transposed result doubles the text of a position.
+_LONGEST_POSITION = 1500
+_LARGEST_STATE = 12  # of a reduction, in bytes
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class Store:
     rows: int = 0  # of the reduction that it calls
     is_statistic: bool = False  # always stored, since it shows the order of a reduction
     bounds: range | None = None  # for a check: the valid values of the indices that it reads
+    rounds: bool = False  # then another way to compute it could give other bits
     op: int = 0  # its op's place in the group
 
     @property
@@ -79,11 +83,11 @@ class Loop:
 
     def __init__(self, producer: Callable[[int, View], Store | None], rows: int, is_wide: bool) -> None:
         """With `rows`, each block takes one row of each result, and can reduce."""
-        self._producer, self._rows, self._index_type = producer, rows, "uint64" if is_wide else "uint32"
+        self._producer, self._rows, self._index_type = producer, rows, "int64" if is_wide else "int32"
         self.arguments: dict[Buffer | tuple[int], str] = {}  # with their names. A number stands as its bits.
         self.loads: list[Access] = []
         self.stores: list[Access] = []
-        self.blocks = rows
+        self.blocks, self.shared_bytes = rows, 0
         self._reductions: dict[Hashable, str] = {}
         self._prologue: list[str] = []
         self._sections: list[str] = []
@@ -100,8 +104,11 @@ class Loop:
         store = self._producer(self._op, view)
         if store is None or store.target is None:
             return self._load(view, views.address(view, position))
-        same = view[2:5] == store.target[2:5]
-        return self._compute(store, position if same else views.locate(store.target, views.address(view, position)))
+        if view[2:5] != store.target[2:5]:
+            position = views.locate(store.target, views.address(view, position))
+        if sum(len(each.text) for each in position) > _LONGEST_POSITION:
+            raise Split(store.op, only_dependents=True)
+        return self._compute(store, position)
 
     def let(self, kind: str, text: str) -> str:
         if (kind, text) not in self._known:
@@ -154,8 +161,8 @@ class Loop:
         lanes = self._lanes if "lane" in index.text else 1
         if start % lanes or size % lanes or (lanes > 1 and not self._is_packed(index)):
             raise LanesDiverge
-        distance = self.let("I", f"I({index // lanes}) - {start // lanes}")
-        self._lines.append(f"if ({distance} < {size // lanes}) {{")
+        distance = self.let("I", str((index - start) // lanes))
+        self._lines.append(f"if (0 <= {distance} && {distance} < {size // lanes}) {{")
         self._known = self._known.new_child()
         yield variable(distance, size // lanes) * lanes + variable("lane", lanes)
         self._known = self._known.parents
@@ -172,6 +179,7 @@ class Loop:
                     value = element(variable("pack", packs) * order.lanes + variable("lane", order.lanes))
                 except LanesDiverge:
                     raise Split(self._op) from None
+            self.shared_bytes += order.threads * _LARGEST_STATE
             self._prologue += [
                 f"SHARED {order.state} {name}[{order.threads}];",
                 f"EACH(thread, {order.threads}) {{",
@@ -210,7 +218,7 @@ class Loop:
                 value = self._compute(store, position)
                 if store.target is not None:
                     element = views.address(store.target, store.place(self, position) if store.place else position)
-                    endings.append(self._store(store.target, element, value))
+                    endings.append(self._store(store.target, element, value, store.place is not None))
             body += endings
         if self._rows:
             self._sections += [f"EACH(pack, {packs}) {{", *body, "}"]
@@ -262,8 +270,10 @@ class Loop:
         memory, is_pack = self._memory(view, element)
         return f"{self.let('auto', memory)}.at[lane]" if is_pack else self.let(type_of(view.dtype), memory)
 
-    def _store(self, view: View, element: Index, value: str) -> str:
-        self.stores.append(Access(view, (self._section, view.dtype, element.text), self._op, self._root))
+    def _store(self, view: View, element: Index, value: str, is_scattered: bool) -> str:
+        # Indices may repeat, and then other threads come to the same element.
+        place = None if is_scattered else (self._section, view.dtype, element.text)
+        self.stores.append(Access(view, place, self._op, self._root))
         (memory, is_pack), each = self._memory(view, element), f"LANES({self._lanes}) " * (self._lanes > 1)
         if is_pack:
             return (

@@ -93,6 +93,12 @@ template <class T> INLINE T smaller(T a, T b) {
   if constexpr (is_real<T>) return fmin(a, b); else return b < a ? b : a;
 }
 
+// Positions are signed, since NVRTC may move a constant out of a sum that wraps. Unsigned division is quicker.
+template <uint64 N> INLINE int32 quotient(int32 x) { return uint32(x) / uint32(N); }
+template <uint64 N, class I> INLINE I quotient(I x) { return uint64(x) / N; }
+template <uint64 N> INLINE int32 modulo(int32 x) { return uint32(x) % uint32(N); }
+template <uint64 N, class I> INLINE I modulo(I x) { return uint64(x) % N; }
+
 // Consecutive elements, which one instruction loads or stores.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 #define LANES(count) UNROLL for (I lane = 0; lane < count; lane++)

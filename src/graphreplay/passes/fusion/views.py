@@ -16,6 +16,11 @@ def size_of(view: View) -> int:
     return math.prod(view.shape)
 
 
+def is_row_major(view: View) -> bool:
+    axes = enumerate(zip(view.shape, view.strides, strict=True))
+    return all(size < 2 or stride == math.prod(view.shape[axis + 1 :]) for axis, (size, stride) in axes)
+
+
 def address(view: View, position: Position) -> Index:
     """In elements from the start of the buffer."""
     return total([Index(view.offset), *(index * stride for index, stride in zip(position, view.strides, strict=True))])

@@ -155,8 +155,11 @@ class FinishedCudaCapture(FinishedCapture):
         hints, device = self.parts.hints, self.parts.device
         views, give_up = self._program.outputs, functools.partial(give_up_fusion, hints)
         outputs = [tensor_on(private.borrowed_storage(x.buffer.address, device, x.buffer.nbytes), x) for x in views]
+        scratch = Region(each.buffer.whole().span for each in views if each.buffer.kind is Kind.TEMPORARY)
         # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
-        return Unfused(self.builder.graphs[-1], outputs, not hints.draws or private.DRIVER_CAN_CAPTURE, give_up)
+        return Unfused(
+            self.builder.graphs[-1], outputs, scratch, not hints.draws or private.DRIVER_CAN_CAPTURE, give_up
+        )
 
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         builder, device, program, pool = self.builder, self.queue.device, self._program, self.pool

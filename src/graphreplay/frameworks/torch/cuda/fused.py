@@ -5,17 +5,17 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.driver import devices, kernels, nvrtc, streams
 from graphreplay.driver.api import FIRST_WITH_EDGE_DATA, driver_version
-from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.fusion.trial import GroupTrial
-from graphreplay.ir.program import Buffer, Fused
+from graphreplay.frameworks.torch.fusion.trial import GroupTrial, rule_probes
+from graphreplay.ir.program import Buffer, Fused, buffers_of
+from graphreplay.passes.editing import key_of
 from graphreplay.passes.fusion import prelude
 from graphreplay.tuning import TUNING
 
@@ -23,6 +23,9 @@ _FIRST_WITH_EARLY_START = 90
 _MOST_COMPILERS = 12
 # A smaller group saves more on its launches than its kernels could lose.
 _FEWEST_TIMED_BLOCKS = 8192
+_SMALL_TRIAL_BYTES = 1 << 30
+_NO_MEMORY = "there was no memory for a trial"
+_proved_rules: set[Hashable] = set()
 
 
 @functools.cache
@@ -47,29 +50,49 @@ def launch(group: Fused, device: int, storage_of: Callable[[Buffer], Any], may_s
 
 def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
     """Why some of them must not be used. The others are ready to launch."""
-    faults = {}
     workers = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
+    compiling = functools.cache(lambda code: workers.submit(_cubin, device.index, code))
+
+    def started(group: Fused) -> Fused:
+        for kernel in group.kernels:
+            compiling(kernel.code)
+        return group
+
+    def fault_of(group: Fused) -> str | None:
+        try:
+            for kernel in group.kernels:
+                compiling(kernel.code).result()
+            return _trial_fault(group, device)
+        except torch.OutOfMemoryError:
+            return _NO_MEMORY
+        except RuntimeError as error:
+            return str(error).splitlines()[0]
+
+    def fault_with_rules(template: Fused) -> str | None:
+        for key, probe in probes[template].items():
+            if key not in _proved_rules and (fault := fault_of(probe)):
+                return fault
+            _proved_rules.add(key)
+        return fault_of(template)
+
     with devices.on_device(device.index), streams.relaxed(), private.unobserved(), torch.inference_mode(False), workers:
-        codes = dict.fromkeys(kernel.code for each in templates for kernel in each.kernels)
-        compiled = {code: workers.submit(_cubin, device.index, code) for code in codes}
-        for template in templates:
-            try:
-                for kernel in template.kernels:
-                    compiled[kernel.code].result()
-                fault = _trial_fault(template, device)
-            except GraphError as error:
-                fault = str(error)
-            except torch.OutOfMemoryError:
-                fault = "there was no memory for a trial"
-            if fault is not None:
-                faults[template] = fault
-    return faults
+        probes = {started(each): {_key(x, device): x for x in rule_probes(each)} for each in templates}
+        for key, probe in (pair for own in probes.values() for pair in own.items()):
+            if key not in _proved_rules:
+                started(probe)
+        return {each: fault for each in templates if (fault := fault_with_rules(each))}
+
+
+def _key(probe: Fused, device: torch.device) -> Hashable:
+    return device, key_of(probe.ops[0], lambda buffer: buffer.number), *(each.code for each in probe.kernels)
 
 
 def _trial_fault(template: Fused, device: torch.device) -> str | None:
-    trial = GroupTrial(template, device)
-    if not trial.has_same_bits(lambda storages: launch(template, device.index, storages.__getitem__)):
-        return "its bits differed in a trial"
+    trial, size = GroupTrial(template, device), sum(each.nbytes for each in buffers_of(template.ops))
+    if size > _SMALL_TRIAL_BYTES and 2 * size > torch.cuda.mem_get_info(device)[0]:
+        return _NO_MEMORY
+    if fault := trial.fault(lambda storages: launch(template, device.index, storages.__getitem__)):
+        return fault
     # Run again on the same operands, an op in place could take an index out of range.
     if sum(each.blocks for each in template.kernels) < _FEWEST_TIMED_BLOCKS or any(x.can_trap for x in template.ops):
         return None

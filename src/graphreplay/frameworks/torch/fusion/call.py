@@ -16,6 +16,7 @@ class Call(dict[str, Any]):
     target: View
     results: Any
     is_in_place: bool
+    is_for_list: bool
     default_dtype: torch.dtype
 
     def store(self, value: Callable[[Loop, Position], str]) -> list[Store]:

@@ -9,7 +9,7 @@ import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.fusion.call import Call
-from graphreplay.frameworks.torch.fusion.rules import RULES
+from graphreplay.frameworks.torch.fusion.rules import FOR_LISTS, RULES
 from graphreplay.ir.program import Op, View
 from graphreplay.passes.fusion.loop import Store
 from graphreplay.passes.fusion.views import has_repeats, size_of
@@ -28,6 +28,8 @@ def lower(op: Op) -> list[Store] | None:
     """None if it cannot be fused."""
     name = op.name.removeprefix(_LISTED).removesuffix("_")
     if op.target.namespace != "aten" or (rule := RULES.get(name)) is None or not (op.makes or op.writes):
+        return None
+    if op.name.startswith(_LISTED) and name not in FOR_LISTS:
         return None
     if not all(map(_is_covered, _leaves([op.args, list(op.kwargs.values()), op.results]))):
         return None
@@ -72,11 +74,11 @@ def _calls(op: Op) -> Iterator[Call]:
     """An op for lists makes one for each of their places."""
     defaults = _defaults(op.target)
     arguments = defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs
-    if not op.name.startswith(_LISTED):
+    if not op.name.startswith((_LISTED, "_fused_")):
         yield _call(op, arguments, op.results)
         return
     for place, result in enumerate(op.results or arguments.get("out", arguments["self"])):
-        own = {name: each[place] if type(each) in (list, tuple) else each for name, each in arguments.items()}
+        own = {name: each[place] if type(each) in (list, tuple) and each else each for name, each in arguments.items()}
         own |= {_SINGULAR[name]: each for name, each in own.items() if name in _SINGULAR}
         yield _call(op, {"value": own.get("scalars")} | own, result)
 
@@ -84,5 +86,6 @@ def _calls(op: Op) -> Iterator[Call]:
 def _call(op: Op, arguments: dict[str, Any], results: Any) -> Call:
     call = Call(arguments)
     call.target, call.results = next(_leaves(results)), results
+    call.is_for_list = op.name.startswith(_LISTED)
     call.is_in_place, call.default_dtype = not op.makes, op.default_dtype
     return call

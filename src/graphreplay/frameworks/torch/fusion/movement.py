@@ -89,8 +89,9 @@ def pad(call: Call) -> Stores:
 
 def slice_backward(call: Call) -> Stores:
     axis = call["dim"] % len(call.target.shape)
-    start = slice(call["start"], None).indices(call.target.shape[axis])[0]
-    return _spread(call, call["grad_output"], axis, start) if call["step"] == 1 else None
+    places, gradient = range(call.target.shape[axis])[call["start"] : call["end"]], call["grad_output"]
+    fits = call["step"] == 1 and gradient.shape[axis : axis + 1] == (len(places),)
+    return _spread(call, gradient, axis, places.start) if fits else None
 
 
 def select_backward(call: Call) -> Stores:

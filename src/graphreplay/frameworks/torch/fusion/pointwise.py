@@ -20,7 +20,9 @@ from graphreplay.passes.fusion.views import Position
 
 _FIELD = re.compile(r"\{(\w+)(?::(\w+))?\}|\b([MT])\b")
 # The numbers that take part in type promotion.
-_PROMOTED = ("self", "other", "exponent")
+_PROMOTED = ("self", "other", "exponent", "larger", "smaller")
+# In float64 these have PyTorch's bits only if the compiler may contract.
+_CONTRACTING = re.compile(r"\b(log\w*|pow|erf)\(")
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Formula:
     floats: str | None
     integers: str | None = None  # and bool
     is_test: bool = False  # then its result is a bool
+    only_chooses: bool = False
 
     def __call__(self, call: Call, **constants: Any) -> list[Store] | None:
         arguments, target = {"alpha": 1} | call | constants, call.target
@@ -35,6 +38,8 @@ class Formula:
         if self.is_test or call.is_in_place:
             dtype = _common_dtype(arguments, self.floats or self.integers or "", call.default_dtype)
         if (formula := self.floats if dtype.is_floating_point else self.integers) is None:
+            return None
+        if dtype is torch.float64 and _CONTRACTING.search(formula):
             return None
         types, result = {"M": math_type(dtype), "T": type_of(dtype)}, type_of(target.dtype)
 
@@ -53,11 +58,15 @@ class Formula:
             text = f"cast<{kind}>({_FIELD.sub(field, formula)})"
             return loop.let(result, text if kind == result else f"cast<{result}>({text})")
 
-        return call.store(value)
+        return [Store(target, value, rounds=dtype.is_floating_point and not self.only_chooses)]
 
 
 def both(formula: str) -> Formula:
     return Formula(formula, formula)
+
+
+def choice(formula: str) -> Formula:
+    return Formula(formula, formula, only_chooses=True)
 
 
 def test(formula: str) -> Formula:
@@ -82,7 +91,8 @@ def _highest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 def divide(call: Call) -> list[Store] | None:
     if call.get("rounding_mode") == "floor":
         return floor_divide(call)
-    if call.get("rounding_mode") or isinstance(call["other"], torch.Tensor) or call["other"] == 0:
+    # Whether a list of numbers divides, or its reciprocals multiply, depends on the layouts in the whole list.
+    if "scalars" in call or call.get("rounding_mode") or isinstance(call["other"], torch.Tensor) or call["other"] == 0:
         return None
     if isinstance(call["other"], View):
         return Formula("{self} / {other}")(call)
@@ -122,6 +132,10 @@ def power(call: Call) -> list[Store] | None:
     base, exponent = call["self"], call["exponent"]
     if isinstance(exponent, torch.Tensor) or (not isinstance(base, View) and base == 1):
         return None
+    if call.is_for_list:
+        # Whether it rounds a number to 16 bits depends on the layouts in the whole list.
+        is_covered = isinstance(exponent, View) and call.target.dtype.itemsize > 2
+        return Formula("pow({self}, {exponent})")(call) if is_covered else None
     if not isinstance(exponent, View) and exponent in _POWERS:
         return _POWERS[exponent](call)
     # PyTorch looks for these after it has rounded the exponent.

@@ -12,7 +12,7 @@ from graphreplay.ir.program import View
 from graphreplay.passes.fusion import views
 from graphreplay.passes.fusion.index import Index, total
 from graphreplay.passes.fusion.loop import Loop, Reduction, Store, type_of
-from graphreplay.passes.fusion.views import Position
+from graphreplay.passes.fusion.views import Position, is_row_major
 
 Stores = list[Store] | None
 _WARP, _LARGEST_BLOCK, _PACK = 32, 512, 4
@@ -28,8 +28,7 @@ def _halvings(count: int, unit: int = 1) -> tuple[int, ...]:
 
 def _as_rows(view: View, axes: int) -> View | None:
     """As a matrix, with the last axes as its columns, if it is contiguous."""
-    dense = [math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape))]
-    if any(size > 1 and stride != usual for size, stride, usual in zip(view.shape, view.strides, dense, strict=True)):
+    if not is_row_major(view):
         return None
     rows, size = math.prod(view.shape[:-axes]), math.prod(view.shape[-axes:])
     is_worthwhile = 1 < size <= _LONGEST_ROW and (size >= _SHORTEST_PACKED_ROW or rows <= _MOST_SHORT_ROWS)
@@ -121,11 +120,24 @@ def _rounded(loop: Loop, target: View, text: str) -> str:
     return loop.let(type_of(target.dtype), f"cast<{type_of(target.dtype)}>({text})")
 
 
-def batch_norm(call: Call, formula: str, eps: str) -> Stores:
-    """For inference. The formula has the input `x`, and each channel's `mean`, `scale`, `weight` and `bias`."""
-    source, (target, *saved) = call["input"], call.results
+def _is_channels_last(view: View) -> bool | None:
+    """None if it is in neither that layout nor the usual one, or in both."""
+    order = (0, *range(2, len(view.shape)), 1)
+    moved = view._replace(shape=tuple(view.shape[x] for x in order), strides=tuple(view.strides[x] for x in order))
+    return None if is_row_major(view) == is_row_major(moved) else is_row_major(moved)
+
+
+def batch_norm(call: Call, is_cudnn: bool = False) -> Stores:
+    """For inference."""
+    source, (target, *saved), eps = call["input"], call.results, "epsilon" if is_cudnn else "eps"
+    is_channels_last = _is_channels_last(source)
     if call["training"] or call["running_mean"] is None:
         return None
+    if is_channels_last is None and (is_cudnn or not is_row_major(source)):
+        return None
+    formula = "fma({weight} * ({x} - {mean}), {scale}, {bias})"
+    if is_cudnn and is_channels_last:
+        formula = "fma({x}, {scale} * {weight}, fma(-{mean} * {weight}, {scale}, {bias}))"
     wide = torch.float64 if source.dtype is torch.float64 else torch.float32
 
     def mean(loop: Loop, channel: Position) -> str:
@@ -146,7 +158,7 @@ def batch_norm(call: Call, formula: str, eps: str) -> Stores:
         return _rounded(loop, target, formula.format(x=x, weight=weight, bias=bias, **statistics))
 
     kept = [Store(view, each) for view, each in zip(saved, (mean, scale), strict=False) if views.size_of(view)]
-    return [Store(target, value), *kept] if all(each.domain.dtype is wide for each in kept) else None
+    return [Store(target, value, rounds=True), *kept] if all(each.domain.dtype is wide for each in kept) else None
 
 
 def _pair(value: Any) -> list[int]:
@@ -174,7 +186,8 @@ def max_pool(call: Call) -> Stores:
 
     def search(loop: Loop, at: Position) -> tuple[str, str]:
         best = loop.mutable(kind, f"cast<{kind}>({loop.number('float32', -math.inf)})")
-        place = loop.mutable("int64", "-1")
+        # A window of nothing but -inf has its first place, or with channels last, the place 0.
+        place = loop.mutable("int64", "0" if len(at) == 4 and _is_channels_last(target) else "-1")
         for element, (row, column) in elements(loop, at):
             is_better = f"{place} < 0 || {element} > {best} || {element} != {element}"
             loop.do(f"if ({is_better}) {best} = {element}, {place} = {row * width + column};")

@@ -1,19 +1,20 @@
-"""The rule for each op that can be fused. An op in place, with `out=` or for a list of tensors shares its rule."""
+"""The rule for each op that can be fused. An op in place or with `out=` shares its rule."""
 
 from functools import partial
 
-from graphreplay.frameworks.torch.fusion import movement, pointwise, reductions
+from graphreplay.frameworks.torch.fusion import adam, movement, pointwise, reductions
 from graphreplay.frameworks.torch.fusion.call import Rule
-from graphreplay.frameworks.torch.fusion.pointwise import Formula, both, by, fill, test
+from graphreplay.frameworks.torch.fusion.pointwise import Formula, both, by, choice, fill, test
 
 _FUNCTIONS = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf sqrt rsqrt"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SIGMOID = "(1 / (1 + exp(-{self})))"
 _ERF = "(1 + erf({self} * M(0.70710678118654752440)))"
 _TANH = "tanh(M(0.79788456080286535588) * fma(M(0.044715), {self} * {self} * {self}, {self}))"
-_RELU6 = "smaller(larger({self} + 3, M(0)), M(6))"
+_RELU6 = "({self} + 3 < 0 ? 0 : 6 < {self} + 3 ? 6 : {self} + 3)"
 _LERP = "fabs({weight}) < M(0.5) ? fma({weight}, {end} - {self}, {self}) : fma(-({end} - {self}), 1 - {weight}, {end})"
 _SLOPE_OF_TANH = "(is_narrow<T> ? M(cast<T>(1 - M(cast<T>({output} * {output})))) : fma(-{output}, {output}, M(1)))"
+_SLOPE_OF_GELU = "(M(0.5) * " + _ERF + " + {self} * (exp(M(-0.5) * {self} * {self}) * M(0.39894228040143267794)))"
 _EXTREME = "{self} != {self} ? {self:T} : {other} != {other} ? {other:T} : cast<T>(%s({self}, {other}))"
 
 RULES: dict[str, Rule] = {
@@ -55,8 +56,8 @@ RULES: dict[str, Rule] = {
     "bitwise_or": Formula(None, "{self} | {other}"),
     "bitwise_xor": Formula(None, "{self} ^ {other}"),
     "bitwise_not": Formula(None, "{self} ^ cast<M>(-1)"),
-    "where": both("{condition:bool} ? {self:T} : {other:T}"),
-    "masked_fill": both("{mask:bool} ? {value:T} : {self:T}"),
+    "where": choice("{condition:bool} ? {self:T} : {other:T}"),
+    "masked_fill": choice("{mask:bool} ? {value:T} : {self:T}"),
     # Activations
     "relu": lambda call: both("{self} != {self} ? {self:T} : cast<T>(larger({self}, {zero}))")(call, zero=0),
     "hardtanh": partial(pointwise.clamp, low="min_val", high="max_val"),
@@ -79,16 +80,7 @@ RULES: dict[str, Rule] = {
     "sigmoid_backward": Formula("M(cast<T>({grad_output} * M(cast<T>(1 - {output})))) * {output}"),
     "tanh_backward": Formula("{grad_output} * " + _SLOPE_OF_TANH),
     "silu_backward": Formula("{grad_output} * " + _SIGMOID + " * fma({self}, 1 - " + _SIGMOID + ", M(1))"),
-    "gelu_backward": by(
-        "approximate",
-        {
-            "none": Formula(
-                "{grad_output} * fma({self}, exp(M(-0.5) * {self} * {self}) * M(0.39894228040143267794), M(0.5) * "
-                + _ERF
-                + ")"
-            )
-        },
-    ),
+    "gelu_backward": by("approximate", {"none": Formula("{grad_output} * " + _SLOPE_OF_GELU)}),
     "native_dropout_backward": Formula("M({mask:bool}) * {grad_output} * {scale}"),
     # Copies and constants
     **dict.fromkeys(("clone", "_to_copy"), fill("self")),
@@ -118,12 +110,15 @@ RULES: dict[str, Rule] = {
     "sum": reductions.row_sum,
     "mean": partial(reductions.row_sum, is_mean=True),
     "native_layer_norm": reductions.layer_norm,
-    "native_batch_norm": partial(
-        reductions.batch_norm, formula="fma({weight} * ({x} - {mean}), {scale}, {bias})", eps="eps"
-    ),
-    "cudnn_batch_norm": partial(
-        reductions.batch_norm, formula="fma({weight} * ({x} - {mean}), {scale}, {bias})", eps="epsilon"
-    ),
+    "native_batch_norm": reductions.batch_norm,
+    "cudnn_batch_norm": partial(reductions.batch_norm, is_cudnn=True),
     "max_pool2d_with_indices": reductions.max_pool,
     "avg_pool2d": reductions.average_pool,
+    # Optimizers
+    "_fused_adam": adam.step,
+    "_fused_adamw": partial(adam.step, is_decoupled=True),
 }
+
+# Those whose `_foreach_` op computes the same.
+FOR_LISTS = {"neg", "sqrt", "reciprocal", "zero", "copy"}
+FOR_LISTS |= {"add", "sub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv"}

@@ -3,27 +3,32 @@
 A model's own values may not: a gate of zeros or a scale of ones hides most mistakes.
 """
 
+import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch.fusion.lowering import lower
-from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_on
+from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_leaves, tensor_on
 from graphreplay.frameworks.torch.memory import bytes_of
-from graphreplay.ir.program import Buffer, Fused, Instruction, Op, Program
+from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Program, View
+from graphreplay.passes.editing import with_views
+from graphreplay.passes.fusion.grouping import template_of
 from graphreplay.passes.fusion.views import size_of
 
 Storages = dict[Buffer, Any]
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, -1e-40, 6e4, 1.0, -3e38)
 _KINDS_OF_VALUES = 3
+_PROBE_SIZE = 1 << 16
 # A sum in another order has the same bits about one time in two, so small groups get more rounds.
 _ENOUGH_SUMS, _ENOUGH_ELEMENTS, _MOST_ROUNDS = 24, 1 << 12, 9
 
 
-class _IndexOutOfRange(Exception):
+class _BadIndices(Exception):
     pass
 
 
@@ -32,12 +37,48 @@ class _Reference(Interpreter):
 
     def execute(self, instruction: Instruction) -> None:
         assert isinstance(instruction, Op)
-        for store in lower(instruction) or () if instruction.can_trap else ():
+        stores = (lower(instruction) or []) if instruction.can_trap else []
+        for store in stores:
             if store.bounds is not None:
                 indices = self.tensor(store.domain).cpu()
-                if indices.min() < store.bounds.start or indices.max() >= store.bounds.stop:
-                    raise _IndexOutOfRange
+                is_racy = any(each.scattered for each in stores) and indices.unique().numel() < indices.numel()
+                if is_racy or indices.min() < store.bounds.start or indices.max() >= store.bounds.stop:
+                    raise _BadIndices
         super().execute(instruction)
+
+
+def rule_probes(group: Fused) -> Iterator[Fused]:
+    """A group for each op that rounds, alone. In the whole group, a later cast or comparison can hide its last bit."""
+    for op in group.ops:
+        if any(each.rounds for each in lower(op) or ()):
+            probe = template_of([op if "batch_norm" in op.name else _on_vectors(op)], lower)
+            yield from [probe] if isinstance(probe, Fused) else []
+
+
+def _on_vectors(op: Op) -> Op:
+    """An elementwise op on long vectors of the same dtypes. One for lists keeps only their first place."""
+
+    def first(value: Any) -> Any:
+        return value[:1] if type(value) in (list, tuple) else value
+
+    has_axes = any(view.shape for view in tensor_leaves([op.args, op.results]))
+
+    @functools.cache
+    def vector(view: View) -> View:
+        # Among tensors that have axes, one without any has less say in the result's dtype.
+        shape = (_PROBE_SIZE,) * (bool(view.shape) or not has_axes)
+        return View(
+            Buffer(Kind.TEMPORARY, 0, math.prod(shape) * view.dtype.itemsize), view.dtype, 0, shape, (1,) * len(shape)
+        )
+
+    short = dataclasses.replace(op, args=tuple(map(first, op.args)), results=first(op.results), makes=())
+    short.kwargs = {name: first(value) for name, value in op.kwargs.items()}
+    long = with_views(dataclasses.replace(short, operands=(), reads=(), writes=op.writes[:1]), vector)
+    long.operands = long.reads = tuple(
+        x for x in tensor_leaves([long.args, list(long.kwargs.values())]) if isinstance(x, View)
+    )
+    long.makes = tuple(each.buffer for each in tensor_leaves(long.results)) if op.makes else ()
+    return long
 
 
 class GroupTrial:
@@ -48,8 +89,8 @@ class GroupTrial:
         self._stores = [store for op in group.ops for store in lower(op) or ()]
         self._program = Program(list(group.ops), escaping=set(group.makes))
 
-    def has_same_bits(self, launch: Callable[[Storages], None]) -> bool:
-        """`launch` runs the kernels on these storages. False too if no valid indices could be made up."""
+    def fault(self, launch: Callable[[Storages], None]) -> str | None:
+        """`launch` runs the kernels on these storages."""
         group, differences = self._group, []
         written = {view.buffer for op in group.ops for view in op.writes}
         made = {each.target for each in self._stores if each.target and each.target.buffer in group.makes}
@@ -60,13 +101,15 @@ class GroupTrial:
             ours = {buffer: each.clone() if buffer in written else each for buffer, each in theirs.items()}
             try:
                 reference = self.run_ops(theirs)
-            except _IndexOutOfRange:
+            except _BadIndices:
                 continue
             launch(ours := ours | self.results())
             pairs = ((reference.tensor(view), tensor_on(ours[view.buffer], view)) for view in compared)
             found = [(bytes_of(first) != bytes_of(second)).any() for first, second in pairs]
             differences += found or [torch.zeros((), dtype=torch.bool, device=self._device)]
-        return bool(differences) and not any(torch.stack(differences).tolist())
+        if not differences:
+            return "no valid indices were found for a trial"
+        return "its bits differed in a trial" if any(torch.stack(differences).tolist()) else None
 
     def _rounds(self) -> int:
         sums = [-(-_ENOUGH_SUMS // each.rows) for each in self._stores if each.rows]
@@ -104,7 +147,7 @@ class GroupTrial:
                     *((torch.iinfo(values.dtype).min, None) if kind == 2 else (low, 9)), generator=generator
                 )
             # They may be indices, or lead to some. Distinct ones suit a scatter, and small ones a sum.
-            limit = [min(sizes), -(-min(sizes) // 4), 1][kind]
+            limit = [min(sizes), min(count, *sizes), 1][kind]
             return values.copy_(torch.arange(count, 0, -1, device=self._device) % limit)
         if kind == 0:
             return values.uniform_(0.125, 2, generator=generator)
