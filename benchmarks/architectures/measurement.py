@@ -14,6 +14,8 @@ from graphreplay.runtime.trials import TrialRunner
 
 # Short, because every other worker waits for it.
 EFFORT = timing.Effort(rounds=6, seconds_per_sample=0.005, min_calls=4)
+# torch.cuda.graph raises on these: one uploads a number, and one reads a value on the host. optimize=False stands in.
+NOT_BY_HAND = {*(("transformers/mpnet", dtype) for dtype in DTYPES), ("transformers/bart", "float16")}
 
 
 def alone_from_first_trial(turn):
@@ -54,7 +56,8 @@ def measure(name, dtype, device_name, turn):
     function, inputs = workload.function, [workload.make_input() for _ in range(DISTINCT_INPUTS)]
     # This also loads the model's kernels, so that graphreplay's first call does not pay for that.
     plain = [function(x) for x in inputs]
-    by_hand = (start_by_hand if on_gpu else start_eager)(function, inputs, device)
+    is_capturable = (name, dtype) not in NOT_BY_HAND
+    by_hand = (start_by_hand if on_gpu else start_eager)(function, inputs, device) if is_capturable else None
     with contextlib.ExitStack() as releases:
         # Strict, or a graph that other processes slowed down could be given up for plain calls.
         unoptimized = start_graphreplay(function, inputs, device, optimize=False, strict=True)
@@ -66,7 +69,9 @@ def measure(name, dtype, device_name, turn):
         releases.callback(ours.release)
 
         turn.take()
-        by_hand_us, latency_us = latencies([by_hand, ours], inputs, device, EFFORT if on_gpu else timing.SMOKE)
+        by_hand_us, latency_us = latencies(
+            [by_hand or unoptimized, ours], inputs, device, EFFORT if on_gpu else timing.SMOKE
+        )
         got = [ours.call(x) for x in inputs]
         equals = equalled(any_differ(got, captured), any_differ(got, plain))
         row = ours.describe() | {

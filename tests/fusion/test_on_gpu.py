@@ -10,6 +10,7 @@ from helpers import Twins, counts
 import graphreplay as gr
 from fusion.test_graphed import groups_of, kernel_counts
 from graphreplay.driver import nvrtc
+from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.frameworks.torch.fusion.pointwise import Formula
 from graphreplay.frameworks.torch.fusion.rules import RULES
 from graphreplay.passes.fusion import grouping
@@ -30,6 +31,12 @@ def test_a_wrong_rule_costs_only_its_group_though_a_gate_hides_it(monkeypatch):
     fast, graph = replayed(lambda x: ((x.cos() * gate + x).cumsum(0) * 2).sin())
     assert "not fused: 1 of 2 groups, such as cos+mul+add, because its bits differed in a trial" in graph.passes
     assert [each.name for each in groups_of(fast)] == ["mul+sin"]
+
+
+def test_a_last_bit_that_a_comparison_hides_is_caught(monkeypatch):
+    monkeypatch.setattr(fused, "_proved", set())
+    monkeypatch.setitem(RULES, "mul", Formula("{self} * {other} * M(1.0000001)"))
+    assert "not fused: its bits differed in a trial" in replayed(lambda x: x * 3 > 0)[1].passes
 
 
 def test_a_wrong_plan_is_caught_by_the_whole_graph(monkeypatch):

@@ -119,7 +119,8 @@ def reshuffled(x, rounds=20):
 
 def parts_scaled(x):
     torch._foreach_mul_(parts := list(x.split(100)), 2)
-    torch._foreach_add_(parts, 1)
+    for number in range(12):
+        torch._foreach_add_(parts[number % 2 :], number)
     return x
 
 
@@ -128,8 +129,9 @@ AWKWARD = {
     "a flip of a product": lambda x: (x[:300, None] + x[:350]).view(-1).flip(0),
     "a flip of a row that is reduced": lambda x: (x[:4096].view(8, -1) - x[:4096].view(8, -1).sum(1, True)).flip(1),
     "transposes in a row": lambda x: reshuffled(x[:210]),
-    "many parts of one buffer": lambda x: parts_scaled(x[:20_000]),
-    "sums of many lengths": lambda x: torch.stack([x[: 2048 + 4 * n].sum() for n in range(30)]),
+    "many parts of one buffer": lambda x: parts_scaled(x[:6000]),
+    "sums of many lengths": lambda x: torch.stack([x[: 2048 + 4 * n].double().sum() for n in range(30)]),
+    "a total of many sums": lambda x: sum(x.double()[: 2048 + 4 * n].sum() for n in range(16)),
     "a scatter of what was gathered": lambda x: x.index_copy_(0, at := x[:600].long().abs(), x[at] + 1),
 }
 

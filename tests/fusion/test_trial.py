@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 from fusion import host
 from fusion.running import Compiled
+from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.fusion.pointwise import Formula
 from graphreplay.frameworks.torch.fusion.rules import RULES
-from graphreplay.frameworks.torch.fusion.trial import GroupTrial, rule_probes
+from graphreplay.frameworks.torch.fusion.trial import GroupTrial, probes_of
+from graphreplay.passes.fusion.grouping import template_of
 
 
 def passes(function, *tensors):
@@ -50,7 +52,7 @@ def test_a_last_bit_that_the_group_rounds_away_shows_in_the_op_alone(monkeypatch
     x = torch.randn(4)
     assert passes(lambda x: [x * 3 > 0], x)
     (group,) = Compiled(lambda x: [x * 3 > 0], x).groups
-    probe = next(rule_probes(group.template))
+    probe = template_of([*probes_of(group.template).values()][:1], lower)
     launch = host.launcher([probe])
     fault = GroupTrial(probe, x.device).fault(lambda storages: launch(probe, storages.__getitem__))
     assert fault == (None if is_right else "its bits differed in a trial")

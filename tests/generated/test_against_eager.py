@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 from helpers.pytorch import executables, recapturing
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import graphreplay as gr
 from graphreplay.driver import nodes
@@ -16,6 +16,7 @@ from .programs import Program
 from .scenarios import Run, Scenario, scenarios
 
 EXAMPLES = int(os.environ.get("GRAPHREPLAY_EXAMPLES", "200"))
+PARTS = 4  # which can run side by side, since each capture compiles its kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
 
@@ -33,10 +34,12 @@ def seeded(device, examples):
     )
 
 
-def test_generated_programs_match_eager(device, graphed):
+@pytest.mark.parametrize("part", range(PARTS))
+def test_generated_programs_match_eager(device, graphed, part):
     tally, reasons = Counter(), Counter()
 
-    @seeded(device, EXAMPLES)
+    @seed(part)
+    @seeded(device, EXAMPLES // PARTS)
     @given(scenarios())
     def play(scenario):
         report = gr.report(compare(scenario, device, graphed(warmup=scenario.warmup)))
@@ -53,10 +56,12 @@ def test_generated_programs_match_eager(device, graphed):
     assert tally["replayed_programs"] >= 0.8 * tally["programs"], summary
 
 
-def test_the_passes_change_no_bit(device, graphed):
+@pytest.mark.parametrize("part", range(PARTS, 2 * PARTS))
+def test_the_passes_change_no_bit(device, graphed, part):
     applied = Counter()
 
-    @seeded(device, EXAMPLES // 2)
+    @seed(part)
+    @seeded(device, EXAMPLES // 2 // PARTS)
     @given(scenarios())
     def play(scenario):
         optimized, as_captured = (graphed(warmup=scenario.warmup, optimize=each) for each in (True, False))
@@ -67,6 +72,7 @@ def test_the_passes_change_no_bit(device, graphed):
     print(dict(applied))
     assert not applied["launched as captured"], applied
     assert applied["rewired"] or (device == "cuda" and nodes.edge_data_fault()), applied
+    assert applied["fused"], applied
     assert applied["rebound"] or device == "cpu", applied
 
 

@@ -76,7 +76,8 @@ def _jobs_for(arguments: Arguments, frontend: Frontend) -> list[Job]:
 def _capture(engine: Engine, arguments: Arguments, is_warm: bool) -> CacheEntry | None:
     """Once one capture has set the libraries up, the others need a dry run only if they fail without."""
     example, engine.plain.last_reported = _Example(), None
-    for name in ["warmup"] * (not is_warm) + ["capture"] * _TRIES:
+    # A first run can change a setting, as attention does on some cards. If it has not, the second is skipped.
+    for name in ["warmup", "warmup"] * (not is_warm) + ["capture"] * _TRIES:
         with phase(name):
             look_up(engine, arguments, example)
         if example.graph is not None or engine.plain.last_reported is not None:

@@ -114,7 +114,7 @@ def test_a_wrapper_inside_compiled_code_is_compiled_away(device, graphed):
 def test_the_fused_kernels_are_captured():
     model, _ = make_model("cuda")
     compiled = torch.compile(model)
-    fast, unfused = gr.graphed(compiled, strict=True), gr.graphed(model, strict=True)
+    fast, unfused = gr.graphed(compiled, strict=True), gr.graphed(model, strict=True, optimize=False)
     for _ in range(8):
         x = torch.randn(3, 4, device="cuda")
         assert torch.equal(fast(x), compiled(x))

@@ -172,7 +172,7 @@ def test_deterministic_algorithms_leave_the_passes_on():
     assert any(each.startswith("rewired") for each in graph.passes) and graph.replays > 5
 
 
-def test_a_second_capture_that_runs_out_of_memory_leaves_the_first(monkeypatch):
+def test_a_second_capture_that_runs_out_of_memory_leaves_the_first(monkeypatch, unfused):
     def call(self, op, *arguments):
         if op.name == "cos":
             raise torch.OutOfMemoryError("out of memory")

@@ -136,9 +136,10 @@ class _Planner:
                     stack += [later, [op for op in ops if op not in later]]
                     continue
             if isinstance(group, Fused):
-                self.saves_launches |= sum(len(op.nodes) or 1 for op in ops) > len(group.kernels)
-                is_large = sum(each.blocks for each in group.kernels) > _MOST_BLOCKS_FOR_ONE_OP
-                result.append(ops[0] if len(ops) == 1 and len(ops[0].nodes) <= 1 and is_large else group)
+                saved = sum(len(op.nodes) or 1 for op in ops) - len(group.kernels)
+                is_worthwhile = saved > 0 or sum(each.blocks for each in group.kernels) <= _MOST_BLOCKS_FOR_ONE_OP
+                result += [group] if saved >= 0 and is_worthwhile else ops
+                self.saves_launches |= saved > 0
             else:
                 result.append(ops[0])
                 stack.append(ops[1:])
@@ -164,10 +165,10 @@ class _Planner:
         return group
 
 
-def template_of(ops: list[Op], lower: Lower) -> Fused | Split:
-    """One that stores all their results."""
+def template_of(ops: list[Op], lower: Lower) -> Fused | None:
+    """One that stores all their results, if they can run at once."""
     copies = _on_parts(ops)[1]
-    return _template(copies, set(mentions(copies)), lower)
+    return found if isinstance(found := _template(copies, set(mentions(copies)), lower), Fused) else None
 
 
 def _template(ops: list[Op], needed: set[Buffer], lower: Lower) -> Fused | Split:

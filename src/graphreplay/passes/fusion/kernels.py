@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from graphreplay.ir.program import Buffer, KernelCall, View
 from graphreplay.ir.spans import SpanIndex
-from graphreplay.passes.fusion.loop import Access, LanesDiverge, Loop, Split, Store
+from graphreplay.passes.fusion.loop import MOST_SHARED_BYTES, Access, LanesDiverge, Loop, Split, Store
 from graphreplay.passes.fusion.views import contains, may_overlap, size_of
 
 # Below these sizes, one element for each thread is quickest.
@@ -18,7 +18,6 @@ _MOST_PARAMETERS = 448  # every driver takes 4 KiB
 _MOST_INLINED_LOOPS = 8
 _MOST_FUNCTIONS = 24  # in a kernel, since one thread compiles it
 _MOST_BLOCKS = (1 << 31) - 1
-_MOST_SHARED_BYTES = 40 << 10
 # From this size on, positions have 64 bits. Their partial sums can be a few times as large.
 _WIDE_SIZE = 1 << 29
 _Item = TypeVar("_Item")
@@ -44,7 +43,7 @@ class Group:
 
     def __init__(self, stores: Sequence[Store], needed: Collection[Buffer]) -> None:
         """Only the `needed` buffers are written."""
-        self._targets: _Overlaps[Store] = _Overlaps((each.target, each) for each in stores if each.target is not None)
+        self._targets = _Overlaps((each.target, each) for each in stores if each.target is not None)
         self._producer = functools.cache(self._find_producer)
         # For each store, the rows of the reductions and the buffers and offsets that lead to it.
         self._rows: dict[Store, int] = {}
@@ -138,7 +137,7 @@ def _batches(loops: Sequence[Loop]) -> Iterator[list[Loop]]:
     functions: set[str] = set()
     blocks = shared = 0
     for loop in loops:
-        is_full = blocks + loop.blocks > _MOST_BLOCKS or shared + loop.shared_bytes > _MOST_SHARED_BYTES
+        is_full = blocks + loop.blocks > _MOST_BLOCKS or shared + loop.shared_bytes > MOST_SHARED_BYTES
         is_full |= len(functions | {loop.definition()}) > _MOST_FUNCTIONS
         if batch and (is_full or len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS):
             yield batch

@@ -18,6 +18,7 @@ from graphreplay.passes.fusion.prelude import THREADS
 from graphreplay.passes.fusion.views import Position
 
 PACK_ALIGNMENT = 16  # bytes
+MOST_SHARED_BYTES = 40 << 10  # in a kernel
 # A result that is needed at more positions than this, as in a stencil, is cheaper to store.
 _MOST_COPIES = 5
 # Each reshaping of a transposed result doubles the text of a position.
@@ -180,6 +181,8 @@ class Loop:
                 except LanesDiverge:
                     raise Split(self._op) from None
             self.shared_bytes += order.threads * _LARGEST_STATE
+            if self.shared_bytes > MOST_SHARED_BYTES:
+                raise Split(self._op)
             self._prologue += [
                 f"SHARED {order.state} {name}[{order.threads}];",
                 f"EACH(thread, {order.threads}) {{",

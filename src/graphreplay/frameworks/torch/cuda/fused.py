@@ -13,10 +13,11 @@ import torch
 from graphreplay.driver import devices, kernels, nvrtc, streams
 from graphreplay.driver.api import FIRST_WITH_EDGE_DATA, driver_version
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.fusion.trial import GroupTrial, rule_probes
+from graphreplay.frameworks.torch.fusion.lowering import lower
+from graphreplay.frameworks.torch.fusion.trial import GroupTrial, probes_of
 from graphreplay.ir.program import Buffer, Fused, buffers_of
-from graphreplay.passes.editing import key_of
 from graphreplay.passes.fusion import prelude
+from graphreplay.passes.fusion.grouping import template_of
 from graphreplay.tuning import TUNING
 
 _FIRST_WITH_EARLY_START = 90
@@ -25,7 +26,7 @@ _MOST_COMPILERS = 12
 _FEWEST_TIMED_BLOCKS = 8192
 _SMALL_TRIAL_BYTES = 1 << 30
 _NO_MEMORY = "there was no memory for a trial"
-_proved_rules: set[Hashable] = set()
+_proved: set[Hashable] = set()  # devices, with the keys of ops that have passed alone
 
 
 @functools.cache
@@ -50,41 +51,33 @@ def launch(group: Fused, device: int, storage_of: Callable[[Buffer], Any], may_s
 
 def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
     """Why some of them must not be used. The others are ready to launch."""
+    probes = {template: probes_of(template) for template in templates}
+    unproved = {key: op for own in probes.values() for key, op in own.items() if (device, key) not in _proved}
+    alone = {key: group for key, op in unproved.items() if (group := template_of([op], lower))}
+    faults = _faults([*alone.values(), *templates], device)
+    _proved.update((device, key) for key, group in alone.items() if group not in faults)
+    found = {each: [each, *(alone[key] for key in own if key in alone)] for each, own in probes.items()}
+    return {template: faults[each] for template, groups in found.items() for each in groups if each in faults}
+
+
+def _faults(groups: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
+    faults = {}
     workers = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
-    compiling = functools.cache(lambda code: workers.submit(_cubin, device.index, code))
-
-    def started(group: Fused) -> Fused:
-        for kernel in group.kernels:
-            compiling(kernel.code)
-        return group
-
-    def fault_of(group: Fused) -> str | None:
-        try:
-            for kernel in group.kernels:
-                compiling(kernel.code).result()
-            return _trial_fault(group, device)
-        except torch.OutOfMemoryError:
-            return _NO_MEMORY
-        except RuntimeError as error:
-            return str(error).splitlines()[0]
-
-    def fault_with_rules(template: Fused) -> str | None:
-        for key, probe in probes[template].items():
-            if key not in _proved_rules and (fault := fault_of(probe)):
-                return fault
-            _proved_rules.add(key)
-        return fault_of(template)
-
     with devices.on_device(device.index), streams.relaxed(), private.unobserved(), torch.inference_mode(False), workers:
-        probes = {started(each): {_key(x, device): x for x in rule_probes(each)} for each in templates}
-        for key, probe in (pair for own in probes.values() for pair in own.items()):
-            if key not in _proved_rules:
-                started(probe)
-        return {each: fault for each in templates if (fault := fault_with_rules(each))}
-
-
-def _key(probe: Fused, device: torch.device) -> Hashable:
-    return device, key_of(probe.ops[0], lambda buffer: buffer.number), *(each.code for each in probe.kernels)
+        codes = dict.fromkeys(kernel.code for each in groups for kernel in each.kernels)
+        compiled = {code: workers.submit(_cubin, device.index, code) for code in codes}
+        for group in groups:
+            try:
+                for kernel in group.kernels:
+                    compiled[kernel.code].result()
+                fault = _trial_fault(group, device)
+            except torch.OutOfMemoryError:
+                fault = _NO_MEMORY
+            except RuntimeError as error:
+                fault = str(error).partition("\n")[0]
+            if fault is not None:
+                faults[group] = fault
+    return faults
 
 
 def _trial_fault(template: Fused, device: torch.device) -> str | None:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_leaves, tensor_on
 from graphreplay.frameworks.torch.memory import bytes_of
 from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Program, View
-from graphreplay.passes.editing import with_views
-from graphreplay.passes.fusion.grouping import template_of
+from graphreplay.passes.editing import key_of, with_views
 from graphreplay.passes.fusion.views import size_of
 
 Storages = dict[Buffer, Any]
@@ -47,12 +46,19 @@ class _Reference(Interpreter):
         super().execute(instruction)
 
 
-def rule_probes(group: Fused) -> Iterator[Fused]:
-    """A group for each op that rounds, alone. In the whole group, a later cast or comparison can hide its last bit."""
-    for op in group.ops:
-        if any(each.rounds for each in lower(op) or ()):
-            probe = template_of([op if "batch_norm" in op.name else _on_vectors(op)], lower)
-            yield from [probe] if isinstance(probe, Fused) else []
+def probes_of(group: Fused) -> dict[Hashable, Op]:
+    """Each op that rounds, to be tried alone: in the group, a later cast or comparison can hide its last bit.
+
+    Ops with one key have one rule and compute alike.
+    """
+    probes: dict[Hashable, Op] = {}
+    for op in (op for op in group.ops if any(each.rounds for each in lower(op) or ())):
+        if "batch_norm" in op.name:
+            probes[op.target, op.operands[0].strides[1] == 1, *(each.dtype for each in op.operands)] = op
+        else:
+            long = _on_vectors(op)
+            probes[key_of(long, lambda buffer: None)] = long
+    return probes
 
 
 def _on_vectors(op: Op) -> Op:
