@@ -42,14 +42,15 @@ def test_a_raw_launch_in_a_body_on_an_array_that_no_guard_sees(with_total, raw_a
     with_total(step).falls_back("unreachable_tensor", blamed=False)
 
 
-def test_a_hidden_array_that_starts_where_a_guarded_one_ends(with_total, raw_add):
+@pytest.mark.parametrize("in_one_kernel", [False, True])
+def test_a_hidden_array_that_starts_where_a_guarded_one_ends(with_total, raw_add, in_one_kernel):
     blocks = {each.data_ptr(): each for each in (torch.ones(128, device="cuda") for _ in range(64))}
     address = next(each for each in blocks if each - 512 in blocks)
     guarded = blocks[address - 512]
 
     def step(total, x):
-        raw_add(gr.current_stream(), total.data_ptr(), address)
-        return x + guarded[0]
+        raw_add(gr.current_stream(), (guarded if in_one_kernel else total).data_ptr(), address)
+        return x + guarded[0] * 0
 
     with_total(step).falls_back("unreachable_tensor", blamed=False)
 

@@ -61,7 +61,7 @@ class Group:
 
     def _find_producer(self, op: int, view: View) -> Store | None:
         """The store whose values an op reads through this view, if they are not those in memory."""
-        for target, store in reversed(self._targets.of(view)):
+        for target, store in self._targets.of(view)[::-1]:
             if store.op < op:
                 if store.scattered or not contains(target, view):
                     raise Split(store.op, only_dependents=True)

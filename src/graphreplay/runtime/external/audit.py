@@ -84,9 +84,8 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
             raise refuse("version", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
         words = [each[0] for each in _parameters(node) if each and _could_be_address(each[0])]
-        # A kernel may be given an array's end beside its start. Otherwise that address is the next array's.
-        ends = {span[1] for word in words if (span := known.around(word))}
-        unknown.update(word for word in words if word not in ends and not known.around(word))
+        # An array's end counts too if another array starts there, since nothing tells which of the two is meant.
+        unknown.update(word for word in words if not known.around(word))
     if any(map(device_memory.is_pinned, unknown)):
         raise refuse("host_array", "it gives a kernel pinned host memory, which a replay could find changed or freed")
     # Libraries keep tables, and users raw buffers, that are no arrays and that no call replaces.
