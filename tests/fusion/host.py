@@ -4,9 +4,12 @@ import ctypes
 import functools
 import random
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+
+import pytest
 
 from graphreplay.passes.fusion import prelude
 
@@ -50,6 +53,8 @@ _order = random.Random(0)
 
 @functools.cache
 def _library(codes):
+    if shutil.which("g++") is None:
+        pytest.skip("needs g++")
     kernels = (f"namespace k{n} {{\n{code.replace(' fused(', f' fused{n}(')}}}\n" for n, code in enumerate(codes))
     with tempfile.TemporaryDirectory() as folder:
         path, source = (

@@ -194,3 +194,4 @@ def test_the_page_shows_a_fused_kernel_with_its_lines_and_its_code(pair, rand):
     assert '<b><a href="#f1">sin+exp</a></b>' in page and "fused: 2 kernels became 1" in page
     assert f"<td>sin</td><td>test_graphed.py:{line + 1}</td><td><code>waves = x.sin()  # &lt;b&gt;</code>" in page
     assert f"<td>exp</td><td>test_graphed.py:{line + 2}</td>" in page and "cast&lt;float32&gt;(sin(" in page
+    assert "{\n  using I = int32;\n" in page

@@ -107,6 +107,7 @@ def test_every_rule_has_a_case(device):
     ],
 )
 def test_nvrtc_compiles_every_rule(architecture, dtypes):
+    pytest.importorskip("cuda.bindings")
     programs = [compiled(subject, dtype, "cpu")[1] for subject, dtype in COMBINATIONS if dtype in dtypes]
     sources = {prelude.DEVICE + prelude.COMMON + kernel.code for program in programs for kernel in program.kernels}
     with concurrent.futures.ThreadPoolExecutor() as workers:

@@ -131,10 +131,11 @@ def _fusion(fusion: Fusion, number: int) -> str:
         f"<td><code>{_code(source)}</code></td></tr>"
         for source, names in lines.items()
     )
+    names, code = ", ".join(name for name, _ in fusion.ops), "\n".join(map(escaped, fusion.code.splitlines()))
     return (
-        f'<details class="fused"><summary>Kernel {number}, for {counted(len(fusion.ops), "op")}</summary>'
+        f'<details class="fused"><summary>Kernel {number}: {_cell(names)}</summary>'
         f'<table id="f{number}"><tr><th>ops</th><th>your line</th><th>code</th></tr>{rows}</table>'
-        f"<pre>{escaped(fusion.code)}</pre></details>"
+        f"<pre>{code}</pre></details>"
     )
 
 
