@@ -203,6 +203,15 @@ def mentions(block: Iterable[Instruction]) -> Iterator[Buffer]:
     return (buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands)))
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """The values among an op's arguments or results, without the lists around them."""
+    if type(value) in (list, tuple):
+        for each in value:
+            yield from leaves(each)
+    else:
+        yield value
+
+
 def buffers_of(block: Iterable[Instruction]) -> set[Buffer]:
     return set(mentions(block))
 

@@ -22,6 +22,7 @@ from graphreplay.ir.program import (
     Program,
     View,
     While,
+    leaves,
     mentions,
 )
 
@@ -39,9 +40,7 @@ def tensor_on(storage: Any, view: View) -> torch.Tensor:
 
 def tensor_leaves(values: Any) -> list[Any]:
     """What stands for each tensor among an op's arguments or results."""
-    if type(values) in (list, tuple):
-        return [leaf for each in values for leaf in tensor_leaves(each)]
-    return [values] if isinstance(values, View | torch.Tensor) else []
+    return [each for each in leaves(values) if isinstance(each, View | torch.Tensor)]
 
 
 def results_without_running(

@@ -13,7 +13,7 @@ from graphreplay.passes.fusion.views import contains, may_overlap, size_of
 # Below these sizes, one element for each thread is quickest.
 _PACKED_SIZE, _PACKED_ROW, _DOUBLY_PACKED_SIZE = 1 << 17, 512, 1 << 21
 _MOST_STORES_IN_A_LOOP = 8
-_LONGEST_ROW = 1 << 14  # since one block takes a whole row
+LONGEST_ROW = 1 << 14  # since one block takes a whole row
 _MOST_PARAMETERS = 448  # every driver takes 4 KiB
 _MOST_INLINED_LOOPS = 8
 _MOST_FUNCTIONS = 24  # in a kernel, since one thread compiles it
@@ -56,8 +56,8 @@ class Group:
             own = {(x.buffer, x.offset) for x in (*store.reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
             self._buffers[store] = own.union(*(self._buffers[each] for each in producers))
         self._roots = [each for each in stores if self._is_stored(each, needed)]
-        self._is_wide = any(max(size_of(view), view.buffer.nbytes // view.dtype.itemsize) >= _WIDE_SIZE
-                            for each in stores for view in (*each.reads, each.target or each.domain))  # fmt: skip
+        views = (view for each in stores for view in (*each.reads, each.target or each.domain))
+        self._is_wide = any(max(size_of(x), x.buffer.nbytes // x.dtype.itemsize) >= _WIDE_SIZE for x in views)
 
     def _find_producer(self, op: int, view: View) -> Store | None:
         """The store whose values an op reads through this view, if they are not those in memory."""
@@ -86,7 +86,7 @@ class Group:
         # The last results depend on most, so they gather the earlier ones.
         for store in sorted(self._roots, key=lambda each: (not self._rows[each], -each.op)):
             own, size = self._rows[store], size_of(store.domain)
-            if own and (size % own or size // own > _LONGEST_ROW):
+            if own and (size % own or size // own > LONGEST_ROW):
                 raise Split(store.op)
             for number in sorted(set[int]().union(*(by_buffer[each] for each in self._buffers[store]))):
                 rows, sections = clusters[number]

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, operand
+from graphreplay.frameworks.torch.fusion.call import Call, Stores, operand
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion.loop import Loop, Store
 from graphreplay.passes.fusion.views import Position
@@ -12,7 +12,7 @@ from graphreplay.passes.fusion.views import Position
 _WRITTEN = ("self", "exp_avgs", "exp_avg_sqs")
 
 
-def step(call: Call, is_decoupled: bool = False) -> list[Store] | None:
+def step(call: Call, is_decoupled: bool = False) -> Stores:
     """For one parameter."""
     if call["amsgrad"] or call["grad_scale"] is not None or call["found_inf"] is not None:
         return None

@@ -23,7 +23,8 @@ class Call(dict[str, Any]):
         return [Store(self.target, value)]
 
 
-Rule = Callable[[Call], list[Store] | None]  # None for arguments that it does not cover
+Stores = list[Store] | None  # None for arguments that a rule does not cover
+Rule = Callable[[Call], Stores]
 
 
 def math_type(dtype: torch.dtype) -> str:

@@ -10,7 +10,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.fusion.call import Call
 from graphreplay.frameworks.torch.fusion.rules import FOR_LISTS, RULES
-from graphreplay.ir.program import Op, View
+from graphreplay.ir.program import Op, View, leaves
 from graphreplay.passes.fusion.loop import Store
 from graphreplay.passes.fusion.views import has_repeats, size_of
 
@@ -31,7 +31,7 @@ def lower(op: Op) -> list[Store] | None:
         return None
     if op.name.startswith(_LISTED) and name not in FOR_LISTS:
         return None
-    if not all(map(_is_covered, _leaves([op.args, list(op.kwargs.values()), op.results]))):
+    if not all(map(_is_covered, leaves([op.args, list(op.kwargs.values()), op.results]))):
         return None
     stores: list[Store] = []
     for call in _calls(op):
@@ -42,7 +42,7 @@ def lower(op: Op) -> list[Store] | None:
             return None if op.can_trap or len(op.makes) + len(op.writes) > 1 else []
         if (own := rule(call)) is None:
             return None
-        given = [each for each in _leaves(list(call.values())) if isinstance(each, View) and op.reads]
+        given = [each for each in leaves(list(call.values())) if isinstance(each, View) and op.reads]
         reads = [each for each in given if each is not call.target or name not in _OVERWRITING]
         stores += [each if each.reads else dataclasses.replace(each, reads=reads) for each in own]
     # With deterministic algorithms a scatter takes several kernels, which decide which of two equal indices wins.
@@ -55,14 +55,6 @@ def _is_covered(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_cpu and value.dim() == 0 and value.dtype in _DTYPES and not private.is_zero_tensor(value)
     return not isinstance(value, complex) and not (isinstance(value, int) and not -1 << 63 <= value < 1 << 63)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple):
-        for each in value:
-            yield from _leaves(each)
-    else:
-        yield value
 
 
 @functools.cache
@@ -85,7 +77,7 @@ def _calls(op: Op) -> Iterator[Call]:
 
 def _call(op: Op, arguments: dict[str, Any], results: Any) -> Call:
     call = Call(arguments)
-    call.target, call.results = next(_leaves(results)), results
+    call.target, call.results = next(leaves(results)), results
     call.is_for_list = op.name.startswith(_LISTED)
     call.is_in_place, call.default_dtype = not op.makes, op.default_dtype
     return call

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, operand
+from graphreplay.frameworks.torch.fusion.call import Call, Stores, operand
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion.index import Index
 from graphreplay.passes.fusion.loop import Loop, Store, type_of
@@ -13,7 +13,6 @@ from graphreplay.passes.fusion.views import Position, size_of
 
 _MOST_PARTS = 48
 _INDEX_DTYPES = (torch.int32, torch.int64)
-Stores = list[Store] | None
 
 
 def _replaced(position: Position, axis: int, *indices: Index) -> list[Index]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, Rule, math_type, number, operand
+from graphreplay.frameworks.torch.fusion.call import Call, Rule, Stores, math_type, number, operand
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion.loop import Loop, Store, type_of
 from graphreplay.passes.fusion.views import Position
@@ -32,7 +32,7 @@ class Formula:
     is_test: bool = False  # then its result is a bool
     only_chooses: bool = False
 
-    def __call__(self, call: Call, **constants: Any) -> list[Store] | None:
+    def __call__(self, call: Call, **constants: Any) -> Stores:
         arguments, target = {"alpha": 1} | call | constants, call.target
         dtype = target.dtype
         if self.is_test or call.is_in_place:
@@ -88,7 +88,7 @@ def _highest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(dtypes, key=lambda each: (each.is_floating_point, each is not torch.bool), default=torch.bool)
 
 
-def divide(call: Call) -> list[Store] | None:
+def divide(call: Call) -> Stores:
     if call.get("rounding_mode") == "floor":
         return floor_divide(call)
     # Whether a list of numbers divides, or its reciprocals multiply, depends on the layouts in the whole list.
@@ -99,12 +99,12 @@ def divide(call: Call) -> list[Store] | None:
     return Formula("{self} * {other}")(call, other=1 / call["other"])
 
 
-def floor_divide(call: Call) -> list[Store] | None:
+def floor_divide(call: Call) -> Stores:
     formula = "{self} / {other} - ({self} % {other} < 0)"
     return Formula(None, formula)(call) if _is_small_divisor(call["other"], call) else None
 
 
-def remainder(call: Call) -> list[Store] | None:
+def remainder(call: Call) -> Stores:
     formula = "{self} % {other} + ({self} % {other} < 0 ? {other} : 0)"
     return Formula(None, formula)(call) if _is_small_divisor(call["other"], call) else None
 
@@ -128,7 +128,7 @@ _POWERS = {
 }
 
 
-def power(call: Call) -> list[Store] | None:
+def power(call: Call) -> Stores:
     base, exponent = call["self"], call["exponent"]
     if isinstance(exponent, torch.Tensor) or (not isinstance(base, View) and base == 1):
         return None
@@ -144,7 +144,7 @@ def power(call: Call) -> list[Store] | None:
     return Formula("pow(M({self:T}), M({exponent:T}))")(call)
 
 
-def clamp(call: Call, low: str = "min", high: str = "max") -> list[Store] | None:
+def clamp(call: Call, low: str = "min", high: str = "max") -> Stores:
     limits = {"larger": call.get(low), "smaller": call.get(high)}
     if any(not isinstance(each, int | float | None) or each != each for each in limits.values()):
         return None

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, math_type, number, operand
+from graphreplay.frameworks.torch.fusion.call import Call, Stores, math_type, number, operand
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion import views
 from graphreplay.passes.fusion.index import Index, total
+from graphreplay.passes.fusion.kernels import LONGEST_ROW
 from graphreplay.passes.fusion.loop import Loop, Reduction, Store, type_of
 from graphreplay.passes.fusion.views import Position, is_row_major
 
-Stores = list[Store] | None
 _WARP, _LARGEST_BLOCK, _PACK = 32, 512, 4
-_SHORTEST_PACKED_ROW, _LONGEST_ROW = 128, 1 << 14
+_SHORTEST_PACKED_ROW = 128
 # A block for each row wastes most of its threads on short rows.
 _MOST_SHORT_ROWS = 2048
 _LARGEST_WINDOW = 25
@@ -31,7 +31,7 @@ def _as_rows(view: View, axes: int) -> View | None:
     if not is_row_major(view):
         return None
     rows, size = math.prod(view.shape[:-axes]), math.prod(view.shape[-axes:])
-    is_worthwhile = 1 < size <= _LONGEST_ROW and (size >= _SHORTEST_PACKED_ROW or rows <= _MOST_SHORT_ROWS)
+    is_worthwhile = 1 < size <= LONGEST_ROW and (size >= _SHORTEST_PACKED_ROW or rows <= _MOST_SHORT_ROWS)
     return view._replace(shape=(rows, size), strides=(size, 1)) if is_worthwhile else None
 
 
