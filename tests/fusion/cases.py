@@ -55,7 +55,7 @@ aten.leaky_relu_backward(x, y, 0.3, False); aten.sigmoid_backward(x, y); aten.ta
 aten.silu_backward(x, y); aten.gelu_backward(x, y); aten.native_dropout_backward(x, mask, 1 / 0.9)
 x.clone().add_(y); x.clone().mul_(y.float()); x.clone().lt_(y); torch.mul(x, y, out=torch.empty_like(x))
 torch.clamp(x, min=0.5, out=torch.empty_like(x, dtype=torch.float32))
-adam(aten._fused_adamw_, x, y, z); adam(aten._fused_adam_, x, y, z, maximize=True)
+adam(aten._fused_adamw_, x, y, z); adam(aten._fused_adam_, x, y, z, maximize=True, weight_decay=0.0)
 adam(aten._fused_adamw_, x, y, z, weight_decay=0.0, lr=z[9, 8].float().abs())
 x.clone().copy_(y[0]); x.clone().fill_(1); x.clone().zero_()
 torch.full_like(x, 0.1); x.new_full((3,), 1); x.new_zeros(2); x.new_ones(())

@@ -60,6 +60,7 @@ def test_a_slower_graph_is_given_up(monkeypatch):
 @pytest.mark.parametrize("fault", ["missing", "refuses"])
 def test_without_nvrtc_the_unfused_graph_replays(monkeypatch, fault):
     nvrtc.compile_to_cubin.cache_clear()
+    fused._function.cache_clear()
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     else:

@@ -1,7 +1,6 @@
 """Each rule against PyTorch: bit for bit on a GPU, and within rounding on the CPU."""
 
 import collections
-import concurrent.futures
 import functools
 import re
 
@@ -110,6 +109,8 @@ def test_nvrtc_compiles_every_rule(architecture, dtypes):
     pytest.importorskip("cuda.bindings")
     programs = [compiled(subject, dtype, "cpu")[1] for subject, dtype in COMBINATIONS if dtype in dtypes]
     sources = {prelude.DEVICE + prelude.COMMON + kernel.code for program in programs for kernel in program.kernels}
-    with concurrent.futures.ThreadPoolExecutor() as workers:
-        cubins = list(workers.map(functools.partial(nvrtc.compile_to_cubin, architecture=architecture), sources))
+    nvrtc.compile_ahead(sources | {"no C++"}, architecture)
+    misses = nvrtc.compile_to_cubin.cache_info().misses
+    cubins = [nvrtc.compile_to_cubin(each, architecture) for each in sources]
+    assert nvrtc.compile_to_cubin.cache_info().misses == misses
     assert cubins and all(each.startswith(b"\x7fELF") for each in cubins)

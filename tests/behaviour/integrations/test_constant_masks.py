@@ -80,6 +80,8 @@ def drops(pair, heads):
 @pytest.fixture
 def keeps(graphed, heads):
     def check(function, make=heads, **options):
+        # A process's first attention can change a setting, and then one wrapper would warm up a call longer.
+        function(*make())
         # Strict, or some calls might run plainly to be timed.
         fast, reference = (graphed(function, strict=True, optimize=each, **options) for each in (True, False))
         for _ in range(CALLS):

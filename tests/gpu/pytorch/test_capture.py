@@ -250,6 +250,7 @@ def test_other_threads_can_draw_random_numbers_during_a_capture():
 
 def test_one_functions_graphs_share_memory_and_release_returns_it():
     fast, big = gr.graphed(lambda x, n: (x.expand(1 << 24) * n).max()), 4 << 24
+    gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     for n in (1, 2, 3, 4):

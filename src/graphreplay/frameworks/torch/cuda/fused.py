@@ -1,9 +1,7 @@
 """Compiling, proving and launching the kernels of fused groups."""
 
-import concurrent.futures
 import functools
 import math
-import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -21,7 +19,7 @@ from graphreplay.passes.fusion.grouping import template_of
 from graphreplay.tuning import TUNING
 
 _FIRST_WITH_EARLY_START = 90
-_MOST_COMPILERS = 12
+_PRELUDE = prelude.DEVICE + prelude.COMMON
 # A smaller group saves more on its launches than its kernels could lose.
 _FEWEST_TIMED_BLOCKS = 8192
 _SMALL_TRIAL_BYTES = 1 << 30
@@ -31,11 +29,8 @@ _proved: set[Hashable] = set()  # devices, with the keys of ops that have passed
 
 @functools.cache
 def _function(device: int, code: str) -> Any:
-    return kernels.load_kernel(device, _cubin(device, code), b"fused")
-
-
-def _cubin(device: int, code: str) -> bytes:
-    return nvrtc.compile_to_cubin(prelude.DEVICE + prelude.COMMON + code, devices.architecture(device))
+    cubin = nvrtc.compile_to_cubin(_PRELUDE + code, devices.architecture(device))
+    return kernels.load_kernel(device, cubin, b"fused")
 
 
 def launch(group: Fused, device: int, storage_of: Callable[[Buffer], Any], may_start_early: bool = False) -> None:
@@ -62,14 +57,11 @@ def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, s
 
 def _faults(groups: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
     faults = {}
-    workers = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
-    with devices.on_device(device.index), streams.relaxed(), private.unobserved(), torch.inference_mode(False), workers:
-        codes = dict.fromkeys(kernel.code for each in groups for kernel in each.kernels)
-        compiled = {code: workers.submit(_cubin, device.index, code) for code in codes}
+    sources = {_PRELUDE + kernel.code for each in groups for kernel in each.kernels}
+    nvrtc.compile_ahead(sources, devices.architecture(device.index))
+    with devices.on_device(device.index), streams.relaxed(), private.unobserved(), torch.inference_mode(False):
         for group in groups:
             try:
-                for kernel in group.kernels:
-                    compiled[kernel.code].result()
                 fault = _trial_fault(group, device)
             except torch.OutOfMemoryError:
                 fault = _NO_MEMORY

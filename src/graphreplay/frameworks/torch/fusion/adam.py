@@ -20,6 +20,8 @@ def step(call: Call, is_decoupled: bool = False) -> Stores:
         call[name].dtype is not torch.float32 or call[name][3:5] != call.target[3:5] for name in (*_WRITTEN, "grads")
     ):
         return None
+    if call["weight_decay"] and not is_decoupled:
+        return None
     if any(isinstance(call[name], View) and call[name].shape for name in ("lr", "state_steps")):
         return None
 
@@ -30,10 +32,8 @@ def step(call: Call, is_decoupled: bool = False) -> Stores:
             operand(loop, call[each], position, torch.float32) for each in names
         )
         gradient = let(f"-{gradient}") if call["maximize"] else gradient
-        if call["weight_decay"] and is_decoupled:
+        if call["weight_decay"]:
             weight = let(f"fma(-({rate} * {decay}), {weight}, {weight})")
-        elif call["weight_decay"]:
-            gradient = let(f"fma({weight}, {decay}, {gradient})")
         mean, squared = (
             let(f"fma({beta1}, {mean}, fma(-{beta1}, {gradient}, {gradient}))"),
             let(f"{gradient} * {gradient}"),
