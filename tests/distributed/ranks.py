@@ -190,6 +190,9 @@ def main():
         assert [reason.kind for reason in report.reasons] == [kind] * (kind is not None), f"{loop.__name__}: {report}"
         assert kind or report.replays > 2 * report.eager_calls, f"{loop.__name__}: {report}"
         print(f"rank {dist.get_rank()}: {loop.__name__} holds", flush=True)
+    if DEVICE == "cpu":
+        # Gloo's thread may still be freeing the last collective's tensors, which aborts a process that is exiting.
+        dist.barrier()
     dist.destroy_process_group()
     print("torn down", flush=True)
 

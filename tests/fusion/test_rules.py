@@ -114,3 +114,9 @@ def test_nvrtc_compiles_every_rule(architecture, dtypes):
     cubins = [nvrtc.compile_to_cubin(each, architecture) for each in sources]
     assert nvrtc.compile_to_cubin.cache_info().misses == misses
     assert cubins and all(each.startswith(b"\x7fELF") for each in cubins)
+
+
+@pytest.mark.parametrize(("limit", "is_fused"), [(0, True), (255, True), (-1, False), (256, False)])
+def test_a_number_beyond_an_integer_type_is_left_to_pytorch(limit, is_fused):
+    program = Compiled(lambda x: [x.flip(0) == limit], torch.arange(256).to(torch.uint8))
+    assert bool(program.groups) == is_fused and torch.equal(program.run()[0], program.expected[0])

@@ -41,6 +41,8 @@ class Formula:
             return None
         if dtype is torch.float64 and _CONTRACTING.search(formula):
             return None
+        if not all(_fits(arguments[name], dtype) for name, _, _ in _FIELD.findall(formula) if name):
+            return None
         types, result = {"M": math_type(dtype), "T": type_of(dtype)}, type_of(target.dtype)
 
         def value(loop: Loop, position: Position) -> str:
@@ -71,6 +73,13 @@ def choice(formula: str) -> Formula:
 
 def test(formula: str) -> Formula:
     return Formula(formula, formula, is_test=True)
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    """A number beyond an integer type's range wraps in some PyTorch releases, and saturates in others."""
+    if not isinstance(value, int | float) or dtype.is_floating_point or dtype is torch.bool:
+        return True
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
 def _common_dtype(arguments: dict[str, Any], formula: str, default: torch.dtype) -> torch.dtype:
