@@ -1,9 +1,11 @@
 """Recording a function, fusing it, and running its kernels with no trial that could set them aside."""
 
+import functools
+
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusion import host
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.interpreter import Interpreter
@@ -14,17 +16,12 @@ from graphreplay.passes.fusion import grouping
 from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
 
 
-class _Recording(TorchDispatchMode):
-    def __init__(self, device):
-        super().__init__()
-        self.recorder = Recorder(device)
-
-    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
-        step = step_of(overload, args, kwargs or {}, self.recorder.device.type)
-        result = step.run()
-        if step.op.is_recorded:
-            self.recorder.add_op(step, result)
-        return result
+def _record(recorder, overload, args, kwargs):
+    step = step_of(overload, args, kwargs, recorder.device.type)
+    result = step.run()
+    if step.op.is_recorded:
+        recorder.add_op(step, result)
+    return result
 
 
 class _Kernels(Interpreter):
@@ -40,10 +37,11 @@ class Compiled:
 
     def __init__(self, function, *tensors):
         self._device, before = tensors[0].device, [each.untyped_storage().clone() for each in tensors]
-        with _Recording(self._device) as recording, torch.no_grad():
+        recorder = Recorder(self._device)
+        with private.DispatchMode(functools.partial(_record, recorder)), torch.no_grad():
             outputs = function(*tensors)
         self.expected = [*outputs, *tensors]
-        self.recorded, _ = recording.recorder.finish(self.expected)
+        self.recorded, _ = recorder.finish(self.expected)
         self._before = dict(zip((view.buffer for view in self.recorded.outputs[len(outputs) :]), before, strict=True))
         self.program = grouping.fuse(without_repeated_ops(without_dead_ops(self.recorded)), lower)
         self.groups = [each for each in self.program.body if isinstance(each, Fused)]

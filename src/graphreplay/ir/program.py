@@ -91,6 +91,7 @@ class Instruction:
     writes: tuple[View, ...] = ()  # those that it may change
     makes: tuple[Buffer, ...] = ()
     is_understood: bool = False  # if not, it may also touch any other memory
+    is_on_host: bool = False  # then it is no part of a replay, and its arguments and results are left out
     nodes: range = range(0)  # its place among the nodes of the graph that it is in
 
     @property
@@ -109,7 +110,6 @@ class Op(Instruction):
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: Any = None
-    is_on_host: bool = False  # then it is no part of a replay, and its arguments and results are left out
     draws: bool = False
     can_trap: bool = False
     calls_library: bool = False  # which may use scratch memory
@@ -229,7 +229,7 @@ def pieces_of(block: Block) -> list[Block]:
 
 def _lines(block: Block, indent: str) -> Iterator[str]:
     for each in block:
-        if isinstance(each, Op) and each.is_on_host:
+        if each.is_on_host:
             continue
         if isinstance(each, Fused):
             yield f"{indent}{_text(each.makes)} = fused:"

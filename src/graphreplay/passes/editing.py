@@ -44,6 +44,10 @@ def key_of(op: Op, name: Callable[[Buffer], Hashable]) -> Hashable:
     return op.target, given, key(op.results), op.grad_mode, op.default_dtype
 
 
+def written_by(instruction: Instruction) -> set[Buffer]:
+    return {*instruction.makes, *(view.buffer for view in instruction.writes)}
+
+
 def aliased_buffers(program: Program) -> set[Buffer]:
     """The older buffers that share memory with another, as arrays do that are made from one address."""
     buffers = list(buffers_of(program.body))

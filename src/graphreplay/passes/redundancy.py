@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from graphreplay.ir.program import Block, Buffer, Instruction, Op, Program, mentions, walk
-from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views
+from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views, written_by
 from graphreplay.passes.fold import LIBRARY_OR_EMPTY
 
 # A result that serves twice stays allocated in between.
@@ -20,7 +20,7 @@ def without_dead_ops(program: Program) -> Program:
         result: Block = []
         unread = private.intersection(buffer for each in block for buffer in each.makes)
         for each in reversed(block):
-            written = [*each.makes, *(view.buffer for view in each.writes)]
+            written = written_by(each)
             if not (_is_plain(each) and not _can_trap(each) and written and unread.issuperset(written)):
                 unread.difference_update(mentions([each]))
                 result.append(with_blocks(each, [pruned(inner) for inner in each.blocks]))

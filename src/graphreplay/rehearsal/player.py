@@ -10,7 +10,7 @@ import torch
 
 from graphreplay.frameworks.torch.interpreter import Interpreter
 from graphreplay.ir.picture import Picture, picture_of
-from graphreplay.ir.program import Block, Break, Buffer, Instruction, Kind, Op, Program, buffers_of, pieces_of, walk
+from graphreplay.ir.program import Block, Break, Buffer, Instruction, Kind, Program, buffers_of, pieces_of, walk
 from graphreplay.passes import dependencies
 from graphreplay.passes.footprints import footprints_of
 
@@ -25,7 +25,7 @@ class Player(Interpreter):
         super().__init__(program, {each: storages[each] for each in used & storages.keys()}, torch.device("cpu"))
         self._program, self.pieces = program, pieces_of(program.body)
         self._blocks = [*self.pieces, *(block for each in walk(program.body) for block in each.blocks)]
-        self._nodes = {id(x): [y for y in x if not (isinstance(y, Op) and y.is_on_host)] for x in self._blocks}
+        self._nodes = {id(x): [y for y in x if not y.is_on_host] for x in self._blocks}
         for nodes in self._nodes.values():
             for index, instruction in enumerate(nodes):
                 instruction.nodes = range(index, index + 1)

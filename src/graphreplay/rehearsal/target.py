@@ -17,7 +17,7 @@ from graphreplay.frameworks.torch.tensors import collapsed, is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_extension_function
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.graph.launch_queue import Queue
-from graphreplay.ir.program import Break, Buffer, Cond, Op, Program, While, walk
+from graphreplay.ir.program import Break, Buffer, Cond, Program, While, walk
 from graphreplay.reasons import Refusals
 from graphreplay.rehearsal.player import Player
 from graphreplay.runtime.backups import Backups
@@ -126,10 +126,7 @@ class _FinishedRehearsal(FinishedCapture):
             self._refuse("no_gpu_work", "it runs no tensor op, so its graph would be empty")
 
     def node_count(self, program: Program) -> int:
-        return sum(
-            not isinstance(each, Break) and not (isinstance(each, Op) and each.is_on_host)
-            for each in walk(program.body)
-        )
+        return sum(not isinstance(each, Break) and not each.is_on_host for each in walk(program.body))
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._player = program, Player(program, storages)

@@ -96,7 +96,7 @@ class Recorder:
 
     def latest(self, count: int) -> Block:
         """The last instructions of the present block, apart from ops on the host."""
-        on_device = (each for each in reversed(self._block) if not (isinstance(each, Op) and each.is_on_host))
+        on_device = (each for each in reversed(self._block) if not each.is_on_host)
         return list(itertools.islice(on_device, count))[::-1]
 
     def add_op(self, step: Step, result: Any) -> Op:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Kind, Op, Program, View, mentions
-from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views
+from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views, written_by
 from graphreplay.passes.fusion.kernels import Group
 from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Split, Store
 
@@ -43,10 +43,6 @@ def without(block: Block, templates: Collection[Fused]) -> Block:
     return result
 
 
-def _written(instruction: Instruction) -> set[Buffer]:
-    return {*instruction.makes, *(view.buffer for view in instruction.writes)}
-
-
 class _Pending:
     """The ops that are put off, each with the earlier ones that it must follow."""
 
@@ -56,16 +52,15 @@ class _Pending:
         self._order: dict[Op, int] = {}
 
     def conflicts(self, instruction: Instruction) -> set[Op]:
-        written = _written(instruction)
+        written = written_by(instruction)
         users = ((buffer, self._users.get(buffer, {})) for buffer in mentions([instruction]))
-        found = (op for buffer, ops in users for op, writes in ops.items() if writes or buffer in written)
-        return {op for op in found if op in self.after}
+        return {op for buffer, ops in users for op, writes in ops.items() if writes or buffer in written}
 
     def add(self, op: Op) -> None:
         self.after[op], self._order[op] = self.conflicts(op), len(self._order)
         for buffer in mentions([op]):
             self._users[buffer][op] = False
-        for buffer in _written(op):
+        for buffer in written_by(op):
             self._users[buffer] = {op: True}
 
     def take(self, wanted: Iterable[Op]) -> list[Op]:
@@ -101,7 +96,7 @@ class _Planner:
                 del held[op]
 
         for each in block:
-            if isinstance(each, Op) and each.is_on_host:
+            if each.is_on_host:
                 result.append(each)
                 continue
             is_barrier = not isinstance(each, Op) or not self._aliased.isdisjoint(mentions([each]))
@@ -189,11 +184,11 @@ def _template(ops: list[Op], needed: set[Buffer], lower: Lower) -> Fused | Split
 
 def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
     """That op, and the later ones that must follow it."""
-    found, written, used = [ops[place]], _written(ops[place]), set(mentions([ops[place]]))
+    found, written, used = [ops[place]], written_by(ops[place]), set(mentions([ops[place]]))
     for op in ops[place + 1 :]:
-        if not (written.isdisjoint(mentions([op])) and used.isdisjoint(_written(op))):
+        if not (written.isdisjoint(mentions([op])) and used.isdisjoint(written_by(op))):
             found.append(op)
-            written |= _written(op)
+            written |= written_by(op)
             used.update(mentions([op]))
     return found
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from graphreplay.ir.program import Buffer, KernelCall, View
 from graphreplay.ir.spans import SpanIndex
-from graphreplay.passes.fusion.loop import MOST_SHARED_BYTES, Access, LanesDiverge, Loop, Split, Store
+from graphreplay.passes.fusion.loop import MOST_SHARED_BYTES, Access, LanesDiverge, Loop, Split, Store, parameters_of
 from graphreplay.passes.fusion.views import contains, may_overlap, size_of
 
 # Below these sizes, one element for each thread is quickest.
@@ -138,13 +138,13 @@ def _batches(loops: Sequence[Loop]) -> Iterator[list[Loop]]:
     blocks = shared = 0
     for loop in loops:
         is_full = blocks + loop.blocks > _MOST_BLOCKS or shared + loop.shared_bytes > MOST_SHARED_BYTES
-        is_full |= len(functions | {loop.definition()}) > _MOST_FUNCTIONS
+        is_full |= len(functions | {loop.definition}) > _MOST_FUNCTIONS
         if batch and (is_full or len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS):
             yield batch
             batch, arguments, functions, blocks, shared = [], set(), set(), 0, 0
         batch.append(loop)
         arguments.update(loop.arguments)
-        functions.add(loop.definition())
+        functions.add(loop.definition)
         blocks, shared = blocks + loop.blocks, shared + loop.shared_bytes
     if batch:
         yield batch
@@ -157,12 +157,12 @@ def _kernel(loops: Sequence[Loop]) -> KernelCall:
     functions: dict[str, str] = {}
     calls, blocks = [], 0
     for loop in loops:
-        function = functions.setdefault(loop.definition(), f"loop{len(functions)}")
+        function = functions.setdefault(loop.definition, f"loop{len(functions)}")
         given = ", ".join([f"BLOCK - {blocks}", *(names[each] for each in loop.arguments)])
         blocks += loop.blocks
         calls.append(f"  if (BLOCK < {blocks}) return {function}({given});\n")
     kind = "INLINE" if len(loops) <= _MOST_INLINED_LOOPS else "OUTLINE"
-    parameters = ", ".join(f"{'void*' if isinstance(x, Buffer) else 'uint64'} {name}" for x, name in names.items())
+    parameters = ", ".join(parameters_of(names))
     code = "".join(f"{kind} void {name}{definition}\n" for definition, name in functions.items())
     code += f"KERNEL fused({parameters}) {{\n  await_earlier_kernels();\n{''.join(calls)}}}\n"
     return KernelCall(code, blocks, tuple((x, 0) if isinstance(x, Buffer) else (None, *x) for x in arguments))

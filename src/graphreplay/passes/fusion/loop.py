@@ -5,6 +5,7 @@ A result of an earlier op of the group is never loaded. It is computed where it 
 
 import contextlib
 import ctypes
+import functools
 import itertools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -77,6 +78,10 @@ class Access(NamedTuple):
 
 def type_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]
+
+
+def parameters_of(names: dict[Buffer | tuple[int], str]) -> list[str]:
+    return [f"{'void*' if isinstance(x, Buffer) else 'uint64'} {name}" for x, name in names.items()]
 
 
 class Loop:
@@ -230,10 +235,10 @@ class Loop:
             head = f"EACH(thread, {THREADS}) if (I pack = block * {THREADS} + thread; pack < {packs}) {{"
             self._sections += [head, *body, "}"]
 
+    @functools.cached_property
     def definition(self) -> str:
-        """From its parameters on."""
-        names = (f"{'void*' if isinstance(x, Buffer) else 'uint64'} {name}" for x, name in self.arguments.items())
-        lines, depth = [f"({', '.join([f'{self._index_type} block', *names])}) {{"], 1
+        """From its parameters on. It is for a loop that has all its stores."""
+        lines, depth = [f"({', '.join([f'{self._index_type} block', *parameters_of(self.arguments)])}) {{"], 1
         for line in [f"using I = {self._index_type};", *self._prologue, *self._sections, "}"]:
             depth -= line == "}"
             lines.append("  " * depth + line)

@@ -54,8 +54,9 @@ class EagerCallPlan:
 
     def plan(self, call: Break, device: torch.device, inputs: StaticInputs, used_later: set[Buffer] | None) -> None:
         """With no `used_later`, any buffer may be."""
+        own = {view.buffer for given, view in zip(self.given, call.args, strict=True) if isinstance(given, tuple)}
         places = zip(call.live, call.addresses, strict=True)
-        storages = {view.buffer: private.borrowed_storage(address, device, *view.shape) for view, address in places}
+        storages = {x.buffer: private.borrowed_storage(at, device, *x.shape) for x, at in places if x.buffer in own}
         tensors, made = [], set()
         for position, (given, view) in enumerate(zip(self.given, call.args, strict=True)):
             if isinstance(given, tuple):

@@ -15,8 +15,8 @@ _MOST_PARTS = 48
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _replaced(position: Position, axis: int, *indices: Index) -> list[Index]:
-    return [*position[:axis], *indices, *position[axis + 1 :]]
+def _replaced(position: Position, axis: int, new: Index) -> list[Index]:
+    return [*position[:axis], new, *position[axis + 1 :]]
 
 
 def _moved(call: Call, source_of: Callable[[Loop, Position], Position], name: str = "self") -> list[Store]:
