@@ -50,7 +50,7 @@ def test_a_hidden_array_that_starts_where_a_guarded_one_ends(with_total, raw_add
 
     def step(total, x):
         raw_add(gr.current_stream(), (guarded if in_one_kernel else total).data_ptr(), address)
-        return x + guarded[0] * 0
+        return x + (guarded[0] * 0 if in_one_kernel else guarded[0])
 
     with_total(step).falls_back("unreachable_tensor", blamed=False)
 
