@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Tuning:
-    passes: frozenset[str] = frozenset({"masks", "folding", "fusion", "rewiring", "rebinding"})
+    passes: frozenset[str] = frozenset({"masks", "folding", "layouts", "fusion", "rewiring", "rebinding"})
     # Capture each program a second time, by interpreting it, even if no pass changed it.
     always_recapture: bool = False
     # For each rewired candidate: how many branches may run at once, and whether the critical path goes first.

@@ -35,7 +35,7 @@ class _Kernels(Interpreter):
 class Compiled:
     """`function` takes these tensors and returns a list of tensors. It runs once here, which gives `expected`."""
 
-    def __init__(self, function, *tensors):
+    def __init__(self, function, *tensors, rewrite=lambda program: program):
         self._device, before = tensors[0].device, [each.untyped_storage().clone() for each in tensors]
         recorder = Recorder(self._device)
         with private.DispatchMode(functools.partial(_record, recorder)), torch.no_grad():
@@ -43,7 +43,7 @@ class Compiled:
         self.expected = [*outputs, *tensors]
         self.recorded, _ = recorder.finish(self.expected)
         self._before = dict(zip((view.buffer for view in self.recorded.outputs[len(outputs) :]), before, strict=True))
-        self.program = grouping.fuse(without_repeated_ops(without_dead_ops(self.recorded)), lower)
+        self.program = grouping.fuse(rewrite(without_repeated_ops(without_dead_ops(self.recorded))), lower)
         self.groups = [each for each in self.program.body if isinstance(each, Fused)]
         self.kernels = [kernel for group in self.groups for kernel in group.kernels]
 

@@ -115,6 +115,7 @@ class Op(Instruction):
     calls_library: bool = False  # which may use scratch memory
     grad_mode: bool = False  # some ops leave out what only a backward pass needs
     default_dtype: Any = None  # of new floating-point arrays
+    settings: Any = None  # for a convolution, those that chose its kernels
     is_in_backward: bool = False
     origin: "Op | None" = None  # the recorded op that a pass made it from
     kernels: frozenset[Hashable] | None = None  # of its nodes, if they were looked at

@@ -51,6 +51,7 @@ class CaptureHints:
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
     fusion_plan: Any = None  # for the next capture, which fuses ops as the call runs them
     fusion_fault: str | None = None  # why its fused graph was given up
+    layout_fault: str | None = None  # why its graph with channels-last convolutions was
 
     @property
     def has_flow(self) -> bool:

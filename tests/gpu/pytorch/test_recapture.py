@@ -10,7 +10,7 @@ from helpers.pytorch import executables, inputs, randn, recapturing
 from torch import nn
 
 import graphreplay as gr
-from graphreplay.frameworks.torch import finish
+from graphreplay.frameworks.torch.cuda import captured
 from graphreplay.frameworks.torch.cuda.recapture import Recapture
 from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.tuning import TUNING
@@ -218,7 +218,7 @@ def test_a_temporary_that_only_a_cycle_holds(monkeypatch):
         gc.collect()
         return rewrite(*arguments, **keywords)
 
-    monkeypatch.setattr(finish, "rewrite", collect_first)
+    monkeypatch.setattr(captured, "rewrite", collect_first)
     fast = gr.graphed(step, strict=True)
     for x in torch.randn(CALLS, 4, device="cuda"):
         assert torch.equal(fast(x), step(x))

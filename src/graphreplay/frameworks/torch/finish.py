@@ -13,7 +13,6 @@ from graphreplay.frameworks.torch.arrays import tolerance_of
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
@@ -181,13 +180,16 @@ class Finisher:
             passes &= {"fusion"}
         if hints.fusion_fault:
             passes -= {"fusion"}
+        if hints.layout_fault:
+            notes.append(f"not channels-last: {hints.layout_fault}")
+            passes -= {"layouts"}
         if self._autograd.backward_runs_python:
             passes -= {"folding"}  # That Python may write to a constant.
         if not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body)):
             if (obstacle := captured.obstacle_to_rewriting()) is None:
-                rewritten, own = rewrite(program, passes, captured.faults_of)
+                rewritten, own = captured.rewritten(program, passes)
                 return rewritten, rewritten is not program, own + notes
-            if rewrite(program, passes & {"folding"}, captured.faults_of)[1]:
+            if captured.rewritten(program, passes & {"folding"})[1]:
                 notes.append(f"not folded: {obstacle}")
         program, own = captured.fused_in_call(program) if "fusion" in passes else (program, [])
         return program, False, own + notes

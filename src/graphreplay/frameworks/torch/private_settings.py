@@ -88,6 +88,10 @@ IN_GLOBAL_STATE = {
 }
 
 
+def kernel_settings() -> tuple[Any, ...]:
+    return tuple(read() for read, _ in KERNEL_SETTINGS.values())
+
+
 class Setting(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.tensors import layout_of
 from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Op, Program, View, buffers_of
@@ -117,6 +117,7 @@ class Recorder:
         op.draws, op.can_trap, op.calls_library = step.draws, info.can_trap, not info.is_simple
         op.grad_mode, op.is_in_backward = torch.is_grad_enabled(), private.is_in_backward()
         op.default_dtype = torch.get_default_dtype()
+        op.settings = private_settings.kernel_settings() if info.name == "convolution" else None
         self.add(op)
         return op
 

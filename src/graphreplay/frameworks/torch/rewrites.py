@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from graphreplay.frameworks.torch.fusion.channels_last import KeepsBits, to_channels_last
 from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Op, Program, View, walk
 from graphreplay.passes.fold import fold
@@ -15,7 +16,12 @@ from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
 FindFaults = Callable[[Sequence[Fused]], dict[Fused, str]]
 
 
-def rewrite(program: Program, passes: frozenset[str], find_faults: FindFaults) -> tuple[Program, list[str]]:
+def rewrite(
+    program: Program,
+    passes: frozenset[str],
+    find_faults: FindFaults = lambda templates: {},
+    keeps_bits: KeepsBits = lambda op: False,
+) -> tuple[Program, list[str]]:
     """Returns the same program if no pass changed it, and notes for the report."""
     notes = []
     if "fusion" in passes:
@@ -27,8 +33,13 @@ def rewrite(program: Program, passes: frozenset[str], find_faults: FindFaults) -
     if "rewiring" in passes and not any(_is_collective(each) for each in program.body):
         program = split_convolution_gradients(program)
     if "fusion" in passes:
-        program, left = fuse(program, find_faults)
-        notes += left
+        moved, count = to_channels_last(program, keeps_bits) if "layouts" in passes else (program, 0)
+        fused, left = fuse(moved, find_faults)
+        if count and fused is moved:
+            # Unfused, its copies would cost more than cuDNN's own.
+            (fused, left), count = fuse(program, find_faults), 0
+        program = fused
+        notes += [f"channels-last: {count} convolutions"] * bool(count) + left
     return program, notes
 
 

@@ -14,8 +14,9 @@ from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
+from graphreplay.frameworks.torch.rewrites import rewrite
 from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
-from graphreplay.ir.program import Buffer, Cond, Fused, Program, While
+from graphreplay.ir.program import Buffer, Cond, Program, While
 from graphreplay.reasons import Refusals
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
@@ -111,9 +112,9 @@ class FinishedCapture:
         """As it was recorded."""
         raise NotImplementedError
 
-    def faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
-        """Why some of these fused groups cannot be used."""
-        return {}
+    def rewritten(self, program: Program, passes: frozenset[str]) -> tuple[Program, list[str]]:
+        """The same program if no pass changed it, and notes for the report."""
+        return rewrite(program, passes)
 
     def fused_in_call(self, program: Program) -> tuple[Program, list[str]]:
         """For a program that cannot be rewritten. It may ask for another capture. With notes for the report."""

@@ -21,6 +21,12 @@ def is_row_major(view: View) -> bool:
     return all(size < 2 or stride == math.prod(view.shape[axis + 1 :]) for axis, (size, stride) in axes)
 
 
+def channels_last(view: View) -> View:
+    """Of images, with the strides of that layout."""
+    _, channels, height, width = view.shape
+    return view._replace(strides=(height * width * channels, 1, width * channels, channels))
+
+
 def address(view: View, position: Position) -> Index:
     """In elements from the start of the buffer."""
     return total([Index(view.offset), *(index * stride for index, stride in zip(position, view.strides, strict=True))])

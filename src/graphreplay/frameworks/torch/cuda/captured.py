@@ -19,7 +19,7 @@ from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall, FusionPlan
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.rewrites import fuse
+from graphreplay.frameworks.torch.rewrites import fuse, rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
@@ -56,6 +56,7 @@ class FinishedCudaCapture(FinishedCapture):
     kept: list[object]  # for as long as the graphs live
     fusing: FusingCall | None
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
+    _changes_layouts: bool = False
 
     @functools.cached_property
     def _segments(self) -> Region:
@@ -118,15 +119,24 @@ class FinishedCudaCapture(FinishedCapture):
             return self.fusing.applied(program), list(self.fusing.plan.notes)
         if self.builder.uses_other_streams or not self.builder.is_chain():
             return program, ["not fused: it uses streams of its own"]
-        planned, notes = fuse(program, self.faults_of, in_order=True)
+        with _returning_memory(self.queue.device):
+            planned, notes = fuse(program, self._faults_of, in_order=True)
         if planned is program:
             return program, notes
         self.parts.hints.fusion_plan = FusionPlan(planned, self.builder.node_count(), notes)
         raise Retry
 
-    def faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
+    def rewritten(self, program: Program, passes: frozenset[str]) -> tuple[Program, list[str]]:
         with _returning_memory(self.queue.device):
-            return fused.faults_of(templates, self.parts.device)
+            return rewrite(program, passes, self._faults_of, self._keeps_bits)
+
+    def _faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
+        return fused.faults_of(templates, self.parts.device)
+
+    def _keeps_bits(self, op: Op) -> bool:
+        is_same = fused.keeps_bits(op, self.parts.device)
+        self._changes_layouts |= is_same
+        return is_same
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
@@ -153,7 +163,10 @@ class FinishedCudaCapture(FinishedCapture):
     def _first_graph(self) -> Unfused:
         """Its memory stays in the pool, so it can still be launched after a second capture."""
         hints, device = self.parts.hints, self.parts.device
-        views, give_up = self._program.outputs, functools.partial(give_up_fusion, hints)
+        views, give_up = (
+            self._program.outputs,
+            functools.partial(_give_up_layouts if self._changes_layouts else give_up_fusion, hints),
+        )
         outputs = [tensor_on(private.borrowed_storage(x.buffer.address, device, x.buffer.nbytes), x) for x in views]
         scratch = Region(each.buffer.whole().span for each in views if each.buffer.kind is Kind.TEMPORARY)
         # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
@@ -231,6 +244,11 @@ class FinishedCudaCapture(FinishedCapture):
 
 def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:
     hints.fusion_fault = fault
+    raise Retry
+
+
+def _give_up_layouts(hints: CaptureHints, fault: str) -> NoReturn:
+    hints.layout_fault = fault
     raise Retry
 
 

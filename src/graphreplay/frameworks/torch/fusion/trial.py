@@ -21,7 +21,7 @@ from graphreplay.passes.fusion.views import size_of
 
 Storages = dict[Buffer, Any]
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, -1e-40, 6e4, 1.0, -3e38)
-_KINDS_OF_VALUES = 3
+KINDS_OF_VALUES = 3
 _PROBE_SIZE = 1 << 16
 # A sum in another order has the same bits about one time in two, so small groups get more rounds.
 _ENOUGH_SUMS, _ENOUGH_ELEMENTS, _MOST_ROUNDS = 24, 1 << 12, 9
@@ -102,7 +102,7 @@ class GroupTrial:
         made = {each.target for each in self._stores if each.target and each.target.buffer in group.makes}
         # Around a view that is written, the buffer must stay as it was.
         compared = made | {each.buffer.whole() for each in group.writes}
-        for kind in itertools.islice(itertools.cycle(range(_KINDS_OF_VALUES)), self._rounds()):
+        for kind in itertools.islice(itertools.cycle(range(KINDS_OF_VALUES)), self._rounds()):
             theirs = self.operands(kind)
             ours = {buffer: each.clone() if buffer in written else each for buffer, each in theirs.items()}
             try:
@@ -120,7 +120,7 @@ class GroupTrial:
     def _rounds(self) -> int:
         sums = [-(-_ENOUGH_SUMS // each.rows) for each in self._stores if each.rows]
         size = max((size_of(each.domain) for each in self._stores), default=1)
-        return max(_KINDS_OF_VALUES, min(_ENOUGH_ELEMENTS // size, _MOST_ROUNDS), *sums)
+        return max(KINDS_OF_VALUES, min(_ENOUGH_ELEMENTS // size, _MOST_ROUNDS), *sums)
 
     def run_ops(self, storages: Storages) -> Interpreter:
         reference = _Reference(self._program, storages, self._device)
@@ -134,7 +134,6 @@ class GroupTrial:
         return {x: self._empty(size, torch.uint8).fill_(0x3C).untyped_storage() for x, size in sizes.items()}
 
     def operands(self, kind: int) -> Storages:
-        """Of kind 0 they are positive, of kind 1 of either sign, and of kind 2 some are extreme."""
         dtypes = {view.buffer: view.dtype for view in self._group.operands}
         counts = {buffer: -(-buffer.nbytes // dtype.itemsize) or 1 for buffer, dtype in dtypes.items()}
         return {x: self._values(self._empty(counts[x], dtype), kind).untyped_storage() for x, dtype in dtypes.items()}
@@ -155,11 +154,15 @@ class GroupTrial:
             # They may be indices, or lead to some. Distinct ones suit a scatter, and small ones a sum.
             limit = [min(sizes), min(count, *sizes), 1][kind]
             return values.copy_(torch.arange(count, 0, -1, device=self._device) % limit)
-        if kind == 0:
-            return values.uniform_(0.125, 2, generator=generator)
-        values.normal_(0, 3, generator=generator)
-        if kind == 2:
-            extremes = values[:: max(count // 64, 7)][: len(_EXTREMES)]
-            start = next(self._turns) % len(_EXTREMES)
-            extremes.copy_(torch.tensor(_EXTREMES * 2, device="cpu")[start : start + len(extremes)])
-        return values
+        return fill_floats(values, kind, generator, next(self._turns) if kind == 2 else 0)
+
+
+def fill_floats(values: torch.Tensor, kind: int, generator: torch.Generator, turn: int) -> torch.Tensor:
+    """Of kind 0 they are positive, of kind 1 of either sign, and of kind 2 some are extreme, in a turning order."""
+    if kind == 0:
+        return values.uniform_(0.125, 2, generator=generator)
+    values.normal_(0, 3, generator=generator)
+    if kind == 2:
+        extremes, start = values[:: max(len(values) // 64, 7)][: len(_EXTREMES)], turn % len(_EXTREMES)
+        extremes.copy_(torch.tensor(_EXTREMES * 2, device="cpu")[start : start + len(extremes)])
+    return values
