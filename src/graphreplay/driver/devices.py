@@ -52,22 +52,20 @@ def synchronize(device: int) -> None:
         call("cuCtxSynchronize")
 
 
+def _attribute(device: int, name: str) -> int:
+    attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)))
+
+
 @functools.cache
 def has_clusters(device: int) -> bool:
-    attribute = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH
-    return bool(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)))
+    return bool(_attribute(device, "CLUSTER_LAUNCH"))
 
 
 @functools.cache
 def architecture(device: int) -> int:
     """Such as 90, for compute capability 9.0."""
-    attributes = bindings().CUdevice_attribute
-    wanted = (
-        attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-    )
-    major, minor = (call("cuDeviceGetAttribute", each, call("cuDeviceGet", device)) for each in wanted)
-    return int(10 * major + minor)
+    return 10 * _attribute(device, "COMPUTE_CAPABILITY_MAJOR") + _attribute(device, "COMPUTE_CAPABILITY_MINOR")
 
 
 def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], None]:
@@ -90,10 +88,8 @@ def launching_on(device: int, launch: Callable[[int], None]) -> Callable[[int], 
 @functools.cache
 def memory_bandwidth(device: int) -> float:
     """The peak, in bytes per second. 0 if the driver does not say."""
-    attributes = bindings().CUdevice_attribute
-    wanted = attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
     try:
-        kilohertz, bits = (call("cuDeviceGetAttribute", each, device) for each in wanted)
+        kilohertz, bits = _attribute(device, "MEMORY_CLOCK_RATE"), _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH")
     except DriverError:
         return 0.0
     return float(2 * 1000 * kilohertz * bits / 8)

@@ -26,12 +26,13 @@ def with_blocks(instruction: Instruction, blocks: list[Block]) -> Instruction:
     return dataclasses.replace(instruction, body=blocks[0]) if isinstance(instruction, While) else instruction
 
 
-def key_of(op: Op, name: Callable[[Buffer], Hashable]) -> Hashable:
-    """Equal for two ops that do the same to buffers of the same names."""
+def key_of(op: Op, name: Callable[[Buffer], Hashable], change: Callable[[View], View] = lambda view: view) -> Hashable:
+    """Equal for two ops that do the same to buffers of the same names, once their views are changed."""
 
     def key(value: Any) -> Hashable:
         if type(value) is View:
-            return name(value.buffer), *value[1:]
+            view = change(value)
+            return name(view.buffer), *view[1:]
         if type(value) in (list, tuple):
             return tuple(map(key, value))
         if hasattr(value, "shape"):

@@ -139,7 +139,8 @@ class TorchCapture(OpTracer):
         result = self._target.record(step)
         if op.is_foreign and step.overload not in self._hints.seedless_ops and attention.may_be_seeds(result, "cuda"):
             message = f"{op.name} may return the seed of an attention's dropout, which a capture moves to the device"
-            self._finisher.hidden_seeds.append(reason_here("foreign_code", message, attention.FIX))
+            finisher = self._finisher
+            finisher.hidden_seed = finisher.hidden_seed or reason_here("foreign_code", message, attention.FIX)
         return result
 
     def note_made(self, tensors: list[torch.Tensor]) -> None:

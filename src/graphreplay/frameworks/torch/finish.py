@@ -44,7 +44,7 @@ class Finisher:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
         arguments, self._inputs, self._masks = parts.request.arguments, inputs, masks
         self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
-        self.hidden_seeds: list[Reason] = []  # objections, should plain code come to use them
+        self.hidden_seed: Reason | None = None  # an objection, should plain code come to use it
         tensors = tensors_in(arguments)
         self._has_other_arrays = len(tensors) < len(arguments)
         if self._has_other_arrays and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
@@ -130,8 +130,8 @@ class Finisher:
             around = functools.partial(attention.backward_pass, around)
         further = self._autograd.inspect([] if has_other_arrays else tensors, around)
         parts.checks.note_used([*tensors, *further])
-        if self.hidden_seeds and parts.hints.draws and (self._autograd.retained or self._breaks.count):
-            parts.refuse.add(self.hidden_seeds[0])
+        if self.hidden_seed and parts.hints.draws and (self._autograd.retained or self._breaks.count):
+            parts.refuse.add(self.hidden_seed)
         return [*outputs, *further]
 
     def _checked_state(self, reached: Sequence[Any]) -> list[torch.Tensor]:

@@ -143,10 +143,11 @@ class _Planner:
 
     def _group(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
         """Layers repeat, so the kernels are written for a template, whose buffers are just the parts that it uses."""
-        parts, copies = _on_parts(ops)
+        parts, moved = _parts_of(ops)
         facts = tuple((part.nbytes, part.address, buffer in needed) for buffer, (part, _) in parts.items())
-        key = facts, *(key_of(op, lambda buffer: buffer.number) for op in copies)
+        key = facts, *(key_of(op, lambda buffer: buffer.number, moved) for op in ops)
         if key not in self._templates:
+            copies = [with_views(op, moved) for op in ops]
             self._templates[key] = _template(copies, {parts[buffer][0] for buffer in needed}, self._lower)
         if isinstance(template := self._templates[key], Split):
             return template
@@ -162,7 +163,8 @@ class _Planner:
 
 def template_of(ops: list[Op], lower: Lower) -> Fused | None:
     """One that stores all their results, if they can run at once."""
-    copies = _on_parts(ops)[1]
+    moved = _parts_of(ops)[1]
+    copies = [with_views(op, moved) for op in ops]
     return found if isinstance(found := _template(copies, set(mentions(copies)), lower), Fused) else None
 
 
@@ -193,8 +195,8 @@ def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
     return found
 
 
-def _on_parts(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[Buffer, int]], list[Op]]:
-    """For each buffer, a new one for the bytes that the ops use, with where those start. And the ops on those."""
+def _parts_of(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[Buffer, int]], Callable[[View], View]]:
+    """For each buffer, a new one for the bytes that the ops use, with where those start. And a view's place in it."""
     spans: dict[Buffer, list[int]] = {}
     for op in ops:
         for view in op.operands:
@@ -209,9 +211,9 @@ def _on_parts(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[Buffer, int]], list
 
     def moved(view: View) -> View:
         part, start = parts[view.buffer]
-        return view._replace(buffer=part, offset=max(view.offset - start // view.dtype.itemsize, 0))
+        return View(part, view.dtype, max(view.offset - start // view.dtype.itemsize, 0), *view[3:])
 
-    return parts, [with_views(op, moved) for op in ops]
+    return parts, moved
 
 
 def group_of(ops: Sequence[Op], needed: Collection[Buffer]) -> Fused:
