@@ -12,7 +12,7 @@ from graphreplay.function import phases
 from graphreplay.function.dispatch import connect, dispatch, look_up
 from graphreplay.function.engine import Engine
 from graphreplay.function.serving.buckets import bucket_for
-from graphreplay.function.serving.padded import PaddedCall, Recurrences
+from graphreplay.function.serving.padded import PaddedCall
 from graphreplay.function.serving.padding import NamedArguments, Padding
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values.signature import Arguments
@@ -26,7 +26,6 @@ class Frontend:
         self.engine, self._buckets = engine, engine.options.buckets
         self._numbers = NamedArguments(engine.function, engine.options.dynamic, "dynamic")
         self._written: set[str] = set()
-        self._recurrences = Recurrences()
         self._placer = NumberPlacer(engine.function)
         self._padded = NamedArguments(engine.function, self._buckets._inputs if self._buckets else (), "buckets")
 
@@ -65,7 +64,7 @@ class Frontend:
             return dispatch(engine, *arguments)
         if 0 in padding.sizes.values():
             return self._call_plainly(arguments)
-        substitute = PaddedCall(engine.function, padding, bucket, engine.plain, engine.backend, self._recurrences)
+        substitute = PaddedCall(engine.function, padding, bucket, engine.plain, engine.backend)
         return look_up(engine, padding.resized(bucket), substitute)
 
     def can_substitute(self) -> bool:

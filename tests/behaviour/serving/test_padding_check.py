@@ -297,39 +297,6 @@ def test_checks_grow_rare(graphed, rand, scale, most):
     assert 5 < checks <= most and counts(fast) == (1, 998, 2) and not kinds(fast)
 
 
-MANY = gr.Buckets({"n": (8, 16, 24, 32)}, {"x": "n ..."}, "n ...")
-
-
-def test_the_sizes_of_one_call_share_their_later_checks(graphed, rand):
-    fast, slow_calls = graphed(lambda x: x * 2, buckets=MANY), 0
-    for step in range(1000):
-        with python_runs(__file__) as runs:
-            assert_same(fast(x := rand(5 + step % 4 * 8, 4)), x * 2)
-        slow_calls += bool(runs) and step >= 20
-    assert 3 <= slow_calls <= 5 and counts(fast)[0] == 4 and not kinds(fast)
-
-
-def test_a_late_fault_at_one_size_has_the_others_checked_at_once(graphed, rand):
-    fast = graphed(lambda x: x - x.amax(0), buckets=MANY)
-    for step in range(40):
-        fast(rand(5 + step % 4 * 8, 4).abs())
-    assert counts(fast)[0] == 4 and not kinds(fast)
-    with falls_back("padding"):
-        for _ in range(100):
-            fast(-rand(5, 4).abs())
-        for rows in (13, 21, 29):
-            assert_same(fast(x := -rand(rows, 4).abs()), x - x.amax(0))
-
-
-def test_a_rare_variant_keeps_its_own_checks(graphed, rand):
-    fast = graphed(lambda x, share: x - share * x.amax(0), buckets=ROWS)
-    for share in [0] * 300 + [1] * 3:
-        fast(rand(5, 4).abs(), share)
-    with falls_back("padding"):
-        for _ in range(6):
-            fast(-rand(5, 4).abs(), 1)
-
-
 def test_a_step_that_converges_goes_on_replaying(graphed, device, rand):
     """Its gradients end as rounding errors, which depend on the order of the sums."""
     model, truth = nn.Linear(4, 4).to(device), rand(4, 4)

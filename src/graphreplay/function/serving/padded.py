@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -47,50 +46,31 @@ class ComparesGradients(Protocol):
     def difference(self, got: Any, want: Any, tolerance: float) -> str | None: ...
 
 
-class Recurrence:
-    """Early values can hide a fault, so checks recur, but they grow rarer.
-
-    Graphs that differ only in their sizes share one, since each check costs a plain call at a size that may be new.
-    """
+class CheckSchedule:
+    """When to check a padding again. Early values can hide a fault, so checks recur, but they grow rarer."""
 
     def __init__(self) -> None:
-        self.wait = self.interval = 0  # in calls
-        self.has_failed = False
-
-
-Recurrences = weakref.WeakValueDictionary[int, Recurrence]
-
-
-class CheckSchedule:
-    """When to check one graph's padding."""
-
-    def __init__(self, recurrence: Recurrence) -> None:
         self.has_passed = False
         self.scales: dict[str, float] = {}  # the largest that each compared value has had, by its path
-        self.recurrence = recurrence
         self._added: dict[str, int] = {}
-        self._blank_checks = 0
-        self._is_due = True
+        self._wait = self._interval = self._blank_checks = 0
 
     def skips(self, added: Mapping[str, int]) -> bool:
         """Whether this call, which adds so much to each dimension, goes unchecked. It is counted if so."""
-        if self.recurrence.has_failed:
-            # Another size has shown a fault, so this one starts again by itself.
-            self.recurrence = Recurrence()
-        if self._is_due or not self.recurrence.wait:
-            return False
-        is_covered = all(count <= _MORE_PADDING * self._added[name] for name, count in added.items())
-        self.recurrence.wait -= is_covered
-        return is_covered
+        if self._wait and all(count <= _MORE_PADDING * self._added[name] for name, count in added.items()):
+            self._wait -= 1
+            return True
+        return False
 
     def note_pass(self, added: Mapping[str, int], is_blank: bool) -> None:
         """A blank check saw only zeros, which show little."""
-        self.has_passed, recurrence = True, self.recurrence
+        self.has_passed = True
         self._added = {name: max(count, self._added.get(name, 0)) for name, count in added.items()}
-        self._is_due = is_blank and self._blank_checks < _MOST_BLANK_CHECKS
-        self._blank_checks += self._is_due
-        if not (self._is_due or recurrence.wait):
-            recurrence.wait, recurrence.interval = recurrence.interval, _GROWTH * (recurrence.interval or 1)
+        if is_blank and self._blank_checks < _MOST_BLANK_CHECKS:
+            self._blank_checks += 1
+            self._wait = 0
+        elif not self._wait:
+            self._wait, self._interval = self._interval, _GROWTH * (self._interval or 1)
 
 
 class PaddedCall:
@@ -99,15 +79,9 @@ class PaddedCall:
     is_example = False
 
     def __init__(
-        self,
-        function: Function,
-        padding: Padding,
-        bucket: dict[str, int],
-        plain: PlainRunner,
-        backend: Backend,
-        recurrences: Recurrences,
+        self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainRunner, backend: Backend
     ) -> None:
-        self._function, self._padding, self._bucket, self._recurrences = function, padding, bucket, recurrences
+        self._function, self._padding, self._bucket = function, padding, bucket
         self._plain, self._backend, self._arrays = plain, backend, backend.arrays
         self._is_blank = False  # whether the check saw only zeros
         self._scales: dict[str, float] = {}
@@ -119,7 +93,7 @@ class PaddedCall:
     def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
         # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
         padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
-        known = graph.paddings.get(padded) or CheckSchedule(self._recurrence(graph, flat, padded))
+        known = graph.paddings.get(padded) or CheckSchedule()
         if graph.executable.has_flow:
             known = reason_here("padding", "padding could change the path that it takes", _NO_FLOW)
         elif not graph.executable.inputs.accepts_unpadded(self._padding.unpadded(flat.arrays)):
@@ -143,13 +117,8 @@ class PaddedCall:
             refusal = dataclasses.replace(refusal, message=refusal.message + _LATE)
         graph.paddings[padded] = refusal or known
         if refusal is not None:
-            known.recurrence.has_failed = True
             self._plain.report(refusal)
         return self.plainly() if result is _NOT_MADE else result
-
-    def _recurrence(self, graph: CacheEntry, flat: FlatArgs, padded: Hashable) -> Recurrence:
-        without_sizes = tuple(each[:2] if each[0] is ARRAY else each for each in flat.tokens)
-        return self._recurrences.setdefault(hash((padded, without_sizes, frozenset(graph.codes))), Recurrence())
 
     def _compare_results(self, graph: CacheEntry, flat: FlatArgs) -> tuple[Any, Reason | None]:
         """The graph has no effect, so the unpadded call can be the real one."""
