@@ -10,7 +10,6 @@ from helpers import Twins
 from torch import nn
 
 from fusion.running import Compiled
-from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.frameworks.torch.fusion import channels_last, layout_trial
 from graphreplay.ir.program import Op
 from graphreplay.passes.fusion.views import is_row_major
@@ -55,6 +54,7 @@ def a_step(rng, x, y, wide, narrow, bias):
         lambda: F.max_pool2d(x, 3, 1, 1),
         lambda: (F.max_pool2d(x, 3, 1, 1, return_indices=True)[1] % 3).to(x.dtype),
         lambda: x.sort(1).values,
+        lambda: torch._foreach_add([x], [y])[0].sign(),
         lambda: x.double().float(),
     ])()  # fmt: skip
 
@@ -69,8 +69,8 @@ def test_a_generated_network_gives_the_plain_results_and_writes(rewritten, devic
 
     generator, shapes = torch.Generator().manual_seed(seed), [(2, 4, 6, 6), (4, 4, 3, 3), (4, 4, 1, 1), (4,)]
     tensors = [torch.randint(-2, 3, each, generator=generator).float().to(device) for each in shapes]
-    refusals = random.Random(seed)
-    compiled = rewritten(network, *tensors, keeps_bits=lambda op: seed % 2 or refusals.random() < 0.9)
+    trials = [lambda op: True, lambda op: "pool" not in op.name, lambda op: op.args[2] is None]
+    compiled = rewritten(network, *tensors, keeps_bits=trials[seed % 3])
     assert any(not is_row_major(each.results) for each in convolutions(compiled))
     for got, expected in zip(compiled.run(), compiled.expected, strict=True):
         assert torch.equal(got, expected) and got.stride() == expected.stride(), compiled.program
@@ -98,7 +98,13 @@ def test_a_convolution_that_fails_its_trial_stays_as_it_is(rewritten):
     assert torch.equal(compiled.run()[0], compiled.expected[0])
 
 
-def test_so_does_one_that_ran_with_other_settings(rewritten):
+def test_an_op_for_lists_gets_the_layout_that_it_was_recorded_with(rewritten):
+    compiled = rewritten(lambda x, wide, _: torch._foreach_mul([F.conv2d(x, wide, padding=1)], [x]), *operands())
+    (op,) = (op for group in compiled.groups for op in group.ops if op.name == "_foreach_mul")
+    assert all(map(is_row_major, op.operands)) and not is_row_major(convolutions(compiled)[0].results)
+
+
+def test_a_convolution_that_ran_with_other_settings_stays_as_it_is(rewritten):
     def function(*tensors):
         with torch.backends.cudnn.flags(enabled=False):
             return residual_block(*tensors)
@@ -140,7 +146,6 @@ def test_a_network_replays_channels_last_and_follows_its_weights():
 
 @pytest.mark.gpu
 def test_a_layout_that_spoils_the_graph_leaves_it_fused(monkeypatch):
-    monkeypatch.setattr(fused, "_layouts", {})
     monkeypatch.setattr(channels_last._Rewriter, "_as_recorded", lambda self, view, user: view)
     monkeypatch.setattr(layout_trial, "keeps_bits", lambda op, device: op.name == "convolution")
     notes = replayed_network()[1].report.graphs[0].passes

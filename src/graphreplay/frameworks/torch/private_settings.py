@@ -88,8 +88,10 @@ IN_GLOBAL_STATE = {
 }
 
 
-def kernel_settings() -> tuple[Any, ...]:
-    return tuple(read() for read, _ in KERNEL_SETTINGS.values())
+def convolution_settings() -> tuple[Any, ...]:
+    """With those of the matrix products, which serve where cuDNN does not."""
+    own = (pair for name, pair in CUDA_KERNEL_SETTINGS.items() if "convolution" in name)
+    return tuple(read() for read, _ in (*KERNEL_SETTINGS.values(), *own))
 
 
 class Setting(NamedTuple):

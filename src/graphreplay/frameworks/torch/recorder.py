@@ -117,7 +117,7 @@ class Recorder:
         op.draws, op.can_trap, op.calls_library = step.draws, info.can_trap, not info.is_simple
         op.grad_mode, op.is_in_backward = torch.is_grad_enabled(), private.is_in_backward()
         op.default_dtype = torch.get_default_dtype()
-        op.settings = private_settings.kernel_settings() if info.name == "convolution" else None
+        op.settings = private_settings.convolution_settings() if info.name == "convolution" else None
         self.add(op)
         return op
 

@@ -12,6 +12,7 @@ from graphreplay.passes.fold import fold
 from graphreplay.passes.fusion import grouping
 from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
 
+CHANNELS_LAST = "channels-last"  # starts its note
 # Why some of these templates cannot be used.
 FindFaults = Callable[[Sequence[Fused]], dict[Fused, str]]
 
@@ -39,7 +40,7 @@ def rewrite(
             # Unfused, its copies would cost more than cuDNN's own.
             (fused, left), count = fuse(program, find_faults), 0
         program = fused
-        notes += [f"channels-last: {count} convolutions"] * bool(count) + left
+        notes += [f"{CHANNELS_LAST}: {count} convolutions"] * bool(count) + left
     return program, notes
 
 

@@ -19,7 +19,7 @@ from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall, FusionPlan
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.rewrites import fuse, rewrite
+from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, fuse, rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
@@ -128,15 +128,13 @@ class FinishedCudaCapture(FinishedCapture):
 
     def rewritten(self, program: Program, passes: frozenset[str]) -> tuple[Program, list[str]]:
         with _returning_memory(self.queue.device):
-            return rewrite(program, passes, self._faults_of, self._keeps_bits)
+            keeps_bits = functools.partial(fused.keeps_bits, device=self.parts.device)
+            result, notes = rewrite(program, passes, self._faults_of, keeps_bits)
+        self._changes_layouts = any(note.startswith(CHANNELS_LAST) for note in notes)
+        return result, notes
 
     def _faults_of(self, templates: Sequence[Fused]) -> dict[Fused, str]:
         return fused.faults_of(templates, self.parts.device)
-
-    def _keeps_bits(self, op: Op) -> bool:
-        is_same = fused.keeps_bits(op, self.parts.device)
-        self._changes_layouts |= is_same
-        return is_same
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
@@ -154,7 +152,10 @@ class FinishedCudaCapture(FinishedCapture):
             try:
                 self._constants = recapture.Recapture(program, storages, self.parts.device).capture(self.builder)
             except Exception as error:
-                self.parts.hints.recapture_fault = f"in a second capture, {str(error).partition('. ')[0]}"
+                fault = f"in a second capture, {str(error).partition('. ')[0]}"
+                if self._changes_layouts:
+                    _give_up_layouts(self.parts.hints, fault)
+                self.parts.hints.recapture_fault = fault
                 raise Retry from None
             # Their tensors have escaped, and so now have the second capture's memory.
             self.builder.collectives = [(at, x) for (at, _), x in zip(self.builder.collectives, calls, strict=True)]

@@ -11,12 +11,11 @@ import torch
 
 from graphreplay.driver import devices, kernels, nvrtc, streams
 from graphreplay.driver.api import FIRST_WITH_EDGE_DATA, driver_version
-from graphreplay.frameworks.torch import private, private_settings
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.fusion import layout_trial
 from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.fusion.trial import GroupTrial, probes_of
 from graphreplay.ir.program import Buffer, Fused, Op, buffers_of
-from graphreplay.passes.editing import key_of
 from graphreplay.passes.fusion import prelude
 from graphreplay.passes.fusion.grouping import template_of
 from graphreplay.tuning import TUNING
@@ -28,7 +27,6 @@ _FEWEST_TIMED_BLOCKS = 8192
 _SMALL_TRIAL_BYTES = 1 << 30
 _NO_MEMORY = "there was no memory for a trial"
 _proved: set[Hashable] = set()  # devices, with the keys of ops that have passed alone
-_layouts: dict[Hashable, bool] = {}  # the outcomes of their trials
 
 
 @functools.cache
@@ -61,14 +59,9 @@ def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, s
 
 def keeps_bits(op: Op, device: torch.device) -> bool:
     """Whether it computes the same in the channels-last layout."""
-    key = device, key_of(op, lambda buffer: None), repr(private_settings.kernel_settings())
-    if key not in _layouts:
-        try:
-            with _trying_on(device):
-                _layouts[key] = layout_trial.keeps_bits(op, device)
-        except RuntimeError:
-            return False
-    return _layouts[key]
+    with contextlib.suppress(RuntimeError), _trying_on(device):
+        return layout_trial.keeps_bits(op, device)
+    return False
 
 
 @contextlib.contextmanager

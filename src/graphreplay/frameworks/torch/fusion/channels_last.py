@@ -8,21 +8,23 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch.fusion.lowering import lower
-from graphreplay.frameworks.torch.private_settings import kernel_settings
+from graphreplay.frameworks.torch.private_settings import convolution_settings
 from graphreplay.ir.program import Block, Buffer, Kind, Op, Program, View, buffers_of, leaves, mentions
-from graphreplay.passes.editing import with_views
+from graphreplay.passes.editing import key_of, with_views
 from graphreplay.passes.fusion.views import channels_last, is_row_major, size_of
 
 KeepsBits = Callable[[Op], bool]  # whether an op computes the same in both layouts
 
 _aten = torch.ops.aten
 _KERNEL_FOR_EACH_LAYOUT = re.compile("batch_norm|pool")
+# Ops for lists need equal strides, and cuDNN's batch norm has another formula for each layout.
+_BOUND_TO_LAYOUT = ("_foreach_", "_fused_", "cudnn_")
 # Fused kernels transpose element by element, which is quick only within the GPU's cache.
 _LARGEST_IMAGE = 8 << 20
 _ALIGNMENT = 32  # bytes, up to which cuDNN's choice of a kernel depends on an address
@@ -49,7 +51,12 @@ def _is_image(view: Any) -> bool:
 
 def _is_convolution(op: Op) -> bool:
     """One that is not transposed, and that a trial can repeat as it was captured."""
-    if op.target is not _aten.convolution.default or op.is_on_host or op.args[6] or op.settings != kernel_settings():
+    if (
+        op.target is not _aten.convolution.default
+        or op.is_on_host
+        or op.args[6]
+        or op.settings != convolution_settings()
+    ):
         return False
     is_usual = all(is_row_major(each) and not each.span[0] % _ALIGNMENT for each in op.operands)
     return is_usual and _is_image(op.args[0]) and _is_image(op.results) and op.results.dtype.is_floating_point
@@ -62,7 +69,8 @@ def _converts(convolution: Op) -> bool:
 
 class _Rewriter:
     def __init__(self, program: Program, ops: list[Op], keeps_bits: KeepsBits) -> None:
-        self._keeps_bits, self._mentions = keeps_bits, Counter(mentions(ops))
+        self._trial, self._mentions = keeps_bits, Counter(mentions(ops))
+        self._outcomes: dict[Hashable, bool] = {}
         self._escaping = program.escaping
         temporaries = (each for each in buffers_of([*program.setup, *ops]) if each.kind is Kind.TEMPORARY)
         self._numbers = itertools.count(1 + max(each.number for each in temporaries))
@@ -97,6 +105,12 @@ class _Rewriter:
             kept = (x for x in self._copies if x.buffer not in written and x.buffer.kind is Kind.TEMPORARY)
             self._copies = {view: self._copies[view] for view in kept}
 
+    def _keeps_bits(self, op: Op) -> bool:
+        """Layers repeat. No outcome is kept for later captures, since cuDNN plans again on each thread."""
+        if (key := key_of(op, lambda buffer: None)) not in self._outcomes:
+            self._outcomes[key] = self._trial(op)
+        return self._outcomes[key]
+
     def _gains(self, op: Op) -> bool:
         """Whether it is a convolution that would need fewer conversions."""
         if not _is_convolution(op) or op.results not in self._movable or op.args[0].buffer in self._escaping:
@@ -105,7 +119,11 @@ class _Rewriter:
 
     def _takes_any_layout(self, op: Op) -> bool:
         """Sums take rows as they lie in memory, and the indices of a pooling can depend on the layout."""
-        if op.can_trap or (op.writes and _KERNEL_FOR_EACH_LAYOUT.search(op.name)):
+        if (
+            op.can_trap
+            or op.name.startswith(_BOUND_TO_LAYOUT)
+            or (op.writes and _KERNEL_FOR_EACH_LAYOUT.search(op.name))
+        ):
             return False
         if any(self._mentions[each] > 1 or each in self._escaping for each in op.makes[1:]):
             return False

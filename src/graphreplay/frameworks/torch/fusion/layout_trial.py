@@ -25,8 +25,10 @@ def keeps_bits(op: Op, device: torch.device) -> bool:
         for _ in _filled(op, tensors, generator):
             copies = {at: each.copy_(tensors[at]) for at, each in moved.items()}
             calls = ([own.get(at, each) for at, each in enumerate(op.args)] for own in (tensors, tensors | copies))
-            first, second = (bytes_of(next(leaves(op.target(*args, **op.kwargs))).contiguous()) for args in calls)
-            differences.append((first != second).any())
+            first, second = (next(leaves(op.target(*args, **op.kwargs))) for args in calls)
+            if _differs(second):
+                return False  # PyTorch has no kernel for that layout.
+            differences.append((bytes_of(first) != bytes_of(second)).any())
     return not torch.stack(differences).any().cpu()
 
 
