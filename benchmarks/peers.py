@@ -172,7 +172,7 @@ PEERS = {
     "unoptimized": Peer(partial(start_graphreplay, optimize=False), library="graphreplay"),
     **{f"only-{name}": with_passes({name}) for name in ("folding", "fusion", "masks", "rewiring", "rebinding")},
     "no-fusion": with_passes(TUNING.passes - {"fusion"}),
-    CHAIN: with_passes({"folding", "fusion", "masks"}),
+    CHAIN: with_passes({"folding", "fusion", "layouts", "masks"}),
     "graphreplay+compile": Peer(start_graphreplay, compile=torch.compile, measures_memory=False),
     "graphed-callable": Peer(start_graphed_callable, cuda_only=True, graphs_module=True),
     "graphreplay-module": Peer(start_graphed_module, library="graphreplay", graphs_module=True),

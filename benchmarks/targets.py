@@ -111,6 +111,7 @@ TARGETS = {
     ],
     "Costs": [
         Limit("no call slower than 5 s with nothing cached", ALL, "slowest_call_s", allowance=5, baseline=None),
+        Limit("first replay within 3 s", SIX, "first_replay_s", allowance=3, baseline=None),
         memory_limit(ALL, 1.5, 64),
         memory_limit(STEPS, 1.5, 64, **ON_MODULE),
         Limit("first replay within 2 s", SIX, "first_replay_s", allowance=2, peer="unoptimized", baseline=None),

@@ -47,7 +47,11 @@ def parse_options():
 
 def line(row):
     figures = [format(row[key], spec) if key in row else "" for _, key, spec in COLUMNS]
-    fusion = "; ".join(note for note in row.get("passes", ()) if note.startswith(("fused", "not fused")))
+    fusion = "; ".join(
+        note
+        for note in row.get("passes", ())
+        if note.startswith(("fused", "not fused", "not channels-last", "channels-last"))
+    )
     return table.line([row["model"], row["dtype"], *figures, fusion, row.get("verdict") or table.failure(row)])
 
 

@@ -74,7 +74,7 @@ x[rows - 9]; x[:, grid]; x[rows[:4], grid]; x.view(4, 4, 4, -1)[rows[:4] % 4, :,
 x.clone().index_copy_(0, rows, y[: len(rows)])
 """)
 
-# Expressions in `of(*shape)`, which gives finite values.
+# Expressions in `of(*shape)`, which gives finite values, and in the matrices, which have extreme ones.
 _ROWS = [
     (1, 576),
     (8, 576),
@@ -91,6 +91,7 @@ _ROWS = [
 _NORMED = [(128, 768), (1, 64), (9, 4096), (50, 96)]
 _IMAGES = ["of(2, 3, 8, 8)", "of(2, 8, 8, 3).permute(0, 3, 1, 2)"]
 _STATISTICS = "of(6), of(6).abs() + 0.1"
+_LAYOUTS, _ORDERS = ("contiguous_format", "channels_last"), ("", ".permute(0, 3, 1, 2)")
 REDUCTIONS = [
     *(f"of{shape}.{name}(-1)" for shape in _ROWS for name in ("sum", "mean")),
     *("of(256, 4).mean()", "of(1, 256).sum()", "of(2, 9, 14, 14).mean((2, 3), keepdim=True)"),
@@ -106,6 +107,9 @@ REDUCTIONS = [
     *("F.avg_pool2d(of(2, 3, 15, 16), 3, 1, 1)", "F.avg_pool2d(of(2, 3, 15, 16), 3, 2, 1, count_include_pad=False)"),
     *(f"F.max_pool2d(({x}.clamp(min=2) - 2).log(), 2, return_indices=True)[1]" for x in _IMAGES),
     "F.avg_pool2d(of(2, 15, 16, 8).permute(0, 3, 1, 2), 2)",
+    *(f"extreme_batch_norm(z, torch.{layout}, {dtype})" for layout in _LAYOUTS for dtype in ("z.dtype", "torch.float")),
+    *("x.sum(-1)", "(x * 0).clamp(-1, -0.0).mean(-1)", "F.layer_norm(x, x.shape[1:], y[0], z[0])"),
+    *(f"F.{kind}_pool2d(x.view(2, 4, -1, 8){order}, 2)" for kind in ("max", "avg") for order in _ORDERS),
 ]  # fmt: skip
 
 _EXTREMES = [
@@ -167,12 +171,20 @@ def adam(op, weight, gradient, mean, **options):
     return state
 
 
+def extreme_batch_norm(z, layout, dtype):
+    """A channel for each combination of statistics, weight and bias, out of the extreme values that `z` starts with."""
+    channels = torch.cartesian_prod(z[0, 2:8], z[0, 2:11], z[0, :13], z[0, :13]).t().contiguous().to(dtype)
+    image = z[0, :16].view(4, 4).expand(1, channels.shape[1], 4, 4).contiguous(memory_format=layout)
+    return F.batch_norm(image, *(each.clone() for each in channels))
+
+
 def evaluated(texts, **names):
     """The results of those that PyTorch allows for these operands."""
-    results = {}
+    results, known = {}, {"torch": torch, "F": F, "aten": aten, "math": math}
+    known |= {"adam": adam, "extreme_batch_norm": extreme_batch_norm}
     for text in texts:
         try:
-            results[text] = eval(text, {"torch": torch, "F": F, "aten": aten, "math": math, "adam": adam}, names)
+            results[text] = eval(text, known, names)
         except (RuntimeError, TypeError):
             continue
     return results

@@ -19,7 +19,8 @@ SEEDS = range(int(os.environ.get("GRAPHREPLAY_FUSION_SEEDS", "16")))
 
 @pytest.fixture
 def rewritten(monkeypatch):
-    """`rewritten(function, *tensors)`, as if every wide filter made cuDNN convert."""
+    """`rewritten(function, *tensors)`, as if every wide filter made cuDNN convert, in float32 too."""
+    monkeypatch.setattr(channels_last, "_DTYPES", [torch.float32])
     monkeypatch.setattr(channels_last, "_converts", lambda op: op.args[1].shape[2:] != (1, 1))
 
     def compiled(function, *tensors, keeps_bits=lambda op: True):
@@ -54,6 +55,7 @@ def a_step(rng, x, y, wide, narrow, bias):
         lambda: F.max_pool2d(x, 3, 1, 1),
         lambda: (F.max_pool2d(x, 3, 1, 1, return_indices=True)[1] % 3).to(x.dtype),
         lambda: x.sort(1).values,
+        lambda: F.batch_norm(x, bias, torch.ones_like(bias), bias, bias).round_().clamp_(-3, 3),
         lambda: torch._foreach_add([x], [y])[0].sign(),
         lambda: x.double().float(),
     ])()  # fmt: skip
@@ -90,6 +92,17 @@ def test_the_layout_changes_only_at_the_ends(rewritten):
     copied = [op.args[0].shape for group in compiled.groups for op in group.ops if op.name == "clone"]
     assert not any(is_row_major(each.args[0]) for each in convolutions(compiled))
     assert sorted(set(copied)) == [(1, 4, 6, 6), (4, 4, 3, 3)] and copied.count((1, 4, 6, 6)) == 1
+
+
+def test_a_batch_norm_keeps_its_layout_but_stores_nothing_in_it(rewritten):
+    def function(x, wide, narrow):
+        return [F.conv2d(F.batch_norm(F.conv2d(x, wide), narrow[0, :, 0, 0], narrow[1, :, 0, 0]).relu_(), narrow).neg()]
+
+    compiled = rewritten(function, *operands())
+    (group,) = (each for each in compiled.groups if "batch_norm" in each.name)
+    assert all(is_row_major(op.args[0]) for op in group.ops if "batch_norm" in op.name)
+    assert group.makes == (convolutions(compiled)[1].args[0].buffer,) == (group.ops[-1].results.buffer,)
+    assert not is_row_major(group.ops[-1].results) and torch.allclose(compiled.run()[0], compiled.expected[0])
 
 
 def test_a_convolution_that_fails_its_trial_stays_as_it_is(rewritten):

@@ -22,9 +22,10 @@ from graphreplay.passes.fusion.views import channels_last, is_row_major, size_of
 KeepsBits = Callable[[Op], bool]  # whether an op computes the same in both layouts
 
 _aten = torch.ops.aten
-_KERNEL_FOR_EACH_LAYOUT = re.compile("batch_norm|pool")
-# Ops for lists need equal strides, and cuDNN's batch norm has another formula for each layout.
-_BOUND_TO_LAYOUT = ("_foreach_", "_fused_", "cudnn_")
+# Ops for lists need equal strides, and a batch norm can have another formula for each layout.
+_BOUND_TO_LAYOUT = re.compile("_foreach_|_fused_|batch_norm")
+# In float32 the two layouts seldom give the same bits.
+_DTYPES = (torch.float16, torch.bfloat16)
 # Fused kernels transpose element by element, which is quick only within the GPU's cache.
 _LARGEST_IMAGE = 8 << 20
 _ALIGNMENT = 32  # bytes, up to which cuDNN's choice of a kernel depends on an address
@@ -59,7 +60,7 @@ def _is_convolution(op: Op) -> bool:
     ):
         return False
     is_usual = all(is_row_major(each) and not each.span[0] % _ALIGNMENT for each in op.operands)
-    return is_usual and _is_image(op.args[0]) and _is_image(op.results) and op.results.dtype.is_floating_point
+    return is_usual and _is_image(op.args[0]) and _is_image(op.results) and op.results.dtype in _DTYPES
 
 
 def _converts(convolution: Op) -> bool:
@@ -91,9 +92,10 @@ class _Rewriter:
             self._add_convolution(op)
         elif self._moved.keys().isdisjoint(mentions([op])):
             self.body.append(op)
-        elif self._takes_any_layout(op) and (not _KERNEL_FOR_EACH_LAYOUT.search(op.name) or self._keeps_bits(op)):
-            result = next(leaves(op.results), None)
-            if isinstance(result, View) and result in self._movable and result.buffer in op.makes:
+        elif "batch_norm" in op.name and (result := self._movable_result(op)) and lower(op) is not None:
+            self._add_between_copies(op, result)
+        elif self._takes_any_layout(op) and ("pool" not in op.name or self._keeps_bits(op)):
+            if result := self._movable_result(op):
                 self._moved[result.buffer] = result
             changed = with_views(op, lambda x: channels_last(x) if self._is_moved(x) else self._as_recorded(x, op))
             # With no origin, since it may launch other kernels than the recorded op.
@@ -119,11 +121,7 @@ class _Rewriter:
 
     def _takes_any_layout(self, op: Op) -> bool:
         """Sums take rows as they lie in memory, and the indices of a pooling can depend on the layout."""
-        if (
-            op.can_trap
-            or op.name.startswith(_BOUND_TO_LAYOUT)
-            or (op.writes and _KERNEL_FOR_EACH_LAYOUT.search(op.name))
-        ):
+        if op.can_trap or _BOUND_TO_LAYOUT.search(op.name) or (op.writes and "pool" in op.name):
             return False
         if any(self._mentions[each] > 1 or each in self._escaping for each in op.makes[1:]):
             return False
@@ -139,6 +137,20 @@ class _Rewriter:
         self.body.append(changed)
         self.count += 1
 
+    def _add_between_copies(self, op: Op, result: View) -> None:
+        """It keeps its layout, which costs nothing once the copies are fused with it."""
+        own = self._on_new_buffer(result)
+
+        def changed(view: View) -> View:
+            return view._replace(buffer=own.buffer) if view.buffer is result.buffer else self._as_recorded(view, op)
+
+        self.body.extend((with_views(op, changed), _clone(channels_last(result), own, op)))
+        self._moved[result.buffer] = result
+
+    def _movable_result(self, op: Op) -> View | None:
+        result = next(leaves(op.results), None)
+        return result if isinstance(result, View) and result in self._movable and result.buffer in op.makes else None
+
     def _is_moved(self, view: View) -> bool:
         return _is_same(view, self._moved.get(view.buffer))
 
@@ -151,15 +163,21 @@ class _Rewriter:
     def _copy(self, view: View, user: Op) -> View:
         """In the other layout."""
         if view not in self._copies:
-            buffer = Buffer(Kind.TEMPORARY, next(self._numbers), size_of(view) * view.dtype.itemsize)
-            recorded = self._moved.get(view.buffer)
-            copy = self._copies[view] = (recorded or channels_last(view))._replace(buffer=buffer, offset=0)
-            layout = {"memory_format": torch.contiguous_format if recorded else torch.channels_last}
-            op = Op(name="clone", source=user.source, target=_aten.clone.default, args=(view,), kwargs=layout)
-            op.results, op.makes, op.operands, op.reads = copy, (buffer,), (view,), (view,)
-            op.is_understood, op.default_dtype = True, user.default_dtype
-            self.body.append(op)
+            self._copies[view] = self._on_new_buffer(self._moved.get(view.buffer) or channels_last(view))
+            self.body.append(_clone(self._copies[view], view, user))
         return self._copies[view]
+
+    def _on_new_buffer(self, view: View) -> View:
+        buffer = Buffer(Kind.TEMPORARY, next(self._numbers), size_of(view) * view.dtype.itemsize)
+        return view._replace(buffer=buffer, offset=0)
+
+
+def _clone(copy: View, view: View, like: Op) -> Op:
+    layout = {"memory_format": torch.contiguous_format if is_row_major(copy) else torch.channels_last}
+    op = Op(name="clone", source=like.source, target=_aten.clone.default, args=(view,), kwargs=layout, results=copy)
+    op.makes, op.operands, op.reads = (copy.buffer,), (view,), (view,)
+    op.is_understood, op.default_dtype = True, like.default_dtype
+    return op
 
 
 def _is_same(view: View, image: View | None) -> bool:
