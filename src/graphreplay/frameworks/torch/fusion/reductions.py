@@ -138,8 +138,9 @@ def batch_norm(call: Call, is_cudnn: bool = False) -> Stores:
     formula = "fma({weight} * ({x} - {mean}), {scale}, {bias})"
     if is_cudnn and is_channels_last:
         formula = "fma({x}, {scale} * {weight}, fma(-{mean} * {weight}, {scale}, {bias}))"
-    # cuDNN then adds a zero, which turns -0.0 into 0.0.
-    formula += " + 0" * is_cudnn
+    elif is_cudnn:
+        # This kernel of cuDNN adds a zero, which turns -0.0 into 0.0.
+        formula += " + 0"
     wide = torch.float64 if source.dtype is torch.float64 else torch.float32
 
     def mean(loop: Loop, channel: Position) -> str:
