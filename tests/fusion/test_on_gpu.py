@@ -110,6 +110,8 @@ def test_more_elements_than_32_bits_can_count():
 
 _BAD_INDEX = """
 import torch, graphreplay as gr
+from graphreplay.tuning import TUNING, UNTIMED
+vars(TUNING).update(UNTIMED)
 table = torch.randn(8, 4, device="cuda")
 fast = gr.graphed(lambda rows: table[rows][0] * 2, strict=True)
 for _ in range(4):
