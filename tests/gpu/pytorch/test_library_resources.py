@@ -9,6 +9,8 @@ from helpers.pytorch import randn
 from torch import nn
 
 import graphreplay as gr
+from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
+from graphreplay.graph import cleanup
 
 pytestmark = pytest.mark.gpu
 
@@ -123,6 +125,21 @@ def test_a_graph_outlives_the_workspaces_of_cublas(pair):
     twins.replays(rows)
     torch._C._cuda_clearCublasWorkspaces(), reuse_freed_memory()
     twins.replays(rows)
+
+
+def test_a_graph_that_is_freed_as_a_capture_begins_leaves_it_its_workspace(pair, monkeypatch):
+    begin = GraphBuilder.begin
+
+    def after_a_teardown(builder, exits):
+        cleanup.after_all_captures(0, torch._C._cuda_clearCublasWorkspaces)
+        begin(builder, exits)
+
+    monkeypatch.setattr(GraphBuilder, "begin", after_a_teardown)
+    weight = randn("cuda", 64, 16)
+    twins = pair(lambda x: (x @ weight).sin() * 2)
+    twins.replays(lambda: (randn("cuda", 8, 64),))
+    (graph,) = twins.report.graphs
+    assert any(each.startswith("rebound") for each in graph.passes), graph.passes
 
 
 def test_a_graph_outlives_the_compilers_caches(pair):

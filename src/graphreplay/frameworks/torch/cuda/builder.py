@@ -23,6 +23,7 @@ from graphreplay.frameworks.torch.ops import Step, frozen
 from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training import collectives
+from graphreplay.graph import cleanup
 from graphreplay.graph.clone import HostCall, in_pieces
 from graphreplay.graph.framework import StreamCapture
 from graphreplay.graph.launch_queue import CaptureQueue
@@ -67,6 +68,8 @@ class GraphBuilder:
         """Chooses the stream, and sets up what cannot be set up during a capture."""
         queue, hints, device = self._queue, self._hints, self._device
         exits.enter_context(lock_capture_streams())
+        # Freeing a graph can free the cuBLAS workspace that is set up here.
+        exits.enter_context(cleanup.deferred(pause_collector=False))
         self.rejects_default_stream = hints.uses_foreign_code and is_alone()
         self.stream = queue.blocking_stream if self.rejects_default_stream else queue.stream
         if hints.uses_libraries or hints.uses_foreign_code or not hints.has_run:
