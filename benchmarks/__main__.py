@@ -12,6 +12,7 @@ check          largest difference from eager, as a share of eager's largest valu
                the cache, and how far the chosen token's logit lies below the best
 floor          kernel time of the critical path, profiled on the chain peer's graph
 
+`frozen` is reduce-overhead with constant weights and coordinate-descent tuning. `fast` is optimize="fast",
 `unoptimized` is optimize=False, each `only-` peer has one pass, `no-fusion` has all but one, `chain` has those that
 decide which kernels run, and graphreplay+compile is graphed(torch.compile(m)). The training steps are those of
 `python -m benchmarks.training`; here their compilations share the wait with the others.
@@ -21,7 +22,7 @@ import sys
 
 from benchmarks import command, targets
 
-PEERS = ["by-hand", "reduce-overhead", "graphreplay"]
+PEERS = ["by-hand", "reduce-overhead", "graphreplay", "fast"]
 
 if __name__ == "__main__":
     sys.exit(command.main("python -m benchmarks", __doc__, list(targets.OVER_BY_HAND), PEERS))

@@ -38,6 +38,8 @@ def reason_to_skip(peer, workload, device):
         return "not compiled"
     if peer.graphs_module and workload not in STEPS:
         return "only for training"
+    if peer is PEERS["frozen"] and workload in STEPS:
+        return "only for inference"
     if peer.cuda_only and device != "cuda":
         return "needs a GPU"
     if peer.requires and importlib.util.find_spec(peer.requires) is None:

@@ -111,6 +111,14 @@ def start_reduce_overhead(compiled, inputs, device):
     return Runner(compiled, find_fault)
 
 
+def compile_frozen(function, backend):
+    """The weights become constants, so a later change to one is ignored. Dynamo reads that setting only globally."""
+    from torch._inductor import config
+
+    config.freezing = config.coordinate_descent_tuning = True
+    return torch.no_grad()(torch.compile(function, backend=backend, mode="reduce-overhead"))
+
+
 def reach_first_replay(fast, inputs, device, clock=perf_counter):
     """Returns the seconds that the slowest call took."""
     slowest = make_first_calls(fast, inputs, device, clock)
@@ -168,7 +176,10 @@ PEERS = {
     "reduce-overhead": Peer(
         start_reduce_overhead, compile=partial(torch.compile, mode="reduce-overhead"), cuda_only=True
     ),
+    "max-autotune": Peer(start_reduce_overhead, compile=partial(torch.compile, mode="max-autotune"), cuda_only=True),
+    "frozen": Peer(start_reduce_overhead, compile=compile_frozen, cuda_only=True),
     "graphreplay": Peer(start_graphreplay, library="graphreplay"),
+    "fast": Peer(partial(start_graphreplay, optimize="fast"), library="graphreplay"),
     "unoptimized": Peer(partial(start_graphreplay, optimize=False), library="graphreplay"),
     **{f"only-{name}": with_passes({name}) for name in ("folding", "fusion", "masks", "rewiring", "rebinding")},
     "no-fusion": with_passes(TUNING.passes - {"fusion"}),

@@ -23,6 +23,19 @@ OVER_BY_HAND = {
     "train_mlp": 1.75,
     "train_bert": 1.45,
 }
+FAST_OVER_BY_HAND = {
+    "policy": 1.25,
+    "bert": 1.75,
+    "bert_masked": 1.35,
+    "llama": 3.6,
+    "decode": 3.6,
+    "decode_1b": 1.8,
+    "resnet50": 2.0,
+    "inception_v3": 2.6,
+    "train_mlp": 1.9,
+    "train_bert": 1.55,
+}
+FAST = tuple(FAST_OVER_BY_HAND)
 ALL = (*OVER_BY_HAND, "train_resnet18")
 
 
@@ -108,6 +121,16 @@ TARGETS = {
         SpeedUp(COMPILED, 1.4, mean=True, **ON_COMPILE),
         SpeedUp(COMPILED, 1.0, mean=True, figure="back_to_back_us", **ON_COMPILE),
         SpeedUp(COMPILED, 1.0, figure="back_to_back_us", **ON_COMPILE),
+    ],
+    'optimize="fast"': [
+        *(SpeedUp((workload,), factor, peer="fast") for workload, factor in FAST_OVER_BY_HAND.items()),
+        *(
+            SpeedUp(FAST, 1.0, peer="fast", baseline=each)
+            for each in ("graphreplay", "reduce-overhead", "max-autotune")
+        ),
+        SpeedUp(tuple(each for each in FAST if each not in STEPS), 1.0, peer="fast", baseline="frozen"),
+        SpeedUp(FAST, 1.0, figure="back_to_back_us", peer="fast", baseline="reduce-overhead"),
+        Limit("no call slower than 10 s", FAST, "slowest_call_s", allowance=10, peer="fast", baseline=None),
     ],
     "Costs": [
         Limit("no call slower than 5 s with nothing cached", ALL, "slowest_call_s", allowance=5, baseline=None),

@@ -39,6 +39,8 @@ class Workload:
     """Puts the function's state back, in place, because graphs hold its addresses."""
     most_calls: float = math.inf
     """From one reset to the next."""
+    model: nn.Module | None = None
+    """That the function calls, where a check needs it in another precision."""
 
 
 @dataclass(frozen=True, kw_only=True)

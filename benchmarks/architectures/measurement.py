@@ -18,15 +18,15 @@ EFFORT = timing.Effort(rounds=6, seconds_per_sample=0.005, min_calls=4)
 NOT_BY_HAND = {*(("transformers/mpnet", dtype) for dtype in DTYPES), ("transformers/bart", "float16")}
 
 
-def alone_from_first_trial(turn):
+def alone_from_first_trial(turn, owner=TrialRunner, method="running_on"):
     """A capture times candidates only in its trials. Before them it records and compiles, which may overlap."""
-    running_on = TrialRunner.running_on
+    trial = getattr(owner, method)
 
     def in_turn(*args, **kwargs):
         turn.take()
-        return running_on(*args, **kwargs)
+        return trial(*args, **kwargs)
 
-    return mock.patch.object(TrialRunner, "running_on", in_turn)
+    return mock.patch.object(owner, method, in_turn)
 
 
 def any_differ(first, second):

@@ -33,7 +33,7 @@ def image_workload(model, size, dtype, device):
         norm.train().momentum = 1.0
     if norms:
         model(make_input())
-    return Workload(model.eval(), make_input)
+    return Workload(model.eval(), make_input, model=model)
 
 
 def from_torchvision(name, device, dtype, size=96, **options):
@@ -58,7 +58,7 @@ def from_transformers(name, device, dtype, inputs=("input_ids",), **options):
 
     model = awakened(AutoModel.from_config(AutoConfig.for_model(name, **options)), dtype, device)
     make_input = partial(torch.randint, 3, VOCABULARY, (BATCH, TOKENS), device=device)
-    return Workload(lambda ids: model(**dict.fromkeys(inputs, ids)).last_hidden_state, make_input)
+    return Workload(lambda ids: model(**dict.fromkeys(inputs, ids)).last_hidden_state, make_input, model=model)
 
 
 TORCHVISION = [

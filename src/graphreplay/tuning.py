@@ -9,6 +9,10 @@ class Tuning:
     passes: frozenset[str] = frozenset({"masks", "folding", "layouts", "fusion", "rewiring", "rebinding"})
     # Capture each program a second time, by interpreting it, even if no pass changed it.
     always_recapture: bool = False
+    # Generated kernels use no instruction that is newer than this compute capability.
+    newest_architecture: int = 1000
+    # If not, optimize="fast" takes the ways that usually win.
+    chooses_by_timing: bool = True
     # For each rewired candidate: how many branches may run at once, and whether the critical path goes first.
     rewiring_candidates: tuple[tuple[int | None, bool], ...] = ((None, False), (None, True), (4, True))
     # Times as shares of those without the pass. Rewiring must win by more than the noise. Rebinding also frees the
@@ -28,4 +32,4 @@ TUNING = Tuning()
 UNTIMED = dict.fromkeys(
     ("fusion_margin", "rewiring_margin", "rebinding_margin", "longest_trial_seconds", "tolerated_loss_seconds"),
     math.inf,
-) | {"most_trial_rounds": 1}
+) | {"most_trial_rounds": 1, "chooses_by_timing": False}

@@ -1,5 +1,6 @@
 """Generated programs with views, broadcasts, aliases and empty tensors. Their arithmetic is exact."""
 
+import functools
 import os
 import random
 
@@ -8,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion.running import Compiled
+from graphreplay.frameworks.torch.fusion.selection import approximate, likeliest
+from graphreplay.frameworks.torch.rewrites import approximated_ops
 from graphreplay.passes.fusion import kernels
 
 SEEDS = range(int(os.environ.get("GRAPHREPLAY_FUSION_SEEDS", "24")))
@@ -80,22 +83,33 @@ def a_step(rng, x, y, indices):
     return rng.choice(steps)()
 
 
-def program(seed):
+def a_product(rng, x, values):
+    """Of any two values that have the elements for one, the same or overlapping ones too."""
+    usable = [each for each in (x, *values) if each.numel() and each.numel() % 8 == 0]
+    x, y = usable[0] if usable[0].is_floating_point() else usable[0].half(), rng.choice(usable)
+    left, right = x.reshape(-1, 8)[:20], y.to(x.dtype).reshape(-1, 8)[:24].t()
+    result = left @ right if rng.random() < 0.5 else torch.addmm(right[0], left, right)
+    return rng.choice([result.clamp_, result.clamp])(-9, 9)
+
+
+def program(seed, share_of_products=0):
     def function(indices, *given):
         rng, values = random.Random(seed), list(given)
         for _ in range(60):
             x = rng.choice(values[-4:] if rng.random() < 0.7 else values)
             for _ in range(rng.choice([0, 0, 1, 1, 2])):
                 x = a_view(rng, x)
-            if (result := a_step(rng, x, one_like(rng, x, values), indices)).numel() <= 4096:
+            if share_of_products and rng.random() < share_of_products:
+                values.append(a_product(rng, x, values))
+            elif (result := a_step(rng, x, one_like(rng, x, values), indices)).numel() <= 4096:
                 values.append(result)
         return rng.sample(values, 8)
 
     return function
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_generated_program_gives_the_plain_results_and_writes(seed, device, monkeypatch):
+@pytest.mark.parametrize(("seed", "is_fast"), [*((x, False) for x in SEEDS), *((x, True) for x in SEEDS[::3])])
+def test_a_generated_program_gives_the_plain_results_and_writes(seed, is_fast, device, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(kernels, "_PACKED_SIZE", 4)
         monkeypatch.setattr(kernels, "_PACKED_ROW", 4)
@@ -105,7 +119,9 @@ def test_a_generated_program_gives_the_plain_results_and_writes(seed, device, mo
         torch.randint(-4, 5, shape, generator=generator).to(dtype) for shape, dtype in zip(shapes, DTYPES, strict=False)
     ]
     indices = torch.randint(100, (4,), generator=generator)
-    compiled = Compiled(program(seed), *(each.to(device) for each in (indices, *tensors)))
+    rewrite = functools.partial(approximate, choose=likeliest if is_fast else lambda options: [x[0] for x in options])
+    compiled = Compiled(program(seed, 0.5 * is_fast), *(x.to(device) for x in (indices, *tensors)), rewrite=rewrite)
+    assert bool(approximated_ops(compiled.program)) == is_fast
     assert max(len(group.ops) for group in compiled.groups) > 1
     for got, expected in zip(compiled.run(), compiled.expected, strict=True):
         assert torch.equal(got, expected), compiled.program

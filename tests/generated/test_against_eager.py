@@ -34,15 +34,15 @@ def seeded(device, examples):
     )
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_generated_programs_match_eager(device, graphed, part):
+@pytest.mark.parametrize(("part", "optimize"), [*((part, True) for part in range(PARTS)), (PARTS, "fast")])
+def test_generated_programs_match_eager(device, graphed, part, optimize):
     tally, reasons = Counter(), Counter()
 
     @seed(part)
     @seeded(device, EXAMPLES // PARTS)
     @given(scenarios())
     def play(scenario):
-        report = gr.report(compare(scenario, device, graphed(warmup=scenario.warmup)))
+        report = gr.report(compare(scenario, device, graphed(warmup=scenario.warmup, optimize=optimize)))
         assert report.replays + report.eager_calls == sum(run.calls for run in scenario.runs)
         tally.update(programs=1, replayed_programs=report.replays > report.captures)
         tally.update(calls=report.replays + report.eager_calls, replays=report.replays)
@@ -66,11 +66,12 @@ def test_the_passes_change_no_bit(device, graphed, part):
     def play(scenario):
         optimized, as_captured = (graphed(warmup=scenario.warmup, optimize=each) for each in (True, False))
         report = gr.report(compare(scenario, device, optimized, as_captured, exact=True))
-        applied.update(note.partition(":")[0] for graph in report.graphs for note in graph.passes)
+        notes = [note for graph in report.graphs for note in graph.passes]
+        assert not any(note.startswith("launched as captured") for note in notes), report
+        applied.update(note.partition(":")[0] for note in notes)
 
     play()
     print(dict(applied))
-    assert not applied["launched as captured"], applied
     assert applied["rewired"] or (device == "cuda" and nodes.edge_data_fault()), applied
     assert applied["fused"], applied
     assert applied["rebound"] or device == "cpu", applied

@@ -10,7 +10,7 @@ from helpers.pytorch import executables
 import graphreplay as gr
 from graphreplay.frameworks.torch import tensor_words
 from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_on
-from graphreplay.frameworks.torch.rewrites import rewrite
+from graphreplay.frameworks.torch.rewrites import Trials, rewrite
 from graphreplay.ir.program import Kind, Op, buffers_of, walk
 
 CPU = torch.device("cpu")
@@ -156,7 +156,7 @@ def masked(x):
 def test_folding_makes_a_new_program_and_leaves_the_old_one():
     program = recorded(masked, (4,))
     before = str(program)
-    folded, notes = rewrite(program, {"folding"}, dict.fromkeys)
+    folded, notes = rewrite(program, {"folding"}, Trials())
     assert (str(program), notes) == (before, ["folded: 3 ops on constants run once"])
     assert [op.name for op in folded.setup] == ["ones", "tril", "zeros", "copy_"]
     assert [op.name for op in folded.body] == ["mul", "copy_", "add_"]
@@ -171,7 +171,7 @@ def test_folding_makes_a_new_program_and_leaves_the_old_one():
 )
 def test_a_program_with_nothing_to_fold_stays_the_same_one(function):
     program = recorded(function, (4,))
-    assert rewrite(program, {"folding"}, dict.fromkeys) == (program, [])
+    assert rewrite(program, {"folding"}, Trials()) == (program, [])
 
 
 def test_the_gradients_of_a_convolution_become_two_ops_with_the_same_bits():
@@ -180,7 +180,7 @@ def test_the_gradients_of_a_convolution_become_two_ops_with_the_same_bits():
         return torch.autograd.grad(torch.conv1d(x, weight).square().sum(), (x, weight))
 
     shapes = (2, 3, 8), (4, 3, 3)
-    program, _ = rewrite(recorded(gradients, *shapes), {"rewiring"}, dict.fromkeys)
+    program, _ = rewrite(recorded(gradients, *shapes), {"rewiring"}, Trials())
     masks = [op.args[-1] for op in program.body if isinstance(op, Op) and op.name == "convolution_backward"]
     assert masks == [[True, False, False], [False, True, False]]
     arguments = [torch.randn(shape) for shape in shapes]

@@ -8,6 +8,7 @@ from pathlib import Path
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.graph.pool import Pool
+from graphreplay.runtime.hints import Optimize
 
 BACKENDS = ("auto", "cuda", "rehearsal", "off")
 
@@ -19,7 +20,7 @@ class Options:
     max_graphs: int = 64
     key: Callable[..., Hashable] | None = None
     outputs: str = "fresh"
-    optimize: bool = True
+    optimize: Optimize = True
     backend: str = "auto"
     dot_path: Path | None = None  # each new graph is written there
     buckets: Buckets | None = None
@@ -33,7 +34,10 @@ class Options:
             "max_graphs": (type(self.max_graphs) is int and self.max_graphs >= 1, "a whole number, 1 or more"),
             "key": (self.key is None or callable(self.key), "a function of the call's arguments, or None"),
             "outputs": (self.outputs in ("fresh", "borrowed"), "'fresh' or 'borrowed'"),
-            "optimize": (type(self.optimize) is bool, "True or False"),
+            "optimize": (
+                type(self.optimize) in (bool, str) and self.optimize in (True, False, "fast"),
+                "True, False or 'fast'",
+            ),
             "buckets": (self.buckets is None or isinstance(self.buckets, Buckets), "a Buckets, or None"),
             "dynamic": (
                 isinstance(self.dynamic, tuple | list) and all(isinstance(each, str) for each in self.dynamic),

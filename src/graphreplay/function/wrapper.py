@@ -153,7 +153,7 @@ class _Keywords(TypedDict, total=False):
     max_graphs: int
     key: Callable[..., Hashable] | None
     outputs: Literal["fresh", "borrowed"]
-    optimize: bool
+    optimize: bool | Literal["fast"]
     backend: str
     buckets: Buckets | None
     dynamic: tuple[str, ...]
@@ -175,7 +175,7 @@ def graphed(
     max_graphs: int = 64,
     key: Callable[..., Hashable] | None = None,
     outputs: Literal["fresh", "borrowed"] = "fresh",
-    optimize: bool = True,
+    optimize: bool | Literal["fast"] = True,
     backend: str = "auto",
     buckets: Buckets | None = None,
     dynamic: tuple[str, ...] = (),
@@ -189,7 +189,7 @@ def graphed(
         max_graphs: Graphs kept. The least recently used goes first.
         key: A function of the call's arguments. Its result joins the signature, for state that no guard sees.
         outputs: "borrowed" returns the graph's own buffers, which are valid until the next call.
-        optimize: False launches each graph exactly as it was captured.
+        optimize: False launches each graph exactly as it was captured. "fast" may also change how results are rounded.
         backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
         buckets: Pads varying sizes up to a few, each with one graph.
         dynamic: Names of number arguments that arrive as 0-d device arrays, so that a new value needs no new graph.

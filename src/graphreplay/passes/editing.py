@@ -42,7 +42,7 @@ def key_of(op: Op, name: Callable[[Buffer], Hashable], change: Callable[[View], 
         return repr(value)
 
     given = key(op.args), key(list(op.kwargs.items()))
-    return op.target, given, key(op.results), op.grad_mode, op.default_dtype
+    return op.target, given, key(op.results), op.grad_mode, op.default_dtype, op.approximation
 
 
 def written_by(instruction: Instruction) -> set[Buffer]:

@@ -36,6 +36,9 @@ class Unfused(NamedTuple):
     scratch: Region  # their memory, of which kernels may leave some unwritten
     is_comparable: bool
     give_up: Callable[[str], NoReturn]
+    # If the fused graph rounds in other ways: whether its bits are close to these arrays.
+    is_close: Callable[[Sequence[Any], Sequence[Any]], bool] | None = None
+    is_timed: bool = True
 
 
 @dataclasses.dataclass
@@ -90,7 +93,7 @@ class GraphPasses:
         reference = first if trials.have_bits(outcome, first) else None
         if self.unfused is not None:
             self._require_gain(self.unfused, new_clone(self.unfused.graph), clone, first, reference is not None)
-        improved = dataclasses.replace(executable, passes=list(executable.passes))
+        improved = dataclasses.replace(executable, passes=list(executable.passes), was_tried=True)
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
 
         if is_external and reference is None:
@@ -118,12 +121,15 @@ class GraphPasses:
         trials = copy.copy(self.trials)
         trials.outputs, trials.scratch = unfused.outputs, unfused.scratch
         old.instantiate()
-        if unfused.is_comparable and not (is_steady and trials.have_bits(trials.outcome(old.launch), bits)):
+        if unfused.is_close is not None:
+            if not unfused.is_close(bits, trials.outcome(old.launch)):
+                unfused.give_up("its results differed in a trial")
+        elif unfused.is_comparable and not (is_steady and trials.have_bits(trials.outcome(old.launch), bits)):
             wanted = trials.bits(trials.outcome(old.launch))
             if all(trials.have_bits(trials.outcome(old.launch), wanted) for _ in range(_STEADY_LAUNCHES)):
                 unfused.give_up("its results differed in a trial")
         before, after = trials.seconds([functools.partial(each.launch, trials.stream) for each in (old, new)])
-        if after > TUNING.fusion_margin * before:
+        if unfused.is_timed and after > TUNING.fusion_margin * before:
             unfused.give_up("the unfused graph was as fast")
 
 

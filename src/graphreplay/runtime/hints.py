@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from graphreplay.graph.adapters import Adapter
+
+Optimize = bool | Literal["fast"]
 
 
 class Retry(BaseException):
@@ -51,6 +53,7 @@ class CaptureHints:
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
     fusion_plan: Any = None  # for the next capture, which fuses ops as the call runs them
     fusion_fault: str | None = None  # why its fused graph was given up
+    approximation_fault: str | None = None  # why its graph with other rounding was
     layout_fault: str | None = None  # why its graph with channels-last convolutions was
 
     @property
@@ -67,5 +70,5 @@ class CaptureRequest(NamedTuple):
     pinned: set[int]  # the positions of those that are used in place
     reached: Sequence[Any]  # the guarded arrays. The list grows as the call goes on.
     hints: CaptureHints  # the capture may add to them, and raise Retry
-    optimize: bool
+    optimize: Optimize
     short_trials: bool  # for a function that will have many graphs

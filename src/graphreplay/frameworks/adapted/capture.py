@@ -45,7 +45,10 @@ class AdaptedCapture(AdaptedTracer):
         super().__init__(stop=True)
         arguments, _, _, hints, optimize, _ = request
         self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
-        memory, allocator = ArrayMemory(queue.device, adapter_for, arena), ArenaAllocator(arena, _HELD_BYTES * optimize)
+        memory, allocator = (
+            ArrayMemory(queue.device, adapter_for, arena),
+            ArenaAllocator(arena, _HELD_BYTES if optimize else 0),
+        )
         self._external = ExternalCapture(hints, self.libraries, self.refuse, allocator, memory)
         try:
             self._inputs = StaticInputs(arguments, self._external.pin(request, arguments), memory)

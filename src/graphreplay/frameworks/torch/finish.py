@@ -13,6 +13,7 @@ from graphreplay.frameworks.torch.arrays import tolerance_of
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
+from graphreplay.frameworks.torch.rewrites import FAST
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
@@ -77,6 +78,8 @@ class Finisher:
 
         kernels = captured.node_count(recorded)
         program, is_rewritten, notes = self._optimized(recorded, is_opaque)
+        if parts.request.optimize == FAST and not any(each.startswith((FAST, f"not {FAST}")) for each in notes):
+            notes.append(f"not {FAST}: {self._why_exact(is_opaque)}")
         pieces = captured.load(program, alive, is_rewritten)
         # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
         copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(unseen and inputs.written)
@@ -108,6 +111,7 @@ class Finisher:
 
         if parts.request.optimize and executable.nodes and inputs.accepts(parts.request.arguments):
             executable = captured.improve(executable, outputs, storages)
+        captured.require_checked(executable)
         self._breaks.attach(executable, pieces)
         autograd.attach(executable, outputs, set(map(private.storage_id, state)))
         if parts.device.type == "cuda" and parts.device.index != private.current_device():
@@ -176,8 +180,12 @@ class Finisher:
         if not self._parts.request.optimize:
             return program, False, []
         notes = [f"not fused: {hints.fusion_fault}"] if hints.fusion_fault else []
+        if self._parts.request.optimize == FAST:
+            passes |= {FAST}
         if hints.has_flow:
             passes &= {"fusion"}
+        if hints.approximation_fault:
+            passes -= {FAST}
         if hints.fusion_fault:
             passes -= {"fusion"}
         if hints.layout_fault:
@@ -193,6 +201,16 @@ class Finisher:
                 notes.append(f"not folded: {obstacle}")
         program, own = captured.fused_in_call(program) if "fusion" in passes else (program, [])
         return program, False, own + notes
+
+    def _why_exact(self, is_opaque: bool) -> str:
+        hints = self._parts.hints
+        if fault := hints.approximation_fault or hints.fusion_fault:
+            return fault
+        if hints.has_flow:
+            return "it has control flow"
+        if is_opaque or hints.uses_foreign_code:
+            return "it launches kernels that are no ops"
+        return self._captured.obstacle_to_rewriting() or "none of its ops would gain"
 
     def _is_new(self, output: Any) -> bool:
         is_made = torch.is_tensor(output) and self._parts.recorder.is_fresh(output)

@@ -1,28 +1,36 @@
 """The passes that turn a program of PyTorch ops into another."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from graphreplay.frameworks.torch.fusion.channels_last import KeepsBits, to_channels_last
 from graphreplay.frameworks.torch.fusion.lowering import lower
+from graphreplay.frameworks.torch.fusion.selection import Choose, approximate, likeliest, unmarked
 from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Op, Program, View, walk
 from graphreplay.passes.fold import fold
 from graphreplay.passes.fusion import grouping
 from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
 
 CHANNELS_LAST = "channels-last"  # starts its note
+FAST = "fast"  # the pass that optimize="fast" adds, and the start of its note
 # Why some of these templates cannot be used.
 FindFaults = Callable[[Sequence[Fused]], dict[Fused, str]]
 
 
-def rewrite(
-    program: Program,
-    passes: frozenset[str],
-    find_faults: FindFaults = lambda templates: {},
-    keeps_bits: KeepsBits = lambda op: False,
-) -> tuple[Program, list[str]]:
+class Trials(NamedTuple):
+    """What the passes ask of the device. The defaults are for rehearsal."""
+
+    find_faults: FindFaults = lambda templates: {}
+    keeps_bits: KeepsBits = lambda op: False
+    choose: Choose = likeliest
+    prefers_channels_last: Callable[[Op], bool] = lambda op: False
+
+
+def rewrite(program: Program, passes: frozenset[str], trials: Trials) -> tuple[Program, list[str]]:
     """Returns the same program if no pass changed it, and notes for the report."""
     notes = []
     if "fusion" in passes:
@@ -34,14 +42,23 @@ def rewrite(
     if "rewiring" in passes and not any(_is_collective(each) for each in program.body):
         program = split_convolution_gradients(program)
     if "fusion" in passes:
-        moved, count = to_channels_last(program, keeps_bits) if "layouts" in passes else (program, 0)
-        fused, left = fuse(moved, find_faults)
+        marked = (lambda each: approximate(each, trials.choose)) if FAST in passes else lambda each: each
+        is_quicker = trials.prefers_channels_last if FAST in passes else None
+        moved, count = to_channels_last(program, trials.keeps_bits, is_quicker) if "layouts" in passes else (program, 0)
+        fused, left = fuse(moved := marked(moved), trials.find_faults)
         if count and fused is moved:
             # Unfused, its copies would cost more than cuDNN's own.
-            (fused, left), count = fuse(program, find_faults), 0
+            (fused, left), count = fuse(marked(program), trials.find_faults), 0
         program = fused
         notes += [f"{CHANNELS_LAST}: {count} convolutions"] * bool(count) + left
+        if names := Counter(each.name for each in approximated_ops(program)):
+            notes.append(f"{FAST}: " + ", ".join(f"{count} of {name}" for name, count in names.items()))
     return program, notes
+
+
+def approximated_ops(program: Program) -> list[Op]:
+    ops = (op for each in program.body for op in (each.ops if isinstance(each, Fused) else [each]))
+    return [each for each in ops if isinstance(each, Op) and each.approximation is not None]
 
 
 def fuse(program: Program, find_faults: FindFaults, in_order: bool = False) -> tuple[Program, list[str]]:
@@ -52,6 +69,10 @@ def fuse(program: Program, find_faults: FindFaults, in_order: bool = False) -> t
         return fused, []
     left = [each for each in groups if each.template in faults]
     why = next(faults[each.template] for each in left if each.template)
+    if marked := [op for each in left for op in each.ops if op.approximation is not None]:
+        # Their neighbours can still be fused.
+        exact, notes = fuse(unmarked(program, marked), find_faults)
+        return exact, [f"not {FAST}: {len(marked)} ops, such as {marked[0].name}, because {why}", *notes]
     if len(left) == len(groups):
         return program, [f"not fused: {why}"]
     note = f"not fused: {len(left)} of {len(groups)} groups, such as {left[0].name}, because {why}"

@@ -14,7 +14,7 @@ from graphreplay.frameworks.torch.interception import Interceptor
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.recorder import Recorder
-from graphreplay.frameworks.torch.rewrites import rewrite
+from graphreplay.frameworks.torch.rewrites import Trials, rewrite
 from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
 from graphreplay.ir.program import Buffer, Cond, Program, While
 from graphreplay.reasons import Refusals
@@ -114,7 +114,10 @@ class FinishedCapture:
 
     def rewritten(self, program: Program, passes: frozenset[str]) -> tuple[Program, list[str]]:
         """The same program if no pass changed it, and notes for the report."""
-        return rewrite(program, passes)
+        return rewrite(program, passes, Trials())
+
+    def require_checked(self, executable: Executable) -> None:
+        """Asks for another capture if it rounds in other ways than the first graph, and no trial has compared them."""
 
     def fused_in_call(self, program: Program) -> tuple[Program, list[str]]:
         """For a program that cannot be rewritten. It may ask for another capture. With notes for the report."""

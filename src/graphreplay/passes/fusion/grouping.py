@@ -1,7 +1,8 @@
 """The fusion pass: which ops share a launch.
 
 An op that has a rule is put off until some other instruction needs its result or overwrites its operand. Then it runs
-in one launch with all other such ops that the instruction waits for. Other instructions keep their order.
+in one launch with all other such ops that the instruction waits for. Other instructions keep their order. A matrix
+product that is put off runs before the next one that needs it, with the ops that can be computed from its tiles.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Kind, Op, 
 from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views, written_by
 from graphreplay.passes.fusion.kernels import Group
 from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Split, Store
+from graphreplay.passes.fusion.views import has_repeats
 
 Lower = Callable[[Op], list[Store] | None]  # None for an op with no rule
 
@@ -30,6 +32,10 @@ def fuse(program: Program, lower: Lower, in_order: bool = False) -> Program:
     planner = _Planner(program, lower, in_order)
     body = planner.plan(program.body)
     return dataclasses.replace(program, body=body) if planner.saves_launches else program
+
+
+def is_approximate(ops: Iterable[Op]) -> bool:
+    return any(each.approximation is not None for each in ops)
 
 
 def without(block: Block, templates: Collection[Fused]) -> Block:
@@ -65,14 +71,21 @@ class _Pending:
 
     def take(self, wanted: Iterable[Op]) -> list[Op]:
         """These, and all that they must follow, in order."""
-        taken, stack = [], list(wanted)
+        taken = self.closure(wanted)
+        for op in taken:
+            del self.after[op]
+            for buffer in mentions([op]):
+                self._users[buffer].pop(op, None)
+        return taken
+
+    def closure(self, wanted: Iterable[Op]) -> list[Op]:
+        """What `take` would take."""
+        found, stack = set(), list(wanted)
         while stack:
-            if (op := stack.pop()) in self.after:
-                taken.append(op)
-                stack += self.after.pop(op)
-                for buffer in mentions([op]):
-                    self._users[buffer].pop(op, None)
-        return sorted(taken, key=self._order.__getitem__)
+            if (op := stack.pop()) in self.after and op not in found:
+                found.add(op)
+                stack += self.after[op]
+        return sorted(found, key=self._order.__getitem__)
 
 
 class _Planner:
@@ -87,6 +100,7 @@ class _Planner:
         result: Block = []
         pending, made = _Pending(), {buffer for each in block for buffer in each.makes}
         held: dict[Op, int] = {}
+        tiled: set[Op] = set()
 
         def launch(wanted: Iterable[Op]) -> None:
             ops = pending.take(wanted)
@@ -94,13 +108,20 @@ class _Planner:
                 result.extend(self._launches(ops[start : start + _MOST_OPS], made))
             for op in ops:
                 del held[op]
+                tiled.discard(op)
 
         for each in block:
             if each.is_on_host:
                 result.append(each)
                 continue
             is_barrier = not isinstance(each, Op) or not self._aliased.isdisjoint(mentions([each]))
-            if isinstance(each, Op) and not is_barrier and self._lower(each) is not None:
+            if isinstance(each, Op) and not is_barrier and (stores := self._lower(each)) is not None:
+                if any(store.tile for store in stores):
+                    while not tiled.isdisjoint(earlier := pending.closure(pending.conflicts(each))):
+                        launch(self._with_epilogues(earlier, tiled, pending, made))
+                    if sum(held.values()) > _MOST_HELD_BYTES:
+                        launch(list(tiled))
+                    tiled.add(each)
                 pending.add(each)
                 held[each] = sum(x.nbytes for x in {view.buffer for view in each.operands} if x.kind is Kind.TEMPORARY)
                 if self._in_order and sum(held.values()) > _MOST_HELD_BYTES:
@@ -115,30 +136,61 @@ class _Planner:
         launch(list(pending.after))
         return result
 
-    def _launches(self, ops: list[Op], made: set[Buffer]) -> Block:
+    def _with_epilogues(self, ops: list[Op], tiled: set[Op], pending: _Pending, made: set[Buffer]) -> list[Op]:
+        """The products among these ops, and the ops that should share their launch.
+
+        An op with a larger result, such as a cast or a repeat, is cheaper to compute where that result is read.
+        """
+        products, limits, others = [op for op in ops if op in tiled], dict[Op, int](), set[Op]()
+        for op in ops:
+            size, inputs = sum(each.nbytes for each in op.makes), [limits[x] for x in pending.after[op] if x in limits]
+            if op in tiled:
+                limits[op] = size
+            elif not others.isdisjoint(pending.after[op]) or (inputs and size > max(inputs)):
+                others.add(op)
+            elif inputs:
+                limits[op] = max(inputs)
+        required, chosen = set(pending.closure(products)), pending.closure(limits)
+        while isinstance(split := self._group(chosen, self._needed(chosen, made)), Split):
+            later = _dependents(chosen, split.op)[split.only_dependents :]
+            if not later or required.issuperset(chosen):
+                return products
+            if not required.isdisjoint(later):
+                # Some of what leads to the products needs an earlier launch.
+                earlier = [op for op in chosen if op in required and op not in later]
+                return earlier or products
+            chosen = [op for op in chosen if op not in later]
+        return chosen
+
+    def _needed(self, ops: list[Op], made: set[Buffer]) -> set[Buffer]:
         """`made` has the buffers that the block makes. A later round of a loop may read any other."""
+        counts = Counter(mentions(ops))
+        return {x for x, count in counts.items() if x in self._kept or x not in made or self._mentions[x] > count}
+
+    def _launches(self, ops: list[Op], made: set[Buffer]) -> Block:
         result: Block = []
         stack = [ops]
         while stack:
             if not (ops := stack.pop()):
                 continue
-            counts = Counter(mentions(ops))
-            needed = {x for x, count in counts.items() if x in self._kept or x not in made or self._mentions[x] > count}
-            group = self._group(ops, needed)
+            group = self._group(ops, self._needed(ops, made))
             if isinstance(group, Split) and (group.op or group.only_dependents):
                 later = (ops[group.op :] if self._in_order else _dependents(ops, group.op))[group.only_dependents :]
                 if later:
+                    if len(more := _with_repeats(ops, later, ops[group.op])) < len(ops):
+                        later = more
                     stack += [later, [op for op in ops if op not in later]]
                     continue
             if isinstance(group, Fused):
-                saved = sum(len(op.nodes) or 1 for op in ops) - len(group.kernels)
+                # An op is approximated only if that is quicker.
+                saved = sum(len(op.nodes) or 1 for op in ops) - len(group.kernels) + is_approximate(ops)
                 is_worthwhile = saved > 0 or sum(each.blocks for each in group.kernels) <= _MOST_BLOCKS_FOR_ONE_OP
                 result += [group] if saved >= 0 and is_worthwhile else ops
                 self.saves_launches |= saved > 0
             else:
                 result.append(ops[0])
                 stack.append(ops[1:])
-            self._mentions.subtract(counts if isinstance(group, Fused) else mentions(ops[:1]))
+            self._mentions.subtract(mentions(ops if isinstance(group, Fused) else ops[:1]))
         return result
 
     def _group(self, ops: list[Op], needed: set[Buffer]) -> Fused | Split:
@@ -161,10 +213,14 @@ class _Planner:
         return group
 
 
+def on_own_buffers(ops: list[Op]) -> list[Op]:
+    moved = _parts_of(ops)[1]
+    return [with_views(op, moved) for op in ops]
+
+
 def template_of(ops: list[Op], lower: Lower) -> Fused | None:
     """One that stores all their results, if they can run at once."""
-    moved = _parts_of(ops)[1]
-    copies = [with_views(op, moved) for op in ops]
+    copies = on_own_buffers(ops)
     return found if isinstance(found := _template(copies, set(mentions(copies)), lower), Fused) else None
 
 
@@ -174,7 +230,7 @@ def _template(ops: list[Op], needed: set[Buffer], lower: Lower) -> Fused | Split
         if (own := lower(op)) is None:
             return Split(place)
         stores += [dataclasses.replace(each, op=place) for each in own]
-    needed |= {each.domain.buffer for each in stores if each.is_statistic}
+    needed |= {each.domain.buffer for each in stores if each.is_statistic and not is_approximate(ops)}
     template = group_of(ops, needed)
     template.writes = tuple(each for each in template.writes if each.buffer in needed)
     try:
@@ -193,6 +249,18 @@ def _dependents(ops: Sequence[Op], place: int) -> list[Op]:
             written |= written_by(op)
             used.update(mentions([op]))
     return found
+
+
+def _with_repeats(ops: list[Op], later: list[Op], stored: Op) -> list[Op]:
+    """Adds the copies that repeat heads for an attention among the `later` ops, which then need not be stored."""
+    wanted = set(mentions(op for op in later if op.approximation is not None))
+
+    def is_repeat(at: int, op: Op) -> bool:
+        if op is stored or op.name != "clone" or wanted.isdisjoint(op.makes) or not has_repeats(op.operands[0]):
+            return False
+        return all(each in later for each in _dependents(ops, at)[1:])
+
+    return [op for at, op in enumerate(ops) if op in later or is_repeat(at, op)] if wanted else later
 
 
 def _parts_of(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[Buffer, int]], Callable[[View], View]]:

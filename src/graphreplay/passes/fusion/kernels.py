@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 
 from graphreplay.ir.program import Buffer, KernelCall, View
 from graphreplay.ir.spans import SpanIndex
-from graphreplay.passes.fusion.loop import MOST_SHARED_BYTES, Access, LanesDiverge, Loop, Split, Store, parameters_of
+from graphreplay.passes.fusion.loop import Access, LanesDiverge, Loop, Split, Store, Tile, parameters_of
+from graphreplay.passes.fusion.tiles import TileLoop
 from graphreplay.passes.fusion.views import contains, may_overlap, size_of
 
 # Below these sizes, one element for each thread is quickest.
@@ -21,6 +22,7 @@ _MOST_BLOCKS = (1 << 31) - 1
 # From this size on, positions have 64 bits. Their partial sums can be a few times as large.
 _WIDE_SIZE = 1 << 29
 _Item = TypeVar("_Item")
+_Grid = Tile | int  # what a block takes: a tile, one of this many rows, or with 0, any elements
 
 
 class _Overlaps(Generic[_Item]):
@@ -45,19 +47,31 @@ class Group:
         """Only the `needed` buffers are written."""
         self._targets = _Overlaps((each.target, each) for each in stores if each.target is not None)
         self._producer = functools.cache(self._find_producer)
-        # For each store, the rows of the reductions and the buffers and offsets that lead to it.
-        self._rows: dict[Store, int] = {}
+        # For each store, what leads to it: the rows of reductions or the tile of a product, and buffers with offsets.
+        self._grids: dict[Store, _Grid] = {}
         self._buffers: dict[Store, set[tuple[Buffer, int]]] = {}
         for store in stores:
             producers = [each for view in store.reads if (each := self._producer(store.op, view))]
-            if len(rows := {store.rows, *(self._rows[each] for each in producers)} - {0}) > 1:
-                raise Split(store.op)
-            self._rows[store] = max(rows, default=0)
-            own = {(x.buffer, x.offset) for x in (*store.reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
+            self._grids[store] = self._grid_of(store, producers)
+            # Products of one operand are quicker side by side than in the same blocks.
+            reads, producers = ((), []) if store.tile else (store.reads, producers)
+            own = {(x.buffer, x.offset) for x in (*reads, store.domain) if size_of(x) * 2 > size_of(store.domain)}
             self._buffers[store] = own.union(*(self._buffers[each] for each in producers))
         self._roots = [each for each in stores if self._is_stored(each, needed)]
         views = (view for each in stores for view in (*each.reads, each.target or each.domain))
         self._is_wide = any(max(size_of(x), x.buffer.nbytes // x.dtype.itemsize) >= _WIDE_SIZE for x in views)
+
+    def _grid_of(self, store: Store, producers: list[Store]) -> _Grid:
+        tiles = {grid: each for each in producers if isinstance(grid := self._grids[each], Tile)}
+        for tile, producer in tiles.items():
+            if store.tile or store.rows or len(tiles) > 1 or size_of(store.domain) != tile.rows * tile.columns:
+                raise Split(producer.op, only_dependents=True)
+            return tile
+        if store.tile:
+            return store.tile
+        if len(rows := {store.rows, *(self._grids[each] for each in producers)} - {0}) > 1:
+            raise Split(store.op)
+        return next(iter(rows), 0)
 
     def _find_producer(self, op: int, view: View) -> Store | None:
         """The store whose values an op reads through this view, if they are not those in memory."""
@@ -75,22 +89,22 @@ class Group:
         return view.buffer in needed and not any(contains(each, view) for each in later)
 
     def kernels(self) -> list[KernelCall]:
-        loops = [self._loop(rows, sections) for rows, sections in self._clusters()]
+        loops = [self._loop(grid, sections) for grid, sections in self._clusters()]
         _check_races([x for loop in loops for x in loop.loads], [x for loop in loops for x in loop.stores])
         return [_kernel(each) for each in _batches(loops)]
 
-    def _clusters(self) -> list[tuple[int, list[list[Store]]]]:
-        """Stores go into one loop if they have one size, or the same rows, and share some of their work."""
-        clusters: list[tuple[int, dict[int, list[Store]]]] = []
+    def _clusters(self) -> list[tuple[_Grid, list[list[Store]]]]:
+        """Stores go into one loop if they have one size, or the same grid, and share some of their work."""
+        clusters: list[tuple[_Grid, dict[int, list[Store]]]] = []
         by_buffer: defaultdict[tuple[Buffer, int], set[int]] = defaultdict(set)
         # The last results depend on most, so they gather the earlier ones.
-        for store in sorted(self._roots, key=lambda each: (not self._rows[each], -each.op)):
-            own, size = self._rows[store], size_of(store.domain)
-            if own and (size % own or size // own > LONGEST_ROW):
+        for store in sorted(self._roots, key=lambda each: (not self._grids[each], -each.op)):
+            own, size = self._grids[store], size_of(store.domain)
+            if own and isinstance(own, int) and (size % own or size // own > LONGEST_ROW):
                 raise Split(store.op)
             for number in sorted(set[int]().union(*(by_buffer[each] for each in self._buffers[store]))):
-                rows, sections = clusters[number]
-                if (own == rows if own else size in sections) and len(sections.get(size, ())) < _MOST_STORES_IN_A_LOOP:
+                grid, sections = clusters[number]
+                if (own == grid if own else size in sections) and len(sections.get(size, ())) < _MOST_STORES_IN_A_LOOP:
                     break
             else:
                 number = len(clusters)
@@ -98,15 +112,19 @@ class Group:
             clusters[number][1].setdefault(size, []).append(store)
             for buffer in self._buffers[store]:
                 by_buffer[buffer].add(number)
-        return [(rows, list(sections.values())) for rows, sections in clusters]
+        return [(grid, list(sections.values())) for grid, sections in clusters]
 
-    def _loop(self, rows: int, sections: list[list[Store]], most_lanes: int = 8) -> Loop:
-        loop = Loop(self._producer, rows, self._is_wide)
+    def _loop(self, grid: _Grid, sections: list[list[Store]], most_lanes: int = 8) -> Loop:
+        if isinstance(grid, Tile):
+            loop: Loop = TileLoop(self._producer, grid, self._is_wide)
+            loop.add(sections[0], 1)
+            return loop
+        loop = Loop(self._producer, grid, self._is_wide)
         try:
             for stores in sections:
-                loop.add(stores, min(_lanes(stores, rows), most_lanes))
+                loop.add(stores, min(_lanes(stores, grid), most_lanes))
         except LanesDiverge:
-            return self._loop(rows, sections, most_lanes // 2)
+            return self._loop(grid, sections, most_lanes // 2)
         return loop
 
 
@@ -135,17 +153,16 @@ def _batches(loops: Sequence[Loop]) -> Iterator[list[Loop]]:
     batch: list[Loop] = []
     arguments: set[object] = set()
     functions: set[str] = set()
-    blocks = shared = 0
+    blocks = 0
     for loop in loops:
-        is_full = blocks + loop.blocks > _MOST_BLOCKS or shared + loop.shared_bytes > MOST_SHARED_BYTES
-        is_full |= len(functions | {loop.definition}) > _MOST_FUNCTIONS
+        is_full = blocks + loop.blocks > _MOST_BLOCKS or len(functions | {loop.definition}) > _MOST_FUNCTIONS
         if batch and (is_full or len(arguments | loop.arguments.keys()) > _MOST_PARAMETERS):
             yield batch
-            batch, arguments, functions, blocks, shared = [], set(), set(), 0, 0
+            batch, arguments, functions, blocks = [], set(), set(), 0
         batch.append(loop)
         arguments.update(loop.arguments)
         functions.add(loop.definition)
-        blocks, shared = blocks + loop.blocks, shared + loop.shared_bytes
+        blocks += loop.blocks
     if batch:
         yield batch
 
@@ -163,6 +180,8 @@ def _kernel(loops: Sequence[Loop]) -> KernelCall:
         calls.append(f"  if (BLOCK < {blocks}) return {function}({given});\n")
     kind = "INLINE" if len(loops) <= _MOST_INLINED_LOOPS else "OUTLINE"
     parameters = ", ".join(parameters_of(names))
-    code = "".join(f"{kind} void {name}{definition}\n" for definition, name in functions.items())
-    code += f"KERNEL fused({parameters}) {{\n  await_earlier_kernels();\n{''.join(calls)}}}\n"
+    shared = max(each.shared_bytes for each in loops)
+    code = f"alignas(16) SHARED char shared[{shared}];\n" * bool(shared)
+    code += "".join(f"{kind} void {name}{definition}\n" for definition, name in functions.items())
+    code += f"KERNEL fused({parameters}) {{\n{''.join(calls)}}}\n"
     return KernelCall(code, blocks, tuple((x, 0) if isinstance(x, Buffer) else (None, *x) for x in arguments))

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,23 @@ from graphreplay.passes.fusion.prelude import THREADS
 from graphreplay.passes.fusion.views import Position
 
 PACK_ALIGNMENT = 16  # bytes
-MOST_SHARED_BYTES = 40 << 10  # in a kernel
+_MOST_SHARED_BYTES = 47 << 10
 # A result that is needed at more positions than this, as in a stencil, is cheaper to store.
 _MOST_COPIES = 5
 # Each reshaping of a transposed result doubles the text of a position.
 _LONGEST_POSITION = 1500
 _LARGEST_STATE = 12  # of a reduction, in bytes
+# Such a buffer is often a bias or a norm's weight, which would otherwise come from memory in the middle of the kernel.
+_LARGEST_PREFETCHED = 16 << 10
+
+
+class Tile(NamedTuple):
+    """How a result, taken as a matrix, is cut among the blocks."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
 
 
 @dataclass(eq=False)
@@ -37,6 +49,7 @@ class Store:
     scattered: View | None = None  # the source of a scatter, whose values go to `place` in the target
     place: Callable[["Loop", Position], Position] | None = None
     rows: int = 0  # of the reduction that it calls
+    tile: Tile | None = None  # of the matrix product or the attention that it calls
     is_statistic: bool = False  # always stored, since it shows the order of a reduction
     bounds: range | None = None  # for a check: the valid values of the indices that it reads
     rounds: bool = False  # then another way to compute it could give other bits
@@ -48,14 +61,15 @@ class Store:
 
 
 class Reduction(NamedTuple):
-    """The order in which a row's elements are combined, which decides the bits of the result."""
+    """The order in which a row's elements are combined, which decides the bits. With no `threads`, it is any."""
 
     state: str  # a type of the prelude
+    element: str  # the type that it adds
     size: int
-    threads: int  # each takes every so many packs
     lanes: int  # the elements in a pack
-    states: int  # in a thread: one, or one for each lane
-    distances: tuple[int, ...]  # in each step, threads merge the state of the thread this much further on
+    threads: int = 0  # each takes every so many packs
+    states: int = 1  # in a thread: one, or one for each lane
+    distances: tuple[int, ...] = ()  # in each step, threads merge the state of the thread this much further on
 
 
 class Split(Exception):
@@ -76,6 +90,9 @@ class Access(NamedTuple):
     root: int  # the op whose result it serves
 
 
+Producer = Callable[[int, View], Store | None]  # of what the op at this place reads, unless that is in memory
+
+
 def type_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]
 
@@ -87,13 +104,15 @@ def parameters_of(names: dict[Buffer | tuple[int], str]) -> list[str]:
 class Loop:
     """Each thread takes a pack of elements. A value that differs among them has the word `lane` in its text."""
 
-    def __init__(self, producer: Callable[[int, View], Store | None], rows: int, is_wide: bool) -> None:
+    def __init__(self, producer: Producer, rows: int, is_wide: bool) -> None:
         """With `rows`, each block takes one row of each result, and can reduce."""
         self._producer, self._rows, self._index_type = producer, rows, "int64" if is_wide else "int32"
         self.arguments: dict[Buffer | tuple[int], str] = {}  # with their names. A number stands as its bits.
         self.loads: list[Access] = []
         self.stores: list[Access] = []
         self.blocks, self.shared_bytes = rows, 0
+        self.prefetched: set[Buffer] = set()
+        self._may_compute = True
         self._reductions: dict[Hashable, str] = {}
         self._prologue: list[str] = []
         self._sections: list[str] = []
@@ -110,6 +129,8 @@ class Loop:
         store = self._producer(self._op, view)
         if store is None or store.target is None:
             return self._load(view, views.address(view, position))
+        if not self._may_compute and (store.rounds or store.rows):
+            raise Split(store.op, only_dependents=True)
         if view[2:5] != store.target[2:5]:
             position = views.locate(store.target, views.address(view, position))
         if sum(len(each.text) for each in position) > _LONGEST_POSITION:
@@ -174,60 +195,100 @@ class Loop:
         self._known = self._known.parents
         self._lines.append("}")
 
-    def reduce(self, order: Reduction, row: Index, element: Callable[[Index], str]) -> str:
-        """The state after all elements of a row, which must be the same row for the whole block."""
+    def reduce(self, order: Reduction, row: Index, element: Callable[[Index], str], name: str = "") -> str:
+        """The state after all elements of a row, which must be the same row for the whole block.
+
+        Each of an op's reductions has its own `name`.
+        """
         if not self._rows or row.variables() - {"block"}:
             raise Split(self._op, only_dependents=True)
-        if (key := (self._op, row.text)) not in self._reductions:
-            name, packs, lane = f"s{next(self._names)}", order.size // order.lanes, "lane" if order.states > 1 else "0"
-            with self._new_section(order.lanes) as body:
-                try:
-                    value = element(variable("pack", packs) * order.lanes + variable("lane", order.lanes))
-                except LanesDiverge:
-                    raise Split(self._op) from None
-            self.shared_bytes += order.threads * _LARGEST_STATE
-            if self.shared_bytes > MOST_SHARED_BYTES:
-                raise Split(self._op)
-            self._prologue += [
-                f"SHARED {order.state} {name}[{order.threads}];",
-                f"EACH(thread, {order.threads}) {{",
-                f"{order.state} own[{order.states}] = {{}};",
-                f'_Pragma("unroll 4") for (I pack = thread; pack < {packs}; pack += {order.threads}) {{',
-                *body,
-                f"LANES({order.lanes}) own[{lane}].add({value});",
-                "}",
-                *(f"own[0].merge(own[{each}]);" for each in range(1, order.states)),
-                f"{name}[thread] = own[0];",
-                "}",
-                "BARRIER;",
-            ]
-            for distance, merged in zip(order.distances, itertools.accumulate(order.distances), strict=True):
-                merge = f"{name}[thread].merge({name}[thread + {distance}]);"
-                self._prologue.append(f"EACH(thread, {order.threads}) if (!(thread & {merged})) {merge} BARRIER;")
-            self._reductions[key] = f"{name}[0]"
+        if (key := (self._op, name, row.text)) not in self._reductions:
+            states = (
+                self._reduce_in_order(order, element) if order.threads else self._reduce_rows(order, 1, "", element)
+            )
+            self._reductions[key] = f"{states}[0]"
         return self._reductions[key]
+
+    def _reduce_in_order(self, order: Reduction, element: Callable[[Index], str]) -> str:
+        packs, lane = order.size // order.lanes, "lane" if order.states > 1 else "0"
+        body, value = self._pack(packs, order.lanes, element)
+        name = self._shared(order.state, order.threads * _LARGEST_STATE)
+        self._prologue += [
+            f"EACH(thread, {order.threads}) {{",
+            f"{order.state} own[{order.states}] = {{}};",
+            f'_Pragma("unroll 4") for (I pack = thread; pack < {packs}; pack += {order.threads}) {{',
+            *body,
+            f"LANES({order.lanes}) own[{lane}].add({value});",
+            "}",
+            *(f"own[0].merge(own[{each}]);" for each in range(1, order.states)),
+            f"{name}[thread] = own[0];",
+            "}",
+            "BARRIER;",
+        ]
+        for distance, merged in zip(order.distances, itertools.accumulate(order.distances), strict=True):
+            merge = f"{name}[thread].merge({name}[thread + {distance}]);"
+            self._prologue.append(f"EACH(thread, {order.threads}) if (!(thread & {merged})) {merge} BARRIER;")
+        return name
+
+    def _reduce_rows(self, order: Reduction, rows: int, head: str, element: Callable[[Index], str]) -> str:
+        packs = order.size // order.lanes
+        function = self._function(head, order.element, packs, order.lanes, element)
+        name = self._shared(order.state, (rows + THREADS // 32) * _LARGEST_STATE)
+        self._prologue.append(f"reduce_rows<{rows}, {packs}>({name}, {function});")
+        return name
+
+    def _pack(self, packs: int, lanes: int, element: Callable[[Index], str]) -> tuple[list[str], str]:
+        """The lines that compute the elements at `pack`, and their value."""
+        with self._new_section(lanes) as body:
+            try:
+                return body, element(variable("pack", packs) * lanes + variable("lane", lanes))
+            except LanesDiverge:
+                # The op that branches is the one whose value was being written.
+                raise Split(self._op, only_dependents=True) from None
+
+    def _function(
+        self,
+        head: str,
+        kind: str,
+        packs: int,
+        lanes: int,
+        element: Callable[[Index], str],
+        parameters: str = "I line, I pack",
+    ) -> str:
+        """The name of one that returns a pack. `head` defines what else its positions use."""
+        (body, value), name = self._pack(packs, lanes, element), f"f{next(self._names)}"
+        if loaded := re.fullmatch(r"(\w+)\.at\[lane\]", value):
+            ending = f"return {loaded[1]};"
+        else:
+            ending = f"Pack<{kind}, {lanes}> out; LANES({lanes}) out.at[lane] = {value}; return out;"
+        self._prologue += [f"auto {name} = [&]({parameters}) {{", *filter(None, [head]), *body, ending, "};"]
+        return name
+
+    def _shared(self, kind: str, size: int) -> str:
+        """The name of a pointer to this many bytes of shared memory."""
+        name = f"s{next(self._names)}"
+        self._prologue.append(f"auto {name} = ({kind}*)(shared + {self.shared_bytes});")
+        self.shared_bytes += -(-size // PACK_ALIGNMENT) * PACK_ALIGNMENT
+        if self.shared_bytes > _MOST_SHARED_BYTES:
+            raise Split(self._op, only_dependents=self._op < self._root)
+        return name
+
+    @contextlib.contextmanager
+    def _only_copies(self, is_on: bool = True) -> Iterator[None]:
+        """For an operand that many blocks read, and that none should compute."""
+        self._may_compute = not is_on
+        yield
+        self._may_compute = True
 
     # For the group
 
     def add(self, stores: Sequence[Store], lanes: int) -> None:
         """These have domains of one size. A loop without rows takes only one such list."""
-        first = stores[0].domain
-        packs = views.size_of(first) // (self._rows or 1) // lanes
+        packs = views.size_of(stores[0].domain) // (self._rows or 1) // lanes
         pack = (
             variable("block", self._rows) * packs + variable("pack", packs) if self._rows else variable("pack", packs)
         )
-        count = pack * lanes + variable("lane", lanes)
-        with self._new_section(lanes) as body:
-            # All loads come first, since a result may replace an operand.
-            endings = []
-            for store in stores:
-                self._op = self._root = store.op
-                position = views.in_memory_order(first if first.shape == store.domain.shape else store.domain, count)
-                value = self._compute(store, position)
-                if store.target is not None:
-                    element = views.address(store.target, store.place(self, position) if store.place else position)
-                    endings.append(self._store(store.target, element, value, store.place is not None))
-            body += endings
+        body = self._section_for(stores, pack * lanes + variable("lane", lanes), lanes)
         if self._rows:
             self._sections += [f"EACH(pack, {packs}) {{", *body, "}"]
         else:
@@ -235,15 +296,37 @@ class Loop:
             head = f"EACH(thread, {THREADS}) if (I pack = block * {THREADS} + thread; pack < {packs}) {{"
             self._sections += [head, *body, "}"]
 
+    def _section_for(self, stores: Sequence[Store], count: Index, lanes: int) -> list[str]:
+        """The lines that store the elements which come after `count` others."""
+        first, endings = stores[0].domain, []
+        with self._new_section(lanes) as body:
+            for store in stores:
+                self._op = self._root = store.op
+                position = views.in_memory_order(first if first.shape == store.domain.shape else store.domain, count)
+                value = self._compute(store, position)
+                if store.target is not None:
+                    element = views.address(store.target, store.place(self, position) if store.place else position)
+                    endings.append(self._store(store.target, element, value, store.place is not None))
+        # All loads come first, since a result may replace an operand.
+        return body + endings
+
     @functools.cached_property
     def definition(self) -> str:
         """From its parameters on. It is for a loop that has all its stores."""
         lines, depth = [f"({', '.join([f'{self._index_type} block', *parameters_of(self.arguments)])}) {{"], 1
-        for line in [f"using I = {self._index_type};", *self._prologue, *self._sections, "}"]:
-            depth -= line == "}"
+        start = f"using I = {self._index_type};", *self._prefetches(), "await_earlier_kernels();"
+        for line in [*start, *self._prologue, *self._sections, "}"]:
+            depth -= line.startswith("}")
             lines.append("  " * depth + line)
             depth += line.endswith("{")
         return "\n".join(lines)
+
+    def _prefetches(self) -> Iterator[str]:
+        loaded = (each.view.buffer for each in self.loads if self.prefetched)
+        chosen = self.prefetched.union(x for x in loaded if PACK_ALIGNMENT <= x.nbytes <= _LARGEST_PREFETCHED)
+        for buffer, name in self.arguments.items():
+            if isinstance(buffer, Buffer) and buffer in chosen and buffer.address % PACK_ALIGNMENT == 0:
+                yield f"prefetch<{buffer.nbytes // PACK_ALIGNMENT * PACK_ALIGNMENT}, {self.blocks}>({name}, block);"
 
     @contextlib.contextmanager
     def _new_section(self, lanes: int) -> Iterator[list[str]]:

@@ -1,33 +1,59 @@
 """The C++ that every generated kernel starts with."""
 
+from graphreplay.passes.fusion import blockwide
+
 THREADS = 256  # in a block
 
 # All that is particular to CUDA. With another version of this part, the rest also compiles for a CPU.
 DEVICE = f"""
+#ifndef ARCHITECTURE
+#define ARCHITECTURE (__CUDA_ARCH__ / 10)
+#endif
 #define KERNEL extern "C" __global__ void __launch_bounds__({THREADS})
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
 #define SHARED __shared__
 #define BLOCK blockIdx.x
+#define THREAD int(threadIdx.x)
 #define BARRIER __syncthreads()
 #define UNROLL _Pragma("unroll")
 // Shares the values below `count` among the threads of a block.
 #define EACH(name, count) _Pragma("unroll 4") for (I first = 0; first < count; first += {THREADS}) \\
-  if (I name = first + threadIdx.x; name < count)
+  if (I name = first + THREAD; name < count)
 #define REQUIRE(test) if (!(test)) __assertfail("an index is out of range", "graphreplay", 0, "a fused kernel", 1)
 
 // The kernel may start before the one ahead of it has ended, which hides its launch.
 INLINE void await_earlier_kernels() {{
-#if __CUDA_ARCH__ >= 900
+#if ARCHITECTURE >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}}
+// Brings this block's share of a buffer into the L2 cache, which all writes go through. So it can come before the wait.
+template <long long SIZE, long long BLOCKS> INLINE void prefetch(void* buffer, long long block) {{
+#if ARCHITECTURE >= 90
+  constexpr long long PIECE = 2048, SHARE = (SIZE + PIECE * BLOCKS - 1) / (PIECE * BLOCKS) * PIECE;
+  long long start = block * SHARE + THREAD * PIECE;
+  if (THREAD * PIECE < SHARE && start < SIZE) {{
+    unsigned size = SIZE - start < PIECE ? SIZE - start : PIECE;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((char*)buffer + start), "r"(size));
+  }}
+#endif
+}}
+INLINE unsigned shuffled(unsigned word, int distance) {{ return __shfl_xor_sync(~0u, word, distance); }}
+INLINE bool any_in_warp(bool test) {{ return __any_sync(~0u, test); }}
+#define HAS_MMA (ARCHITECTURE >= 80)
+#define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \\
+  "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};" \\
+  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b[0]), "r"(b[1]))
+template <bool IS_HALF> INLINE void mma(float* c, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned* b) {{
+  if constexpr (IS_HALF) MMA("f16"); else MMA("bf16");
 }}
 INLINE float from_half(unsigned short h) {{ float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f; }}
 INLINE unsigned short to_half(float f) {{
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }}
-#if __CUDA_ARCH__ >= 800
+#if ARCHITECTURE >= 80
 #define HAS_BFLOAT
 INLINE unsigned short to_bfloat(float f) {{
   unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
@@ -35,7 +61,7 @@ INLINE unsigned short to_bfloat(float f) {{
 #endif
 """
 
-COMMON = """
+_ELEMENTWISE = """
 using float32 = float; using float64 = double;
 using int8 = signed char; using int16 = short; using int32 = int; using int64 = long long;
 using uint8 = unsigned char; using uint32 = unsigned; using uint64 = unsigned long long;
@@ -127,3 +153,5 @@ struct Moments {
   }
 };
 """
+
+COMMON = f"constexpr int THREADS = {THREADS};{_ELEMENTWISE}{blockwide.SOURCE}"

@@ -21,6 +21,11 @@ def is_row_major(view: View) -> bool:
     return all(size < 2 or stride == math.prod(view.shape[axis + 1 :]) for axis, (size, stride) in axes)
 
 
+def fills_half(view: View) -> bool:
+    """Whether its elements are at least half of its buffer."""
+    return 2 * size_of(view) * view.dtype.itemsize >= view.buffer.nbytes and not has_repeats(view)
+
+
 def channels_last(view: View) -> View:
     """Of images, with the strides of that layout."""
     _, channels, height, width = view.shape

@@ -16,10 +16,13 @@ from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.rebinding import rebind
 from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
+from graphreplay.frameworks.torch.cuda.timing import Timer
+from graphreplay.frameworks.torch.fusion.approximate.closeness import are_close
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall, FusionPlan
 from graphreplay.frameworks.torch.interpreter import tensor_on
+from graphreplay.frameworks.torch.memory import bytes_of
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, fuse, rewrite
+from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, Trials, approximated_ops, fuse, rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
@@ -42,6 +45,8 @@ from graphreplay.runtime.trials import TrialRunner
 from graphreplay.tuning import TUNING
 
 _MOST_BACKUP_BYTES = 2 << 30
+# Two graphs that round differently in every layer drift further apart than the tolerance of a replay allows.
+_LAYERS_OF_ERROR = 4
 # Trials that needed more than this leave the allocator's cache emptied of it.
 _NEGLIGIBLE_BYTES = 8 << 20
 
@@ -129,7 +134,9 @@ class FinishedCudaCapture(FinishedCapture):
     def rewritten(self, program: Program, passes: frozenset[str]) -> tuple[Program, list[str]]:
         with _returning_memory(self.queue.device):
             keeps_bits = functools.partial(fused.keeps_bits, device=self.parts.device)
-            result, notes = rewrite(program, passes, self._faults_of, keeps_bits)
+            timer = Timer(self.queue)
+            trials = Trials(self._faults_of, keeps_bits, timer.choose, timer.prefers_channels_last)
+            result, notes = rewrite(program, passes, trials)
         self._changes_layouts = any(note.startswith(CHANNELS_LAST) for note in notes)
         return result, notes
 
@@ -138,11 +145,12 @@ class FinishedCudaCapture(FinishedCapture):
 
     def load(self, program: Program, storages: dict[Buffer, Any], is_rewritten: bool) -> list[Launch]:
         self._program, self._storages = program, storages
+        self._is_approximate = bool(approximated_ops(program))
         is_forced = TUNING.always_recapture and not (self.parts.hints.uses_foreign_code or self.fusing)
         self._is_recaptured = is_rewritten or (is_forced and not self.obstacle_to_rewriting())
         self._constants: list[Any] = []
         self._unfused: Unfused | None = None
-        if is_rewritten and any(isinstance(each, Fused) for each in program.body):
+        if is_rewritten and (self._is_approximate or any(isinstance(each, Fused) for each in program.body)):
             self._unfused = self._first_graph()
         if self._is_recaptured:
             self.builder.note_kernels()
@@ -153,8 +161,8 @@ class FinishedCudaCapture(FinishedCapture):
                 self._constants = recapture.Recapture(program, storages, self.parts.device).capture(self.builder)
             except Exception as error:
                 fault = f"in a second capture, {str(error).partition('. ')[0]}"
-                if self._changes_layouts:
-                    _give_up_layouts(self.parts.hints, fault)
+                if self._is_approximate or self._changes_layouts:
+                    self._give_up(fault)
                 self.parts.hints.recapture_fault = fault
                 raise Retry from None
             # Their tensors have escaped, and so now have the second capture's memory.
@@ -164,16 +172,38 @@ class FinishedCudaCapture(FinishedCapture):
     def _first_graph(self) -> Unfused:
         """Its memory stays in the pool, so it can still be launched after a second capture."""
         hints, device = self.parts.hints, self.parts.device
-        views, give_up = (
-            self._program.outputs,
-            functools.partial(_give_up_layouts if self._changes_layouts else give_up_fusion, hints),
-        )
+        views = self._program.outputs
         outputs = [tensor_on(private.borrowed_storage(x.buffer.address, device, x.buffer.nbytes), x) for x in views]
         scratch = Region(each.buffer.whole().span for each in views if each.buffer.kind is Kind.TEMPORARY)
         # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
-        return Unfused(
-            self.builder.graphs[-1], outputs, scratch, not hints.draws or private.DRIVER_CAN_CAPTURE, give_up
-        )
+        is_comparable = not hints.draws or private.DRIVER_CAN_CAPTURE
+        unfused = Unfused(self.builder.graphs[-1], outputs, scratch, is_comparable, self._give_up)
+        if not self._is_approximate:
+            return unfused
+        if not is_comparable:
+            self._give_up("on this PyTorch, two graphs that draw random numbers cannot be compared")
+        return unfused._replace(is_close=self._is_close, is_timed=not fused.is_choice_fixed())
+
+    def _is_close(self, bits: Sequence[Any], arrays: Sequence[Any]) -> bool:
+        pairs = [(x.view(y.dtype), bytes_of(y).view(y.dtype)) for x, y in zip(bits, arrays, strict=True) if y.numel()]
+        return are_close(pairs, _LAYERS_OF_ERROR * self._tolerance)
+
+    def _give_up(self, fault: str) -> NoReturn:
+        """On the boldest of the passes that changed the program."""
+        hints = self.parts.hints
+        if self._is_approximate:
+            hints.approximation_fault = fault
+        elif self._changes_layouts:
+            hints.layout_fault = fault
+        else:
+            hints.fusion_fault = fault
+        raise Retry
+
+    def require_checked(self, executable: Executable) -> None:
+        if self._is_approximate and not executable.was_tried:
+            skipped = (each.partition(": ") for each in executable.passes)
+            why = next((text for name, _, text in skipped if name == "launched as captured"), "it could have no trial")
+            self._give_up(why)
 
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         builder, device, program, pool = self.builder, self.queue.device, self._program, self.pool
@@ -206,6 +236,7 @@ class FinishedCudaCapture(FinishedCapture):
 
     def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
+        self._tolerance = executable.tolerance
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
         fault = CANNOT_UNDO if self.has_unseen_writes() else builder.fault
@@ -245,11 +276,6 @@ class FinishedCudaCapture(FinishedCapture):
 
 def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:
     hints.fusion_fault = fault
-    raise Retry
-
-
-def _give_up_layouts(hints: CaptureHints, fault: str) -> NoReturn:
-    hints.layout_fault = fault
     raise Retry
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.fusion.trial import GroupTrial, probes_of
 from graphreplay.ir.program import Buffer, Fused, Op, buffers_of
 from graphreplay.passes.fusion import prelude
-from graphreplay.passes.fusion.grouping import template_of
+from graphreplay.passes.fusion.grouping import is_approximate, template_of
 from graphreplay.tuning import TUNING
 
 _FIRST_WITH_EARLY_START = 90
@@ -29,21 +29,37 @@ _NO_MEMORY = "there was no memory for a trial"
 _proved: set[Hashable] = set()  # devices, with the keys of ops that have passed alone
 
 
+def _architecture(device: int) -> int:
+    """Whose instructions the kernels use."""
+    return min(devices.architecture(device), TUNING.newest_architecture)
+
+
+def _source(device: int, code: str) -> str:
+    return f"#define ARCHITECTURE {_architecture(device)}{_PRELUDE}{code}"
+
+
 @functools.cache
-def _function(device: int, code: str) -> Any:
-    cubin = nvrtc.compile_to_cubin(_PRELUDE + code, devices.architecture(device))
-    return kernels.load_kernel(device, cubin, b"fused")
+def _function(device: int, source: str) -> Any:
+    return kernels.load_kernel(device, nvrtc.compile_to_cubin(source, devices.architecture(device)), b"fused")
+
+
+def compile_ahead(groups: Iterable[Fused], device: torch.device) -> None:
+    sources = {_source(device.index, kernel.code) for each in groups for kernel in each.kernels}
+    nvrtc.compile_ahead(sources, devices.architecture(device.index))
 
 
 def launch(group: Fused, device: int, storage_of: Callable[[Buffer], Any], may_start_early: bool = False) -> None:
     """On PyTorch's current stream."""
-    can_start_early = (
-        devices.architecture(device) >= _FIRST_WITH_EARLY_START and driver_version() >= FIRST_WITH_EDGE_DATA
-    )
+    can_start_early = _architecture(device) >= _FIRST_WITH_EARLY_START and driver_version() >= FIRST_WITH_EDGE_DATA
     stream, early = private.current_raw_stream(device), may_start_early and can_start_early
     for code, blocks, arguments in group.kernels:
         values = [number + (storage_of(buffer).data_ptr() if buffer else 0) for buffer, number in arguments]
-        kernels.launch(_function(device, code), blocks, prelude.THREADS, values, stream, early)
+        kernels.launch(_function(device, _source(device, code)), blocks, prelude.THREADS, values, stream, early)
+
+
+def is_choice_fixed() -> bool:
+    """Whether timing must not decide how results are rounded."""
+    return torch.are_deterministic_algorithms_enabled() or not TUNING.chooses_by_timing
 
 
 def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
@@ -59,22 +75,21 @@ def faults_of(templates: Sequence[Fused], device: torch.device) -> dict[Fused, s
 
 def keeps_bits(op: Op, device: torch.device) -> bool:
     """Whether it computes the same in the channels-last layout."""
-    with contextlib.suppress(RuntimeError), _trying_on(device):
+    with contextlib.suppress(RuntimeError), trying_on(device):
         return layout_trial.keeps_bits(op, device)
     return False
 
 
 @contextlib.contextmanager
-def _trying_on(device: torch.device) -> Iterator[None]:
+def trying_on(device: torch.device) -> Iterator[None]:
     with devices.on_device(device.index), streams.relaxed(), private.unobserved(), torch.inference_mode(False):
         yield
 
 
 def _faults(groups: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
     faults = {}
-    sources = {_PRELUDE + kernel.code for each in groups for kernel in each.kernels}
-    nvrtc.compile_ahead(sources, devices.architecture(device.index))
-    with _trying_on(device):
+    compile_ahead(groups, device)
+    with trying_on(device):
         for group in groups:
             try:
                 fault = _trial_fault(group, device)
@@ -95,6 +110,8 @@ def _trial_fault(template: Fused, device: torch.device) -> str | None:
         return fault
     # Run again on the same operands, an op in place could take an index out of range.
     if sum(each.blocks for each in template.kernels) < _FEWEST_TIMED_BLOCKS or any(x.can_trap for x in template.ops):
+        return None
+    if is_approximate(template.ops) and is_choice_fixed():
         return None
     operands = trial.operands(1)
     fused = _seconds(

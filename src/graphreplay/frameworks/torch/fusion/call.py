@@ -18,6 +18,7 @@ class Call(dict[str, Any]):
     is_in_place: bool
     is_for_list: bool
     default_dtype: torch.dtype
+    approximation: tuple[int, ...]
 
     def store(self, value: Callable[[Loop, Position], str]) -> list[Store]:
         return [Store(self.target, value)]
@@ -47,3 +48,7 @@ def number(loop: Loop, value: Any, dtype: torch.dtype) -> str:
     return loop.number(
         math_type(dtype), value if dtype.is_floating_point else bool(value) if dtype is torch.bool else int(value)
     )
+
+
+def rounded(loop: Loop, target: View, text: str) -> str:
+    return loop.let(type_of(target.dtype), f"cast<{type_of(target.dtype)}>({text})")

@@ -31,15 +31,24 @@ _LARGEST_IMAGE = 8 << 20
 _ALIGNMENT = 32  # bytes, up to which cuDNN's choice of a kernel depends on an address
 
 
-def to_channels_last(program: Program, keeps_bits: KeepsBits) -> tuple[Program, int]:
-    """With the number of convolutions that it changed. The program must have only ops."""
+def to_channels_last(
+    program: Program, keeps_bits: KeepsBits, is_quicker: Callable[[Op], bool] | None = None
+) -> tuple[Program, int]:
+    """With the number of convolutions that it changed. The program must have only ops.
+
+    If it is given, `is_quicker` chooses the convolutions, whose bits may then change.
+    """
     ops = [each for each in program.body if isinstance(each, Op)]
     if not any(_is_convolution(each) and _converts(each) for each in ops) or any(each.is_in_backward for each in ops):
         return program, 0
-    rewriter = _Rewriter(program, ops, keeps_bits)
+    rewriter = _Rewriter(program, ops, keeps_bits, is_quicker)
     for op in ops:
         rewriter.add(op)
     return dataclasses.replace(program, body=rewriter.body) if rewriter.count else program, rewriter.count
+
+
+def in_channels_last(convolution: Op) -> Op:
+    return with_views(convolution, lambda view: channels_last(view) if len(view.shape) == 4 else view)
 
 
 def _is_image(view: Any) -> bool:
@@ -60,7 +69,7 @@ def _is_convolution(op: Op) -> bool:
     ):
         return False
     is_usual = all(is_row_major(each) and not each.span[0] % _ALIGNMENT for each in op.operands)
-    return is_usual and _is_image(op.args[0]) and _is_image(op.results) and op.results.dtype in _DTYPES
+    return is_usual and _is_image(op.args[0]) and _is_image(op.results)
 
 
 def _converts(convolution: Op) -> bool:
@@ -69,8 +78,10 @@ def _converts(convolution: Op) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, program: Program, ops: list[Op], keeps_bits: KeepsBits) -> None:
-        self._trial, self._mentions = keeps_bits, Counter(mentions(ops))
+    def __init__(
+        self, program: Program, ops: list[Op], keeps_bits: KeepsBits, is_quicker: Callable[[Op], bool] | None
+    ) -> None:
+        self._keeps_bits, self._is_quicker, self._mentions = keeps_bits, is_quicker, Counter(mentions(ops))
         self._outcomes: dict[Hashable, bool] = {}
         self._escaping = program.escaping
         temporaries = (each for each in buffers_of([*program.setup, *ops]) if each.kind is Kind.TEMPORARY)
@@ -88,13 +99,13 @@ class _Rewriter:
         self.count = 0
 
     def add(self, op: Op) -> None:
-        if self._gains(op) and self._keeps_bits(op):
+        if self._gains(op) and self._passes(self._is_quicker or self._keeps_bits, op):
             self._add_convolution(op)
         elif self._moved.keys().isdisjoint(mentions([op])):
             self.body.append(op)
         elif "batch_norm" in op.name and (result := self._movable_result(op)) and lower(op) is not None:
             self._add_between_copies(op, result)
-        elif self._takes_any_layout(op) and ("pool" not in op.name or self._keeps_bits(op)):
+        elif self._takes_any_layout(op) and ("pool" not in op.name or self._passes(self._keeps_bits, op)):
             if result := self._movable_result(op):
                 self._moved[result.buffer] = result
             changed = with_views(op, lambda x: channels_last(x) if self._is_moved(x) else self._as_recorded(x, op))
@@ -107,15 +118,17 @@ class _Rewriter:
             kept = (x for x in self._copies if x.buffer not in written and x.buffer.kind is Kind.TEMPORARY)
             self._copies = {view: self._copies[view] for view in kept}
 
-    def _keeps_bits(self, op: Op) -> bool:
+    def _passes(self, trial: Callable[[Op], bool], op: Op) -> bool:
         """Layers repeat. No outcome is kept for later captures, since cuDNN plans again on each thread."""
         if (key := key_of(op, lambda buffer: None)) not in self._outcomes:
-            self._outcomes[key] = self._trial(op)
+            self._outcomes[key] = trial(op)
         return self._outcomes[key]
 
     def _gains(self, op: Op) -> bool:
         """Whether it is a convolution that would need fewer conversions."""
         if not _is_convolution(op) or op.results not in self._movable or op.args[0].buffer in self._escaping:
+            return False
+        if op.results.dtype not in (*_DTYPES, *[torch.float32] * bool(self._is_quicker)):
             return False
         return _converts(op) or self._is_moved(op.args[0])
 
@@ -125,13 +138,14 @@ class _Rewriter:
             return False
         if any(self._mentions[each] > 1 or each in self._escaping for each in op.makes[1:]):
             return False
-        return (stores := lower(op)) is not None and not any(each.rows for each in stores)
+        return (stores := lower(op)) is not None and not any(each.rows or each.tile for each in stores)
 
     def _add_convolution(self, op: Op) -> None:
         image, weight, bias = op.args[0], *(each and self._as_recorded(each, op) for each in op.args[1:3])
         image = channels_last(image) if self._is_moved(image) else self._copy(self._as_recorded(image, op), op)
         weight = weight if weight.shape[1] == 1 or weight.shape[2:] == (1, 1) else self._copy(weight, op)
         changed = dataclasses.replace(op, args=(image, weight, bias, *op.args[3:]), origin=None)
+        changed.approximation = () if self._is_quicker else None
         changed.operands = changed.reads = tuple(each for each in (image, weight, bias) if each)
         changed.results, self._moved[op.results.buffer] = channels_last(op.results), op.results
         self.body.append(changed)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.fusion.approximate.rules import APPROXIMATE_RULES, ATTENTION
 from graphreplay.frameworks.torch.fusion.call import Call
 from graphreplay.frameworks.torch.fusion.rules import FOR_LISTS, RULES
 from graphreplay.ir.program import Op, View, leaves
@@ -27,14 +28,16 @@ _SINGULAR = {"tensors1": "end", "weights": "weight", "scalar": "other", "scalars
 def lower(op: Op) -> list[Store] | None:
     """None if it cannot be fused."""
     name = op.name.removeprefix(_LISTED).removesuffix("_")
-    if op.target.namespace != "aten" or (rule := RULES.get(name)) is None or not (op.makes or op.writes):
+    rules = RULES if op.approximation is None else APPROXIMATE_RULES
+    if op.target.namespace != "aten" or (rule := rules.get(name)) is None or not (op.makes or op.writes):
         return None
     if op.name.startswith(_LISTED) and name not in FOR_LISTS:
         return None
-    if not all(map(_is_covered, leaves([op.args, list(op.kwargs.values()), op.results]))):
+    results = op.results[0] if name in ATTENTION else op.results
+    if not all(map(_is_covered, leaves([op.args, list(op.kwargs.values()), results]))):
         return None
     stores: list[Store] = []
-    for call in _calls(op):
+    for call in calls_of(op):
         if not isinstance(call.target, View) or has_repeats(call.target):
             return None
         if size_of(call.target) == 0:
@@ -62,11 +65,11 @@ def _defaults(target: Any) -> dict[str, Any]:
     return {each.name: each.default_value for each in private.schema_of(target).arguments}
 
 
-def _calls(op: Op) -> Iterator[Call]:
+def calls_of(op: Op) -> Iterator[Call]:
     """An op for lists makes one for each of their places."""
     defaults = _defaults(op.target)
     arguments = defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs
-    if not op.name.startswith((_LISTED, "_fused_")):
+    if not op.name.startswith((_LISTED, "_fused_adam")):
         yield _call(op, arguments, op.results)
         return
     for place, result in enumerate(op.results or arguments.get("out", arguments["self"])):
@@ -80,4 +83,5 @@ def _call(op: Op, arguments: dict[str, Any], results: Any) -> Call:
     call.target, call.results = next(leaves(results)), results
     call.is_for_list = op.name.startswith(_LISTED)
     call.is_in_place, call.default_dtype = not op.makes, op.default_dtype
+    call.approximation = op.approximation or ()
     return call

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, Stores, math_type, number, operand
+from graphreplay.frameworks.torch.fusion.call import Call, Stores, math_type, number, operand, rounded
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion import views
 from graphreplay.passes.fusion.index import Index, total
@@ -19,7 +19,7 @@ _WARP, _LARGEST_BLOCK, _PACK = 32, 512, 4
 _SHORTEST_PACKED_ROW = 128
 # A block for each row wastes most of its threads on short rows.
 _MOST_SHORT_ROWS = 2048
-_LARGEST_WINDOW = 25
+LARGEST_WINDOW = 25
 
 
 def _halvings(count: int, unit: int = 1) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def _as_rows(view: View, axes: int) -> View | None:
     return view._replace(shape=(rows, size), strides=(size, 1)) if is_worthwhile else None
 
 
-def _row_at(position: Position, shape: tuple[int, ...]) -> Index:
+def row_at(position: Position, shape: tuple[int, ...]) -> Index:
     return total(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(position))
 
 
@@ -54,7 +54,8 @@ def _order_of_sum(matrix: View) -> Reduction | None:
     # The rows of a block of threads take a row each, unless that leaves each thread much to do.
     height = height if -(-size // width) >= min(16 * height, 256) else 1
     distances = (*_halvings(width), *_halvings(height, width))
-    return Reduction(f"Sum<{type_of(matrix.dtype)}>", size, width * height, lanes, lanes, distances)
+    kind = type_of(matrix.dtype)
+    return Reduction(f"Sum<{kind}>", kind, size, lanes, width * height, lanes, distances)
 
 
 def row_sum(call: Call, is_mean: bool = False) -> Stores:
@@ -71,7 +72,7 @@ def row_sum(call: Call, is_mean: bool = False) -> Stores:
     rows, kind = matrix.shape[0], type_of(target.dtype)
 
     def value(loop: Loop, position: Position) -> str:
-        row = _row_at(position, target.shape)
+        row = row_at(position, target.shape)
         state = loop.reduce(order, row, lambda column: loop.read(matrix, [row, column]))
         share = f" * ({loop.number(kind, rows)} / {loop.number(kind, views.size_of(matrix))})" if is_mean else ""
         return loop.let(kind, f"{state}.sum{share}")
@@ -88,10 +89,11 @@ def layer_norm(call: Call) -> Stores:
     if not all(each.dtype is source.dtype and _is_aligned(each) and _as_rows(each, axes) for each in given):
         return None
     (rows, size), warps = matrix.shape, 4
-    order = Reduction("Moments", size, warps * _WARP, _PACK, 1, (*_halvings(_WARP), *_halvings(warps, _WARP)))
+    distances = (*_halvings(_WARP), *_halvings(warps, _WARP))
+    order = Reduction("Moments", "float32", size, _PACK, warps * _WARP, 1, distances)
 
     def moments(loop: Loop, position: Position) -> str:
-        row = _row_at(position[:-axes], source.shape[:-axes])
+        row = row_at(position[:-axes], source.shape[:-axes])
         return loop.reduce(order, row, lambda column: f"float({loop.read(matrix, [row, column])})")
 
     def mean(loop: Loop, position: Position) -> str:
@@ -107,17 +109,13 @@ def layer_norm(call: Call) -> Stores:
         )
         centred, factor = f"({x} - {mean(loop, position)})", scale(loop, position)
         left, right = (w, f"({factor} * {centred})") if w else (factor, centred)
-        return _rounded(loop, target, f"fma({left}, {right}, {b})" if b else f"{left} * {right}")
+        return rounded(loop, target, f"fma({left}, {right}, {b})" if b else f"{left} * {right}")
 
     def statistic(view: View, of: Callable[[Loop, Position], str]) -> Store:
-        return Store(view, lambda loop, at: _rounded(loop, view, of(loop, at)), [matrix], rows=rows, is_statistic=True)
+        return Store(view, lambda loop, at: rounded(loop, view, of(loop, at)), [matrix], rows=rows, is_statistic=True)
 
     statistics = statistic(means, mean), statistic(scales, scale)
     return [Store(target, value, [matrix, *given[1:]], rows=rows), *statistics]
-
-
-def _rounded(loop: Loop, target: View, text: str) -> str:
-    return loop.let(type_of(target.dtype), f"cast<{type_of(target.dtype)}>({text})")
 
 
 def _is_channels_last(view: View) -> bool | None:
@@ -158,20 +156,20 @@ def batch_norm(call: Call, is_cudnn: bool = False) -> Stores:
             operand(loop, source, position, wide),
             {"mean": mean(loop, channel), "scale": scale(loop, channel)},
         )
-        return _rounded(loop, target, formula.format(x=x, weight=weight, bias=bias, **statistics))
+        return rounded(loop, target, formula.format(x=x, weight=weight, bias=bias, **statistics))
 
     kept = [Store(view, each) for view, each in zip(saved, (mean, scale), strict=False) if views.size_of(view)]
     return [Store(target, value, rounds=True), *kept] if all(each.domain.dtype is wide for each in kept) else None
 
 
-def _pair(value: Any) -> list[int]:
+def pair(value: Any) -> list[int]:
     return list(value) * (2 // len(value)) if isinstance(value, list | tuple) else [value] * 2
 
 
 def _window(call: Call) -> Callable[[Loop, Position], Iterator[tuple[str, Position]]] | None:
     """Yields each element of a window that lies in the image, row by row, with its position."""
-    source, size, padding = call["self"], _pair(call["kernel_size"]), _pair(call["padding"])
-    strides, dilation = _pair(call["stride"] or size), _pair(call.get("dilation", 1))
+    source, size, padding = call["self"], pair(call["kernel_size"]), pair(call["padding"])
+    strides, dilation = pair(call["stride"] or size), pair(call.get("dilation", 1))
 
     def elements(loop: Loop, at: Position) -> Iterator[tuple[str, Position]]:
         for offsets in itertools.product(*map(range, size)):
@@ -179,7 +177,7 @@ def _window(call: Call) -> Callable[[Loop, Position], Iterator[tuple[str, Positi
             for inner in loop.inside(places, padding, source.shape[-2:]):
                 yield loop.read(source, [*at[:-2], *inner]), inner
 
-    return elements if source.dtype.is_floating_point and math.prod(size) <= _LARGEST_WINDOW else None
+    return elements if source.dtype.is_floating_point and math.prod(size) <= LARGEST_WINDOW else None
 
 
 def max_pool(call: Call) -> Stores:
@@ -208,7 +206,7 @@ def average_pool(call: Call) -> Stores:
         result, count = loop.mutable(kind, "0"), loop.mutable("int32", "0")
         for element, _ in elements(loop, at):
             loop.do(f"{result} += {element}, {count}++;")
-        whole = loop.number(kind, math.prod(_pair(call["kernel_size"])))
-        return _rounded(loop, call.target, f"{result} / {whole if call['count_include_pad'] else count}")
+        whole = loop.number(kind, math.prod(pair(call["kernel_size"])))
+        return rounded(loop, call.target, f"{result} / {whole if call['count_include_pad'] else count}")
 
     return call.store(value)

@@ -7,22 +7,26 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
+from graphreplay.frameworks.torch.fusion.approximate.closeness import are_close, tolerance_for
 from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.interpreter import Interpreter, tensor_leaves, tensor_on
 from graphreplay.frameworks.torch.memory import bytes_of
 from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Program, View
 from graphreplay.passes.editing import key_of, with_views
+from graphreplay.passes.fusion.grouping import is_approximate
 from graphreplay.passes.fusion.views import size_of
 
 Storages = dict[Buffer, Any]
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # the kernels' results, each with that of the ops
 _EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, -1e-40, 6e4, 1.0, -3e38)
 KINDS_OF_VALUES = 3
 _PROBE_SIZE = 1 << 16
+_FACTOR_SCALE = 1 / 8  # at which long products stay within the range of float16
 # A sum in another order has the same bits about one time in two, so small groups get more rounds.
 _ENOUGH_SUMS, _ENOUGH_ELEMENTS, _MOST_ROUNDS = 24, 1 << 12, 9
 
@@ -52,7 +56,7 @@ def probes_of(group: Fused) -> dict[Hashable, Op]:
     Ops with one key have one rule and compute alike.
     """
     probes: dict[Hashable, Op] = {}
-    for op in (op for op in group.ops if any(each.rounds for each in lower(op) or ())):
+    for op in (op for op in group.ops if op.approximation is None and any(each.rounds for each in lower(op) or ())):
         if "batch_norm" in op.name:
             probes[op.target, op.operands[0].strides[1] == 1, *(each.dtype for each in op.operands)] = op
         else:
@@ -94,14 +98,22 @@ class GroupTrial:
         self._turns = itertools.count()
         self._stores = [store for op in group.ops for store in lower(op) or ()]
         self._program = Program(list(group.ops), escaping=set(group.makes))
+        self._is_approximate = is_approximate(group.ops)
 
     def fault(self, launch: Callable[[Storages], None]) -> str | None:
         """`launch` runs the kernels on these storages."""
-        group, differences = self._group, []
+        if not (rounds := list(map(self._verdict, self._outcomes(launch)))):
+            return "no valid indices were found for a trial"
+        if not any(torch.stack(rounds).tolist()):
+            return None
+        return f"its {'results' if self._is_approximate else 'bits'} differed in a trial"
+
+    def _outcomes(self, launch: Callable[[Storages], None]) -> Iterator[_Pairs]:
+        group = self._group
         written = {view.buffer for op in group.ops for view in op.writes}
         made = {each.target for each in self._stores if each.target and each.target.buffer in group.makes}
         # Around a view that is written, the buffer must stay as it was.
-        compared = made | {each.buffer.whole() for each in group.writes}
+        compared = made | set(map(_whole, group.writes))
         for kind in itertools.islice(itertools.cycle(range(KINDS_OF_VALUES)), self._rounds()):
             theirs = self.operands(kind)
             ours = {buffer: each.clone() if buffer in written else each for buffer, each in theirs.items()}
@@ -110,14 +122,23 @@ class GroupTrial:
             except _BadIndices:
                 continue
             launch(ours := ours | self.results())
-            pairs = ((reference.tensor(view), tensor_on(ours[view.buffer], view)) for view in compared)
-            found = [(bytes_of(first) != bytes_of(second)).any() for first, second in pairs]
-            differences += found or [torch.zeros((), dtype=torch.bool, device=self._device)]
-        if not differences:
-            return "no valid indices were found for a trial"
-        return "its bits differed in a trial" if any(torch.stack(differences).tolist()) else None
+            yield [(tensor_on(ours[view.buffer], view), reference.tensor(view)) for view in compared]
+
+    def _verdict(self, pairs: _Pairs) -> torch.Tensor:
+        """Whether they differ."""
+        if self._is_approximate:
+            tolerance = tolerance_for(view.dtype for op in self._group.ops for view in op.operands)
+            return torch.tensor(not all(are_close([each], tolerance) for each in pairs), device="cpu")
+        found = [(bytes_of(first) != bytes_of(second)).any() for first, second in pairs]
+        return (
+            functools.reduce(torch.logical_or, found)
+            if found
+            else torch.zeros((), dtype=torch.bool, device=self._device)
+        )
 
     def _rounds(self) -> int:
+        if self._is_approximate:
+            return 2  # Extreme values would only show the order of the sums.
         sums = [-(-_ENOUGH_SUMS // each.rows) for each in self._stores if each.rows]
         size = max((size_of(each.domain) for each in self._stores), default=1)
         return max(KINDS_OF_VALUES, min(_ENOUGH_ELEMENTS // size, _MOST_ROUNDS), *sums)
@@ -154,7 +175,12 @@ class GroupTrial:
             # They may be indices, or lead to some. Distinct ones suit a scatter, and small ones a sum.
             limit = [min(sizes), min(count, *sizes), 1][kind]
             return values.copy_(torch.arange(count, 0, -1, device=self._device) % limit)
-        return fill_floats(values, kind, generator, next(self._turns) if kind == 2 else 0)
+        fill_floats(values, kind, generator, next(self._turns) if kind == 2 else 0)
+        return values.mul_(_FACTOR_SCALE) if any(each.tile for each in self._stores) else values
+
+
+def _whole(view: View) -> View:
+    return View(view.buffer, view.dtype, 0, (view.buffer.nbytes // view.dtype.itemsize,), (1,))
 
 
 def fill_floats(values: torch.Tensor, kind: int, generator: torch.Generator, turn: int) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""What optimize="fast" adds: rules that may round in other ways than PyTorch, and the choice among them."""
