@@ -70,6 +70,7 @@ template <long long SIZE, long long BLOCKS> void prefetch(void* entry, long long
   has_strayed |= ((char**)entry)[1] - ((char**)entry)[0] < SIZE || ((size_t*)entry)[0] % 16;
 }
 #define KERNEL void
+#define TILE_KERNEL void
 #define THREAD thread_index
 #define INLINE inline
 #define OUTLINE

@@ -52,15 +52,18 @@ template <int ROWS, int PACKS, class State, class Element> INLINE void reduce_ro
 template <class T, int H, int W, int PACKS> struct Product {
   static constexpr int ROWS = least<H, 32>, COLUMNS = least<W, 32>, TALL = parts<H, ROWS>, WIDE = W / COLUMNS;
   static constexpr int SHARES = WARPS / TALL / WIDE, STEPS = parts<PACKS, 4 * SHARES>, PITCH = W + 8;
-  static constexpr int DEPTH = least<STEPS, (ROWS > 16 ? 96 : 128) / COLUMNS>;
+  static constexpr int DEPTH = least<STEPS, 64 / COLUMNS>;
   int group = THREAD % WARP / 4, member = THREAD % 4, share = THREAD / WARP % SHARES;
   int top = THREAD / WARP / SHARES / WIDE * ROWS, left = THREAD / WARP / SHARES % WIDE * COLUMNS;
   Widest<T> weights[DEPTH][COLUMNS / 8];
 
   INLINE int pack_at(int step) { return (step * SHARES + share) * 4 + member; }
-  template <class Operand> INLINE Widest<T> fetch(Operand& operand, int line, int step, bool is_inside = true) {
-    bool has_pack = PACKS % (4 * SHARES) == 0 || pack_at(step) < PACKS;
-    return is_inside && has_pack ? operand(line, pack_at(step)) : Widest<T>{};
+  // With no branch, so that many loads can be under way at once.
+  template <class Operand> INLINE Widest<T> fetch(Operand& operand, int line, int step) {
+    if constexpr (PACKS % (4 * SHARES) == 0) return operand(line, pack_at(step));
+    auto words = bits_as<Pack<uint32, 4>>(operand(line, smaller(pack_at(step), PACKS - 1)));
+    REPEAT(i, 4) words.at[i] &= -uint32(pack_at(step) < PACKS);
+    return bits_as<Widest<T>>(words);
   }
   template <class Right> INLINE void load(Right& right, int slot, int step) {
     REPEAT(j, COLUMNS / 8) weights[slot][j] = fetch(right, left + 8 * j + group, step);
@@ -82,8 +85,8 @@ template <class T, int H, int W, int PACKS> struct Product {
       each_step(right, [&](Widest<T>* columns, int step) {
         REPEAT(i, (parts<ROWS, 16>)) {
           int row = top + 16 * i + group;
-          auto upper = bits_as<Pack<uint32, 4>>(fetch(operand, row, step, row < H));
-          auto lower = bits_as<Pack<uint32, 4>>(fetch(operand, row + 8, step, ROWS > 8 && row + 8 < H));
+          auto upper = bits_as<Pack<uint32, 4>>(fetch(operand, smaller(row, H - 1), step));
+          auto lower = ROWS > 8 ? bits_as<Pack<uint32, 4>>(fetch(operand, smaller(row + 8, H - 1), step)) : upper;
           REPEAT(j, COLUMNS / 8) UNROLL for (int k = 0; k < 4; k += 2) {
             auto b = bits_as<Pack<uint32, 4>>(columns[j]);
             mma<is_same<T, float16>>(c[i][j], upper.at[k], lower.at[k], upper.at[k + 1], lower.at[k + 1], b.at + k);
@@ -98,7 +101,7 @@ template <class T, int H, int W, int PACKS> struct Product {
       Sum<float> c[ROWS][COLUMNS / 8] = {};
       each_step(right, [&](Widest<T>* columns, int step) {
         REPEAT(i, ROWS) {
-          auto a = fetch(operand, top + i, step, top + i < H);
+          auto a = fetch(operand, smaller(top + i, H - 1), step);
           REPEAT(j, COLUMNS / 8) REPEAT(k, 16 / sizeof(T)) {
             c[i][j].sum = fma(float(a.at[k]), float(columns[j].at[k]), c[i][j].sum);
           }

@@ -183,5 +183,6 @@ def _kernel(loops: Sequence[Loop]) -> KernelCall:
     shared = max(each.shared_bytes for each in loops)
     code = f"alignas(16) SHARED char shared[{shared}];\n" * bool(shared)
     code += "".join(f"{kind} void {name}{definition}\n" for definition, name in functions.items())
+    code += "TILE_" * any(isinstance(each, TileLoop) for each in loops)
     code += f"KERNEL fused({parameters}) {{\n{''.join(calls)}}}\n"
     return KernelCall(code, blocks, tuple((x, 0) if isinstance(x, Buffer) else (None, *x) for x in arguments))

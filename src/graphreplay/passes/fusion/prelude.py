@@ -10,6 +10,8 @@ DEVICE = f"""
 #define ARCHITECTURE (__CUDA_ARCH__ / 10)
 #endif
 #define KERNEL extern "C" __global__ void __launch_bounds__({THREADS})
+// Told that two blocks on a multiprocessor will do, the compiler spends registers on starting loads early.
+#define TILE_KERNEL extern "C" __global__ void __launch_bounds__({THREADS}, 2)
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
 #define SHARED __shared__
@@ -43,7 +45,8 @@ template <long long SIZE, long long BLOCKS> INLINE void prefetch(void* buffer, l
 INLINE unsigned shuffled(unsigned word, int distance) {{ return __shfl_xor_sync(~0u, word, distance); }}
 INLINE bool any_in_warp(bool test) {{ return __any_sync(~0u, test); }}
 #define HAS_MMA (ARCHITECTURE >= 80)
-#define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \\
+// Unless it is volatile, the compiler may copy it into branches that part a warp, where it waits for ever.
+#define MMA(type) asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \\
   "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};" \\
   : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b[0]), "r"(b[1]))
 template <bool IS_HALF> INLINE void mma(float* c, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned* b) {{
