@@ -20,7 +20,7 @@ import graphreplay as gr
 from graphreplay import doctor
 from graphreplay.doctor import BINDINGS, CORE, CUPY, NUMBA, TORCH, TRITON, Installation
 from graphreplay.driver import api, conditionals, nodes
-from graphreplay.function.state import words
+from graphreplay.function.state import dict_words, words
 
 CAPTURE, TORCH_ON_GPU, REHEARSAL = "capture and replay", "PyTorch on the GPU", "rehearsal"
 REWIRING, REBINDING = "rewiring", "rebinding"
@@ -73,7 +73,7 @@ def test_this_machine_with_its_gpus_hidden():
     assert ("not a CUDA build" in output.rows["PyTorch"]) == (torch.version.cuda is None)
     assert output.missing.keys() >= ON_GPU
     assert REHEARSAL in output.available
-    assert (DICTS in output.available) == (sys.version_info < (3, 13))
+    assert (DICTS in output.available) == (sys.version_info < (3, 15))
     assert (MONITORING in output.available) == (sys.version_info >= (3, 12))
 
 
@@ -189,11 +189,16 @@ def test_driver_calls_that_fail(machine):
     assert "CUDA_ERROR_UNKNOWN" in output.missing[LOOPS]
 
 
+def without_dict_words(patch):
+    patch.setattr(words, "dict_version", lambda: None)
+    patch.setattr(dict_words, "IS_KNOWN", False)
+
+
 @pytest.mark.parametrize(
     ("fault", "feature", "fix"),
     [
         (lambda patch: patch.setattr(nodes, "edge_data_fault", lambda: "corrupt"), REWIRING, "cuda-bindings>=13.3.1"),
-        (lambda patch: patch.setattr(words, "dict_version", lambda: None), DICTS, "3.11 or 3.12"),
+        (without_dict_words, DICTS, "3.11 to 3.14"),
         (lambda patch: patch.delattr(doctor.sys, "monitoring"), MONITORING, "3.12 or newer"),
     ],
 )

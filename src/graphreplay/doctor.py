@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphreplay.driver import api, conditionals, devices, nodes, parameters
-from graphreplay.function.state import words
+from graphreplay.function.state import dict_words, words
 from graphreplay.reasons import FIXES
 
 _IMPORT_SECONDS = 120
@@ -242,10 +242,10 @@ def _conditional_problem(kind: str) -> Problem | None:
 
 
 def _dict_guard_problem() -> Problem | None:
-    if words.dict_version() is not None:
+    if words.dict_version() is not None or dict_words.IS_KNOWN:
         return None
-    cause = "this Python has no usable version in its dicts, so guards compare their items: as safe, but slower"
-    return Problem(cause, "Use 64-bit CPython 3.11 or 3.12.")
+    cause = "the layout of this Python's dicts is not known, so guards compare their items: as safe, but slower"
+    return Problem(cause, "Use 64-bit CPython 3.11 to 3.14.")
 
 
 def _monitoring_problem() -> Problem | None:

@@ -1,5 +1,6 @@
 """Guards read CPython's and PyTorch's memory to be quick. They must notice the same changes when they cannot."""
 
+import random
 import sys
 from collections import OrderedDict
 
@@ -8,9 +9,11 @@ import torch
 
 from graphreplay.frameworks.torch import tensor_words
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.function.state import words
+from graphreplay.function.state import dict_words, words
 from graphreplay.function.state.guards import Guards
+from graphreplay.function.state.places import Entries
 from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.watches import Contents
 
 
 class Slotted:
@@ -65,6 +68,7 @@ CHANGES = {
 def armed(request, monkeypatch):
     if request.param != "words":
         monkeypatch.setattr(words, "dict_version", lambda: None)
+        monkeypatch.setattr(dict_words, "IS_KNOWN", False)
     if request.param == "no words":
         for name in ("class_pointer", "cell_contents", "list_fields", "function_field", "slot_fields", "set_fields"):
             monkeypatch.setattr(words, name, lambda *args: None)
@@ -95,6 +99,44 @@ def test_equal_values_pass_and_a_later_change_is_still_noticed(armed):
     assert not guards.hold()
     state.number = 1.5
     assert guards.hold()
+
+
+def edit(rng, holder, table):
+    key, value = rng.choice(["a", "b", "c", f"k{rng.randrange(40)}"]), rng.choice([1, 2, None])
+    steps = [
+        lambda: setattr(holder, key, value),
+        lambda: hasattr(holder, key) and delattr(holder, key),
+        lambda: table.__setitem__(key if rng.random() < 0.95 else 7, value),
+        lambda: key in table and table.__setitem__(key, table.pop(key)),
+        lambda: table.pop(key, None),
+        lambda: table and table.popitem(),
+        lambda: rng.random() < 0.2 and (kept := dict(table), table.clear(), table.update(reversed(kept.items()))),
+    ]
+    rng.choice(steps)()
+
+
+@pytest.mark.parametrize("kind", ["instance", "dict", "ordered"])
+def test_guards_on_a_dict_agree_with_a_comparison_after_any_edits(kind):
+    rng, verdicts = random.Random(0), []
+    for _ in range(400):
+        holder = type("Holder", (), {})()
+        holder.a, holder.b = 1, 2
+        table = {"instance": vars(holder), "dict": {"a": 1}, "ordered": OrderedDict(a=1, b=2)}[kind]
+        for _ in range(rng.randrange(30)):
+            edit(rng, holder, table)
+        watch = Contents("table", Entries(table))
+        guards = Guards([watch], quick=True)
+        assert guards.hold()
+        for _ in range(rng.choice([1, 2, 3, 20])):
+            edit(rng, holder, table)
+        verdicts.append(guards.hold())
+        assert verdicts[-1] == watch.holds()
+    assert 20 < sum(verdicts) < 380
+
+
+def test_dicts_are_guarded_by_their_words():
+    state = State()
+    assert all(Entries(each).words() for each in (vars(state), state.table, state.ordered, {}, {1: 2}))
 
 
 def test_the_layouts_of_this_interpreter_and_this_pytorch_are_found():

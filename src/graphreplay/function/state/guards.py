@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphreplay.backend import Words
-from graphreplay.function.state.places import Members
+from graphreplay.function.state.places import Attributes, Members
 from graphreplay.function.state.watches import Change, Contents, Variables, Watch
 from graphreplay.memory_words import indices_of, memory
 
@@ -26,7 +26,7 @@ class _Stage:
 
 
 class _Dicts:
-    """Compares many dicts in a few passes, for Python versions whose dicts have no usable version."""
+    """Compares many dicts in a few passes, where their words are not known."""
 
     def __init__(self, watches: list[Contents]) -> None:
         self.watches = watches
@@ -162,7 +162,10 @@ def _is_exact(watch: Watch) -> bool:
     current, expected = watch.place.read(), watch.expected
     if isinstance(watch.place, Members):
         return all(map(operator.is_, current, expected))
-    return all(map(operator.is_, current.values(), expected.values()))
+    if isinstance(watch, Variables):
+        return all(value is expected.get(name) for name, value in current.items())
+    has_its_keys = not isinstance(watch.place, Attributes) or all(map(operator.is_, current, expected))
+    return has_its_keys and all(map(operator.is_, current.values(), expected.values()))
 
 
 def _stages_of(located: dict[Watch, Words]) -> list[_Stage]:

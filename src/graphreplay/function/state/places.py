@@ -11,7 +11,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from graphreplay.backend import Link, Words
-from graphreplay.function.state import words
+from graphreplay.function.state import dict_words, words
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict, slots_of
 from graphreplay.memory_words import WORD, word_at
@@ -76,7 +76,9 @@ class Place:
 class Attributes(Place):
     """An instance's dict."""
 
-    versioned = True
+    def __init__(self, holder: Any) -> None:
+        super().__init__(holder)
+        self.versioned = words.dict_version() is not None
 
     def read(self) -> dict[Any, Any]:
         # A copy does not hash the keys again.
@@ -93,7 +95,7 @@ class Attributes(Place):
             base.__delitem__(self.holder, key)
 
     def words(self) -> Words | None:
-        return _at(self.holder, words.dict_version())
+        return _at(self.holder, words.dict_version()) if self.versioned else dict_words.words_of(self.holder)
 
 
 class Entries(Attributes):
@@ -110,9 +112,11 @@ class Entries(Attributes):
             self.put(key, value)
 
     def words(self) -> Words | None:
-        if _is_ordered(self.holder) and dict.__len__(self.holder) > 1:
-            return _at(self.holder, words.dict_version(), words.ordered_dict_state())
-        return super().words()
+        found = super().words()
+        if found is None or not _is_ordered(self.holder) or dict.__len__(self.holder) < 2:
+            return found
+        order = _at(self.holder, words.ordered_dict_state())
+        return order and [[*found[0], *order[0]], *found[1:]]
 
 
 class Names(Attributes):
@@ -124,6 +128,12 @@ class Names(Attributes):
 
     def read(self) -> dict[Any, Any]:
         return {name: self.holder[name] for name in self.names if name in self.holder}
+
+    def words(self) -> Words | None:
+        if self.versioned:
+            return super().words()
+        self._keys = list(self.holder)  # so that no other name comes to have the address of one
+        return dict_words.words_of(self.holder, self.names)
 
 
 class ClassAttributes(Attributes):

@@ -293,7 +293,8 @@ class Memo(Watch):
         """Drop the new entries."""
 
     def words(self) -> Words | None:
-        return Attributes(self._cache).words()
+        place = Attributes(self._cache)
+        return place.words() if place.versioned else None
 
 
 class LruCache(Memo):

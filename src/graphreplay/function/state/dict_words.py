@@ -1,0 +1,50 @@
+"""The machine words that hold a dict's contents, for Python versions whose dicts have no usable version."""
+
+import ctypes
+import sys
+from collections.abc import Container
+from typing import Any
+
+from graphreplay.backend import Words
+from graphreplay.memory_words import READABLE, WORD, word_at
+
+# These layouts are followed through pointers, so they cannot be found by trying samples.
+IS_KNOWN = READABLE and (3, 13) <= sys.version_info < (3, 15)
+_USED, _KEYS, _VALUES = 2 * WORD, 4 * WORD, 5 * WORD  # in a dict
+_SIZES, _FREE, _FILLED, _INDEX = (WORD * number for number in range(1, 5))  # in its keys
+_HAS_HASHES = 0  # the kind of keys that are not all strings
+# A larger table could be unmapped while it is read.
+_MOST_ITEMS = 2048
+
+
+def words_of(holder: dict[Any, Any], only: Container[Any] | None = None) -> Words | None:
+    """Of all keys, and of the values at `only` those. The caller keeps the keys and those values alive."""
+    start, items = id(holder), list(dict.items(holder))
+    if not IS_KNOWN or len(items) > _MOST_ITEMS:
+        return None
+    if not items:
+        return [[start + _USED]]
+    if values := word_at(start + _VALUES):
+        return _of_instance(start, values, [value for _, value in items])
+    keys = word_at(start + _KEYS)
+    size, index_size, kind = ctypes.string_at(keys + _SIZES, 3)
+    # Then no table of another size, at the same address, has the same counts.
+    if word_at(keys + _FREE) + word_at(keys + _FILLED) != (2 << size) // 3:
+        return None
+    step = 3 * WORD if kind == _HAS_HASHES else 2 * WORD
+    first = keys + _INDEX + (1 << index_size) + step - 2 * WORD
+    entries = [at for at in range(first, first + step * word_at(keys + _FILLED), step) if word_at(at + WORD)]
+    if [(word_at(at), word_at(at + WORD)) for at in entries] != [(id(key), id(value)) for key, value in items]:
+        return None
+    values_at = (at + WORD for at, (key, _) in zip(entries, items, strict=True) if only is None or key in only)
+    return [[start + _USED, start + _KEYS], [keys + _FREE, keys + _FILLED, *entries, *values_at]]
+
+
+def _of_instance(start: int, values: int, expected: list[Any]) -> Words | None:
+    """Its keys are shared with its class, and only grow. Its values are followed by a byte for the place of each."""
+    capacity, size = ctypes.string_at(values, 2)
+    order = values + WORD * (1 + capacity)
+    slots = [values + WORD * (1 + place) for place in ctypes.string_at(order, size)]
+    if list(map(word_at, slots)) != list(map(id, expected)):
+        return None
+    return [[start + _USED, start + _VALUES], [*slots, *range(order, order + size, WORD)]]
