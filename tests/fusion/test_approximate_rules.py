@@ -103,6 +103,7 @@ REDUCTIONS = {
         1,
     ),
     "layer norm": (lambda x, w, b: F.layer_norm(x + 3, w.shape, w, b), [(6, 3, 85), (3, 85), (3, 85)], 1),
+    "large mean": (lambda x: [F.layer_norm(x, x.shape[1:]), x.var(1)], [(32, 1000)], 1),
     "layer norm gradients": (layer_norm_gradients, [(24, 136), (24, 136), (136,)], 2),
     "group norm": (lambda x, w, b: F.silu(F.group_norm(x, 4, w, b)), [(2, 12, 5, 6), (12,), (12,)], 1),
     "group norm gradients": (group_norm_gradients, [(3, 40, 20), (3, 40, 20), (40,)], 2),
@@ -123,7 +124,7 @@ def as_list(results):
 def compiled_ways(name, dtype, device):
     """The case in each of the ways that could be chosen."""
     function, shapes, _ = CASES[name]
-    tensors = [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+    tensors = [(torch.randn(shape, device=device) + 1000 * (name == "large mean")).to(dtype) for shape in shapes]
     for way in itertools.count(1):
         counts = []
 
@@ -154,7 +155,7 @@ def assert_accurate(name, dtype, device):
 def test_the_error_is_about_that_of_pytorch(name, device):
     if (name, device) == ("rms norm gradients", "cpu"):
         pytest.skip("only a GPU has that op")
-    for dtype in DTYPES if device == "cuda" else [DTYPES[len(name) % 3]]:
+    for dtype in DTYPES if device == "cuda" else [DTYPES[(len(name) + 1) % 3]]:
         assert_accurate(name, dtype, device)
 
 

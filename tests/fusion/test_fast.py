@@ -131,6 +131,27 @@ def test_training_converges_as_it_does_plainly(graphed, device, is_whole_step):
     assert losses[-10:].mean() < losses[:5].mean() / 2 and gr.report(fast).replays > 50 and "addmm" in note_on(fast)
 
 
+def test_a_long_run_of_ops_between_two_products_is_split(pair, rand):
+    weight = rand(32, 32)
+
+    def simulate(x):
+        x = x @ weight
+        for _ in range(200):
+            x = (x * 0.99).sin()
+        return x @ weight
+
+    both = pair(simulate, make=lambda: (rand(4, 32),), optimize="fast", tolerance=1e-4)
+    both.replays()
+    assert note_on(both.fast) == "2 of mm"
+
+
+def test_an_op_that_cannot_be_fused_is_not_counted(pair, rand):
+    weight = rand(8, 8)
+    both = pair(lambda x: x @ weight + x.softmax(0), make=lambda: (rand(4, 8),), optimize="fast", tolerance=1e-4)
+    both.replays()
+    assert note_on(both.fast) == "1 of mm"
+
+
 def test_control_flow_keeps_its_bits_and_says_so(pair, rand):
     weight = rand(8, 8)
     both = pair(
@@ -143,7 +164,7 @@ def test_control_flow_keeps_its_bits_and_says_so(pair, rand):
 def test_a_call_with_nothing_to_gain_says_so(pair):
     both = pair(lambda x: x.sin() * 2, optimize="fast", tolerance=0)
     both.replays()
-    assert note_on(both.fast, "not fast") == "none of its ops would gain"
+    assert note_on(both.fast, "not fast") == "there is no quicker kernel for any of its ops"
 
 
 @pytest.mark.parametrize("value", ["Fast", "max-autotune", 1, None, ["fast"]], ids=repr)
@@ -167,7 +188,10 @@ def test_a_pickle_keeps_the_option(graphed, device, rand):
         ([[2.0, -6e4]], [[1.0, -6e4]], False),
         ([[torch.nan, torch.nan, 1.0]], [[1.0, 1.0, 1.0]], False),
         ([[1.0, torch.nan, torch.inf]], [[1.0, torch.nan, torch.inf]], True),
-        ([[1e-9], [1.0]], [[-1e-9], [1.0]], True),
+        ([[torch.nan], [1.0] * 99], [[2.0], [1.0] * 99], False),
+        ([[1.02e5]], [[1e5]], False),
+        ([[1e-9], [1.0] * 99], [[-1e-9], [1.0] * 99], True),
+        ([[0.0] * 99, [6.0]], [[0.005] * 99, [6.0]], False),
         ([[7]], [[8]], False),
         ([[7], [1.0]], [[8], [1.0]], True),
         ([[7, 7], [1.0]], [[8, 8], [1.0]], False),

@@ -117,7 +117,7 @@ class Op(Instruction):
     default_dtype: Any = None  # of new floating-point arrays
     settings: Any = None  # for a convolution, those that chose its kernels
     is_in_backward: bool = False
-    # If it may round in another way than PyTorch's kernel does: the sizes that its kernel is written for, if any.
+    # If it may round in another way than PyTorch's kernel does: which of our kernels it takes, such as a tile's size.
     approximation: tuple[int, ...] | None = None
     origin: "Op | None" = None  # the recorded op that a pass made it from
     kernels: frozenset[Hashable] | None = None  # of its nodes, if they were looked at

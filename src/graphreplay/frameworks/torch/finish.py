@@ -210,7 +210,7 @@ class Finisher:
             return "it has control flow"
         if is_opaque or hints.uses_foreign_code:
             return "it launches kernels that are no ops"
-        return self._captured.obstacle_to_rewriting() or "none of its ops would gain"
+        return self._captured.obstacle_to_rewriting() or "there is no quicker kernel for any of its ops"
 
     def _is_new(self, output: Any) -> bool:
         is_made = torch.is_tensor(output) and self._parts.recorder.is_fresh(output)

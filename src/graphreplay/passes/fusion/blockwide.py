@@ -19,6 +19,12 @@ struct Largest {
   INLINE void merge(Largest other) { add(other.value); }
 };
 
+struct Powers {
+  float sum, squares;
+  INLINE void add(float x) { sum += x, squares = fma(x, x, squares); }
+  INLINE void merge(Powers other) { sum += other.sum, squares += other.squares; }
+};
+
 // Merges the states of the threads whose numbers differ only in the bits from FROM up to, but without, TO.
 template <int FROM, int TO, class State> INLINE void merge_in_warp(State& own) {
   UNROLL for (int distance = FROM; distance < TO; distance *= 2) {
@@ -153,7 +159,7 @@ template <class T, int KEYS, int SIZE> struct Attention {
         REPEAT(d, DEPTH) {
           scores[d] = first + d * TEAMS < CHUNK ? biases[first + d * TEAMS] : -INFINITE;
           // Masks are also written with the lowest float16.
-          has_work |= is_live[d] = !(scores[d] == -INFINITE || scores[d] < top.value - 30000);
+          has_work |= is_live[d] = !(scores[d] == -INFINITE || scores[d] < top.value - 60000);
         }
         if (!any_in_warp(has_work)) continue;
         Widest<T> k[DEPTH] = {}, v[DEPTH] = {};

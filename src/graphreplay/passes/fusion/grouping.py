@@ -150,7 +150,9 @@ class _Planner:
                 others.add(op)
             elif inputs:
                 limits[op] = max(inputs)
-        required, chosen = set(pending.closure(products)), pending.closure(limits)
+        required, chosen = set(pending.closure(products)), pending.closure(limits)[:_MOST_OPS]
+        if not required.issubset(chosen):
+            return products
         while isinstance(split := self._group(chosen, self._needed(chosen, made)), Split):
             later = _dependents(chosen, split.op)[split.only_dependents :]
             if not later or required.issuperset(chosen):
@@ -176,7 +178,8 @@ class _Planner:
             group = self._group(ops, self._needed(ops, made))
             if isinstance(group, Split) and (group.op or group.only_dependents):
                 later = (ops[group.op :] if self._in_order else _dependents(ops, group.op))[group.only_dependents :]
-                if later:
+                # With no dependents to put off, it is the op itself that does not fit.
+                if later := later or ops[group.op : group.op + 1] * bool(group.op):
                     if len(more := _with_repeats(ops, later, ops[group.op])) < len(ops):
                         later = more
                     stack += [later, [op for op in ops if op not in later]]

@@ -102,10 +102,15 @@ def _faults(groups: Sequence[Fused], device: torch.device) -> dict[Fused, str]:
     return faults
 
 
+def has_room_for(template: Fused, device: torch.device) -> bool:
+    size = sum(each.nbytes for each in buffers_of(template.ops))
+    return size <= _SMALL_TRIAL_BYTES or 2 * size <= torch.cuda.mem_get_info(device)[0]
+
+
 def _trial_fault(template: Fused, device: torch.device) -> str | None:
-    trial, size = GroupTrial(template, device), sum(each.nbytes for each in buffers_of(template.ops))
-    if size > _SMALL_TRIAL_BYTES and 2 * size > torch.cuda.mem_get_info(device)[0]:
+    if not has_room_for(template, device):
         return _NO_MEMORY
+    trial = GroupTrial(template, device)
     if fault := trial.fault(lambda storages: launch(template, device.index, storages.__getitem__)):
         return fault
     # Run again on the same operands, an op in place could take an index out of range.

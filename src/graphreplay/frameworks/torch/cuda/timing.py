@@ -14,10 +14,9 @@ from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.framework import TorchFramework
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
 from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture
-from graphreplay.frameworks.torch.fusion.approximate.rules import ATTENTION
 from graphreplay.frameworks.torch.fusion.channels_last import in_channels_last
 from graphreplay.frameworks.torch.fusion.lowering import lower
-from graphreplay.frameworks.torch.fusion.selection import Ways, likeliest
+from graphreplay.frameworks.torch.fusion.selection import SPARES_COPIES, Ways, likeliest
 from graphreplay.frameworks.torch.fusion.trial import GroupTrial
 from graphreplay.graph import cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
@@ -28,6 +27,8 @@ from graphreplay.passes.fusion.grouping import group_of, on_own_buffers, templat
 _REPEATS, _ROUNDS = 8, 4
 # An op that we generate can share its neighbours' launch, and a convolution their layout.
 _SECONDS_SAVED = 1.5e-6
+# Repeated heads are written, and then read.
+_PASSES_OVER_COPIES = 2
 # Ops that are left by then stay as they are.
 _MOST_SECONDS = 3.0
 
@@ -56,7 +57,8 @@ class Timer:
         if plain in templates:
             seconds[plain] = self._seconds(templates[plain])
         else:
-            seconds[plain] = self._seconds(_alone(plain)) * _slack(plain) + _SECONDS_SAVED
+            passes = _PASSES_OVER_COPIES if ways[1].approximation == SPARES_COPIES else 1
+            seconds[plain] = self._seconds(_alone(plain)) * passes + _SECONDS_SAVED
         return min(seconds, key=seconds.__getitem__)
 
     def prefers_channels_last(self, convolution: Op) -> bool:
@@ -69,6 +71,8 @@ class Timer:
 
     def _seconds(self, group: Fused) -> float:
         """Of its kernels, or if it has none, of its ops. Infinite if they cannot run."""
+        if not fused.has_room_for(group, self._device):
+            return math.inf
         with contextlib.suppress(RuntimeError), self._on_capture_stream():
             trial = GroupTrial(group, self._device)
             operands = trial.operands(1)
@@ -119,8 +123,3 @@ class Timer:
 def _alone(op: Op) -> Fused:
     ops = on_own_buffers([op])
     return group_of(ops, ops[0].makes)
-
-
-def _slack(op: Op) -> float:
-    """Our attention is timed on all keys, though it skips those that are masked out, and copies no heads."""
-    return 2 if op.name in ATTENTION and len(op.operands) > 3 else 1

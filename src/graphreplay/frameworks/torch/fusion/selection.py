@@ -6,24 +6,26 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.approximate.products import tiles_for
+from graphreplay.frameworks.torch.fusion.approximate.products import FEW_ROWS, tiles_for
 from graphreplay.frameworks.torch.fusion.approximate.rules import APPROXIMATE_RULES, ATTENTION, PRODUCTS
 from graphreplay.frameworks.torch.fusion.lowering import calls_of, lower
 from graphreplay.ir.program import Block, Op, Program, View, leaves, mentions
 from graphreplay.passes.editing import key_of
+from graphreplay.passes.fusion.grouping import template_of
 from graphreplay.passes.fusion.loop import PACK_ALIGNMENT
+from graphreplay.passes.fusion.views import has_repeats
 
 Ways = list[Op]  # to run one op: as it is, and then marked in each way, the likeliest first
 Choose = Callable[[Sequence[Ways]], list[Op]]
 
+SPARES_COPIES = (1,)  # the mark of an attention whose keys are copies of fewer heads
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_FEW_ROWS = 16
 
 
 def likeliest(options: Sequence[Ways]) -> list[Op]:
     """A choice without timing. Beyond a few rows, cuBLAS often wins."""
     return [
-        ways[0] if ways[0].name in PRODUCTS and ways[0].results.shape[0] > _FEW_ROWS else ways[1] for ways in options
+        ways[0] if ways[0].name in PRODUCTS and ways[0].results.shape[0] > FEW_ROWS else ways[1] for ways in options
     ]
 
 
@@ -31,12 +33,15 @@ def approximate(program: Program, choose: Choose) -> Program:
     """Returns the same program if it marks no op. Layers repeat, so each shape is chosen for once."""
     counts = Counter(mentions(program.body))
     used = {x for x, count in counts.items() if count > 1} | program.escaping | {x.buffer for x in program.outputs}
+    copies = (each for each in program.body if each.name == "clone" and each.reads and has_repeats(each.reads[0]))
+    repeated = {buffer for each in copies for buffer in each.makes}
     keys: dict[Op, Hashable] = {}
     options: dict[Hashable, Ways] = {}
     for op in (each for each in program.body if isinstance(each, Op) and _is_covered(each)):
         if op.name not in ATTENTION or used.intersection(op.makes) <= {op.results[0].buffer}:
-            key = keys[op] = key_of(op, lambda buffer: None, _wherever)
-            options[key] = options.get(key) or _ways_of(op)
+            spares_copies = op.name in ATTENTION and op.args[1].buffer in repeated
+            key = keys[op] = key_of(op, lambda buffer: None, _wherever), spares_copies
+            options[key] = options.get(key) or _ways_of(op, spares_copies)
     options = {key: ways for key, ways in options.items() if len(ways) > 1}
     chosen = dict(zip(options, choose(list(options.values())), strict=True))
     marks = {op: way.approximation for op, key in keys.items() if (way := chosen.get(key))}
@@ -69,7 +74,7 @@ def _wherever(view: View) -> View:
     return view._replace(offset=view.span[0] % PACK_ALIGNMENT)
 
 
-def _ways_of(op: Op) -> Ways:
-    marks = tiles_for(next(calls_of(op))) if op.name in PRODUCTS else [()]
+def _ways_of(op: Op, spares_copies: bool) -> Ways:
+    marks = tiles_for(next(calls_of(op))) if op.name in PRODUCTS else [SPARES_COPIES if spares_copies else ()]
     ways = (dataclasses.replace(op, approximation=each) for each in marks)
-    return [op, *(each for each in ways if lower(each))]
+    return [op, *(each for each in ways if lower(each) and template_of([each], lower))]

@@ -1,5 +1,6 @@
 """Whether results differ from others by no more than rounding explains."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,9 +10,10 @@ from graphreplay.frameworks.torch.private_settings import uses_tf32
 
 # A mask's filling would otherwise set the scale.
 _HUGE = 3e4
-# A result that cancels, such as the gradient of a key's bias, is all error. It is measured against the others.
-_LEAST_SCALE = 1 / 32
-# A near tie can change an argmax or a comparison, and a value at the edge of its type can overflow.
+# A result that cancels, such as the gradient of a key's bias, is all error. So this share of all elements may be off
+# by more than the tolerance, up to that share of the largest value in any result.
+_MOST_OUTLIERS, _LARGEST_OUTLIER = 1 / 64, 1 / 256
+# A near tie can change an argmax or a comparison.
 _MOST_FLIPPED = 1 / 32
 
 
@@ -21,27 +23,26 @@ def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
 
 def are_close(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], tolerance: float) -> bool:
     """Each pair is a result and what it should be. The tolerance is a share of a tensor's largest value."""
-    pairs = [(got, wanted) for got, wanted in pairs if wanted.numel()]
-    if not pairs:
+    pairs = [(torch.view_as_real(x), torch.view_as_real(y)) if y.is_complex() else (x, y) for x, y in pairs]
+    floats = [(got, wanted) for got, wanted in pairs if wanted.is_floating_point() and wanted.numel()]
+    for got, wanted in (each for each in pairs if not each[1].is_floating_point()):
+        # With no floats to vouch for the rest, not even one element may flip.
+        if (got != wanted).sum().cpu() > max(bool(floats), _MOST_FLIPPED * wanted.numel()):
+            return False
+    if not floats:
         return True
-    errors, scales, flips = torch.stack([_measures(*each) for each in pairs]).cpu().T.tolist()
-    # With no floats to vouch for the rest, not even one element may flip.
-    least, spare = _LEAST_SCALE * max(scales), int(any(scales))
-    if any(count > max(spare, _MOST_FLIPPED * x.numel()) for count, (x, _) in zip(flips, pairs, strict=True)):
-        return False
-    return all(error <= tolerance * max(scale, least) for error, scale in zip(errors, scales, strict=True))
+    outliers, errors, scales = torch.stack([_measures(*each, tolerance) for each in floats]).cpu().T.tolist()
+    are_few = sum(outliers) <= _MOST_OUTLIERS * sum(wanted.numel() for _, wanted in floats)
+    return bool(are_few and max(errors) <= _LARGEST_OUTLIER * max(scales))
 
 
-def _measures(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """The largest error, the largest value, and the count of elements that differ in kind."""
-    if wanted.is_complex():
-        got, wanted = torch.view_as_real(got), torch.view_as_real(wanted)
-    if not wanted.is_floating_point():
-        flips = (got != wanted).sum().float()
-        return torch.stack([torch.zeros_like(flips), torch.zeros_like(flips), flips])
-    got, wanted = got.float(), wanted.float()
-    sizes = wanted.abs()
-    is_usual = (sizes < _HUGE) & got.isfinite()
-    is_alike = is_usual | got.isclose(wanted, _MOST_FLIPPED, equal_nan=True)
-    error, scale = (each.where(is_usual, 0).max() for each in ((got - wanted).abs(), sizes))
-    return torch.stack([error, scale, (~is_alike).sum().float()])
+def _measures(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """The count of outliers, the largest error of one, and the largest value."""
+    # A value at the edge of its type may overflow.
+    limit = torch.finfo(wanted.dtype if wanted.itemsize < 4 else torch.float32).max
+    got, wanted = (each.float().clamp(-limit, limit) for each in (got, wanted))
+    errors = (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(got.isnan() & wanted.isnan(), 0)
+    sizes = wanted.abs().nan_to_num(0)
+    scale = sizes.where(sizes < _HUGE, 0).max()
+    is_outlier = errors > tolerance * sizes.maximum(scale)
+    return torch.stack([is_outlier.sum().float(), errors.where(is_outlier, 0).max(), scale])

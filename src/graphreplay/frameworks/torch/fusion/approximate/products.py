@@ -13,7 +13,7 @@ from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Loop, Store, Tile
 from graphreplay.passes.fusion.tiles import TileLoop
 from graphreplay.passes.fusion.views import Position
 
-_FEW_ROWS, _MOST_ROWS = 16, 128
+FEW_ROWS, _MOST_ROWS = 16, 128
 _ENOUGH_BLOCKS = 256
 _TILES = ((32, 16), (32, 32), (64, 32), (64, 64))
 _MOST_QUERIES, _MOST_PACKS_IN_A_HEAD = 16, 32
@@ -26,9 +26,10 @@ def _factors(call: Call) -> tuple[View, View]:
 def tiles_for(call: Call) -> list[tuple[int, ...]]:
     """The heights and widths that are worth timing, the likeliest first."""
     rows, columns = call.target.shape
-    if rows <= _FEW_ROWS:
+    if rows <= FEW_ROWS:
         widths = (16, 8, 32) if columns >= 16 * _ENOUGH_BLOCKS else (8, 16)
-        return [(rows, width) for width in widths]
+        # Without matrix instructions, a wide tile takes too many registers.
+        return [(rows, width) for width in widths if width < 32 or call.target.dtype is not torch.float32]
     if call.target.dtype is torch.float32:
         return [(8, 16), (16, 16)]
     return [(height, width) for height, width in _TILES if height < rows + 32]

@@ -40,6 +40,19 @@ class _Rows:
     def largest(self, term: Value) -> Value:
         return lambda loop, at: f"{self._reduce(loop, at, 'Largest', 'largest', term)}.value"
 
+    def moments(self, x: Value) -> tuple[Value, Value, Value]:
+        """The mean, the distance from it, and the mean square of that. A second pass corrects the mean's rounding."""
+        rough = self.mean("mean", x)
+        distance = _formula("{x} - {mean}", x=x, mean=rough)
+
+        def powers(loop: Loop, at: Position) -> str:
+            return self._reduce(loop, at, "Powers", "powers", distance)
+
+        rest = _formula(f"{{powers}}.sum / {self.size}", powers=powers)
+        spread = _formula(f"fma(-{{rest}}, {{rest}}, {{powers}}.squares / {self.size})", rest=rest, powers=powers)
+        centred = _formula("{x} - {rest}", x=distance, rest=rest)
+        return _formula("{a} + {b}", a=rough, b=rest), centred, _formula("{v} < 0 ? 0 : {v}", v=spread)
+
     def _reduce(self, loop: Loop, at: Position, state: str, name: str, term: Value) -> str:
         def element(column: Index) -> str:
             position = list(at)
@@ -112,10 +125,8 @@ def length(call: Call) -> Stores:
 
 def variance(call: Call, text: str = "{variance}") -> Stores:
     def result(rows: _Rows, x: Value) -> Value:
-        squares = rows.sum("squares", _formula("({x} - {mean}) * ({x} - {mean})", x=x, mean=rows.mean("mean", x)))
-        return _formula(
-            text, variance=_formula("{sum} / {count}", sum=squares, count=_of(max(rows.size - correction, 0)))
-        )
+        share = rows.size / (rows.size - correction) if rows.size > correction else math.inf
+        return _formula(text, variance=_formula("{v} * {share}", v=rows.moments(x)[2], share=_of(share)))
 
     correction = 1 if call.get("correction") is None else call["correction"]
     return _along_dims(call, result) if "correction" in call else None
@@ -170,9 +181,7 @@ def norm(call: Call, is_centred: bool = True) -> Stores:
         return None
     rows, x = layout.rows, _of(_reshaped(call["input"], layout.shape))
     eps = torch.finfo(torch.float32).eps if call["eps"] is None else call["eps"]
-    centre = rows.mean("mean", x)
-    x = _formula("{x} - {mean}", x=x, mean=centre) if is_centred else x
-    spread = rows.mean("variance", _formula("{x} * {x}", x=x))
+    centre, x, spread = rows.moments(x) if is_centred else (_of(0), x, rows.mean("", _formula("{x} * {x}", x=x)))
     scale = _formula("rsqrt({v} + {eps})", v=spread, eps=lambda loop, _: number(loop, eps, torch.float32))
     weight, bias = layout.parameter(call["weight"], 1), layout.parameter(call.get("bias"), 0)
     value = _formula("fma({x} * {scale}, {weight}, {bias})", x=x, scale=scale, weight=weight, bias=bias)
