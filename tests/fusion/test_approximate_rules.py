@@ -166,6 +166,19 @@ def test_older_cards_take_other_instructions(name, architecture, device, monkeyp
     assert_accurate(name, torch.bfloat16, device)
 
 
+def test_a_norm_that_keeps_its_rule_can_still_join_a_product(device):
+    def only_products(options):
+        return [ways[ways[0].name == "mm"] for ways in options]
+
+    function, shapes, _ = CASES["layer norm first"]
+    tensors = [torch.randn(shape, device=device) for shape in shapes]
+    rewrite = functools.partial(approximate, choose=only_products)
+    compiled = Compiled(lambda *x: [function(*x)], *tensors, rewrite=rewrite)
+    (kernel,) = compiled.kernels
+    assert "Moments" in kernel.code
+    torch.testing.assert_close(compiled.run(), compiled.expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.bfloat16), (90, torch.float16), (120, torch.float32)])
 def test_nvrtc_compiles_them(architecture, dtype):
     pytest.importorskip("cuda.bindings")

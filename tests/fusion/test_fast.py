@@ -211,6 +211,19 @@ class TestOnGpu:
     def both(self, twins, rand):
         return twins(lambda: perceptron("cuda"), make=lambda: (rand(4, 32),), optimize="fast", tolerance=1e-4)
 
+    @pytest.mark.parametrize("is_bool", [True, False], ids=["bool", "lowest"])
+    def test_a_query_that_later_has_all_keys_masked_out_gets_what_pytorch_gives(self, pair, rand, is_bool):
+        def make(is_empty=False):
+            keep = rand(2, 1, 4, 64) < 0.5
+            keep[0, 0, 1] &= not is_empty
+            mask = keep if is_bool else torch.where(keep, 0, torch.finfo(torch.bfloat16).min).bfloat16()
+            return *(rand(2, 4, count, 64).bfloat16() for count in (4, 64, 64)), mask
+
+        both = pair(lambda *x: F.scaled_dot_product_attention(*x), make=make, optimize="fast", tolerance=4e-2)
+        both.replays()
+        both.replays(lambda: make(is_empty=True))
+        assert "attention" in note_on(both.fast)
+
     def test_a_wrong_kernel_is_left_out(self, both, monkeypatch):
         def without_bias(call):
             call["self"] = None

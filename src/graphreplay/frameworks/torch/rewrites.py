@@ -57,7 +57,9 @@ def rewrite(program: Program, passes: frozenset[str], trials: Trials) -> tuple[P
 
 
 def approximated_ops(program: Program) -> list[Op]:
-    ops = (op for each in program.body for op in (each.ops if isinstance(each, Fused) else [each]))
+    """A marked op that has no group after all runs as it did. A convolution needs none."""
+    convolutions = [each for each in program.body if each.name == "convolution"]
+    ops = [*convolutions, *(op for each in program.body if isinstance(each, Fused) for op in each.ops)]
     return [each for each in ops if isinstance(each, Op) and each.approximation is not None]
 
 

@@ -28,7 +28,7 @@ struct Powers {
 // Merges the states of the threads whose numbers differ only in the bits from FROM up to, but without, TO.
 template <int FROM, int TO, class State> INLINE void merge_in_warp(State& own) {
   UNROLL for (int distance = FROM; distance < TO; distance *= 2) {
-    auto words = bits_as<Pack<uint32, sizeof(State) / 4>>(own);
+    struct Words { uint32 at[sizeof(State) / 4]; } words = bits_as<Words>(own);
     REPEAT(i, sizeof(State) / 4) words.at[i] = shuffled(words.at[i], distance);
     own.merge(bits_as<State>(words));
   }
@@ -158,8 +158,8 @@ template <class T, int KEYS, int SIZE> struct Attention {
         bool is_live[DEPTH], has_work = false;
         REPEAT(d, DEPTH) {
           scores[d] = first + d * TEAMS < CHUNK ? biases[first + d * TEAMS] : -INFINITE;
-          // Masks are also written with the lowest float16.
-          has_work |= is_live[d] = !(scores[d] == -INFINITE || scores[d] < top.value - 60000);
+          // Masks are also written with the lowest value of their type. PyTorch's kernels overflow on float32's.
+          has_work |= is_live[d] = !(scores[d] < -2.4e38f || scores[d] < top.value - 60000);
         }
         if (!any_in_warp(has_work)) continue;
         Widest<T> k[DEPTH] = {}, v[DEPTH] = {};

@@ -35,8 +35,9 @@ INLINE void await_earlier_kernels() {{
 template <long long SIZE, long long BLOCKS> INLINE void prefetch(void* buffer, long long block) {{
 #if ARCHITECTURE >= 90
   constexpr long long PIECE = 2048, SHARE = (SIZE + PIECE * BLOCKS - 1) / (PIECE * BLOCKS) * PIECE;
+  constexpr long long MOST = 8 << 20;  // More could be evicted before it is used.
   long long start = block * SHARE + THREAD * PIECE;
-  if (THREAD * PIECE < SHARE && start < SIZE) {{
+  if (THREAD * PIECE < SHARE && THREAD * PIECE * BLOCKS < MOST && start < SIZE) {{
     unsigned size = SIZE - start < PIECE ? SIZE - start : PIECE;
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((char*)buffer + start), "r"(size));
   }}

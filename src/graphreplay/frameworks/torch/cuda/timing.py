@@ -9,24 +9,25 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from graphreplay.driver import streams
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.framework import TorchFramework
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool, prepare_libraries
-from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture
+from graphreplay.frameworks.torch.cuda.stream_capture import PooledCapture, SeededCapture, random_queue
 from graphreplay.frameworks.torch.fusion.channels_last import in_channels_last
 from graphreplay.frameworks.torch.fusion.lowering import lower
 from graphreplay.frameworks.torch.fusion.selection import SPARES_COPIES, Ways, likeliest
 from graphreplay.frameworks.torch.fusion.trial import GroupTrial
 from graphreplay.graph import cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
-from graphreplay.graph.session import CaptureSession, lock_capture_streams
+from graphreplay.graph.session import CaptureSession, GraphExec, lock_capture_streams
 from graphreplay.ir.program import Fused, Op
 from graphreplay.passes.fusion.grouping import group_of, on_own_buffers, template_of
 
 _REPEATS, _ROUNDS = 8, 4
 # An op that we generate can share its neighbours' launch, and a convolution their layout.
-_SECONDS_SAVED = 1.5e-6
+_SECONDS_SAVED = 1e-6
 # Repeated heads are written, and then read.
 _PASSES_OVER_COPIES = 2
 # Ops that are left by then stay as they are.
@@ -103,14 +104,7 @@ class Timer:
         """Launched one by one, small kernels would only show the host's speed."""
         stream, best = self._queue.stream, math.inf
         run()
-        session = CaptureSession(TorchFramework(), PooledCapture(self._pool), self._device.index, stream, "relaxed")
-        try:
-            for _ in range(_REPEATS):
-                run()
-        except BaseException:
-            session.abort()
-            raise
-        graph = session.finish()
+        graph = self._captured(run)
         streams.synchronize(stream)
         for _ in range(_ROUNDS):
             start = time.perf_counter()
@@ -118,6 +112,19 @@ class Timer:
             streams.synchronize(stream)
             best = min(best, time.perf_counter() - start)
         return best / _REPEATS
+
+    def _captured(self, run: Callable[[], object]) -> GraphExec:
+        device, pool = self._device.index, self._pool
+        with random_queue(device).lock:
+            capture = PooledCapture(pool) if private.DRIVER_CAN_CAPTURE else SeededCapture(device, pool)
+            session = CaptureSession(TorchFramework(), capture, device, self._queue.stream, "relaxed")
+            try:
+                for _ in range(_REPEATS):
+                    run()
+            except BaseException:
+                session.abort()
+                raise
+            return session.finish()
 
 
 def _alone(op: Op) -> Fused:
