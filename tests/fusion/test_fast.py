@@ -1,6 +1,7 @@
 """optimize="fast" as users meet it. Rehearsal plans the same groups as the GPU, and runs their ops."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -223,6 +224,16 @@ class TestOnGpu:
         both.replays()
         both.replays(lambda: make(is_empty=True))
         assert "attention" in note_on(both.fast)
+
+    @pytest.mark.parametrize("optimize", [True, "fast"])
+    def test_the_first_graph_is_freed_without_the_collector(self, rand, request, optimize):
+        gc.collect(), gc.disable(), request.addfinalizer(gc.enable)
+        weight = rand(32, 32)
+        fast = gr.graphed(lambda x: (x @ weight).sin() * 2, optimize=optimize)
+        for _ in range(4):
+            fast(rand(4, 32))
+        assert note_on(fast, "fused")
+        assert not [each for each in gc.get_objects() if type(each) is captured.FinishedCudaCapture]
 
     def test_a_wrong_kernel_is_left_out(self, both, monkeypatch):
         def without_bias(call):

@@ -177,27 +177,16 @@ class FinishedCudaCapture(FinishedCapture):
         scratch = Region(each.buffer.whole().span for each in views if each.buffer.kind is Kind.TEMPORARY)
         # From PyTorch 2.12 on, each capture reads its seed from a place of its own.
         is_comparable = not hints.draws or private.DRIVER_CAN_CAPTURE
-        unfused = Unfused(self.builder.graphs[-1], outputs, scratch, is_comparable, self._give_up)
-        if not self._is_approximate:
-            return unfused
-        if not is_comparable:
+        if self._is_approximate and not is_comparable:
             self._give_up("on this PyTorch, two graphs that draw random numbers cannot be compared")
-        return unfused._replace(is_close=self._is_close, is_timed=not fused.is_choice_fixed())
+        return Unfused(self.builder.graphs[-1], outputs, scratch, is_comparable, self._give_up)
 
-    def _is_close(self, bits: Sequence[Any], arrays: Sequence[Any]) -> bool:
-        pairs = [(x.view(y.dtype), bytes_of(y).view(y.dtype)) for x, y in zip(bits, arrays, strict=True) if y.numel()]
-        return are_close(pairs, _LAYERS_OF_ERROR * self._tolerance)
-
-    def _give_up(self, fault: str) -> NoReturn:
-        """On the boldest of the passes that changed the program."""
-        hints = self.parts.hints
+    @property
+    def _give_up(self) -> Callable[[str], NoReturn]:
+        """On the boldest pass that changed the program. A bound method would keep the first graph in a cycle."""
         if self._is_approximate:
-            hints.approximation_fault = fault
-        elif self._changes_layouts:
-            hints.layout_fault = fault
-        else:
-            hints.fusion_fault = fault
-        raise Retry
+            return functools.partial(_give_up_approximation, self.parts.hints)
+        return functools.partial(_give_up_layouts if self._changes_layouts else give_up_fusion, self.parts.hints)
 
     def require_checked(self, executable: Executable) -> None:
         if self._is_approximate and not executable.was_tried:
@@ -236,7 +225,6 @@ class FinishedCudaCapture(FinishedCapture):
 
     def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
-        self._tolerance = executable.tolerance
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
         fault = CANNOT_UNDO if self.has_unseen_writes() else builder.fault
@@ -264,9 +252,10 @@ class FinishedCudaCapture(FinishedCapture):
         trials = TrialRunner(request.arguments, inputs, outputs, written, scratch, request.short_trials)
         queues = [self.queue, random_queue(device)] if draws else [self.queue]
         rebinding = functools.partial(rebind, footprints, allocations, trials, not self.parts.hints.keeps_history)
-        passes = GraphPasses(
-            builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding, self._unfused
-        )
+        if (unfused := self._unfused) is not None and self._is_approximate:
+            is_close = functools.partial(_is_close, _LAYERS_OF_ERROR * executable.tolerance)
+            unfused = unfused._replace(is_close=is_close, is_timed=not fused.is_choice_fixed())
+        passes = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding, unfused)
         with _returning_memory(device):
             improved = passes.apply(executable)
         if improved is not executable:
@@ -277,6 +266,21 @@ class FinishedCudaCapture(FinishedCapture):
 def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:
     hints.fusion_fault = fault
     raise Retry
+
+
+def _give_up_layouts(hints: CaptureHints, fault: str) -> NoReturn:
+    hints.layout_fault = fault
+    raise Retry
+
+
+def _give_up_approximation(hints: CaptureHints, fault: str) -> NoReturn:
+    hints.approximation_fault = fault
+    raise Retry
+
+
+def _is_close(tolerance: float, bits: Sequence[Any], arrays: Sequence[Any]) -> bool:
+    pairs = [(x.view(y.dtype), bytes_of(y).view(y.dtype)) for x, y in zip(bits, arrays, strict=True) if y.numel()]
+    return are_close(pairs, tolerance)
 
 
 @contextlib.contextmanager
