@@ -14,14 +14,14 @@ import sys
 import time
 
 from benchmarks import table
-from benchmarks.architectures.measurement import measure
+from benchmarks.architectures.measurement import LEAST_SPEED_UP, figures_of, measure
 from benchmarks.devices import DEVICES
 from benchmarks.identity import pool
 from benchmarks.identity.architectures import ARCHITECTURES, DTYPES
 from benchmarks.identity.comparison import IDENTICAL
 from benchmarks.results import installed_versions, save_json
 
-LEAST_MEAN, LEAST_SPEED_UP = 1.5, 0.98
+LEAST_MEAN = 1.5
 COLUMNS = [
     ("by hand us", "by_hand_us", ",.0f"),
     ("graphreplay us", "latency_us", ",.0f"),
@@ -46,7 +46,7 @@ def parse_options():
 
 
 def line(row):
-    figures = [format(row[key], spec) if key in row else "" for _, key, spec in COLUMNS]
+    figures = figures_of(row, COLUMNS)
     fusion = "; ".join(
         note
         for note in row.get("passes", ())

@@ -12,7 +12,14 @@ from unittest import mock
 import torch
 
 from benchmarks import table, timing
-from benchmarks.architectures.measurement import EFFORT, alone_from_first_trial, any_differ, latencies
+from benchmarks.architectures.measurement import (
+    EFFORT,
+    LEAST_SPEED_UP,
+    alone_from_first_trial,
+    any_differ,
+    figures_of,
+    latencies,
+)
 from benchmarks.devices import DEVICES
 from benchmarks.identity import pool
 from benchmarks.identity.architectures import ARCHITECTURES
@@ -22,7 +29,7 @@ from benchmarks.results import save_json
 from graphreplay.frameworks.torch.cuda.timing import Timer
 from graphreplay.tuning import TUNING, UNTIMED
 
-MOST_ERROR, LEAST_SPEED_UP = 1.5, 0.98
+MOST_ERROR = 1.5
 COLUMNS = [
     ("error", "error", ".1e"),
     ("over eager's", "error_ratio", ".2f"),
@@ -77,7 +84,7 @@ def main():
     for (name, _), row in pool.run(measure, cases, options.device, options.workers, options.timeout):
         rows.append({"model": name} | row)
         save_json(options.json, {"models": rows})
-        figures = [format(row[key], spec) if key in row else "" for _, key, spec in COLUMNS]
+        figures = figures_of(row, COLUMNS)
         notes = "; ".join(each for each in row.get("passes", ()) if each.startswith(("fast", "not fast")))
         print(table.line([name, *figures, table.failure(row) if "failure" in row else notes]), flush=True)
 

@@ -14,6 +14,7 @@ from graphreplay.runtime.trials import TrialRunner
 
 # Short, because every other worker waits for it.
 EFFORT = timing.Effort(rounds=6, seconds_per_sample=0.005, min_calls=4)
+LEAST_SPEED_UP = 0.98
 # torch.cuda.graph raises on these: one uploads a number, and one reads a value on the host. optimize=False stands in.
 NOT_BY_HAND = {*(("transformers/mpnet", dtype) for dtype in DTYPES), ("transformers/bart", "float16")}
 
@@ -87,3 +88,7 @@ def measure(name, dtype, device_name, turn):
     if doubt:
         return row | {"verdict": f"bits prove nothing: {doubt}"}
     return row | ({"verdict": IDENTICAL} if equals else {"failure": "differs from optimize=False and the plain call"})
+
+
+def figures_of(row, columns):
+    return [format(row[key], spec) if key in row else "" for _, key, spec in columns]

@@ -98,7 +98,6 @@ class Executable:
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None = None
-    was_tried: bool = False  # in trial launches
     # From a trial launch, or 0 if there was none. None if the graph must be used even if it is slower.
     kernel_seconds: float | None = None
     unused_settings: frozenset[str] = frozenset()  # ambient ones on which the call cannot depend

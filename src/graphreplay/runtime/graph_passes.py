@@ -93,7 +93,7 @@ class GraphPasses:
         reference = first if trials.have_bits(outcome, first) else None
         if self.unfused is not None:
             self._require_gain(self.unfused, new_clone(self.unfused.graph), clone, first, reference is not None)
-        improved = dataclasses.replace(executable, passes=list(executable.passes), was_tried=True)
+        improved = dataclasses.replace(executable, passes=list(executable.passes))
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
 
         if is_external and reference is None:

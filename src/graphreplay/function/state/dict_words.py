@@ -19,9 +19,9 @@ _MOST_ITEMS = 2048
 
 def words_of(holder: dict[Any, Any], only: Container[Any] | None = None) -> Words | None:
     """Of all keys, and of the values at `only` those. The caller keeps the keys and those values alive."""
-    start, items = id(holder), list(dict.items(holder))
-    if not IS_KNOWN or len(items) > _MOST_ITEMS:
+    if not IS_KNOWN or dict.__len__(holder) > _MOST_ITEMS:
         return None
+    start, items = id(holder), list(dict.items(holder))
     if not items:
         return [[start + _USED]]
     if values := word_at(start + _VALUES):

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections import ChainMap, Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,8 +26,6 @@ _MOST_COPIES = 5
 # Each reshaping of a transposed result doubles the text of a position.
 _LONGEST_POSITION = 1500
 _LARGEST_STATE = 12  # of a reduction, in bytes
-# Such a buffer is often a bias or a norm's weight, which would otherwise come from memory in the middle of the kernel.
-_LARGEST_PREFETCHED = 16 << 10
 
 
 class Tile(NamedTuple):
@@ -111,8 +109,6 @@ class Loop:
         self.loads: list[Access] = []
         self.stores: list[Access] = []
         self.blocks, self.shared_bytes = rows, 0
-        self.prefetched: set[Buffer] = set()
-        self._may_compute = True
         self._reductions: dict[Hashable, str] = {}
         self._prologue: list[str] = []
         self._sections: list[str] = []
@@ -129,8 +125,6 @@ class Loop:
         store = self._producer(self._op, view)
         if store is None or store.target is None:
             return self._load(view, views.address(view, position))
-        if not self._may_compute and (store.rounds or store.rows):
-            raise Split(store.op, only_dependents=True)
         if view[2:5] != store.target[2:5]:
             position = views.locate(store.target, views.address(view, position))
         if sum(len(each.text) for each in position) > _LONGEST_POSITION:
@@ -273,13 +267,6 @@ class Loop:
             raise Split(self._op, only_dependents=self._op < self._root)
         return name
 
-    @contextlib.contextmanager
-    def _only_copies(self, is_on: bool = True) -> Iterator[None]:
-        """For an operand that many blocks read, and that none should compute."""
-        self._may_compute = not is_on
-        yield
-        self._may_compute = True
-
     # For the group
 
     def add(self, stores: Sequence[Store], lanes: int) -> None:
@@ -321,12 +308,9 @@ class Loop:
             depth += line.endswith("{")
         return "\n".join(lines)
 
-    def _prefetches(self) -> Iterator[str]:
-        loaded = (each.view.buffer for each in self.loads if self.prefetched)
-        chosen = self.prefetched.union(x for x in loaded if PACK_ALIGNMENT <= x.nbytes <= _LARGEST_PREFETCHED)
-        for buffer, name in self.arguments.items():
-            if isinstance(buffer, Buffer) and buffer in chosen and buffer.address % PACK_ALIGNMENT == 0:
-                yield f"prefetch<{buffer.nbytes // PACK_ALIGNMENT * PACK_ALIGNMENT}, {self.blocks}>({name}, block);"
+    def _prefetches(self) -> Iterable[str]:
+        """The lines that come before the wait for earlier kernels."""
+        return ()
 
     @contextlib.contextmanager
     def _new_section(self, lanes: int) -> Iterator[list[str]]:

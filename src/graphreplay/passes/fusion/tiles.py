@@ -1,14 +1,13 @@
 """Loops in which each block makes a tile of a matrix product or of attention, and then of the results that follow."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from graphreplay.ir.program import View
+from graphreplay.ir.program import Buffer, View
 from graphreplay.passes.fusion import views
 from graphreplay.passes.fusion.index import Index, variable
 from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Loop, Producer, Reduction, Split, Store, Tile, type_of
 from graphreplay.passes.fusion.views import Position
-
-Element = Callable[[Index, Index], str]  # of a matrix, by its row and column
 
 # Every block computes its rows of an operand anew. Beyond these counts of elements, a launch of their own is quicker.
 _MOST_COMPUTED_IN_A_BLOCK, _MOST_COMPUTED = 1 << 13, 1 << 22
@@ -16,6 +15,8 @@ _TALLEST_COMPUTED = 16
 _MOST_COMPUTED_KEYS = 64
 _WARPS, _WARP_TILE = 8, 32
 _ATTENTION_CHUNK = 2048
+# Such a buffer is often a bias or a norm's weight, which would otherwise come from memory in the middle of the kernel.
+_LARGEST_PREFETCHED = 16 << 10
 
 
 class TileLoop(Loop):
@@ -33,8 +34,15 @@ class TileLoop(Loop):
         self._results: dict[int, str] = {}
         self._operands: dict[Hashable, str] = {}
         self._last: list[str] = []
+        self._weights: set[Buffer] = set()
+        self._may_compute = True
 
     # For the rules of ops
+
+    def read(self, view: View, position: Position) -> str:
+        if not self._may_compute and (store := self._producer(self._op, view)) and (store.rounds or store.rows):
+            raise Split(store.op, only_dependents=True)
+        return super().read(view, position)
 
     def product(self, left: View, right: View, element: Index) -> str:
         """In float32. `element` counts through the result row by row."""
@@ -48,7 +56,7 @@ class TileLoop(Loop):
                 weights = self._function(
                     self._clamped_column, kind, packs, lanes, lambda k: self.read(right, [k, self._column])
                 )
-            self.prefetched.update(x.view.buffer for x in self.loads[first_load:] if views.fills_half(x.view))
+            self._weights.update(x.view.buffer for x in self.loads[first_load:] if views.fills_half(x.view))
             self._prologue += [f"Product<{kind}, {tile.height}, {tile.width}, {packs}> {name}({weights});", *rest]
             rows = self._left_operand(left, packs, lanes)
             shares = _WARPS // -(-tile.height // _WARP_TILE) // -(-tile.width // _WARP_TILE)
@@ -74,7 +82,9 @@ class TileLoop(Loop):
             grouped = [at[0], at[1] // (query.shape[1] // key.shape[1]), variable("line", count)]
 
             def function(view: View, position: Position, parameters: str) -> str:
-                element: Callable[[Index], str] = lambda column: self.read(view, [*position, column])  # noqa: E731
+                def element(column: Index) -> str:
+                    return self.read(view, [*position, column])
+
                 return self._function("I row = top;", kind, size // lanes, lanes, element, parameters)
 
             functions = [function(query, at, "I pack")]
@@ -105,6 +115,22 @@ class TileLoop(Loop):
         place = f"I row = top + thread / {width}, column = left + thread % {width}"
         head = f"EACH(thread, {height * width}) if ({place}; row < {rows} && column < {columns}) {{"
         self._sections += [*self._last, "BARRIER;", head, *body, "}"]
+
+    @contextlib.contextmanager
+    def _only_copies(self, is_on: bool = True) -> Iterator[None]:
+        """For an operand that many blocks read, and that none should compute."""
+        self._may_compute = not is_on
+        yield
+        self._may_compute = True
+
+    def _prefetches(self) -> Iterator[str]:
+        if not self._weights:
+            return
+        loaded = (each.view.buffer for each in self.loads)
+        chosen = self._weights.union(x for x in loaded if PACK_ALIGNMENT <= x.nbytes <= _LARGEST_PREFETCHED)
+        for buffer, name in self.arguments.items():
+            if isinstance(buffer, Buffer) and buffer in chosen and buffer.address % PACK_ALIGNMENT == 0:
+                yield f"prefetch<{buffer.nbytes // PACK_ALIGNMENT * PACK_ALIGNMENT}, {self.blocks}>({name}, block);"
 
     def _require_own(self, element: Index) -> None:
         if element.text != (self._row * self._tile.columns + self._column).text:

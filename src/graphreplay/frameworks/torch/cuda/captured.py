@@ -189,7 +189,8 @@ class FinishedCudaCapture(FinishedCapture):
         return functools.partial(_give_up_layouts if self._changes_layouts else give_up_fusion, self.parts.hints)
 
     def require_checked(self, executable: Executable) -> None:
-        if self._is_approximate and not executable.was_tried:
+        was_tried = bool(executable.kernel_seconds)
+        if self._is_approximate and not was_tried:
             skipped = (each.partition(": ") for each in executable.passes)
             why = next((text for name, _, text in skipped if name == "launched as captured"), "it could have no trial")
             self._give_up(why)

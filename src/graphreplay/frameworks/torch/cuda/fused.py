@@ -119,16 +119,17 @@ def _trial_fault(template: Fused, device: torch.device) -> str | None:
     if is_approximate(template.ops) and is_choice_fixed():
         return None
     operands = trial.operands(1)
-    fused = _seconds(
+    fused = least_seconds(
         functools.partial(launch, template, device.index, (operands | trial.results()).__getitem__), device
     )
-    plain = _seconds(functools.partial(trial.run_ops, operands), device)
+    plain = least_seconds(functools.partial(trial.run_ops, operands), device)
     return "it was slower" if fused > TUNING.fusion_margin * plain else None
 
 
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
+def least_seconds(run: Callable[[], object], device: torch.device, rounds: int = 3) -> float:
+    """Until its work on PyTorch's current stream has ended."""
     stream, best = private.current_raw_stream(device.index), math.inf
-    for _ in range(3):
+    for _ in range(rounds):
         streams.synchronize(stream)
         start = time.perf_counter()
         run()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from graphreplay.driver import streams
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
@@ -52,7 +51,7 @@ class Timer:
         plain = ways[0]
         if time.perf_counter() > self._deadline:
             return plain
-        seconds = {op: self._seconds(templates[op]) for op in ways[1:] if op in templates}
+        seconds = {op: self._seconds(templates[op]) for op in ways[1:]}
         if set(seconds.values()) == {math.inf}:
             return ways[1]  # Its trial will say why it cannot run.
         if plain in templates:
@@ -102,16 +101,9 @@ class Timer:
 
     def _replay_seconds(self, run: Callable[[], object]) -> float:
         """Launched one by one, small kernels would only show the host's speed."""
-        stream, best = self._queue.stream, math.inf
         run()
         graph = self._captured(run)
-        streams.synchronize(stream)
-        for _ in range(_ROUNDS):
-            start = time.perf_counter()
-            graph.launch(stream)
-            streams.synchronize(stream)
-            best = min(best, time.perf_counter() - start)
-        return best / _REPEATS
+        return fused.least_seconds(lambda: graph.launch(self._queue.stream), self._device, _ROUNDS) / _REPEATS
 
     def _captured(self, run: Callable[[], object]) -> GraphExec:
         device, pool = self._device.index, self._pool

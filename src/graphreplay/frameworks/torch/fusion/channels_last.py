@@ -39,11 +39,13 @@ def to_channels_last(
     If it is given, `is_quicker` chooses the convolutions, whose bits may then change.
     """
     ops = [each for each in program.body if isinstance(each, Op)]
-    if not any(_is_convolution(each) and _converts(each) for each in ops) or any(each.is_in_backward for each in ops):
+    dtypes = (*_DTYPES, torch.float32) if is_quicker else _DTYPES
+    convolutions = {each for each in ops if _is_convolution(each) and each.results.dtype in dtypes}
+    if not any(map(_converts, convolutions)) or any(each.is_in_backward for each in ops):
         return program, 0
     rewriter = _Rewriter(program, ops, keeps_bits, is_quicker)
     for op in ops:
-        rewriter.add(op)
+        rewriter.add(op, op in convolutions)
     return dataclasses.replace(program, body=rewriter.body) if rewriter.count else program, rewriter.count
 
 
@@ -98,8 +100,8 @@ class _Rewriter:
         self.body: Block = []
         self.count = 0
 
-    def add(self, op: Op) -> None:
-        if self._gains(op) and self._passes(self._is_quicker or self._keeps_bits, op):
+    def add(self, op: Op, is_convolution: bool) -> None:
+        if is_convolution and self._gains(op) and self._passes(self._is_quicker or self._keeps_bits, op):
             self._add_convolution(op)
         elif self._moved.keys().isdisjoint(mentions([op])):
             self.body.append(op)
@@ -125,10 +127,8 @@ class _Rewriter:
         return self._outcomes[key]
 
     def _gains(self, op: Op) -> bool:
-        """Whether it is a convolution that would need fewer conversions."""
-        if not _is_convolution(op) or op.results not in self._movable or op.args[0].buffer in self._escaping:
-            return False
-        if op.results.dtype not in (*_DTYPES, *[torch.float32] * bool(self._is_quicker)):
+        """Whether the convolution would need fewer conversions."""
+        if op.results not in self._movable or op.args[0].buffer in self._escaping:
             return False
         return _converts(op) or self._is_moved(op.args[0])
 
@@ -138,7 +138,7 @@ class _Rewriter:
             return False
         if any(self._mentions[each] > 1 or each in self._escaping for each in op.makes[1:]):
             return False
-        return (stores := lower(op)) is not None and not any(each.rows or each.tile for each in stores)
+        return (stores := lower(op)) is not None and not any(each.rows for each in stores)
 
     def _add_convolution(self, op: Op) -> None:
         image, weight, bias = op.args[0], *(each and self._as_recorded(each, op) for each in op.args[1:3])

@@ -166,10 +166,15 @@ def pair(value: Any) -> list[int]:
     return list(value) * (2 // len(value)) if isinstance(value, list | tuple) else [value] * 2
 
 
+def window_of(call: Call) -> tuple[list[int], list[int], list[int], list[int]]:
+    """The size, strides, padding and dilation of a pooling."""
+    size = pair(call["kernel_size"])
+    return size, pair(call["stride"] or size), pair(call["padding"]), pair(call.get("dilation", 1))
+
+
 def _window(call: Call) -> Callable[[Loop, Position], Iterator[tuple[str, Position]]] | None:
     """Yields each element of a window that lies in the image, row by row, with its position."""
-    source, size, padding = call["self"], pair(call["kernel_size"]), pair(call["padding"])
-    strides, dilation = pair(call["stride"] or size), pair(call.get("dilation", 1))
+    source, (size, strides, padding, dilation) = call["self"], window_of(call)
 
     def elements(loop: Loop, at: Position) -> Iterator[tuple[str, Position]]:
         for offsets in itertools.product(*map(range, size)):

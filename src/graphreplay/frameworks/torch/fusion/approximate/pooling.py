@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from graphreplay.frameworks.torch.fusion.call import Call, Stores, operand, rounded
-from graphreplay.frameworks.torch.fusion.reductions import LARGEST_WINDOW, average_pool, pair
+from graphreplay.frameworks.torch.fusion.reductions import LARGEST_WINDOW, average_pool, pair, window_of
 from graphreplay.passes.fusion.loop import Loop
 from graphreplay.passes.fusion.views import Position
 
@@ -40,8 +40,7 @@ def max_backward(call: Call) -> Stores:
 
 def _gathered(call: Call, share: Callable[[Loop, Position, Position, str], str]) -> Stores:
     """Each element adds up its shares of the gradients of the windows that it is in."""
-    gradients, size, padding = call["grad_output"], pair(call["kernel_size"]), pair(call["padding"])
-    strides, dilation = pair(call["stride"] or size), pair(call.get("dilation", 1))
+    gradients, (size, strides, padding, dilation) = call["grad_output"], window_of(call)
     reach = [(count - 1) * stride + 1 for count, stride in zip(gradients.shape[-2:], strides, strict=True)]
 
     def value(loop: Loop, at: Position) -> str:

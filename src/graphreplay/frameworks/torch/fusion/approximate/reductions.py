@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch.fusion.call import Call, Stores, number, operand, rounded
+from graphreplay.frameworks.torch.fusion.call import Call, Stores, operand, rounded
 from graphreplay.frameworks.torch.fusion.reductions import row_at
 from graphreplay.ir.program import View
 from graphreplay.passes.fusion import views
@@ -165,11 +165,8 @@ class _Norm:
             norm = cls(shape, (1, *shape[1:3], 1), _Rows(shape, [2, 3]))
         else:
             size = math.prod(call["normalized_shape"])
-            norm = cls(
-                (views.size_of(call["input"]) // size, size),
-                (1, size),
-                _Rows((views.size_of(call["input"]) // size, size), [1]),
-            )
+            matrix = views.size_of(call["input"]) // size, size
+            norm = cls(matrix, (1, size), _Rows(matrix, [1]))
         return norm if norm.rows.fits else None
 
     def parameter(self, view: View | None, default: int) -> Value:
@@ -182,7 +179,7 @@ def norm(call: Call, is_centred: bool = True) -> Stores:
     rows, x = layout.rows, _of(_reshaped(call["input"], layout.shape))
     eps = torch.finfo(torch.float32).eps if call["eps"] is None else call["eps"]
     centre, x, spread = rows.moments(x) if is_centred else (_of(0), x, rows.mean("", _formula("{x} * {x}", x=x)))
-    scale = _formula("rsqrt({v} + {eps})", v=spread, eps=lambda loop, _: number(loop, eps, torch.float32))
+    scale = _formula("rsqrt({v} + {eps})", v=spread, eps=_of(eps))
     weight, bias = layout.parameter(call["weight"], 1), layout.parameter(call.get("bias"), 0)
     value = _formula("fma({x} * {scale}, {weight}, {bias})", x=x, scale=scale, weight=weight, bias=bias)
     statistics = zip(map(rows.statistics, call.results[:0:-1]), (scale, centre), strict=False)
