@@ -113,7 +113,7 @@ class GroupTrial:
         written = {view.buffer for op in group.ops for view in op.writes}
         made = {each.target for each in self._stores if each.target and each.target.buffer in group.makes}
         # Around a view that is written, the buffer must stay as it was.
-        compared = made | set(map(_whole, group.writes))
+        compared = made | {_typed_whole(x) if self._is_approximate else x.buffer.whole() for x in group.writes}
         for kind in itertools.islice(itertools.cycle(range(KINDS_OF_VALUES)), self._rounds()):
             theirs = self.operands(kind)
             ours = {buffer: each.clone() if buffer in written else each for buffer, each in theirs.items()}
@@ -179,7 +179,7 @@ class GroupTrial:
         return values.mul_(_FACTOR_SCALE) if any(each.tile for each in self._stores) else values
 
 
-def _whole(view: View) -> View:
+def _typed_whole(view: View) -> View:
     return View(view.buffer, view.dtype, 0, (view.buffer.nbytes // view.dtype.itemsize,), (1,))
 
 
