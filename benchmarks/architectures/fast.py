@@ -47,7 +47,8 @@ def measure(name, is_timed, device_name, turn):
     function, inputs = workload.function, [workload.make_input() for _ in range(DISTINCT_INPUTS)]
     plain, row = [function(x) for x in inputs], {}
     if is_timed:
-        with alone_from_first_trial(turn), alone_from_first_trial(turn, Timer, "_seconds"):
+        # Before the timer is made, or the wait would use up its time.
+        with alone_from_first_trial(turn), alone_from_first_trial(turn, Timer, "__init__"):
             ours, default = (
                 start_graphreplay(function, inputs, device, clock=turn.clock, optimize=x) for x in ("fast", True)
             )
