@@ -78,6 +78,38 @@ def test_training_examples_notice_a_step_that_is_taken_twice(training_example, m
         training_example()
 
 
+def graphed_fast(example):
+    return gr.graphed(backend=example["BACKEND"], optimize="fast")
+
+
+def assert_replayed_fast(step):
+    report = gr.report(step)
+    assert report.replays > 490 and any(each.startswith("fast") for each in report.graphs[0].passes), str(report)
+
+
+@pytest.mark.gpu
+def test_digits_are_learned_as_well_with_other_rounding():
+    pytest.importorskip("sklearn")
+    from graphreplay.frameworks.torch import private
+
+    example = runpy.run_path(str(EXAMPLES / "digits.py"))
+    _, plain_curve, plain_accuracy, _ = example["train"](lambda step: step)
+    step, curve, accuracy, _ = example["train"](graphed_fast(example))
+    assert curve[-50:].mean() < 1.2 * plain_curve[-50:].mean() and accuracy > plain_accuracy - 0.02
+    if private.DRIVER_CAN_CAPTURE:  # Otherwise its dropout keeps it exact.
+        assert_replayed_fast(step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["Aiming", "Naming"])
+def test_policies_are_learned_as_well_with_other_rounding(kind):
+    example = runpy.run_path(str(EXAMPLES / "ppo.py"))
+    _, _, plain = example["train"](example[kind], lambda function: function)
+    (_, update), _, rewards = example["train"](example[kind], graphed_fast(example))
+    assert rewards[-1] - rewards[0] > 0.95 * (plain[-1] - plain[0]) > 0
+    assert_replayed_fast(update)
+
+
 def test_solve_uses_one_graph(capsys):
     runpy.run_path(str(EXAMPLES / "solve.py"))["main"]()
     assert "1 captured, 4 replayed" in capsys.readouterr().out
