@@ -15,6 +15,7 @@ READABLE = (
     and ctypes.sizeof(ctypes.c_void_p) == WORD
     and not sysconfig.get_config_var("Py_GIL_DISABLED")
 )
+_MANY_WORDS = 512  # `take` starts more slowly than indexing does, and is quicker for each word
 
 
 def word_at(address: int) -> int:
@@ -37,12 +38,13 @@ def changed_offsets(address: int, start: int, stop: int, change: Callable[[], ob
 
 
 @functools.cache
-def memory() -> Any:
+def _memory() -> Any:
     """The address space as an array of words, starting at the second, since no buffer may start at zero."""
     everything: Any = (ctypes.c_char * (1 << 60)).from_address(WORD)
     return np.frombuffer(everything, np.uint64)
 
 
-def indices_of(addresses: Sequence[int]) -> Any:
-    """`memory()[indices]` reads the words at these addresses in one gather."""
-    return np.array(addresses, np.int64) // WORD - 1
+def gatherer(addresses: Sequence[int]) -> Callable[[], Any]:
+    """A function that reads the words at these addresses into an array."""
+    indices = np.array(addresses, np.int64) // WORD - 1
+    return functools.partial(_memory().take if len(indices) > _MANY_WORDS else _memory().__getitem__, indices)

@@ -11,9 +11,9 @@ from graphreplay.frameworks.torch import tensor_words
 from graphreplay.frameworks.torch.arrays import TorchArrays
 from graphreplay.function.state import dict_words, words
 from graphreplay.function.state.guards import Guards
-from graphreplay.function.state.places import Entries
+from graphreplay.function.state.places import Entries, Names
 from graphreplay.function.state.walk import Walk
-from graphreplay.function.state.watches import Contents
+from graphreplay.function.state.watches import Contents, Variables
 
 
 class Slotted:
@@ -132,6 +132,44 @@ def test_guards_on_a_dict_agree_with_a_comparison_after_any_edits(kind):
         verdicts.append(guards.hold())
         assert verdicts[-1] == watch.holds()
     assert 20 < sum(verdicts) < 380
+
+
+def test_guards_on_some_variables_agree_with_a_comparison_after_any_edits():
+    rng, verdicts = random.Random(0), []
+    for _ in range(1500):
+        holder, table = State(), {f"v{number}": 1 for number in range(rng.choice([1, 4, 200]))}
+        for _ in range(rng.randrange(30)):
+            edit(rng, holder, table)
+        watch = Variables("module", Names(table))
+        for name in ("a", "b", "v0", f"k{rng.randrange(40)}"):
+            watch.add(name)
+        guards = Guards([watch], quick=True)
+        assert guards.hold()
+        for _ in range(rng.choice([1, 2, 3, 20])):
+            edit(rng, holder, table)
+        verdicts.append(guards.hold())
+        assert verdicts[-1] == watch.holds()
+    assert 200 < sum(verdicts) < 1300
+
+
+@pytest.mark.parametrize("size", [3, 80, 1000])
+def test_a_variable_is_noticed_when_it_takes_the_place_of_another(size):
+    """The new table has the counts of the old one, and usually its address."""
+    for name in (f"absent{number}" for number in range(100)):
+        table = dict.fromkeys(names := [f"v{number}" for number in range(size)])
+        watch = Variables("module", Names(table))
+        watch.add(name)
+        guards = Guards([watch], quick=True)
+        table.clear()
+        table.update(zip(names, [None] * size, strict=True))
+        assert guards.hold()
+        table.clear()
+        table.update(zip([*names[:-1], name], [None] * size, strict=True))
+        assert not guards.hold()
+
+
+def test_only_the_named_variables_of_a_large_module_are_read():
+    assert sum(map(len, Names(vars(random), ["choice", "absent"]).words())) < len(vars(random)) / 2
 
 
 def test_dicts_are_guarded_by_their_words():

@@ -95,6 +95,8 @@ class GraphPasses:
             self._require_gain(self.unfused, new_clone(self.unfused.graph), clone, first, reference is not None)
         improved = dataclasses.replace(executable, passes=list(executable.passes))
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
+        if improved.kernel_seconds < TUNING.shortest_early_seconds:
+            improved.early = None
 
         if is_external and reference is None:
             rewired: tuple[GraphClone, str] | str = "its results differed in a trial"

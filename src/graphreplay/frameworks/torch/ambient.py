@@ -39,7 +39,7 @@ class Ambient:
         }
         # PyTorch changes this itself, once, in a process's first attention op. Undoing that would last for good.
         settings["attention priority"] = settings["attention priority"][0], None
-        if device_type == "cuda":
+        if device_type == "cuda" and torch.cuda.device_count() > 1:
             settings |= {"current device": (private.current_device, torch.cuda.set_device)}
         settings |= (
             private_settings.CUDA_KERNEL_SETTINGS if device_type == "cuda" else private_settings.CPU_KERNEL_SETTINGS

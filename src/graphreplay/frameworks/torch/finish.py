@@ -97,6 +97,8 @@ class Finisher:
         executable.written_inputs = [index for index in counted if self._counts_write(inputs.arrays[index])]
         if only_dense_math and not (found.uses_foreign_code or unseen):
             executable.unused_settings = private_settings.LAYER_SETTINGS
+            if not any(isinstance(each, Op) and each.calls_library for each in walk(program.body)):
+                executable.unused_settings |= private_settings.BLAS_SETTINGS
         if not autograd.runs_backward:
             executable.unused_settings |= {"anomaly detection"}
         executable.draws, executable.needs_warm_up = found.draws, is_opaque or bool(unmasked)

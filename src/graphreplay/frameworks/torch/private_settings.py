@@ -77,6 +77,8 @@ LAYER_SETTINGS = frozenset(
     for name in KERNEL_SETTINGS | CUDA_KERNEL_SETTINGS
     if re.search("cuDNN|convolution|RNN|attention|algebra|grouped", name)
 )
+# Nor do pointwise ops and generated kernels depend on these.
+BLAS_SETTINGS = frozenset({"fp16 accumulation", *(name for name in CUDA_KERNEL_SETTINGS if "BLAS" in name)})
 # Comparing two pybind11 enums takes longer than reading all other settings.
 QUICKER_READERS: dict[str, Callable[[], Any]] = {
     "BLAS library": lambda: _C._get_blas_preferred_backend().value,

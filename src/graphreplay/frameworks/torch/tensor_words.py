@@ -10,7 +10,7 @@ import torch
 
 from graphreplay.backend import Words
 from graphreplay.frameworks.torch import private
-from graphreplay.memory_words import READABLE, WORD, changed_offsets, indices_of, memory, offset_of, word_at
+from graphreplay.memory_words import READABLE, WORD, changed_offsets, gatherer, offset_of, word_at
 
 _TENSOR_BYTES, _STORAGE_BYTES, _AUTOGRAD_BYTES = 176, 64, 208
 _INLINE_DIMENSIONS = 5
@@ -112,9 +112,9 @@ def storage_matcher(storages: Sequence[torch.UntypedStorage]) -> Callable[[], bo
     at = offsets()
     if at is None:
         return None
-    words, indices = memory(), indices_of([private.raw_storage_id(storage) + at.data for storage in storages])
-    expected: bytes = words[indices].tobytes()
-    return lambda: expected == words[indices].tobytes()
+    gather = gatherer([private.raw_storage_id(storage) + at.data for storage in storages])
+    expected: bytes = gather().tobytes()
+    return lambda: expected == gather().tobytes()
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _GENERATOR_HELPERS = ("torch.random", "torch.cuda.random", "torch.cuda", "contex
 # These launch on the current stream, and take addresses also to look at their alignment.
 _TRUSTED_PACKAGES = ("torch", "triton", "transformers")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
-_CONSULTS_SETTINGS = re.compile("cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
+_CONSULTS_SETTINGS = re.compile("blas|cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _STATISTICS_OUTSIDE = "Read or reset them outside the graphed function."
 

@@ -15,7 +15,7 @@ from graphreplay.function.state.places import Linked
 from graphreplay.function.values.constants import same
 from graphreplay.function.values.signature import CONSTANT, NUMBER, Arguments, Function, flatten
 from graphreplay.ir.expr import Output
-from graphreplay.memory_words import indices_of, memory
+from graphreplay.memory_words import gatherer
 
 # What a fast path returns for a call that it does not cover.
 MISS: Any = object()
@@ -123,19 +123,18 @@ class _UnusedGradients:
     """The gradients that a step only drops. While they are those that its last replay left, they go unchecked."""
 
     def __init__(self, stages: list[list[int]]) -> None:
-        self._memory = memory()
-        *ways, self._pointers = map(indices_of, stages)
-        self._ways = [(indices, self._memory[indices].tobytes()) for indices in ways]
+        *ways, self._pointers = map(gatherer, stages)
+        self._ways = [(gather, gather().tobytes()) for gather in ways]
         self._left: bytes | None = None
 
     def _can_be_read(self) -> bool:
-        return all(self._memory[indices].tobytes() == expected for indices, expected in self._ways)
+        return all(gather().tobytes() == expected for gather, expected in self._ways)
 
     def remember(self) -> None:
-        self._left = self._memory[self._pointers].tobytes() if self._can_be_read() else None
+        self._left = self._pointers().tobytes() if self._can_be_read() else None
 
     def are_as_left(self) -> bool:
-        return self._can_be_read() and self._memory[self._pointers].tobytes() == self._left
+        return self._can_be_read() and self._pointers().tobytes() == self._left
 
 
 def _unused_gradients(graph: CacheEntry) -> _UnusedGradients | None:

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Container
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from graphreplay.backend import Words
@@ -15,10 +15,12 @@ _SIZES, _FREE, _FILLED, _INDEX = (WORD * number for number in range(1, 5))  # in
 _HAS_HASHES = 0  # the kind of keys that are not all strings
 # A larger table could be unmapped while it is read.
 _MOST_ITEMS = 2048
+_EMPTY = -1  # in the index
+_SIGNED: dict[int, Any] = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32}
 
 
-def words_of(holder: dict[Any, Any], only: Container[Any] | None = None) -> Words | None:
-    """Of all keys, and of the values at `only` those. The caller keeps the keys and those values alive."""
+def words_of(holder: dict[Any, Any], only: Collection[str] | None = None) -> Words | None:
+    """Of all items, or at least of those with `only` these keys. The caller keeps all keys and those values alive."""
     if not IS_KNOWN or dict.__len__(holder) > _MOST_ITEMS:
         return None
     start, items = id(holder), list(dict.items(holder))
@@ -36,8 +38,24 @@ def words_of(holder: dict[Any, Any], only: Container[Any] | None = None) -> Word
     entries = [at for at in range(first, first + step * word_at(keys + _FILLED), step) if word_at(at + WORD)]
     if [(word_at(at), word_at(at + WORD)) for at in entries] != [(id(key), id(value)) for key, value in items]:
         return None
-    values_at = (at + WORD for at, (key, _) in zip(entries, items, strict=True) if only is None or key in only)
+    values_at = [at + WORD for at, (key, _) in zip(entries, items, strict=True) if only is None or key in only]
+    if only is not None and kind != _HAS_HASHES:
+        width = 1 << index_size - size
+        slots = {slot: entry for name in only for slot, entry in _probes(keys + _INDEX, size, width, hash(name))}
+        entries = [*{slot - slot % WORD for slot in slots}, *(first + step * x for x in slots.values() if x >= 0)]
     return [[start + _USED, start + _KEYS], [keys + _FREE, keys + _FILLED, *entries, *values_at]]
+
+
+def _probes(index: int, size: int, width: int, hashed: int) -> Iterator[tuple[int, int]]:
+    """The slots of the index that a look-up may try: the address of each, and the number of its entry."""
+    place = perturbation = hashed % (1 << 8 * WORD)
+    entry = None
+    while entry != _EMPTY:
+        place %= 1 << size
+        entry = _SIGNED[width].from_address(index + width * place).value
+        yield index + width * place, entry
+        perturbation >>= 5
+        place = 5 * place + perturbation + 1
 
 
 def _of_instance(start: int, values: int, expected: list[Any]) -> Words | None:

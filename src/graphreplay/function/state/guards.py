@@ -4,14 +4,13 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphreplay.backend import Words
 from graphreplay.function.state.places import Attributes, Members
 from graphreplay.function.state.watches import Change, Contents, Variables, Watch
-from graphreplay.memory_words import indices_of, memory
+from graphreplay.memory_words import gatherer
 
 _chain = itertools.chain.from_iterable
 
@@ -21,8 +20,8 @@ class _Stage:
 
     def __init__(self, addresses: list[int], owners: list[Watch]) -> None:
         self.owners = owners
-        self.indices = indices_of(addresses)
-        self.expected: bytes = memory()[self.indices].tobytes()
+        self.gather = gatherer(addresses)
+        self.expected: bytes = self.gather().tobytes()
 
 
 class _Dicts:
@@ -60,7 +59,6 @@ class Guards:
         self._noisy: set[Watch] = set()  # their words change for no reason that matters
         self._armed = False
         self._stages: list[_Stage] = []
-        self._memory: Any = None
         self._dicts: _Dicts | None = None
         self._direct: Sequence[Watch] = watches
 
@@ -73,7 +71,7 @@ class Guards:
         if not self._armed:
             return self._arm()
         for stage in self._stages:
-            now = self._memory[stage.indices].tobytes()
+            now = stage.gather().tobytes()
             if now != stage.expected and not self._accept_new_words(stage, now):
                 return self._still_fails is None and self._arm()
         if self._dicts is not None and not self._dicts.unchanged():
@@ -139,7 +137,6 @@ class Guards:
             else:
                 direct.append(watch)
         self._stages = _stages_of(located)
-        self._memory = memory() if located else None
         self._dicts = _Dicts(dicts) if dicts else None
         self._direct = direct
         # Asked again, in case another thread changed something before its words were read.
