@@ -46,6 +46,7 @@ class KernelParameters(NodeParameters):
     def __init__(self, node: Any) -> None:
         super().__init__(node)
         struct = self._struct = call("cuGraphKernelNodeGetParams", node)
+        self.function = int(struct.func)
         if int(struct.kernelParams):
             table = int(struct.kernelParams)
             sizes = _parameter_sizes(struct.func)

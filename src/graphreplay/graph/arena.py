@@ -11,6 +11,7 @@ from graphreplay.ir.spans import Span
 
 GRAIN, _SEGMENT_GRAIN = 512, 2 << 20
 _LARGEST_HELD = 6 << 20
+_HELD_BYTES = 24 << 20
 
 
 class ArenaBlock:
@@ -91,10 +92,10 @@ def _merge(spans: list[Span], span: Span) -> None:
 
 
 class ArenaAllocator:
-    """Allocates for one capture. It holds `held_bytes` of recent blocks back, as reuse would chain their users."""
+    """Allocates for one capture. It can hold recent blocks back, as reuse would chain their users."""
 
-    def __init__(self, arena: Arena, held_bytes: int = 0) -> None:
-        self.arena, self._room = arena, held_bytes
+    def __init__(self, arena: Arena, holds_back: bool = False) -> None:
+        self.arena, self._room = arena, _HELD_BYTES * holds_back
         self.spans: list[Span] = []
         self.kept: list[object] = [arena]  # for as long as the graph lives
         self._recent: deque[ArenaBlock] = deque()

@@ -43,8 +43,6 @@ class Unfused(NamedTuple):
 
 @dataclasses.dataclass
 class GraphPasses:
-    """Without `rebind` the graph is of other libraries' kernels, whose footprints are less certain than ops'."""
-
     graph: GraphExec
     footprints: Sequence[Footprint]
     queues: Sequence[LaunchQueue]
@@ -52,6 +50,7 @@ class GraphPasses:
     workspaces: Sequence[Span] = ()  # of cuBLAS
     rebind: Rebind | None = None
     unfused: Unfused | None = None
+    is_foreign: bool = False  # it has other libraries' kernels, whose footprints are less certain than those of ops
 
     def apply(self, executable: Executable) -> Executable:
         """Returns the same one if it is to be launched as captured."""
@@ -80,14 +79,14 @@ class GraphPasses:
             clones.append(GraphClone(of.graph))
             return clones[-1]
 
-        trials, clone, is_external = self.trials, new_clone(), self.rebind is None
+        trials, clone = self.trials, new_clone()
         clone.instantiate()
         first = trials.bits(trials.outcome(clone.launch))
         streams.synchronize(trials.stream)
         start = time.perf_counter()
         outcome = trials.outcome(clone.launch)
         streams.synchronize(trials.stream)
-        if time.perf_counter() - start > TUNING.longest_trial_seconds / (10 if is_external else 1):
+        if time.perf_counter() - start > TUNING.longest_trial_seconds / (10 if self.is_foreign else 1):
             executable.passes.append("launched as captured: its kernels run too long for launches to matter")
             return executable
         reference = first if trials.have_bits(outcome, first) else None
@@ -98,7 +97,7 @@ class GraphPasses:
         if improved.kernel_seconds < TUNING.shortest_early_seconds:
             improved.early = None
 
-        if is_external and reference is None:
+        if self.is_foreign and reference is None:
             rewired: tuple[GraphClone, str] | str = "its results differed in a trial"
         else:
             candidates = rewiring.Rewiring(new_clone, clone, self.footprints, self.workspaces, trials)

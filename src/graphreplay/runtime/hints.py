@@ -31,6 +31,7 @@ class CaptureHints:
     # Kernels that are not PyTorch's own.
     uses_libraries: bool = False  # such as cuBLAS, which keep a workspace
     uses_foreign_code: bool = False
+    launches_triton: bool = False
     runs_compiled_code: bool = False
     fft_plans_are_kept: Callable[[], bool] | None = None
     seedless_ops: set[Any] = field(default_factory=set)  # custom ops whose plain call returned no seed on the host
@@ -63,6 +64,11 @@ class CaptureHints:
     @property
     def has_external(self) -> bool:
         return bool(self.adapters) or self.uses_raw_cuda
+
+    @property
+    def may_get_trials(self) -> bool:
+        """Foreign kernels get none unless their library can say what they write."""
+        return not self.has_flow and (not self.uses_foreign_code or self.launches_triton or bool(self.adapters))
 
 
 class CaptureRequest(NamedTuple):

@@ -34,7 +34,6 @@ from graphreplay.runtime.node_counter import NodeCounter
 from graphreplay.runtime.results import Results
 from graphreplay.runtime.trials import TrialRunner
 
-_HELD_BYTES = 24 << 20
 _MOST_TRIAL_BYTES = 64 << 20  # which a trial reads on the host
 
 
@@ -45,10 +44,7 @@ class AdaptedCapture(AdaptedTracer):
         super().__init__(stop=True)
         arguments, _, _, hints, optimize, _ = request
         self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
-        memory, allocator = (
-            ArrayMemory(queue.device, adapter_for, arena),
-            ArenaAllocator(arena, _HELD_BYTES if optimize else 0),
-        )
+        memory, allocator = ArrayMemory(queue.device, adapter_for, arena), ArenaAllocator(arena, bool(optimize))
         self._external = ExternalCapture(hints, self.libraries, self.refuse, allocator, memory)
         try:
             self._inputs = StaticInputs(arguments, self._external.pin(request, arguments), memory)
@@ -122,9 +118,10 @@ class AdaptedCapture(AdaptedTracer):
             raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         known, static, made = Region(state), Region(inputs.spans.values()), Region(external.allocator.spans)
         external.audit(handles, [*known, *static], tuple(each.array_type for each in adapters.active))
+        opaque = [(each, handles[each.nodes.start : each.nodes.stop]) for each in program.body]
         with streams.relaxed():
-            blocks = Region([*made, *static])
-            program.body = audit.launches_of(program.body, handles, self._hints.adapters, blocks, known)
+            launches = audit.launches_of(opaque, self._hints.adapters, {}, Region([*made, *static]), known)
+        program.body = [launch for each in launches.values() for launch in each]
         footprints = footprints_of(program.body)
         is_understood = all(each.understood for each in footprints)
         writes = Region((span for each in footprints for span in each.writes) if is_understood else [*known, *static])
@@ -176,6 +173,6 @@ class AdaptedCapture(AdaptedTracer):
         elif any(made.touches(*span) for span in inputs.spans_of(self._arguments).values()):
             note = "launched as captured: a trial would overwrite an argument, which is a borrowed result"
         else:
-            return GraphPasses(self._graph, footprints, [self._queue], trials).apply(executable)
+            return GraphPasses(self._graph, footprints, [self._queue], trials, is_foreign=True).apply(executable)
         executable.passes.append(note)
         return executable

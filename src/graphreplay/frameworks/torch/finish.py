@@ -74,7 +74,7 @@ class Finisher:
         written = {view.buffer for each in walk(recorded.body) for view in each.writes}
         changed = [each for each in state if recorder.find(each) in written]
         changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
-        self._plan_inputs(recorded, is_opaque, state, state if unseen else changed, None if unseen else changed_inputs)
+        self._plan_inputs(recorded, is_opaque, state, None if unseen else (changed, changed_inputs))
 
         kernels = captured.node_count(recorded)
         program, is_rewritten, notes = self._optimized(recorded, is_opaque)
@@ -155,22 +155,27 @@ class Finisher:
         return state
 
     def _plan_inputs(
-        self, program: Program, is_opaque: bool, state: list[Any], writable: list[Any], written: list[int] | None
+        self, program: Program, is_opaque: bool, state: list[Any], changed: tuple[list[Any], list[int]] | None
     ) -> None:
-        """With no list of `written` arguments, the graph may write any."""
+        """`changed` is the state and the arguments that its ops write, unless other kernels may write too."""
         inputs, external = self._inputs, self._target.external
         # A backward pass, or a kernel that is no op, may use one unseen.
         if self._autograd.retained is None and not is_opaque:
             used = {*buffers_of(program.body), *(each.buffer for each in program.outputs)}
             numbers = {each.number for each in used if each.kind is Kind.INPUT}
             inputs.drop(group[0] for at, group in enumerate(inputs.groups) if len(group) == 1 and at not in numbers)
-        regions = [Region(map(storage_span, _storages_of(each))) for each in (state, writable)]
-        if external is not None:
-            regions = [Region(external.state())] * 2
+        spans = list(map(storage_span, _storages_of(state))) if external is None else external.state()
+        if changed is not None:
+            written_state, written = Region(map(storage_span, _storages_of(changed[0]))), set(changed[1])
+        elif (writes := self._captured.written_memory(inputs, spans)) is not None:
+            written_state = Region(each for each in spans if writes.touches(*each))
+            written = {index for index, each in inputs.spans.items() if writes.touches(*each)}
+        else:
+            written_state, written = Region(spans), set(inputs.extents)
         # With control flow, a replay may skip the op that overwrites an argument.
         overwritten = set() if self._breaks.count or self._parts.hints.depth else _overwritten(program, inputs)
         try:
-            inputs.plan(set(inputs.extents if written is None else written), overwritten, *regions)
+            inputs.plan(written, overwritten, Region(spans), written_state)
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", NO_ROOM) from None
         if external is not None:

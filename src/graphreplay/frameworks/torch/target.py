@@ -17,6 +17,7 @@ from graphreplay.frameworks.torch.recorder import Recorder
 from graphreplay.frameworks.torch.rewrites import Trials, rewrite
 from graphreplay.frameworks.torch.training.autograd_graph import AroundBackward
 from graphreplay.ir.program import Buffer, Cond, Program, While
+from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import Refusals
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external.external_capture import ExternalCapture
@@ -93,8 +94,12 @@ class FinishedCapture:
         """Refuse what only the finished graph shows. It `is_idle` if it should have run an op, and has not."""
 
     def has_unseen_writes(self) -> bool:
-        """Whether kernels were launched that no op accounts for. They may write anything."""
+        """Whether the writes of its ops may not be all, or may reach memory that has another name too."""
         return False
+
+    def written_memory(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
+        """If it has such writes: the addresses that it may write in all, where that is known."""
+        return None
 
     def is_accounted_for(self, tensor: torch.Tensor) -> bool:
         """For one that no op made and no guard has: whether it is on new memory, or on guarded memory after all."""

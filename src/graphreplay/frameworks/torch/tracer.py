@@ -104,6 +104,7 @@ class OpTracer:
             self.before_triton(launch)
 
     def before_triton(self, launch: triton.TritonLaunch) -> None:
+        self.found.launches_triton = True
         self.expect_foreign_code()
 
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:

@@ -2,14 +2,15 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphreplay.driver import device_memory, nodes
-from graphreplay.driver.parameters import KernelParameters, parameter_info_fault, parameters_of
+from graphreplay.driver.parameters import KernelParameters, NodeParameters, parameter_info_fault, parameters_of
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.layouts import Layout, span_of
-from graphreplay.ir.program import Block, Buffer, Kind, Opaque, View
+from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Opaque, View
+from graphreplay.ir.source import Source
 from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import refuse
 
@@ -19,10 +20,15 @@ _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 24, 1 << 57
 
 
 def launches_of(
-    block: Block, handles: Sequence[Any], adapters: Sequence[Adapter], made: Region, state: Region
-) -> Block:
-    """Splits opaque launches into one for each node, which is understood if it is known what that writes.
+    opaque: Iterable[tuple[Instruction, Sequence[Any]]],
+    adapters: Sequence[Adapter],
+    modes: Mapping[int, Sequence[str]],
+    made: Region,
+    state: Region,
+) -> dict[Instruction, Block]:
+    """Splits opaque launches, given with their nodes, into one for each. That is understood if its writes are known.
 
+    The `modes` say of some CUDA functions which parameters they read ("r") and write ("w"). Adapters know of others.
     An address stands for the whole block of the `made` memory that it lies in, or outside that for its allocation.
     """
     buffers: dict[Span, View] = {}
@@ -34,25 +40,36 @@ def launches_of(
             buffers[start, end] = Buffer(kind, len(buffers), end - start, start).whole()
         return tuple(buffers[each] for each in spans)
 
-    launches: Block = []
-    for index, source in ((index, each.source) for each in block for index in each.nodes):
-        kind, name, parameters = nodes.kind_of(node := handles[index]), nodes.name_of(node), _parameters(node)
-        if kind == "kernel":
-            found = next(filter(None, (each._footprint(name, parameters) for each in adapters)), ([], []))
-        else:
-            # A copy or a fill has its destination last.
-            found = [each[0] for each in parameters[:-1]], [each[0] for each in parameters[-1:]]
-        reads, writes = map(views, found)
+    def launch_of(source: Source, index: int, node: Any) -> Instruction:
+        name = nodes.name_of(node)
+        read, written = _addresses(node, name, adapters, modes)
+        reads, writes = views(read), views(written)
         launch = Opaque(name=name, source=source, nodes=range(index, index + 1), reads=reads, writes=writes)
         # Memory that is no array's could not be backed up.
-        is_known = all(made.around(word) or state.around(word) or not _around(word, made) for word in found[1])
+        is_known = all(made.around(word) or state.around(word) or not _around(word, made) for word in written)
         launch.operands, launch.is_understood = tuple(dict.fromkeys(reads + writes)), bool(writes) and is_known
-        launches.append(launch)
-    return launches
+        return launch
+
+    return {x: [launch_of(x.source, *each) for each in zip(x.nodes, handles, strict=True)] for x, handles in opaque}
 
 
-def _parameters(node: Any) -> list[Sequence[int]]:
+def _addresses(
+    node: Any, name: str, adapters: Sequence[Adapter], modes: Mapping[int, Sequence[str]]
+) -> tuple[list[int], list[int]]:
+    """The words that may point into what it reads, and into what it writes. None of either if that is unknown."""
     found = parameters_of(node)
+    parameters = _split(found)
+    if not isinstance(found, KernelParameters):
+        # A copy or a fill has its destination last.
+        return [each[0] for each in parameters[:-1]], [each[0] for each in parameters[-1:]]
+    if found.function not in modes or len(modes[found.function]) > len(parameters):
+        return next(filter(None, (each._footprint(name, parameters) for each in adapters)), ([], []))
+    # A compiler may add parameters for scratch memory.
+    pairs = list(zip(parameters, itertools.chain(modes[found.function], itertools.repeat("w")), strict=False))
+    return [words[0] for words, mode in pairs if mode == "r"], [words[0] for words, mode in pairs if mode == "w"]
+
+
+def _split(found: NodeParameters | None) -> list[Sequence[int]]:
     if not isinstance(found, KernelParameters):
         return [[word] for word in found.words] if found else []
     ends = itertools.accumulate(found.lengths)
@@ -83,7 +100,7 @@ def check(handles: Sequence[Any], known: Region, types: tuple[type, ...], layout
         if kind == "kernel" and (fault := parameter_info_fault()):
             raise refuse("version", f"the arrays of its kernels cannot be checked: {fault}", _UPDATE_DRIVER)
         # Further into a struct, a field that was never set can hold some earlier array's address.
-        words = [each[0] for each in _parameters(node) if each and _could_be_address(each[0])]
+        words = [each[0] for each in _split(parameters_of(node)) if each and _could_be_address(each[0])]
         # An array's end counts too if another array starts there, since nothing tells which of the two is meant.
         unknown.update(word for word in words if not known.around(word))
     if any(map(device_memory.is_pinned, unknown)):

@@ -87,7 +87,7 @@ class GraphBuilder:
             # Keeps other threads' random replays away until this capture has ended.
             exits.enter_context(random_queue(device).lock)
         self.fault = "it has control flow" if hints.has_flow else self_test.faults(device).history
-        if not self.fault and self._optimize and not hints.uses_foreign_code:
+        if not self.fault and self._optimize and hints.may_get_trials:
             # Now, since PyTorch may free one before the passes run, and the graph would still use it.
             self.workspaces = library_memory(device).blocks()
             self.history = AllocationHistory(device, self.stream, exits)
@@ -202,7 +202,8 @@ class GraphBuilder:
             self.opaque.append(launch)
             self._awaited.clear()
             if self.history is not None:
-                self.history.advance(1)
+                # A foreign launch gets a footprint for each node.
+                self.history.advance(len(launch.nodes) if launch.name == FOREIGN else 1)
 
     def expect_launch(self, tensor: torch.Tensor | None, what: str) -> None:
         self.flush()

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from graphreplay.driver import graphs, nodes
-from graphreplay.frameworks.torch import fft_plans, private, private_settings
+from graphreplay.driver import devices, graphs, nodes, streams
+from graphreplay.frameworks.torch import fft_plans, private, private_settings, triton
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda import fused, recapture
 from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
@@ -30,8 +30,8 @@ from graphreplay.graph import adapters, cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
-from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Opaque, Program, View, walk
-from graphreplay.ir.spans import Region
+from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Kind, Op, Opaque, Program, View, walk
+from graphreplay.ir.spans import Region, Span
 from graphreplay.passes.footprints import footprints_of
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external import audit
@@ -39,7 +39,7 @@ from graphreplay.runtime.external.external_capture import ExternalCapture
 from graphreplay.runtime.graph_passes import GraphPasses, Unfused
 from graphreplay.runtime.hints import CaptureHints, Retry
 from graphreplay.runtime.inputs import StaticInputs
-from graphreplay.runtime.node_counter import FOREIGN
+from graphreplay.runtime.node_counter import COMPILED, FOREIGN
 from graphreplay.runtime.results import Results
 from graphreplay.runtime.trials import TrialRunner
 from graphreplay.tuning import TUNING
@@ -62,6 +62,8 @@ class FinishedCudaCapture(FinishedCapture):
     fusing: FusingCall | None
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
     _changes_layouts: bool = False
+    # One instruction for each node of each foreign launch, once all are understood.
+    _foreign: dict[Instruction, Block] | None = None
 
     @functools.cached_property
     def _segments(self) -> Region:
@@ -90,6 +92,26 @@ class FinishedCudaCapture(FinishedCapture):
         opaque = self.builder.opaque
         is_unknown = any(map(_is_unknown, opaque)) or (self.parts.found.uses_foreign_code and bool(opaque))
         return is_unknown or self.external is not None
+
+    def written_memory(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
+        body = list(walk(self.parts.recorder.program.body))
+        if any(each.name == COMPILED or _is_custom_op(each) for each in body):
+            return None
+        blocks = Region([*(self._known if self.external else state), *inputs.spans.values(), *self._scratch()])
+        opaque, modes = self.builder.handles(_is_unknown), triton.access_modes_of(self.kept)
+        with devices.on_device(self.queue.device), streams.relaxed():
+            found = audit.launches_of(opaque, self.parts.hints.adapters, modes, blocks, blocks)
+        launches = [launch for each in found.values() for launch in each]
+        if not all(each.is_understood for each in launches):
+            return None
+        self._foreign = found
+        return Region(view.span for each in (*body, *launches) for view in each.writes)
+
+    def _scratch(self) -> Region:
+        """The memory of its temporaries, block by block if the allocator's history is known."""
+        history = self.builder.history
+        pooled = self._segments if history is None else (each.span for each in history.allocations)
+        return Region([*pooled, *(self.external.allocator.spans if self.external else ())])
 
     def _is_pooled(self, tensor: torch.Tensor) -> bool:
         """Whether its memory stays the graph's after it is freed."""
@@ -225,43 +247,63 @@ class FinishedCudaCapture(FinishedCapture):
         return executable
 
     def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
-        builder, device, body, inputs = self.builder, self.queue.device, self._program.body, executable.inputs
+        builder, device, inputs, foreign = self.builder, self.queue.device, executable.inputs, self._foreign or {}
+        body = [launch for each in self._program.body for launch in foreign.get(each, [each])]
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
-        fault = CANNOT_UNDO if self.has_unseen_writes() else builder.fault
-        fault = fault or ("it uses streams of its own" if builder.uses_other_streams else None)
-        footprints = footprints_of(body)
-        if builder.history is None or (fault := fault or builder.history.complete(footprints)):
-            executable.passes.append(f"launched as captured: {fault}")
-            return executable
         guarded = set(map(id, state))
         older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
         views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}
+        is_foreign, scratch, footprints = self.parts.found.uses_foreign_code, self._scratch(), footprints_of(body)
+        fault = builder.fault or ("it uses streams of its own" if builder.uses_other_streams else None)
+        if self.has_unseen_writes() or is_foreign:
+            fault = fault or self._obstacle_among_foreign(inputs, outputs, body, older, scratch)
+        if builder.history is None or (fault := fault or builder.history.complete(footprints)):
+            executable.passes.append(f"launched as captured: {fault}")
+            return executable
         written = [collapsed(tensor_on(self._storages[view.buffer], view)) for view in views]
         draws, can_trap = self.parts.hints.draws, any(_can_trap(x) for x in body if x.nodes)
         if executable.results.lends or self.pool.is_shared:
             # An argument may be a borrowed result from this pool, in memory that a launch overwrites.
-            executable.unbindable = Region([*self._segments, *(storage_span(x.untyped_storage()) for x in outputs)])
+            lent = (storage_span(each.untyped_storage()) for each in outputs)
+            executable.unbindable = Region([*self._segments, *scratch, *lent])
         elif not (can_trap or written or inputs.written or draws):
             executable.early = _while_current(device, storage_matcher(state))
         if sum(each.nbytes for each in written) > _MOST_BACKUP_BYTES:
             executable.passes.append("launched as captured: it may write more memory than a trial can back up")
             return executable
 
-        allocations = builder.history.allocations
-        request, scratch = self.parts.request, Region(each.span for each in allocations)
+        allocations, request = builder.history.allocations, self.parts.request
         trials = TrialRunner(request.arguments, inputs, outputs, written, scratch, request.short_trials)
         queues = [self.queue, random_queue(device)] if draws else [self.queue]
         rebinding = functools.partial(rebind, footprints, allocations, trials, not self.parts.hints.keeps_history)
         if (unfused := self._unfused) is not None and self._is_approximate:
             is_close = functools.partial(_is_close, _LAYERS_OF_ERROR * executable.tolerance)
             unfused = unfused._replace(is_close=is_close, is_timed=not fused.is_choice_fixed())
-        passes = GraphPasses(builder.graphs[-1], footprints, queues, trials, builder.workspaces, rebinding, unfused)
+        graph, workspaces = builder.graphs[-1], builder.workspaces
+        passes = GraphPasses(graph, footprints, queues, trials, workspaces, rebinding, unfused, bool(foreign))
         with _returning_memory(device):
             improved = passes.apply(executable)
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
         return improved
+
+    def _obstacle_among_foreign(
+        self, inputs: StaticInputs, outputs: Sequence[Any], body: Block, backed_up: set[Buffer], scratch: Region
+    ) -> str | None:
+        """Why a graph that may have other libraries' kernels gets no trial."""
+        arguments = self.parts.request.arguments
+        if self._foreign is None:
+            return CANNOT_UNDO
+        if not self.builder.is_chain():
+            return "it uses streams of its own"
+        if not all(map(torch.is_tensor, (*arguments, *outputs))):
+            return "it takes or returns other libraries' arrays beside PyTorch's ops"
+        if any(scratch.touches(*each) for each in inputs.spans_of(arguments).values()):
+            return "a trial would overwrite an argument, which is a borrowed result"
+        own = Region([*scratch, *inputs.spans.values()])
+        views = (x for each in body for x in each.writes if x.buffer not in backed_up and 0 not in x.shape)
+        return None if all(own.covers(*each.span) for each in views) else "another library may write to its state"
 
 
 def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:

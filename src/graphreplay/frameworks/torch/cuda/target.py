@@ -51,9 +51,8 @@ class CudaTarget(CaptureTarget):
         if self._hints.has_external:
             self._hints.uses_foreign_code = True
             by_address = ArrayMemory(queue.device, adapter_for)
-            self.external = ExternalCapture(
-                self._hints, parts.libraries, self._refuse, ArenaAllocator(pool.arena), by_address
-            )
+            allocator = ArenaAllocator(pool.arena, bool(parts.request.optimize) and self._hints.may_get_trials)
+            self.external = ExternalCapture(self._hints, parts.libraries, self._refuse, allocator, by_address)
         self._builder = GraphBuilder(parts, queue, pool)
         plan, self._hints.fusion_plan = self._hints.fusion_plan, None
         give_up = functools.partial(give_up_fusion, self._hints, "its ops differed between two captures")
