@@ -224,6 +224,10 @@ class PaddingOps(Protocol):
 
     def write(self, array: Any, values: Any, before: Any) -> None: ...
 
+    def write_uncounted(self, array: Any, values: Any, before: Any) -> None:
+        """Leaves its write count alone, if it has one."""
+        self.write(array, values, before)
+
     def scale_of(self, array: Any) -> float:
         """The size of its values, which is 0 only if they all are."""
 

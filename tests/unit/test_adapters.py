@@ -95,7 +95,7 @@ def test_blocks_never_overlap_and_freed_memory_comes_together_again(memory, seed
 
 
 def test_a_lease_holds_recent_blocks_back_and_keeps_other_streams_apart(memory, monkeypatch):
-    monkeypatch.setattr(arena, "_HELD_BYTES", 2 * arena.GRAIN)
+    monkeypatch.setattr(arena, "HELD_BYTES", 2 * arena.GRAIN)
     allocator = arena.ArenaAllocator(memory[0], holds_back=True)
     addresses = [allocator.allocate(1).address for _ in range(6)]
     assert len(set(addresses[:3])) == len(set(addresses)) == 3

@@ -102,7 +102,7 @@ def test_many_units_after_a_long_one():
 
 def naive_first_user(allocations, span):
     *others, own = [None, *(each for each in allocations if overlap(each.span, span))]
-    if own is None or own.span[0] != span[0]:
+    if own is None or own.span != span:
         return None
     first = own.first
     for _ in others:

@@ -95,6 +95,7 @@ def test_a_result_moves_only_with_blocks_inside_it():
     assert first_user([Allocation((50, 400), 0, 4), result], (100, 200)) == 5
     assert first_user([Allocation((120, 140), 3, 5), result], (100, 200)) == 3
     assert first_user([Allocation((150, 250), 5, 5), result], (100, 200)) is None
+    assert first_user([result], (100, 150)) is None
     assert first_user([], (100, 200)) is None
 
 

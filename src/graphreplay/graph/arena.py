@@ -10,8 +10,8 @@ from graphreplay.graph import cleanup
 from graphreplay.ir.spans import Span
 
 GRAIN, _SEGMENT_GRAIN = 512, 2 << 20
-_LARGEST_HELD = 6 << 20
-_HELD_BYTES = 24 << 20
+# Memory that is reused at once would chain independent kernels, so a capture holds recent blocks back.
+HELD_BYTES, LARGEST_HELD = 24 << 20, 6 << 20
 
 
 class ArenaBlock:
@@ -92,10 +92,10 @@ def _merge(spans: list[Span], span: Span) -> None:
 
 
 class ArenaAllocator:
-    """Allocates for one capture. It can hold recent blocks back, as reuse would chain their users."""
+    """Allocates for one capture."""
 
     def __init__(self, arena: Arena, holds_back: bool = False) -> None:
-        self.arena, self._room = arena, _HELD_BYTES * holds_back
+        self.arena, self._room = arena, HELD_BYTES * holds_back
         self.spans: list[Span] = []
         self.kept: list[object] = [arena]  # for as long as the graph lives
         self._recent: deque[ArenaBlock] = deque()
@@ -107,7 +107,7 @@ class ArenaAllocator:
         self.spans.append((block.address, block.address + block.size))
         if on_other_stream:
             self._on_other_streams.append(block)
-        elif block.size <= _LARGEST_HELD:
+        elif block.size <= LARGEST_HELD:
             self._recent.append(block)
             self._room -= block.size
             while self._room < 0:

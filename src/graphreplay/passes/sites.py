@@ -51,9 +51,10 @@ def first_user(allocations: Sequence[Allocation], span: Span) -> int | None:
     """The footprint from which on a result's block is its alone, so that earlier uses of the memory can stay.
 
     Blocks that shared its memory within that footprint move with it. None if one of them reaches beyond it.
+    That includes its own, of which another library's array may be only the start.
     """
     sharing = [each for each in allocations if overlap(each.span, span)]
-    if not sharing or sharing[-1].span[0] != span[0]:
+    if not sharing or sharing[-1].span != span:
         return None
     first = sharing[-1].first
     for each in sorted(sharing[:-1], key=lambda each: -each.last):

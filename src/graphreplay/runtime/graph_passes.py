@@ -54,6 +54,9 @@ class GraphPasses:
 
     def apply(self, executable: Executable) -> Executable:
         """Returns the same one if it is to be launched as captured."""
+        if self.trials.overwrites_an_argument():
+            executable.passes.append("launched as captured: a trial would overwrite an argument, a borrowed result")
+            return executable
         device, stream = self.queues[0].device, executable.current_stream()
         clones: list[GraphClone] = []
         try:

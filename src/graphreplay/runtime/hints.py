@@ -32,6 +32,7 @@ class CaptureHints:
     uses_libraries: bool = False  # such as cuBLAS, which keep a workspace
     uses_foreign_code: bool = False
     launches_triton: bool = False
+    takes_addresses: bool = False  # as numbers, from which a kernel's offsets could lead anywhere
     runs_compiled_code: bool = False
     fft_plans_are_kept: Callable[[], bool] | None = None
     seedless_ops: set[Any] = field(default_factory=set)  # custom ops whose plain call returned no seed on the host

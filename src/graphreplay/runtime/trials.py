@@ -28,6 +28,9 @@ class TrialRunner:
     scratch: Region  # the memory of its temporaries
     is_short: bool
 
+    def overwrites_an_argument(self) -> bool:
+        return any(self.scratch.touches(*each) for each in self.inputs.spans_of(self.arguments).values())
+
     @contextlib.contextmanager
     def running_on(self, stream: int) -> Iterator[None]:
         self.stream, self._put_back = stream, self.inputs.memory.back_up(self.written, stream)

@@ -187,3 +187,12 @@ def test_a_tensor_in_an_lru_cache(twins, device, warmup):
     both.replays()
     both.change(lambda ramp: ramp.cache_clear())
     both.replays()
+
+
+def test_a_lazy_layer_that_never_runs_is_no_obstacle(twins, device):
+    def build():
+        layers = nn.ModuleList([nn.Linear(4, 2, device=device), nn.LazyLinear(2, device=device)])
+        return lambda x: layers[0](x) * len(list(layers.parameters())), None
+
+    with torch.no_grad():
+        twins(build).replays()

@@ -286,6 +286,25 @@ def test_a_fault_that_early_values_hide_is_found_later(graphed, device, rand, hi
     assert_same(fast(x := rand(5, 4)), function(x))
 
 
+@pytest.mark.parametrize("mode", ["plain", "requires_grad", "inference"])
+def test_a_write_that_no_version_counts_reaches_the_true_argument(graphed, device, rand, mode):
+    gain = torch.ones((), device=device)
+
+    def function(x):
+        x.data.mul_(gain)
+        return x + 1
+
+    fast = graphed(function, buckets=ROWS, strict=True)
+    with torch.inference_mode(mode == "inference"):
+        for call in range(16):
+            gain.fill_(1 if call < 10 else call)
+            x = rand(5, 4).requires_grad_(mode == "requires_grad")
+            twin = x.detach().clone()
+            assert_same((fast(x).detach(), x.detach()), (function(twin), twin))
+            assert mode == "inference" or x._version == 0
+    assert gr.report(fast).replays >= 13
+
+
 @pytest.mark.parametrize(("scale", "most"), [(1, 7), (0, 39)])
 def test_checks_grow_rare(graphed, rand, scale, most):
     fast, slow_calls = graphed(lambda x: x * scale, buckets=ROWS), 0

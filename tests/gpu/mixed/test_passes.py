@@ -96,7 +96,7 @@ def test_a_write_through_a_table_of_addresses_happens_once(twins):
         return lambda x: (add_by_address[(1,)](out := torch.empty_like(x), table, x), out)[1], total
 
     notes, written = replayed(twins(build))
-    assert "launched as captured" in notes and written == {0}
+    assert "add_by_address" in notes["launched as captured"] and written == {0}
 
 
 def test_three_libraries_are_rewired_and_rebound(pair):
@@ -142,3 +142,34 @@ def test_a_borrowed_result_in_cupys_memory_can_come_back():
         got, wanted = fast(got), step(wanted)
         assert torch.equal(got, wanted)
     assert gr.report(fast).replays == 6
+
+
+def test_a_result_that_is_only_the_start_of_a_temporary_is_copied(pair):
+    notes, _ = replayed(pair(lambda x: torch.from_dlpack(product(x, x)[:8])))
+    assert notes["rebound"] == "1 of 1 inputs, 0 of 1 results"
+
+
+@triton.jit
+def add_at_a_distance(out, x, distance):
+    at = tl.arange(0, 32)
+    tl.store(out + at, tl.load(x + at))
+    total = out + tl.load(distance) + at
+    tl.store(total, tl.load(total) + 1)
+
+
+def test_a_write_at_a_distance_from_a_tensor_happens_once(twins):
+    def build():
+        total = torch.zeros(32, device="cuda")
+
+        def step(x):
+            out = torch.empty_like(x)
+            add_at_a_distance[(1,)](out, x, torch.full((1,), (total.data_ptr() - out.data_ptr()) // 4, device="cuda"))
+            return out
+
+        return step, total
+
+    assert "launched as captured" in replayed(twins(build))[0]
+
+
+def test_the_passes_need_no_warm_up(pair):
+    assert "rebound" in replayed(pair(lambda x: product(x, x) + 1, warmup=0))[0]

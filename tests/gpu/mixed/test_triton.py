@@ -152,3 +152,12 @@ def test_an_argument_that_triton_only_reads_keeps_its_version(with_total):
     twins = with_total(lambda total, x: (add_to[(1,)](total, x), total * 2)[1])
     _, (x,) = twins.replays(lambda: (randn("cuda", 32).as_strided((2, 8), (16, 1)),))
     assert x._version == 0
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_kernel_can_be_given_a_padded_argument(writes):
+    def step(total, x):
+        return add(total if writes else total.clone(), x) * 2
+
+    buckets = gr.Buckets({"n": (32,)}, {"total": "n", "x": "n"}, "n")
+    Twins.of(step, lambda: (randn("cuda", 20), randn("cuda", 20)), buckets=buckets).replays(calls=12)

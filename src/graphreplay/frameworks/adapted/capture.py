@@ -164,14 +164,12 @@ class AdaptedCapture(AdaptedTracer):
         inputs = self._inputs
         trials = TrialRunner(self._arguments, inputs, new, written, made, is_short=True)
         spans = (span_of(inputs.memory.placed(each)) for each in trials.effects(new, inputs.arrays))
-        if (unknown := next((each for each in footprints if not each.understood), None)) is not None:
-            note = f"launched as captured: nothing says what the kernel {unknown.name[:40]} writes"
+        if (unknown := audit.unknown_writer(executable.program.body)) is not None:
+            note = f"launched as captured: {unknown}"
         elif (obstacle := rewiring.obstacle(footprints, "kernels")) is not None:
             note = f"not rewired: {obstacle}"
         elif sum(end - start for start, end in spans) > _MOST_TRIAL_BYTES:
             note = "launched as captured: its arrays are too large for launches to matter"
-        elif any(made.touches(*span) for span in inputs.spans_of(self._arguments).values()):
-            note = "launched as captured: a trial would overwrite an argument, which is a borrowed result"
         else:
             return GraphPasses(self._graph, footprints, [self._queue], trials, is_foreign=True).apply(executable)
         executable.passes.append(note)

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
 from graphreplay.frameworks.torch import compiled, private, resizing, tensor_words
-from graphreplay.frameworks.torch.tensors import has_attributes, is_dense, on_storage
+from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
@@ -81,7 +81,7 @@ class TorchArrays(Arrays):
 
     def placement(self, array: Any) -> tuple[Any, ...]:
         with private.unobserved():
-            if not is_dense(array) or torch.nn.parameter.is_lazy(array):
+            if not is_dense(array):
                 return ()
             storage = array.untyped_storage()
             return (
@@ -134,7 +134,7 @@ class TorchArrays(Arrays):
         return array.detach().requires_grad_(array.requires_grad)
 
     def shares_memory(self, array: Any, others: Sequence[Any]) -> bool:
-        return bool(array.numel()) and private.storage_id(array) in map(private.storage_id, others)
+        return bool(array.numel()) and private.storage_id(array) in map(private.storage_id, filter(is_dense, others))
 
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         tracked, reached = [each for each in arrays if each.requires_grad], []  # type: ignore[var-annotated]
@@ -155,7 +155,7 @@ class TorchArrays(Arrays):
         return finish
 
     def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
-        return None if padded.requires_grad else self.narrowed(padded, sizes).clone()
+        return self.narrowed(padded.detach(), sizes).clone()
 
     def write(self, array: Any, values: Any, before: Any) -> None:
         if before is None or values.requires_grad:
@@ -163,6 +163,12 @@ class TorchArrays(Arrays):
         else:
             new, old = (each.reshape(-1).contiguous().view(torch.uint8) for each in (values, before))
             torch.where((new != old).view(*array.shape, array.itemsize).any(-1), values, array, out=array)
+
+    def write_uncounted(self, array: Any, values: Any, before: Any) -> None:
+        # An expanded tensor cannot be written. If its padded copy is, the padding check finds the difference.
+        if collapsed(array).shape == array.shape:
+            with torch.inference_mode(array.is_inference()):
+                self.write(array.data, values.detach(), before)
 
     def scale_of(self, array: Any) -> float:
         if not (is_dense(array) and array.numel()):

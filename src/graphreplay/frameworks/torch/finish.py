@@ -44,7 +44,7 @@ class Finisher:
     ) -> None:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
         arguments, self._inputs, self._masks = parts.request.arguments, inputs, masks
-        self._versions = {id(each): private.version_of(each) for each in (*reached, *tensors_in(inputs.arrays))}
+        self._versions = {id(x): private.version_of(x) for x in (*reached, *tensors_in(inputs.arrays)) if is_dense(x)}
         self.hidden_seed: Reason | None = None  # an objection, should plain code come to use it
         tensors = tensors_in(arguments)
         self._has_other_arrays = len(tensors) < len(arguments)
@@ -68,13 +68,13 @@ class Finisher:
         captured.check(inputs, is_idle=found.device is None and not autograd.is_backward)
         outputs = self._checked_outputs(outputs)
         state = self._checked_state(reached)
-        (recorded, alive), unseen = recorder.finish(tensors_in(outputs)), captured.has_unseen_writes()
-        is_opaque = unseen or found.uses_foreign_code or found.runs_compiled_code
+        (recorded, alive), is_foreign = recorder.finish(tensors_in(outputs)), captured.has_foreign_work()
+        is_opaque = is_foreign or found.uses_foreign_code or found.runs_compiled_code
         unmasked = self._masks.finish(is_opaque or autograd.backward_runs_python)
         written = {view.buffer for each in walk(recorded.body) for view in each.writes}
         changed = [each for each in state if recorder.find(each) in written]
         changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
-        self._plan_inputs(recorded, is_opaque, state, None if unseen else (changed, changed_inputs))
+        self._plan_inputs(recorded, is_opaque, state, None if is_foreign else (changed, changed_inputs))
 
         kernels = captured.node_count(recorded)
         program, is_rewritten, notes = self._optimized(recorded, is_opaque)
@@ -82,7 +82,7 @@ class Finisher:
             notes.append(f"not {FAST}: {self._why_exact(is_opaque)}")
         pieces = captured.load(program, alive, is_rewritten)
         # A borrowed result may be written by the caller, come back as an argument, or be read by the backward pass.
-        copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(unseen and inputs.written)
+        copies_all = autograd.retained is not None or self._breaks.count > 0 or bool(is_foreign and inputs.written)
         constants = buffers_of(program.setup) - {view.buffer for each in program.body for view in each.writes}
         lasting = [
             copies_all or lasting[position] or (torch.is_tensor(each) and recorder.find(each) in constants)
@@ -95,7 +95,7 @@ class Finisher:
         executable.written_state = list(filter(self._counts_write, changed))
         counted = changed_inputs if torch.is_inference_mode_enabled() else sorted(inputs.written)
         executable.written_inputs = [index for index in counted if self._counts_write(inputs.arrays[index])]
-        if only_dense_math and not (found.uses_foreign_code or unseen):
+        if only_dense_math and not (found.uses_foreign_code or is_foreign):
             executable.unused_settings = private_settings.LAYER_SETTINGS
             if not any(isinstance(each, Op) and each.calls_library for each in walk(program.body)):
                 executable.unused_settings |= private_settings.BLAS_SETTINGS
@@ -103,7 +103,7 @@ class Finisher:
             executable.unused_settings |= {"anomaly detection"}
         executable.draws, executable.needs_warm_up = found.draws, is_opaque or bool(unmasked)
         has_effects = changed or changed_inputs or found.draws or self._breaks.communicates
-        executable.is_pure = not (has_effects or unseen or found.uses_foreign_code)
+        executable.is_pure = not (has_effects or is_foreign or found.uses_foreign_code)
         executable.tolerance = max(executable.tolerance, tolerance_of(_dtypes(recorded)))
         executable.conditions |= settings.conditions()
         executable.input_tests += autograd.input_tests()
@@ -167,7 +167,7 @@ class Finisher:
         spans = list(map(storage_span, _storages_of(state))) if external is None else external.state()
         if changed is not None:
             written_state, written = Region(map(storage_span, _storages_of(changed[0]))), set(changed[1])
-        elif (writes := self._captured.written_memory(inputs, spans)) is not None:
+        elif (writes := self._captured.find_writes(inputs, spans)) is not None:
             written_state = Region(each for each in spans if writes.touches(*each))
             written = {index for index, each in inputs.spans.items() if writes.touches(*each)}
         else:

@@ -297,8 +297,6 @@ class _TensorAdapter(Adapter):
         with private.unobserved():
             if not (array.is_cuda and is_dense(array)) or array.is_conj() or array.is_neg():
                 return None
-            if torch.nn.parameter.is_lazy(array):
-                return None
             size = array.itemsize
             strides = tuple([each * size for each in array.stride()])
             return Layout(array.data_ptr(), tuple(array.shape), strides, array.dtype, array.get_device())

@@ -93,12 +93,12 @@ class FinishedCapture:
     def check(self, inputs: StaticInputs, is_idle: bool) -> None:
         """Refuse what only the finished graph shows. It `is_idle` if it should have run an op, and has not."""
 
-    def has_unseen_writes(self) -> bool:
-        """Whether the writes of its ops may not be all, or may reach memory that has another name too."""
+    def has_foreign_work(self) -> bool:
+        """Whether other libraries take part, so that the operands of its ops do not show all that it writes."""
         return False
 
-    def written_memory(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
-        """If it has such writes: the addresses that it may write in all, where that is known."""
+    def find_writes(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
+        """With foreign work: all the memory that it may write, if that can be told. `improve` uses what is found."""
         return None
 
     def is_accounted_for(self, tensor: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from graphreplay.frameworks.torch import private
 from graphreplay.ir.program import View
@@ -11,7 +12,7 @@ from graphreplay.ir.spans import Span
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a storage, an offset, a shape and strides say all about where its values are."""
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not is_lazy(tensor)
     return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 

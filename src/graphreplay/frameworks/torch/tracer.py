@@ -25,6 +25,7 @@ _GENERATOR_STATE = {"manual_seed", "seed", "initial_seed", "set_state", "get_sta
 _GENERATOR_HELPERS = ("torch.random", "torch.cuda.random", "torch.cuda", "contextlib")
 # These launch on the current stream, and take addresses also to look at their alignment.
 _TRUSTED_PACKAGES = ("torch", "triton", "transformers")
+_ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
 _CONSULTS_SETTINGS = re.compile("blas|cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -155,6 +156,7 @@ class OpTracer:
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "data_ptr" and not called_by_trusted_code():
             self.found.uses_foreign_code = True
+            self.found.takes_addresses |= _caller().f_code.co_name not in _ARRAY_INTERFACES
             self.libraries.suspect_the_named()
             self.note_libraries()
 
@@ -272,13 +274,19 @@ def is_extension_function(builtin: Any) -> bool:
     return str(builtin.__module__).partition(".")[0] not in (*_TRUSTED_PACKAGES, "optree")
 
 
-def called_by_trusted_code() -> bool:
-    """For use under the profile hook. Array interfaces hand the address on to anyone."""
+def _caller() -> FrameType:
+    """For use under the profile hook."""
     frame = sys._getframe(1)
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("graphreplay."):
         frame = frame.f_back
+    return frame
+
+
+def called_by_trusted_code() -> bool:
+    """Array interfaces hand the address on to anyone."""
+    frame = _caller()
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in _TRUSTED_PACKAGES and frame.f_code.co_name not in ("__cuda_array_interface__", "__dlpack__")
+    return package in _TRUSTED_PACKAGES and frame.f_code.co_name not in _ARRAY_INTERFACES
 
 
 def default_generator(device: torch.device) -> torch.Generator:

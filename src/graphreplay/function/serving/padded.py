@@ -101,6 +101,8 @@ class PaddedCall:
         if isinstance(known, Reason):
             self._plain.report(known)
             return self.plainly()
+        if written := graph.executable.inputs.written:
+            self._padding.expect_writes([flat.arrays[index] for index in written])
         if known.skips(self._added):
             return self._padding.finish(replay())
 
@@ -165,13 +167,15 @@ class PaddedCall:
     def _dry_runs(self, graph: CacheEntry, comparison: ComparesGradients | None) -> tuple[list[Outcome], list[Any]]:
         """The outcomes and the gradients of the true call and of the padded one. Both are undone."""
         arguments, outcomes, gradients = self._padding.arguments, [], []
+        # Only the true call gives these to kernels, which are then taken to write them.
+        resized = [x for x in self._padding.originals() if not self._arrays.shares_memory(x, graph.state_arrays)]
         with contextlib.ExitStack() as exits:
             if comparison is not None and graph.executable.backward is not None:
                 aliases = exits.enter_context(comparison.isolated())
                 arguments = exits.enter_context(_replaced(arguments, aliases, graph, Roles(self._arrays)))
             for run in (self._function, self._call_padded):
                 with ComparableCall.dry(self._function, arguments, self._backend, run) as call:
-                    outcomes.append(call.outcome(call.result, call.changes))
+                    outcomes.append(call.outcome(call.result, call.changes, resized))
                     if comparison is None or graph.executable.backward is None:
                         gradients.append(None if comparison is None else comparison.updates(call.untouched))
                     else:

@@ -70,6 +70,7 @@ class Padding:
         self.sizes: dict[str, int] = {}
         self.paths: dict[str, str] = {}  # where each dimension was first seen
         self._copies: list[_Copy] = []
+        self._expected: set[str] = set()  # the paths of the arrays that the graph may write
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
             if roles.of(value) is not ARRAY and type(roles.of(value)) is not ContainerType:
@@ -79,7 +80,9 @@ class Padding:
             raise InputError(f"The buckets pad {list(buckets._inputs)}, but the call has no array by such a name.")
 
     def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
-        return Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs))
+        other = Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs))
+        other._expected = self._expected
+        return other
 
     def _map(self, change: Any) -> dict[str, Any]:
         mapper = Mapper(self._roles, change)
@@ -108,11 +111,23 @@ class Padding:
                     raise
                 cause = str(error).partition("\n")[0]
                 raise InputError(f"The buckets cannot pad {path} with {spec.fill!r}: {cause}") from error
-            before = arrays.before_writes(copy, dict(enumerate(array.shape))) if path in self._written else None
+            before = self._before_writes(copy, array) if path in self._written else None
             self._copies.append(_Copy(array, copy, arrays.write_count(copy), path, before))
             return copy
 
         return self._parameters.replaced(*self.arguments, self._map(resize))
+
+    def _before_writes(self, copy: Any, array: Any) -> Any:
+        return self._roles.arrays.before_writes(copy, dict(enumerate(array.shape)))
+
+    def expect_writes(self, padded: Sequence[Any]) -> None:
+        """Before the call. Write counts miss other libraries' kernels, and writes through `.data`."""
+        for index, each in enumerate(self._copies):
+            if any(each.padded is array for array in padded):
+                if each.before is None:
+                    self._copies[index] = each._replace(before=self._before_writes(each.padded, each.original))
+                self._expected.add(each.path)
+                self._written.add(each.path)
 
     def originals(self) -> list[Any]:
         """The arrays that were resized."""
@@ -126,8 +141,9 @@ class Padding:
         """After a call on the resized arguments: hands its writes to the true ones, and cuts its result."""
         arrays = self._roles.arrays
         for array, copy, count, path, before in self._copies:
-            if arrays.write_count(copy) != count:
-                arrays.write(array, arrays.narrowed(copy, dict(enumerate(array.shape))), before)
+            if (is_counted := arrays.write_count(copy) != count) or path in self._expected:
+                write = arrays.write if is_counted else arrays.write_uncounted
+                write(array, arrays.narrowed(copy, dict(enumerate(array.shape))), before)
                 self._written.add(path)
         return Mapper(self._roles, self._cut)(self._buckets._outputs, result, "the result")
 

@@ -1,7 +1,7 @@
 """All that a plain call returns and changes, in a form that can be compared. The call can be undone."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from graphreplay.backend import Backend, DryRun
@@ -63,12 +63,13 @@ class ComparableCall(ObservedRun):
             call.run(function)
         return call
 
-    def outcome(self, result: Any, changes: Changes) -> Outcome:
+    def outcome(self, result: Any, changes: Changes, arguments: Sequence[Any] = ()) -> Outcome:
+        """These `arguments` are listed only as such, and not among what it writes too."""
         values = {"the result": result, "args": self._example[0], "kwargs": self._example[1]}
         values.update((spell(each.path), each.new) for each in changes.writes())
-        values.update(
-            (f"a tensor that it writes in place, {name}", each) for name, each in self.tracer.written().items()
-        )
+        for name, each in self.tracer.written().items():
+            if not (arguments and self._roles.arrays.shares_memory(each, arguments)):
+                values[f"a tensor that it writes in place, {name}"] = each
         return outcome_of(values, self._roles, self._state())
 
     def arrays_handed_out(self) -> list[Any]:

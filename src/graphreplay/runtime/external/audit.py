@@ -53,6 +53,12 @@ def launches_of(
     return {x: [launch_of(x.source, *each) for each in zip(x.nodes, handles, strict=True)] for x, handles in opaque}
 
 
+def unknown_writer(launches: Block) -> str | None:
+    """A note on the first that is not understood."""
+    unknown = next((each for each in launches if not each.is_understood), None)
+    return None if unknown is None else f"nothing says what the kernel {unknown.name[:40]} writes"
+
+
 def _addresses(
     node: Any, name: str, adapters: Sequence[Adapter], modes: Mapping[int, Sequence[str]]
 ) -> tuple[list[int], list[int]]:

@@ -8,11 +8,11 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.tensors import storage_span
+from graphreplay.graph.arena import HELD_BYTES, LARGEST_HELD
 from graphreplay.ir.spans import Span
 from graphreplay.passes.footprints import Allocation, Footprint
 
-# Memory that is reused at once would chain ops that are otherwise independent, so recent blocks are held back.
-_HELD_BLOCKS, _HELD_BYTES, _LARGEST_HELD = 96, 24 << 20, 6 << 20
+_HELD_BLOCKS = 96
 
 
 class AllocationHistory:
@@ -44,7 +44,7 @@ class AllocationHistory:
         operands = [each.untyped_storage() for each in step.tensors if in_backward and not private.is_zero_tensor(each)]
         results = (x for x in tensors_in([result]) if x.is_cuda and x.numel() and not private.is_zero_tensor(x))
         self.note(operands, [each.untyped_storage() for each in results if private.storage_id(each) not in given])
-        if 0 < scratch <= _LARGEST_HELD:
+        if 0 < scratch <= LARGEST_HELD:
             # Most likely takes the block that the op has just given back.
             private.label_allocations("")
             # A tensor would be filled with a kernel under deterministic algorithms.
@@ -62,11 +62,11 @@ class AllocationHistory:
 
     def _hold(self, storage: Any) -> None:
         held = self._held
-        if storage.nbytes() <= _LARGEST_HELD:
+        if storage.nbytes() <= LARGEST_HELD:
             if held.pop(private.raw_storage_id(storage), None) is None:
                 self._held_bytes += storage.nbytes()
             held[private.raw_storage_id(storage)] = storage
-            while len(held) > _HELD_BLOCKS or self._held_bytes > _HELD_BYTES:
+            while len(held) > _HELD_BLOCKS or self._held_bytes > HELD_BYTES:
                 self._held_bytes -= held.pop(next(iter(held))).nbytes()
 
     def _read(self) -> None:

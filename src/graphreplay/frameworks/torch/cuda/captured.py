@@ -63,7 +63,8 @@ class FinishedCudaCapture(FinishedCapture):
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
     _changes_layouts: bool = False
     # One instruction for each node of each foreign launch, once all are understood.
-    _foreign: dict[Instruction, Block] | None = None
+    _foreign: dict[Instruction, Block] = dataclasses.field(default_factory=dict)
+    _foreign_fault: str | None = CANNOT_UNDO
 
     @functools.cached_property
     def _segments(self) -> Region:
@@ -87,22 +88,23 @@ class FinishedCudaCapture(FinishedCapture):
         fft_plans.note_unseen(parts.found)
         fft_plans.require_kept(parts.found, self.queue.device)
 
-    def has_unseen_writes(self) -> bool:
+    def has_foreign_work(self) -> bool:
         """Beside other libraries, even an op may write an argument or a weight through their name for it."""
         opaque = self.builder.opaque
         is_unknown = any(map(_is_unknown, opaque)) or (self.parts.found.uses_foreign_code and bool(opaque))
         return is_unknown or self.external is not None
 
-    def written_memory(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
+    def find_writes(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
         body = list(walk(self.parts.recorder.program.body))
-        if any(each.name == COMPILED or _is_custom_op(each) for each in body):
+        if self.parts.found.takes_addresses or any(each.name == COMPILED or _is_custom_op(each) for each in body):
             return None
         blocks = Region([*(self._known if self.external else state), *inputs.spans.values(), *self._scratch()])
         opaque, modes = self.builder.handles(_is_unknown), triton.access_modes_of(self.kept)
         with devices.on_device(self.queue.device), streams.relaxed():
             found = audit.launches_of(opaque, self.parts.hints.adapters, modes, blocks, blocks)
         launches = [launch for each in found.values() for launch in each]
-        if not all(each.is_understood for each in launches):
+        self._foreign_fault = audit.unknown_writer(launches)
+        if self._foreign_fault:
             return None
         self._foreign = found
         return Region(view.span for each in (*body, *launches) for view in each.writes)
@@ -247,17 +249,17 @@ class FinishedCudaCapture(FinishedCapture):
         return executable
 
     def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
-        builder, device, inputs, foreign = self.builder, self.queue.device, executable.inputs, self._foreign or {}
+        builder, device, inputs, foreign = self.builder, self.queue.device, executable.inputs, self._foreign
         body = [launch for each in self._program.body for launch in foreign.get(each, [each])]
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
         guarded = set(map(id, state))
         older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
         views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}
-        is_foreign, scratch, footprints = self.parts.found.uses_foreign_code, self._scratch(), footprints_of(body)
+        scratch, footprints = self._scratch(), footprints_of(body)
         fault = builder.fault or ("it uses streams of its own" if builder.uses_other_streams else None)
-        if self.has_unseen_writes() or is_foreign:
-            fault = fault or self._obstacle_among_foreign(inputs, outputs, body, older, scratch)
+        if self.has_foreign_work() or self.parts.found.uses_foreign_code:
+            fault = fault or self._foreign_fault or self._obstacle_among_foreign(inputs, outputs, body, older, scratch)
         if builder.history is None or (fault := fault or builder.history.complete(footprints)):
             executable.passes.append(f"launched as captured: {fault}")
             return executable
@@ -291,16 +293,11 @@ class FinishedCudaCapture(FinishedCapture):
     def _obstacle_among_foreign(
         self, inputs: StaticInputs, outputs: Sequence[Any], body: Block, backed_up: set[Buffer], scratch: Region
     ) -> str | None:
-        """Why a graph that may have other libraries' kernels gets no trial."""
-        arguments = self.parts.request.arguments
-        if self._foreign is None:
-            return CANNOT_UNDO
+        """Why a graph whose foreign kernels are all understood still gets no trial."""
         if not self.builder.is_chain():
             return "it uses streams of its own"
-        if not all(map(torch.is_tensor, (*arguments, *outputs))):
+        if not all(map(torch.is_tensor, (*self.parts.request.arguments, *outputs))):
             return "it takes or returns other libraries' arrays beside PyTorch's ops"
-        if any(scratch.touches(*each) for each in inputs.spans_of(arguments).values()):
-            return "a trial would overwrite an argument, which is a borrowed result"
         own = Region([*scratch, *inputs.spans.values()])
         views = (x for each in body for x in each.writes if x.buffer not in backed_up and 0 not in x.shape)
         return None if all(own.covers(*each.span) for each in views) else "another library may write to its state"

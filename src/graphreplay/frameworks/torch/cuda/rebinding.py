@@ -97,7 +97,7 @@ class _Rebinding:
         for outputs, (start, end), maker in self._copying.results.groups:
             span = self._homes[maker] = arrays.allocation(next(iter(outputs.values())))
             # A bound result gets all of its storage, which a small view of a large one should not keep alive.
-            if start < end and span[1] - span[0] <= max(2 * (end - start), _SMALL):
+            if span[0] <= start < end <= span[1] and span[1] - span[0] <= max(2 * (end - start), _SMALL):
                 first = first_user(self._uses.allocations(span), span)
                 if first is not None and (binding := self._binding(span, first)):
                     found[maker] = binding, arrays.allocator(outputs, span)

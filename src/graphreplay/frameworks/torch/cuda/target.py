@@ -225,6 +225,7 @@ class CudaTarget(CaptureTarget):
 
     def expect_foreign_code(self) -> None:
         self._parts.found.uses_foreign_code = True
+        self._hints.launches_triton |= self._parts.found.launches_triton
         if not self._hints.uses_foreign_code:
             self._hints.uses_foreign_code = True
             if self._in_backward is not None:
