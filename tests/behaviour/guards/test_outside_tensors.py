@@ -189,10 +189,11 @@ def test_a_tensor_in_an_lru_cache(twins, device, warmup):
     both.replays()
 
 
-def test_a_lazy_layer_that_never_runs_is_no_obstacle(twins, device):
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_lazy_layer_that_never_runs_is_no_obstacle(twins, device, needs_gradients):
     def build():
         layers = nn.ModuleList([nn.Linear(4, 2, device=device), nn.LazyLinear(2, device=device)])
         return lambda x: layers[0](x) * len(list(layers.parameters())), None
 
-    with torch.no_grad():
+    with torch.set_grad_enabled(needs_gradients):
         twins(build).replays()

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
 from graphreplay.frameworks.torch import compiled, private, resizing, tensor_words
-from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, is_dense, on_storage
+from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, has_memory, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
 
@@ -81,7 +81,7 @@ class TorchArrays(Arrays):
 
     def placement(self, array: Any) -> tuple[Any, ...]:
         with private.unobserved():
-            if not is_dense(array):
+            if not has_memory(array):
                 return ()
             storage = array.untyped_storage()
             return (
@@ -134,7 +134,7 @@ class TorchArrays(Arrays):
         return array.detach().requires_grad_(array.requires_grad)
 
     def shares_memory(self, array: Any, others: Sequence[Any]) -> bool:
-        return bool(array.numel()) and private.storage_id(array) in map(private.storage_id, filter(is_dense, others))
+        return bool(array.numel()) and private.storage_id(array) in map(private.storage_id, filter(has_memory, others))
 
     def probe(self, arrays: Sequence[Any]) -> Callable[[], tuple[list[bool], bool]]:
         tracked, reached = [each for each in arrays if each.requires_grad], []  # type: ignore[var-annotated]

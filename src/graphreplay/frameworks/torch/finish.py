@@ -15,7 +15,7 @@ from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.rewrites import FAST
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
-from graphreplay.frameworks.torch.tensors import has_gaps, is_dense, storage_span
+from graphreplay.frameworks.torch.tensors import has_gaps, has_memory, storage_span
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.ir.program import Fused, Kind, Op, Opaque, Program, buffers_of, walk
@@ -44,7 +44,8 @@ class Finisher:
     ) -> None:
         self._parts, self._target, self._autograd, self._breaks = parts, target, autograd, breaks
         arguments, self._inputs, self._masks = parts.request.arguments, inputs, masks
-        self._versions = {id(x): private.version_of(x) for x in (*reached, *tensors_in(inputs.arrays)) if is_dense(x)}
+        older = filter(has_memory, (*reached, *tensors_in(inputs.arrays)))
+        self._versions = {id(each): private.version_of(each) for each in older}
         self.hidden_seed: Reason | None = None  # an objection, should plain code come to use it
         tensors = tensors_in(arguments)
         self._has_other_arrays = len(tensors) < len(arguments)
@@ -149,7 +150,7 @@ class Finisher:
         if self._inputs.were_altered():
             parts.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
         candidates = (*reached, *self._inputs.arrays, *parts.checks.buckets)
-        tensors = (x for x in candidates if issubclass(type(x), torch.Tensor) and is_dense(x) and x.device == device)
+        tensors = (x for x in candidates if issubclass(type(x), torch.Tensor) and has_memory(x) and x.device == device)
         state = [each for each in tensors if parts.recorder.kind_of(each) is not Kind.INPUT]
         parts.checks.outside_memory(set(map(private.storage_id, state)), self._captured.is_accounted_for)
         return state

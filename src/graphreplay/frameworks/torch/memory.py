@@ -10,7 +10,7 @@ import torch
 from graphreplay.driver import kernels
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.frameworks.torch.tensors import collapsed, has_gaps, is_dense, on_storage, span_bytes, storage_span
+from graphreplay.frameworks.torch.tensors import collapsed, has_gaps, has_memory, on_storage, span_bytes, storage_span
 from graphreplay.graph import adapters
 from graphreplay.graph.adapters import Adapter
 from graphreplay.graph.arena import Arena
@@ -295,7 +295,7 @@ class _TensorAdapter(Adapter):
 
     def layout(self, array: Any) -> Layout | None:
         with private.unobserved():
-            if not (array.is_cuda and is_dense(array)) or array.is_conj() or array.is_neg():
+            if not (array.is_cuda and has_memory(array)) or array.is_conj() or array.is_neg():
                 return None
             size = array.itemsize
             strides = tuple([each * size for each in array.stride()])

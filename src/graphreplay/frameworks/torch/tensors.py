@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from graphreplay.frameworks.torch import private
 from graphreplay.ir.program import View
@@ -12,8 +11,13 @@ from graphreplay.ir.spans import Span
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a storage, an offset, a shape and strides say all about where its values are."""
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not is_lazy(tensor)
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A lazy module's parameter has none yet, and raises on most questions."""
+    return is_dense(tensor) and not torch.nn.parameter.is_lazy(tensor)
 
 
 def has_attributes(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ from graphreplay.frameworks.torch.ops import op_of, tensors_in
 from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, Trials, approximated_ops, fuse, rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
-from graphreplay.frameworks.torch.tensors import collapsed, is_dense, storage_span
+from graphreplay.frameworks.torch.tensors import collapsed, has_memory, storage_span
 from graphreplay.graph import adapters, cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
@@ -78,7 +78,7 @@ class FinishedCudaCapture(FinishedCapture):
         parts, external = self.parts, self.external
         if external is not None:
             tensors = (*parts.libraries.tensors, *tensors_in(inputs.arrays))
-            storages = (storage_span(each.untyped_storage()) for each in tensors if is_dense(each) and each.is_cuda)
+            storages = (storage_span(each.untyped_storage()) for each in tensors if has_memory(each) and each.is_cuda)
             self._static, self._known = Region(inputs.spans.values()), Region([*external.state(), *storages])
             types = (torch.Tensor, *(each.array_type for each in adapters.active))
             external.audit(self._nodes_of(_is_unknown), [*self._known, *self._static, *self._segments], types)

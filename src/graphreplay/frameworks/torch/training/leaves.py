@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.tensors import is_dense
+from graphreplay.frameworks.torch.tensors import has_memory
 
 _LOCK_SECONDS = 30
 # Functions share parameters.
@@ -24,7 +24,7 @@ class PrivateLeaves:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         with private.unobserved():
-            self.real = list({id(each): each for each in tensors if each.requires_grad and is_dense(each)}.values())
+            self.real = list({id(each): each for each in tensors if each.requires_grad and has_memory(each)}.values())
         self.with_history: set[int] = set()
         self.private: list[torch.Tensor] = []  # while the block is open, these objects hold the real tensors
         self._swapped: list[tuple[torch.Tensor, torch.Tensor]] = []
