@@ -9,7 +9,7 @@ import torch
 from benchmarks import floor, profiling, timing
 from benchmarks.accuracy import reference_for
 from benchmarks.devices import DEVICES
-from benchmarks.peers import CHAIN, PEERS, make_first_calls
+from benchmarks.peers import CHAIN, PEERS, forget_kernels, make_first_calls
 from benchmarks.workloads import WORKLOADS
 
 DISTINCT_INPUTS = 8
@@ -35,8 +35,7 @@ class Measurement:
         self.inputs = [self.workload.make_input() for _ in range(DISTINCT_INPUTS)]
         self.trivial_inputs = [torch.randn(8, device=device_name) for _ in range(DISTINCT_INPUTS)]
 
-        # graphreplay starts first, so that no other peer has compiled its kernels for it.
-        self.peer_names = sorted(peer_names, key=lambda name: name != "graphreplay")
+        self.peer_names = list(peer_names)
         self.compiled = {}
         self.costs = {name: Counter() for name in peer_names}
         self.kept_by_library = Counter()
@@ -119,6 +118,7 @@ class Measurement:
         peer, costs = PEERS[name], self.costs[name]
         if not peer.measures_memory:
             return
+        forget_kernels()
         self.device.start_clean()
         empty = self.device.reserved_mib() - self.kept_by_library[peer.library]
         subject = self._subject(name)

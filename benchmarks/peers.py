@@ -11,6 +11,8 @@ import torch
 
 import graphreplay as gr
 from benchmarks.workloads import Function
+from graphreplay.driver import nvrtc
+from graphreplay.frameworks.torch.cuda import fused
 from graphreplay.tuning import TUNING
 
 CALLS_TO_FIRST_REPLAY = 3
@@ -117,6 +119,13 @@ def compile_frozen(function, backend):
 
     config.freezing = config.coordinate_descent_tuning = True
     return torch.no_grad()(torch.compile(function, backend=backend, mode="reduce-overhead"))
+
+
+def forget_kernels():
+    """So that no peer finds kernels which graphreplay has compiled and checked for another."""
+    nvrtc.compile_to_cubin.cache_clear()
+    fused._function.cache_clear()
+    fused._proved.clear()
 
 
 def reach_first_replay(fast, inputs, device, clock=perf_counter):

@@ -115,6 +115,16 @@ def edit(rng, holder, table):
     rng.choice(steps)()
 
 
+def verdict_after_edits(watch, rng, holder, table):
+    guards = Guards([watch], quick=True)
+    assert guards.hold()
+    for _ in range(rng.choice([1, 2, 3, 20])):
+        edit(rng, holder, table)
+    verdict = guards.hold()
+    assert verdict == watch.holds()
+    return verdict
+
+
 @pytest.mark.parametrize("kind", ["instance", "dict", "ordered"])
 def test_guards_on_a_dict_agree_with_a_comparison_after_any_edits(kind):
     rng, verdicts = random.Random(0), []
@@ -125,12 +135,7 @@ def test_guards_on_a_dict_agree_with_a_comparison_after_any_edits(kind):
         for _ in range(rng.randrange(30)):
             edit(rng, holder, table)
         watch = Contents("table", Entries(table))
-        guards = Guards([watch], quick=True)
-        assert guards.hold()
-        for _ in range(rng.choice([1, 2, 3, 20])):
-            edit(rng, holder, table)
-        verdicts.append(guards.hold())
-        assert verdicts[-1] == watch.holds()
+        verdicts.append(verdict_after_edits(watch, rng, holder, table))
     assert 20 < sum(verdicts) < 380
 
 
@@ -143,12 +148,7 @@ def test_guards_on_some_variables_agree_with_a_comparison_after_any_edits():
         watch = Variables("module", Names(table))
         for name in ("a", "b", "v0", f"k{rng.randrange(40)}"):
             watch.add(name)
-        guards = Guards([watch], quick=True)
-        assert guards.hold()
-        for _ in range(rng.choice([1, 2, 3, 20])):
-            edit(rng, holder, table)
-        verdicts.append(guards.hold())
-        assert verdicts[-1] == watch.holds()
+        verdicts.append(verdict_after_edits(watch, rng, holder, table))
     assert 200 < sum(verdicts) < 1300
 
 

@@ -7,7 +7,7 @@ from helpers.pytorch import randn
 
 import graphreplay as gr
 
-from .shared import one
+from .shared import one, tensor
 from .triton_kernels import add, add_into, tl, triton
 
 pytestmark = pytest.mark.gpu
@@ -160,4 +160,4 @@ def test_a_kernel_can_be_given_a_padded_argument(writes):
         return add(total if writes else total.clone(), x) * 2
 
     buckets = gr.Buckets({"n": (32,)}, {"total": "n", "x": "n"}, "n")
-    Twins.of(step, lambda: (randn("cuda", 20), randn("cuda", 20)), buckets=buckets).replays(calls=12)
+    Twins.of(step, lambda: (tensor()[:20], tensor()[:20]), buckets=buckets).replays(calls=12)

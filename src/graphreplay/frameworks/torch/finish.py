@@ -1,7 +1,7 @@
 """From a recorded call to an executable: the last checks, the passes, and the plan for inputs and results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from graphreplay.frameworks.torch.tensors import has_gaps, has_memory, storage_s
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.ir.program import Fused, Kind, Op, Opaque, Program, buffers_of, walk
-from graphreplay.ir.spans import Region
+from graphreplay.ir.spans import Region, Span
 from graphreplay.reasons import Reason, refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.inputs import NO_ROOM, StaticInputs
@@ -75,7 +75,16 @@ class Finisher:
         written = {view.buffer for each in walk(recorded.body) for view in each.writes}
         changed = [each for each in state if recorder.find(each) in written]
         changed_inputs = [index for each in written if each.kind is Kind.INPUT for index in inputs.groups[each.number]]
-        self._plan_inputs(recorded, is_opaque, state, None if is_foreign else (changed, changed_inputs))
+        external = self._target.external
+        spans = _spans_of(state) if external is None else external.state()
+        writes = captured.find_writes(inputs, spans) if is_foreign else None
+        if not is_foreign:
+            self._plan_inputs(recorded, is_opaque, spans, _spans_of(changed), changed_inputs)
+        elif writes is None:
+            self._plan_inputs(recorded, is_opaque, spans, spans, inputs.extents)
+        else:
+            touched = [index for index, each in inputs.spans.items() if writes.touches(*each)]
+            self._plan_inputs(recorded, is_opaque, spans, [each for each in spans if writes.touches(*each)], touched)
 
         kernels = captured.node_count(recorded)
         program, is_rewritten, notes = self._optimized(recorded, is_opaque)
@@ -96,7 +105,7 @@ class Finisher:
         executable.written_state = list(filter(self._counts_write, changed))
         counted = changed_inputs if torch.is_inference_mode_enabled() else sorted(inputs.written)
         executable.written_inputs = [index for index in counted if self._counts_write(inputs.arrays[index])]
-        if only_dense_math and not (found.uses_foreign_code or is_foreign):
+        if only_dense_math and (writes is not None or not (is_foreign or found.uses_foreign_code)):
             executable.unused_settings = private_settings.LAYER_SETTINGS
             if not any(isinstance(each, Op) and each.calls_library for each in walk(program.body)):
                 executable.unused_settings |= private_settings.BLAS_SETTINGS
@@ -156,27 +165,19 @@ class Finisher:
         return state
 
     def _plan_inputs(
-        self, program: Program, is_opaque: bool, state: list[Any], changed: tuple[list[Any], list[int]] | None
+        self, program: Program, is_opaque: bool, state: list[Span], writable: list[Span], written: Iterable[int]
     ) -> None:
-        """`changed` is the state and the arguments that its ops write, unless other kernels may write too."""
+        """The graph may write to the `writable` part of the state, and to the `written` arguments."""
         inputs, external = self._inputs, self._target.external
         # A backward pass, or a kernel that is no op, may use one unseen.
         if self._autograd.retained is None and not is_opaque:
             used = {*buffers_of(program.body), *(each.buffer for each in program.outputs)}
             numbers = {each.number for each in used if each.kind is Kind.INPUT}
             inputs.drop(group[0] for at, group in enumerate(inputs.groups) if len(group) == 1 and at not in numbers)
-        spans = list(map(storage_span, _storages_of(state))) if external is None else external.state()
-        if changed is not None:
-            written_state, written = Region(map(storage_span, _storages_of(changed[0]))), set(changed[1])
-        elif (writes := self._captured.find_writes(inputs, spans)) is not None:
-            written_state = Region(each for each in spans if writes.touches(*each))
-            written = {index for index, each in inputs.spans.items() if writes.touches(*each)}
-        else:
-            written_state, written = Region(spans), set(inputs.extents)
         # With control flow, a replay may skip the op that overwrites an argument.
         overwritten = set() if self._breaks.count or self._parts.hints.depth else _overwritten(program, inputs)
         try:
-            inputs.plan(written, overwritten, Region(spans), written_state)
+            inputs.plan(set(written), overwritten, Region(state), Region(writable))
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", NO_ROOM) from None
         if external is not None:
@@ -253,3 +254,7 @@ def _dtypes(program: Program) -> set[torch.dtype]:
 
 def _storages_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
     return list({private.storage_id(each): each.untyped_storage() for each in tensors}.values())
+
+
+def _spans_of(tensors: Sequence[torch.Tensor]) -> list[Span]:
+    return list(map(storage_span, _storages_of(tensors)))
