@@ -22,8 +22,6 @@ class Tuning:
     rebinding_margin: float = 1.03
     # Launches do not matter to a graph that runs longer than this.
     longest_trial_seconds: float = 0.1
-    # A graph that ends sooner than this, launch included, gains nothing from a launch ahead of its guards.
-    shortest_early_seconds: float = 20e-6
     most_trial_rounds: int = 25
     # A graph is dropped only if its replays are slower than plain calls by more than this.
     tolerated_loss_seconds: float = 50e-6
@@ -34,4 +32,4 @@ TUNING = Tuning()
 UNTIMED = dict.fromkeys(
     ("fusion_margin", "rewiring_margin", "rebinding_margin", "longest_trial_seconds", "tolerated_loss_seconds"),
     math.inf,
-) | {"most_trial_rounds": 1, "chooses_by_timing": False, "shortest_early_seconds": 0.0}
+) | {"most_trial_rounds": 1, "chooses_by_timing": False}

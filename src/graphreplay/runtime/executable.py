@@ -93,6 +93,7 @@ class Executable:
     written_state: list[Any] = field(default_factory=list)
 
     passes: list[str] = field(default_factory=list)  # what each pass did, or why not
+    trial_fault: str | None = None  # why it is launched as captured
     conditions: dict[str, Callable[[], bool]] = field(default_factory=dict)  # by what it means if one fails
     input_tests: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
@@ -126,6 +127,11 @@ class Executable:
             self.run = functools.partial(_in_step, self.run, self.current_stream, self.other_streams)
         draw, has_its_kernels = self.picture, self.has_its_kernels
         self.picture = functools.cache(lambda: draw() if has_its_kernels() else ())
+        return self
+
+    def skip_trials(self, fault: str) -> "Executable":
+        self.trial_fault = fault
+        self.passes.append(f"launched as captured: {fault}")
         return self
 
     def holdings(self) -> dict[int, int]:

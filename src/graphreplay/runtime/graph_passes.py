@@ -55,8 +55,7 @@ class GraphPasses:
     def apply(self, executable: Executable) -> Executable:
         """Returns the same one if it is to be launched as captured."""
         if self.trials.overwrites_an_argument():
-            executable.passes.append("launched as captured: a trial would overwrite an argument, a borrowed result")
-            return executable
+            return executable.skip_trials("a trial would overwrite an argument, a borrowed result")
         device, stream = self.queues[0].device, executable.current_stream()
         clones: list[GraphClone] = []
         try:
@@ -72,8 +71,7 @@ class GraphPasses:
                 exits.enter_context(self.trials.running_on(stream))
                 return self._improved(executable, clones)
         except RuntimeError as error:
-            executable.passes.append(f"launched as captured: a trial failed ({str(error).partition('.')[0]})")
-            return executable
+            return executable.skip_trials(f"a trial failed ({str(error).partition('.')[0]})")
 
     def _improved(self, executable: Executable, clones: list[GraphClone]) -> Executable:
         """The clone that it launches is taken out of `clones`."""
@@ -90,15 +88,12 @@ class GraphPasses:
         outcome = trials.outcome(clone.launch)
         streams.synchronize(trials.stream)
         if time.perf_counter() - start > TUNING.longest_trial_seconds / (10 if self.is_foreign else 1):
-            executable.passes.append("launched as captured: its kernels run too long for launches to matter")
-            return executable
+            return executable.skip_trials("its kernels run too long for launches to matter")
         reference = first if trials.have_bits(outcome, first) else None
         if self.unfused is not None:
             self._require_gain(self.unfused, new_clone(self.unfused.graph), clone, first, reference is not None)
         improved = dataclasses.replace(executable, passes=list(executable.passes))
         (improved.kernel_seconds,) = trials.seconds([functools.partial(clone.launch, trials.stream)])
-        if improved.kernel_seconds < TUNING.shortest_early_seconds:
-            improved.early = None
 
         if self.is_foreign and reference is None:
             rewired: tuple[GraphClone, str] | str = "its results differed in a trial"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from graphreplay.graph.adapters import Adapter
 
@@ -54,9 +54,13 @@ class CaptureHints:
     keeps_masks: bool = False  # since not all of its attention can be called as in the plain call
     recapture_fault: str | None = None  # why the program must be launched as it was first captured
     fusion_plan: Any = None  # for the next capture, which fuses ops as the call runs them
-    fusion_fault: str | None = None  # why its fused graph was given up
-    approximation_fault: str | None = None  # why its graph with other rounding was
-    layout_fault: str | None = None  # why its graph with channels-last convolutions was
+    # Why each of the passes "fusion", "layouts" and "fast" was given up, if it was.
+    given_up: dict[str, str] = field(default_factory=dict)
+
+    def give_up(self, name: str, fault: str) -> NoReturn:
+        """Asks for another capture, without this pass."""
+        self.given_up[name] = fault
+        raise Retry
 
     @property
     def has_flow(self) -> bool:

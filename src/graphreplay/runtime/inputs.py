@@ -66,6 +66,13 @@ class StaticInputs:
         own = [index for index in self.extents if not self.memory.is_in_arena(self.arrays[index])]
         return sum(self.extents[index][1] for index in (*own, *self._compared))
 
+    def reached_by(self, writes: Region | None, state: Sequence[Span]) -> tuple[set[int], list[Span]]:
+        """The arguments and the parts of the state that these writes touch. Unknown writes may touch all."""
+        if writes is None:
+            return set(self.extents), list(state)
+        written = {index for index, span in self.spans.items() if writes.touches(*span)}
+        return written, [span for span in state if writes.touches(*span)]
+
     def plan(self, written: set[int], overwritten: set[int], state: Region, written_state: Region) -> None:
         """Once it is known what the graph writes. Of those `overwritten`, it writes every element."""
         self.written, self.state, self.written_state = written, state, written_state

@@ -118,16 +118,16 @@ class AdaptedCapture(AdaptedTracer):
             raise refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
         known, static, made = Region(state), Region(inputs.spans.values()), Region(external.allocator.spans)
         external.audit(handles, [*known, *static], tuple(each.array_type for each in adapters.active))
-        opaque = [(each, handles[each.nodes.start : each.nodes.stop]) for each in program.body]
+        opaque = self._counter.handles(lambda each: True)
         with streams.relaxed():
             launches = audit.launches_of(opaque, self._hints.adapters, {}, Region([*made, *static]), known)
         program.body = [launch for each in launches.values() for launch in each]
         footprints = footprints_of(program.body)
-        is_understood = all(each.understood for each in footprints)
-        writes = Region((span for each in footprints for span in each.writes) if is_understood else [*known, *static])
-        written = {index for index, span in inputs.spans.items() if writes.touches(*span)}
+        unknown = audit.unknown_writer(program.body)
+        writes = None if unknown else Region(span for each in footprints for span in each.writes)
+        written, writable = inputs.reached_by(writes, state)
         try:
-            inputs.plan(written, set(), known, Region(span for span in state if writes.touches(*span)))
+            inputs.plan(written, set(), known, Region(writable))
         except DriverError:
             raise refuse("out_of_memory", NO_ROOM) from None
         external.require_accepted(inputs, self._arguments)
@@ -150,12 +150,15 @@ class AdaptedCapture(AdaptedTracer):
             other_streams=self._streams[1:],
             has_external=True,
             needs_warm_up=True,
-            is_pure=is_understood and not (written or inputs.written_state),
+            is_pure=not (unknown or written or writable),
         )
         if self._optimize and inputs.accepts(self._arguments):
             executable.kernel_seconds = 0.0
-            changed = [x for x in self.libraries.arrays if writes.touches(*span_of(inputs.memory.placed(x)))]
-            executable = self._rewired(executable, footprints, [x for x in outputs if id(x) in new], changed, made)
+            if writes is None:
+                executable.skip_trials(str(unknown))
+            else:
+                changed = [x for x in self.libraries.arrays if writes.touches(*span_of(inputs.memory.placed(x)))]
+                executable = self._rewired(executable, footprints, [x for x in outputs if id(x) in new], changed, made)
         return executable.prepare()
 
     def _rewired(
@@ -164,13 +167,9 @@ class AdaptedCapture(AdaptedTracer):
         inputs = self._inputs
         trials = TrialRunner(self._arguments, inputs, new, written, made, is_short=True)
         spans = (span_of(inputs.memory.placed(each)) for each in trials.effects(new, inputs.arrays))
-        if (unknown := audit.unknown_writer(executable.program.body)) is not None:
-            note = f"launched as captured: {unknown}"
-        elif (obstacle := rewiring.obstacle(footprints, "kernels")) is not None:
-            note = f"not rewired: {obstacle}"
-        elif sum(end - start for start, end in spans) > _MOST_TRIAL_BYTES:
-            note = "launched as captured: its arrays are too large for launches to matter"
-        else:
-            return GraphPasses(self._graph, footprints, [self._queue], trials, is_foreign=True).apply(executable)
-        executable.passes.append(note)
-        return executable
+        if (obstacle := rewiring.obstacle(footprints, "kernels")) is not None:
+            executable.passes.append(f"not rewired: {obstacle}")
+            return executable
+        if sum(end - start for start, end in spans) > _MOST_TRIAL_BYTES:
+            return executable.skip_trials("its arrays are too large for launches to matter")
+        return GraphPasses(self._graph, footprints, [self._queue], trials, is_foreign=True).apply(executable)

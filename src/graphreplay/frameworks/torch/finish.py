@@ -1,7 +1,7 @@
 """From a recorded call to an executable: the last checks, the passes, and the plan for inputs and results."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from graphreplay.runtime.results import Results
 from graphreplay.tuning import TUNING
 
 _DETACH = "Pass and return only PyTorch's own tensors, or call it under torch.no_grad()."
+_NOTES = {"fusion": "fused", "layouts": "channels-last"}  # as the report names these passes
 
 
 class Finisher:
@@ -78,13 +79,8 @@ class Finisher:
         external = self._target.external
         spans = _spans_of(state) if external is None else external.state()
         writes = captured.find_writes(inputs, spans) if is_foreign else None
-        if not is_foreign:
-            self._plan_inputs(recorded, is_opaque, spans, _spans_of(changed), changed_inputs)
-        elif writes is None:
-            self._plan_inputs(recorded, is_opaque, spans, spans, inputs.extents)
-        else:
-            touched = [index for index, each in inputs.spans.items() if writes.touches(*each)]
-            self._plan_inputs(recorded, is_opaque, spans, [each for each in spans if writes.touches(*each)], touched)
+        changes = inputs.reached_by(writes, spans) if is_foreign else (set(changed_inputs), _spans_of(changed))
+        self._plan_inputs(recorded, is_opaque, spans, *changes)
 
         kernels = captured.node_count(recorded)
         program, is_rewritten, notes = self._optimized(recorded, is_opaque)
@@ -165,7 +161,7 @@ class Finisher:
         return state
 
     def _plan_inputs(
-        self, program: Program, is_opaque: bool, state: list[Span], writable: list[Span], written: Iterable[int]
+        self, program: Program, is_opaque: bool, state: list[Span], written: set[int], writable: list[Span]
     ) -> None:
         """The graph may write to the `writable` part of the state, and to the `written` arguments."""
         inputs, external = self._inputs, self._target.external
@@ -177,7 +173,7 @@ class Finisher:
         # With control flow, a replay may skip the op that overwrites an argument.
         overwritten = set() if self._breaks.count or self._parts.hints.depth else _overwritten(program, inputs)
         try:
-            inputs.plan(set(written), overwritten, Region(state), Region(writable))
+            inputs.plan(written, overwritten, Region(state), Region(writable))
         except torch.OutOfMemoryError:
             raise refuse("out_of_memory", NO_ROOM) from None
         if external is not None:
@@ -188,18 +184,12 @@ class Finisher:
         hints, captured, passes = self._parts.hints, self._captured, TUNING.passes
         if not self._parts.request.optimize:
             return program, False, []
-        notes = [f"not fused: {hints.fusion_fault}"] if hints.fusion_fault else []
+        notes = [f"not {note}: {hints.given_up[name]}" for name, note in _NOTES.items() if name in hints.given_up]
         if self._parts.request.optimize == FAST:
             passes |= {FAST}
         if hints.has_flow:
             passes &= {"fusion"}
-        if hints.approximation_fault:
-            passes -= {FAST}
-        if hints.fusion_fault:
-            passes -= {"fusion"}
-        if hints.layout_fault:
-            notes.append(f"not channels-last: {hints.layout_fault}")
-            passes -= {"layouts"}
+        passes = passes.difference(hints.given_up)
         if self._autograd.backward_runs_python:
             passes -= {"folding"}  # That Python may write to a constant.
         if not (is_opaque or hints.uses_foreign_code or any(isinstance(x, Opaque) for x in program.body)):
@@ -213,7 +203,7 @@ class Finisher:
 
     def _why_exact(self, is_opaque: bool) -> str:
         hints = self._parts.hints
-        if fault := hints.approximation_fault or hints.fusion_fault:
+        if fault := hints.given_up.get(FAST) or hints.given_up.get("fusion"):
             return fault
         if hints.has_flow:
             return "it has control flow"

@@ -3,8 +3,13 @@
 Operands come as functions, so the ops that lead to them are computed on the way. No order depends on timing.
 """
 
-SOURCE = """
-constexpr int WARP = 32, WARPS = THREADS / WARP;
+# The sizes on which the shared memory of a kernel depends.
+WARP, WARP_TILE, PITCH_PADDING, ATTENTION_CHUNK = 32, 32, 8, 2048
+
+SOURCE = f"""
+constexpr int WARP = {WARP}, WARP_TILE = {WARP_TILE}, PITCH_PADDING = {PITCH_PADDING};
+constexpr int ATTENTION_CHUNK = {ATTENTION_CHUNK}, WARPS = THREADS / WARP;"""
+SOURCE += """
 #define INFINITE bits_as<float>(0x7F800000)
 template <int N> constexpr int power_of_two = 2 * power_of_two<(N + 1) / 2>;  // the least that is N or more
 template <> constexpr int power_of_two<1> = 1;
@@ -56,8 +61,9 @@ template <int ROWS, int PACKS, class State, class Element> INLINE void reduce_ro
 // A tile of H rows and W columns of a matrix product. A warp takes up to 32 of each, and a share of the terms.
 // Four threads hold neighbouring packs of a row or column. Both operands have one order, so it need not be mma's.
 template <class T, int H, int W, int PACKS> struct Product {
-  static constexpr int ROWS = least<H, 32>, COLUMNS = least<W, 32>, TALL = parts<H, ROWS>, WIDE = W / COLUMNS;
-  static constexpr int SHARES = WARPS / TALL / WIDE, STEPS = parts<PACKS, 4 * SHARES>, PITCH = W + 8;
+  static constexpr int ROWS = least<H, WARP_TILE>, COLUMNS = least<W, WARP_TILE>;
+  static constexpr int TALL = parts<H, ROWS>, WIDE = W / COLUMNS;
+  static constexpr int SHARES = WARPS / TALL / WIDE, STEPS = parts<PACKS, 4 * SHARES>, PITCH = W + PITCH_PADDING;
   static constexpr int DEPTH = least<STEPS, 64 / COLUMNS>;
   int group = THREAD % WARP / 4, member = THREAD % 4, share = THREAD / WARP % SHARES;
   int top = THREAD / WARP / SHARES / WIDE * ROWS, left = THREAD / WARP / SHARES % WIDE * COLUMNS;
@@ -129,7 +135,7 @@ template <class T, int H, int W, int PACKS> struct Product {
 // Attention for one query, over KEYS keys with heads of SIZE elements. A team of threads takes one key at a time.
 template <class T, int KEYS, int SIZE> struct Attention {
   static constexpr int LANES = 16 / sizeof(T), PACKS = SIZE / LANES, TEAM = power_of_two<PACKS>, TEAMS = THREADS / TEAM;
-  static constexpr int DEPTH = least<parts<KEYS, TEAMS>, 8>, CHUNK = least<KEYS, 2048>;
+  static constexpr int DEPTH = least<parts<KEYS, TEAMS>, 8>, CHUNK = least<KEYS, ATTENTION_CHUNK>;
   float biases[CHUNK], tops[WARPS], peaks[WARPS], totals[WARPS], sums[WARPS][SIZE];
 
   template <class Query, class Key, class Value, class Bias>

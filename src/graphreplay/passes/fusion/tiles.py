@@ -5,16 +5,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from graphreplay.ir.program import Buffer, View
 from graphreplay.passes.fusion import views
+from graphreplay.passes.fusion.blockwide import ATTENTION_CHUNK, PITCH_PADDING, WARP, WARP_TILE
 from graphreplay.passes.fusion.index import Index, variable
 from graphreplay.passes.fusion.loop import PACK_ALIGNMENT, Loop, Producer, Reduction, Split, Store, Tile, type_of
+from graphreplay.passes.fusion.prelude import THREADS
 from graphreplay.passes.fusion.views import Position
 
 # Every block computes its rows of an operand anew. Beyond these counts of elements, a launch of their own is quicker.
 _MOST_COMPUTED_IN_A_BLOCK, _MOST_COMPUTED = 1 << 13, 1 << 22
 _TALLEST_COMPUTED = 16
 _MOST_COMPUTED_KEYS = 64
-_WARPS, _WARP_TILE = 8, 32
-_ATTENTION_CHUNK = 2048
+_WARPS = THREADS // WARP
 # Such a buffer is often a bias or a norm's weight, which would otherwise come from memory in the middle of the kernel.
 _LARGEST_PREFETCHED = 16 << 10
 
@@ -59,8 +60,8 @@ class TileLoop(Loop):
             self._weights.update(x.view.buffer for x in self.loads[first_load:] if views.fills_half(x.view))
             self._prologue += [f"Product<{kind}, {tile.height}, {tile.width}, {packs}> {name}({weights});", *rest]
             rows = self._left_operand(left, packs, lanes)
-            shares = _WARPS // -(-tile.height // _WARP_TILE) // -(-tile.width // _WARP_TILE)
-            sums = self._shared("float", shares * tile.height * (tile.width + 8) * 4)
+            shares = _WARPS // -(-tile.height // WARP_TILE) // -(-tile.width // WARP_TILE)
+            sums = self._shared("float", shares * tile.height * (tile.width + PITCH_PADDING) * 4)
             self._last.append(f"{name}.multiply({sums}, {rows}, {weights});")
             self._results[self._op] = f"{name}.sum({sums}, row - top, column - left)"
         return self.let("float32", self._results[self._op])
@@ -93,7 +94,7 @@ class TileLoop(Loop):
                 functions.append(
                     self._function("I row = top;", "float32", 1, 1, lambda _: bias(at, grouped[2]), "I line")
                 )
-            floats = min(count, _ATTENTION_CHUNK) + _WARPS * (3 + size)
+            floats = min(count, ATTENTION_CHUNK) + _WARPS * (3 + size)
             name = self._shared(f"Attention<{kind}, {count}, {size}>", 4 * floats)
             self._last.append(f"{name}->attend({', '.join(functions)}, float({scale!r}));")
             self._results[self._op] = f"{name}->result(column)"

@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from graphreplay.driver import devices, graphs, nodes, streams
-from graphreplay.frameworks.torch import fft_plans, private, private_settings, triton
+from graphreplay.driver import graphs, nodes
+from graphreplay.frameworks.torch import fft_plans, private, private_settings
 from graphreplay.frameworks.torch.arrays import TF32_TOLERANCE
 from graphreplay.frameworks.torch.cuda import fused, recapture
-from graphreplay.frameworks.torch.cuda.builder import CANNOT_UNDO, GraphBuilder
+from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
+from graphreplay.frameworks.torch.cuda.foreign_launches import ForeignLaunches, is_custom_op, is_unknown_launch
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.cuda.rebinding import rebind
 from graphreplay.frameworks.torch.cuda.stream_capture import random_queue
@@ -21,8 +22,8 @@ from graphreplay.frameworks.torch.fusion.approximate.closeness import are_close
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall, FusionPlan
 from graphreplay.frameworks.torch.interpreter import tensor_on
 from graphreplay.frameworks.torch.memory import bytes_of
-from graphreplay.frameworks.torch.ops import op_of, tensors_in
-from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, Trials, approximated_ops, fuse, rewrite
+from graphreplay.frameworks.torch.ops import tensors_in
+from graphreplay.frameworks.torch.rewrites import CHANNELS_LAST, FAST, Trials, approximated_ops, fuse, rewrite
 from graphreplay.frameworks.torch.target import CaptureParts, FinishedCapture
 from graphreplay.frameworks.torch.tensor_words import storage_matcher
 from graphreplay.frameworks.torch.tensors import collapsed, has_memory, storage_span
@@ -30,16 +31,15 @@ from graphreplay.graph import adapters, cleanup
 from graphreplay.graph.launch_queue import CaptureQueue
 from graphreplay.graph.layouts import span_of
 from graphreplay.ir.picture import picture_of
-from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Kind, Op, Opaque, Program, View, walk
+from graphreplay.ir.program import Buffer, Fused, Instruction, Kind, Op, Program, View, walk
 from graphreplay.ir.spans import Region, Span
 from graphreplay.passes.footprints import footprints_of
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.external import audit
 from graphreplay.runtime.external.external_capture import ExternalCapture
 from graphreplay.runtime.graph_passes import GraphPasses, Unfused
-from graphreplay.runtime.hints import CaptureHints, Retry
+from graphreplay.runtime.hints import Retry
 from graphreplay.runtime.inputs import StaticInputs
-from graphreplay.runtime.node_counter import COMPILED, FOREIGN
 from graphreplay.runtime.results import Results
 from graphreplay.runtime.trials import TrialRunner
 from graphreplay.tuning import TUNING
@@ -62,9 +62,7 @@ class FinishedCudaCapture(FinishedCapture):
     fusing: FusingCall | None
     _made_without_ops: set[int] = dataclasses.field(default_factory=set)  # the ids of storages
     _changes_layouts: bool = False
-    # One instruction for each node of each foreign launch, once all are understood.
-    _foreign: dict[Instruction, Block] = dataclasses.field(default_factory=dict)
-    _foreign_fault: str | None = CANNOT_UNDO
+    _foreign: ForeignLaunches = dataclasses.field(default_factory=ForeignLaunches)
 
     @functools.cached_property
     def _segments(self) -> Region:
@@ -81,33 +79,22 @@ class FinishedCudaCapture(FinishedCapture):
             storages = (storage_span(each.untyped_storage()) for each in tensors if has_memory(each) and each.is_cuda)
             self._static, self._known = Region(inputs.spans.values()), Region([*external.state(), *storages])
             types = (torch.Tensor, *(each.array_type for each in adapters.active))
-            external.audit(self._nodes_of(_is_unknown), [*self._known, *self._static, *self._segments], types)
+            external.audit(self._nodes_of(is_unknown_launch), [*self._known, *self._static, *self._segments], types)
         if is_idle and not self.builder.node_count():
             parts.refuse("no_gpu_work", "it does no GPU work, so its graph would be empty")
-        audit.check_host_copies(self._nodes_of(lambda each: _is_unknown(each) or _is_custom_op(each)))
+        audit.check_host_copies(self._nodes_of(lambda each: is_unknown_launch(each) or is_custom_op(each)))
         fft_plans.note_unseen(parts.found)
         fft_plans.require_kept(parts.found, self.queue.device)
 
     def has_foreign_work(self) -> bool:
         """Beside other libraries, even an op may write an argument or a weight through their name for it."""
         opaque = self.builder.opaque
-        is_unknown = any(map(_is_unknown, opaque)) or (self.parts.found.uses_foreign_code and bool(opaque))
+        is_unknown = any(map(is_unknown_launch, opaque)) or (self.parts.found.uses_foreign_code and bool(opaque))
         return is_unknown or self.external is not None
 
     def find_writes(self, inputs: StaticInputs, state: Sequence[Span]) -> Region | None:
-        body = list(walk(self.parts.recorder.program.body))
-        if self.parts.found.takes_addresses or any(each.name == COMPILED or _is_custom_op(each) for each in body):
-            return None
         blocks = Region([*(self._known if self.external else state), *inputs.spans.values(), *self._scratch()])
-        opaque, modes = self.builder.handles(_is_unknown), triton.access_modes_of(self.kept)
-        with devices.on_device(self.queue.device), streams.relaxed():
-            found = audit.launches_of(opaque, self.parts.hints.adapters, modes, blocks, blocks)
-        launches = [launch for each in found.values() for launch in each]
-        self._foreign_fault = audit.unknown_writer(launches)
-        if self._foreign_fault:
-            return None
-        self._foreign = found
-        return Region(view.span for each in (*body, *launches) for view in each.writes)
+        return self._foreign.find_writes(self.parts, self.builder, self.kept, blocks)
 
     def _scratch(self) -> Region:
         """The memory of its temporaries, block by block if the allocator's history is known."""
@@ -208,16 +195,12 @@ class FinishedCudaCapture(FinishedCapture):
     @property
     def _give_up(self) -> Callable[[str], NoReturn]:
         """On the boldest pass that changed the program. A bound method would keep the first graph in a cycle."""
-        if self._is_approximate:
-            return functools.partial(_give_up_approximation, self.parts.hints)
-        return functools.partial(_give_up_layouts if self._changes_layouts else give_up_fusion, self.parts.hints)
+        name = FAST if self._is_approximate else "layouts" if self._changes_layouts else "fusion"
+        return functools.partial(self.parts.hints.give_up, name)
 
     def require_checked(self, executable: Executable) -> None:
-        was_tried = bool(executable.kernel_seconds)
-        if self._is_approximate and not was_tried:
-            skipped = (each.partition(": ") for each in executable.passes)
-            why = next((text for name, _, text in skipped if name == "launched as captured"), "it could have no trial")
-            self._give_up(why)
+        if self._is_approximate and not executable.kernel_seconds:
+            self._give_up(executable.trial_fault or "it could have no trial")
 
     def executable(self, inputs: StaticInputs, results: Results, outputs: Sequence[Any]) -> Executable:
         builder, device, program, pool = self.builder, self.queue.device, self._program, self.pool
@@ -250,7 +233,7 @@ class FinishedCudaCapture(FinishedCapture):
 
     def improve(self, executable: Executable, outputs: Sequence[Any], state: list[Any]) -> Executable:
         builder, device, inputs, foreign = self.builder, self.queue.device, executable.inputs, self._foreign
-        body = [launch for each in self._program.body for launch in foreign.get(each, [each])]
+        body = foreign.split(self._program.body)
         # The time of a collective says more about the other ranks than about the graph.
         executable.kernel_seconds = None if builder.collectives else 0.0
         guarded = set(map(id, state))
@@ -259,10 +242,10 @@ class FinishedCudaCapture(FinishedCapture):
         scratch, footprints = self._scratch(), footprints_of(body)
         fault = builder.fault or ("it uses streams of its own" if builder.uses_other_streams else None)
         if self.has_foreign_work() or self.parts.found.uses_foreign_code:
-            fault = fault or self._foreign_fault or self._obstacle_among_foreign(inputs, outputs, body, older, scratch)
+            own = Region([*scratch, *inputs.spans.values()])
+            fault = fault or foreign.obstacle(builder, (*self.parts.request.arguments, *outputs), body, older, own)
         if builder.history is None or (fault := fault or builder.history.complete(footprints)):
-            executable.passes.append(f"launched as captured: {fault}")
-            return executable
+            return executable.skip_trials(str(fault))
         written = [collapsed(tensor_on(self._storages[view.buffer], view)) for view in views]
         draws, can_trap = self.parts.hints.draws, any(_can_trap(x) for x in body if x.nodes)
         if executable.results.lends or self.pool.is_shared:
@@ -272,8 +255,7 @@ class FinishedCudaCapture(FinishedCapture):
         elif not (can_trap or written or inputs.written or draws):
             executable.early = _while_current(device, storage_matcher(state))
         if sum(each.nbytes for each in written) > _MOST_BACKUP_BYTES:
-            executable.passes.append("launched as captured: it may write more memory than a trial can back up")
-            return executable
+            return executable.skip_trials("it may write more memory than a trial can back up")
 
         allocations, request = builder.history.allocations, self.parts.request
         trials = TrialRunner(request.arguments, inputs, outputs, written, scratch, request.short_trials)
@@ -283,39 +265,12 @@ class FinishedCudaCapture(FinishedCapture):
             is_close = functools.partial(_is_close, _LAYERS_OF_ERROR * executable.tolerance)
             unfused = unfused._replace(is_close=is_close, is_timed=not fused.is_choice_fixed())
         graph, workspaces = builder.graphs[-1], builder.workspaces
-        passes = GraphPasses(graph, footprints, queues, trials, workspaces, rebinding, unfused, bool(foreign))
+        passes = GraphPasses(graph, footprints, queues, trials, workspaces, rebinding, unfused, bool(foreign.launches))
         with _returning_memory(device):
             improved = passes.apply(executable)
         if improved is not executable:
             improved.launch = builder.seeded(improved.launch)
         return improved
-
-    def _obstacle_among_foreign(
-        self, inputs: StaticInputs, outputs: Sequence[Any], body: Block, backed_up: set[Buffer], scratch: Region
-    ) -> str | None:
-        """Why a graph whose foreign kernels are all understood still gets no trial."""
-        if not self.builder.is_chain():
-            return "it uses streams of its own"
-        if not all(map(torch.is_tensor, (*self.parts.request.arguments, *outputs))):
-            return "it takes or returns other libraries' arrays beside PyTorch's ops"
-        own = Region([*scratch, *inputs.spans.values()])
-        views = (x for each in body for x in each.writes if x.buffer not in backed_up and 0 not in x.shape)
-        return None if all(own.covers(*each.span) for each in views) else "another library may write to its state"
-
-
-def give_up_fusion(hints: CaptureHints, fault: str) -> NoReturn:
-    hints.fusion_fault = fault
-    raise Retry
-
-
-def _give_up_layouts(hints: CaptureHints, fault: str) -> NoReturn:
-    hints.layout_fault = fault
-    raise Retry
-
-
-def _give_up_approximation(hints: CaptureHints, fault: str) -> NoReturn:
-    hints.approximation_fault = fault
-    raise Retry
 
 
 def _is_close(tolerance: float, bits: Sequence[Any], arrays: Sequence[Any]) -> bool:
@@ -334,14 +289,6 @@ def _returning_memory(device: int) -> Iterator[None]:
 def _can_trap(instruction: Instruction) -> bool:
     ops = instruction.ops if isinstance(instruction, Fused) else [instruction]
     return any(not isinstance(each, Op) or each.can_trap for each in ops)
-
-
-def _is_unknown(instruction: Instruction) -> bool:
-    return isinstance(instruction, Opaque) and instruction.name == FOREIGN
-
-
-def _is_custom_op(instruction: Instruction) -> bool:
-    return isinstance(instruction, Op) and op_of(instruction.target, "cuda").is_foreign
 
 
 def _while_current(device: int, test: Callable[[], bool] | None) -> Callable[[], bool] | None:

@@ -16,7 +16,7 @@ from graphreplay.frameworks.torch.backups import save_tensor, whole_of
 from graphreplay.frameworks.torch.brancher import ConditionalNode
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
-from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture, give_up_fusion
+from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall
@@ -55,7 +55,7 @@ class CudaTarget(CaptureTarget):
             self.external = ExternalCapture(self._hints, parts.libraries, self._refuse, allocator, by_address)
         self._builder = GraphBuilder(parts, queue, pool)
         plan, self._hints.fusion_plan = self._hints.fusion_plan, None
-        give_up = functools.partial(give_up_fusion, self._hints, "its ops differed between two captures")
+        give_up = functools.partial(self._hints.give_up, "fusion", "its ops differed between two captures")
         self._fusing = None if plan is None else FusingCall(plan, parts.recorder, give_up)
         self._backups = Backups()
         self._kept: list[object] = []  # for as long as the graph lives
