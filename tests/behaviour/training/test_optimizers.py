@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from helpers.loops import STEPS, compare, falls_back, replays, unwrapped, whole_step
+from helpers.loops import STEPS, falls_back, replays, unwrapped, whole_step
 from helpers.pytorch import trainable
 from torch import optim
 from torch.optim import lr_scheduler as schedules
@@ -71,22 +71,6 @@ def test_it_trains_as_the_stock_optimizer_does(graphed, device, rand, name):
         return scheduled(device, rand, OPTIMIZERS[name], SCHEDULES["cosine"], prepare)(wrap)
 
     replays(graphed, loop, tolerance=1e-4)
-
-
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
-def test_a_stock_optimizer_is_right_and_names_the_fix(graphed, device, rand, name):
-    report = compare(
-        graphed,
-        scheduled(device, rand, OPTIMIZERS[name], SCHEDULES["cosine"], lambda each: each),
-        0,
-        fallbacks=["changing_state"],
-    )
-    assert report.reasons and all("capturable(optimizer)" in each.fix for each in report.reasons), report
-
-
-def test_cycling_momentum_falls_back(graphed, device, rand):
-    loop = scheduled(device, rand, OPTIMIZERS["AdamW"], lambda optimizer: schedules.OneCycleLR(optimizer, 0.05, 99))
-    falls_back(graphed, loop, "changing_state", "cycle_momentum=False")
 
 
 @pytest.mark.parametrize("read", [lambda group: group["lr"], lambda group: dict(group)["lr"]])
@@ -238,7 +222,9 @@ def test_its_state_dict_is_a_stock_one(device, rand, name):
     ("make", "message"),
     [
         (lambda weight: weight, "not a Parameter"),
-        (lambda weight: optim.LBFGS([weight]), "not a LBFGS"),
+        (lambda weight: optim.LBFGS([weight]), "graph the closure"),
+        (lambda weight: optim.SparseAdam([weight]), "dense ones and Adam"),
+        (lambda weight: optim.Optimizer([weight], {}), "outside the graphed function"),
         (lambda weight: optim.Adam([weight], differentiable=True), "differentiable"),
         (lambda weight: optim.Adam([weight.detach().cfloat().requires_grad_()]), "complex"),
         (lambda weight: optim.SGD([weight], torch.tensor(0.1, dtype=torch.float64)), "must be a float"),

@@ -1,18 +1,21 @@
-"""A parameter group whose learning rate is on the device."""
+"""A parameter group whose learning rate and momentum are on the device."""
 
+import numbers
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import is_recording
+from graphreplay.frameworks.torch.training.updates import UPDATES
 
-_STEPPING_MODULES = {"torch.optim.sgd", "torch.optim.adam", "torch.optim.rmsprop"}
+STEPPING_MODULES = {cls.step.__module__ for cls in UPDATES}
 
 
-class _Rate:
+class _Number:
     """A device tensor, and its value as the float that was assigned. Guards do not look inside."""
 
     def __init__(self, tensor: torch.Tensor, is_users: bool) -> None:
@@ -36,40 +39,101 @@ class _Rate:
         return self._known[1]
 
 
+class _Flag:
+    """Guards do not look inside. They may first reach a group in the middle of a step, and would see a change."""
+
+    is_set = False
+
+
+def _new_number(value: float, dtype: torch.dtype, device: torch.device) -> _Number:
+    with torch.inference_mode(False):
+        number = _Number(torch.empty((), dtype=dtype, device=device), is_users=False)
+    number.write(value)
+    return number
+
+
 class ParameterGroup(dict[str, Any]):
-    """It holds the rate as a tensor, which only the optimizer's own step gets. All others read and write floats.
+    """It holds the rate and the momentum as tensors, which only the step gets. All others read and write floats.
 
     Schedulers therefore compute on the host, in double precision, exactly as they do for a stock optimizer.
+
+    While the momentum (or first beta) is on the device, the dict's own entry is right only about whether it is zero.
+    So guards see no change in it unless the step would do other work.
     """
 
-    __slots__ = ("_original", "_original_items", "_rate", "stock_flags")
+    __slots__ = (
+        *("_momentum", "_momentum_key", "_original", "_original_items", "_rate"),
+        *("in_step", "is_adopted", "momentum", "stock_flags"),
+    )
 
     def __init__(self, group: dict[str, Any], stock_flags: dict[str, Any]) -> None:
         super().__init__(group)
         # Whoever still holds that dict may assign to it. Guards notice, and the eager step that follows catches up.
         self._original, self._original_items = group, dict(group)
-        self.stock_flags, rate = stock_flags, group["lr"]
-        if isinstance(rate, torch.Tensor) and rate.device == device_of(group) and rate.dtype is torch.float32:
-            self._rate = _Rate(rate, is_users=True)
+        self.stock_flags, rate, device = stock_flags, group["lr"], device_of(group)
+        if isinstance(rate, torch.Tensor) and rate.device == device and rate.dtype is torch.float32:
+            self._rate = _Number(rate, is_users=True)
         else:
-            with torch.inference_mode(False):
-                self._rate = _Rate(torch.empty((), dtype=torch.float32, device=device_of(group)), is_users=False)
-            self._rate.write(float(rate))
+            self._rate = _new_number(float(rate), torch.float32, device)
         super().__setitem__("lr", self._rate.tensor)
+        self.is_adopted, self.in_step = False, _Flag()
+        self._momentum_key: str | None = None
+        self._momentum: _Number | None = None
+        self.momentum: torch.Tensor | None = None  # its tensor, where guards can find it
+        if device.type == "cpu" and group.get("capturable") and "centered" in group:
+            # An RMSprop from an older pickle has none of our hooks, and takes PyTorch's capturable step.
+            private.allow_capturable_on_cpu(sys.modules[torch.optim.RMSprop.step.__module__])
+
+    def adopt(self, momentum_key: str | None, is_fused: bool) -> None:
+        """Fused kernels take the momentum as a float, so for them it stays on the host until it changes."""
+        self.is_adopted, self._momentum_key = True, momentum_key
+        if momentum_key and not is_fused:
+            self._write_momentum(momentum_key, self[momentum_key], must_move=True)
 
     def catch_up(self) -> None:
         for key, value in self._original.items():
             if self._original_items.get(key) is not value:
                 self[key] = self._original_items[key] = value
 
+    def options(self) -> dict[str, Any]:
+        """The dict's own entries."""
+        return dict(super().items())
+
+    def rate_and_momentum(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        rate, momentum = self._rate.tensor.double().reshape(()), self.momentum
+        if momentum is None and self._momentum_key:
+            momentum = torch.as_tensor(_first(self[self._momentum_key]), dtype=rate.dtype).to(rate.device).reshape(())
+        return rate, momentum
+
+    def _write_momentum(self, key: str, entry: Any, must_move: bool = False) -> None:
+        old, value = super().__getitem__(key), _first(entry)
+        if not all(isinstance(each, numbers.Real) for each in (*_parts(old), *_parts(entry))):
+            self._momentum = self.momentum = None  # A tensor stays the user's.
+        elif self._momentum is not None:
+            self._momentum.write(value)
+        elif (must_move or value != _first(old)) and not is_recording():
+            self._momentum = _new_number(value, torch.float64, device_of(self))
+            self.momentum = self._momentum.tensor
+        if self._momentum is None or bool(value) != bool(_first(old)) or _parts(entry)[1:] != _parts(old)[1:]:
+            super().__setitem__(key, entry)
+
     def __getitem__(self, key: str) -> Any:
-        if key == "lr" and sys._getframe(1).f_globals.get("__name__") not in _STEPPING_MODULES:
+        entry = super().__getitem__(key)
+        if key == "lr" and not is_stock_step(sys._getframe(1)):
             return self._rate.read()
-        return super().__getitem__(key)
+        if key != self._momentum_key or self._momentum is None:
+            return entry
+        # PyTorch's step is left no tensors to update. That of another optimizer which shares this group is not.
+        if self.in_step.is_set and is_stock_step(sys._getframe(1)):
+            return entry
+        value = self._momentum.read()
+        return (value, *_parts(entry)[1:]) if key == "betas" else value
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
             self._rate.write(value)
+        elif key == self._momentum_key:
+            self._write_momentum(key, value)
         else:
             super().__setitem__(key, value)
 
@@ -109,3 +173,16 @@ class ParameterGroup(dict[str, Any]):
 
 def device_of(group: dict[str, Any]) -> torch.device:
     return group["params"][0].device if group["params"] else torch.device("cpu")
+
+
+def is_stock_step(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in STEPPING_MODULES
+
+
+def _parts(entry: Any) -> tuple[Any, ...]:
+    """The betas, or the momentum alone."""
+    return tuple(entry) if isinstance(entry, Iterable) and not isinstance(entry, torch.Tensor) else (entry,)
+
+
+def _first(entry: Any) -> Any:
+    return _parts(entry)[0]

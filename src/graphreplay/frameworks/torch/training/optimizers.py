@@ -1,6 +1,8 @@
-"""Optimizers whose steps can be replayed: the step count and the learning rate are on the device."""
+"""Converting an optimizer so that its step can be replayed, and keeping it so through checkpoints and pickles."""
 
-import sys
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,25 +10,63 @@ import torch
 from graphreplay.errors import InputError
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import is_recording
-from graphreplay.frameworks.torch.training.groups import ParameterGroup, device_of
+from graphreplay.frameworks.torch.training.groups import STEPPING_MODULES, ParameterGroup, device_of
+from graphreplay.frameworks.torch.training.stepping import COUNTS, FUSED, move_counts, step_group
+from graphreplay.frameworks.torch.training.updates import UPDATES
 
-_FUSED = (torch.optim.SGD, torch.optim.Adam)  # AdamW is an Adam
-_SUPPORTED = (*_FUSED, torch.optim.RMSprop)
 _FLAGS = ("fused", "foreach", "capturable")
+_OUTSIDE = "Call its step() outside the graphed function"
+_UNCOVERED = {
+    torch.optim.LBFGS: f"LBFGS branches on values that it reads on the host. {_OUTSIDE}, and graph the closure.",
+    torch.optim.SparseAdam: "SparseAdam needs sparse gradients, which no graph can hold. Use dense ones and Adam.",
+}
 
 
 def capturable(optimizer: Any) -> None:
-    if not isinstance(optimizer, _SUPPORTED):
-        raise InputError(f"capturable takes PyTorch's SGD, Adam, AdamW or RMSprop, not a {type(optimizer).__name__}.")
+    if UPDATES.keys().isdisjoint(type(optimizer).__mro__):
+        advice = [text for cls, text in _UNCOVERED.items() if isinstance(optimizer, cls)]
+        general = f"capturable takes an optimizer from torch.optim, not a {type(optimizer).__name__}."
+        if isinstance(optimizer, torch.optim.Optimizer):
+            general += f" {_OUTSIDE}, or pass capturable the optimizer that it wraps."
+        raise InputError(advice[0] if advice else general)
     for number, group in enumerate(optimizer.param_groups):
         rate = group["lr"]
         if isinstance(rate, torch.Tensor) and (rate.device, rate.dtype) != (device_of(group), torch.float32):
             raise InputError(f"The lr of group {number} must be a float, or a float32 tensor beside the parameters.")
     _convert(optimizer)
+    _attach(optimizer)
+
+
+def _attach(optimizer: Any) -> None:
+    # Weak, so that dropping the optimizer frees its state at once.
+    reference = weakref.ref(optimizer)
+    # A subclass's own step may count on GradScaler to unscale the gradients, and to skip it.
+    unscales = type(optimizer).step.__module__ in STEPPING_MODULES
+    private.declare_capturable(optimizer, functools.partial(step_group, reference), unscales)
+    optimizer.__reduce_ex__ = functools.partial(_reduce, reference)
     if not private.has_step_hook(optimizer, _before_step):
         optimizer.register_step_pre_hook(_before_step)
+        optimizer.register_step_post_hook(_after_step)
         optimizer.register_load_state_dict_post_hook(_convert)
         optimizer.register_state_dict_post_hook(_as_stock)
+
+
+def _reduce(reference: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
+    """PyTorch leaves an optimizer's hooks and attributes out of its pickles and copies."""
+    optimizer = reference()
+    state = optimizer.__getstate__()
+    if type(state) is dict:
+        # A subclass may hand out all its attributes.
+        state = {name: each for name, each in state.items() if getattr(each, "func", None) not in (step_group, _reduce)}
+    return blank, (type(optimizer),), state
+
+
+def blank(cls: Any) -> Any:
+    """A capturable optimizer that awaits its state. Pickles name this function."""
+    optimizer = cls.__new__(cls)
+    torch.optim.Optimizer.__setstate__(optimizer, {"defaults": {}})
+    _attach(optimizer)
+    return optimizer
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -35,79 +75,52 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         if type(group) is ParameterGroup:
             group.catch_up()
-        if group.get("fused"):
-            _prepare_fused_step(optimizer, group)
+            group.in_step.is_set = True
 
 
-def _prepare_fused_step(optimizer: Any, group: dict[str, Any]) -> None:
-    """Fused kernels take less than the stock step does, and do not always say so."""
-    # Fused SGD needs a buffer for all or for none, and leaves new ones uninitialized if GradScaler skips the step.
-    needs_buffers = isinstance(optimizer, torch.optim.SGD) and group["momentum"] and not group["dampening"]
-    for parameter in group["params"]:
-        gradient = parameter.grad
-        if gradient is not None and gradient.is_sparse:
-            raise InputError("A capturable SGD or Adam cannot take sparse gradients. Give those another optimizer.")
-        is_trained = parameter.requires_grad or gradient is not None
-        if needs_buffers and is_trained and optimizer.state[parameter].get("momentum_buffer") is None:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        if gradient is not None:
-            if _has_other_strides(gradient, parameter):
-                parameter.grad = _with_strides_of(gradient, parameter)
-            state = optimizer.state.get(parameter, {})
-            for name, value in state.items() if parameter.dim() > 1 else ():
-                if isinstance(value, torch.Tensor) and value.dim() and _has_other_strides(value, parameter):
-                    state[name] = _with_strides_of(value, parameter)
-
-
-def _has_other_strides(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
-    if tensor.stride() == parameter.stride():
-        return False
-    steps = zip(tensor.shape, tensor.stride(), parameter.stride(), strict=True)
-    return any(size > 1 and first != second for size, first, second in steps)
-
-
-def _with_strides_of(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    for group in optimizer.param_groups:
+        if type(group) is ParameterGroup:
+            group.in_step.is_set = False
 
 
 def _convert(optimizer: Any) -> None:
-    new = {number: group for number, group in enumerate(optimizer.param_groups) if type(group) is not ParameterGroup}
+    groups = optimizer.param_groups
+    new = {n: group for n, group in enumerate(groups) if type(group) is not ParameterGroup or not group.is_adopted}
     for number, group in new.items():
         _check(group, number)
     for number, group in new.items():
-        device = device_of(group)
-        converted = ParameterGroup(group, {name: group[name] for name in _FLAGS if name in group})
-        if isinstance(optimizer, _FUSED):
-            converted.update(fused=True, foreach=None)
-        else:
-            # Its step for single tensors reads the rate on the host.
-            converted["foreach"] = True
-        if device.type == "cpu" and not isinstance(optimizer, _FUSED):
-            private.allow_capturable_on_cpu(sys.modules[torch.optim.RMSprop.__module__])
-        if "capturable" in group:
-            converted["capturable"] = device.type != "cpu" or not isinstance(optimizer, _FUSED)
+        if type(group) is not ParameterGroup:
+            group = groups[number] = ParameterGroup(group, {name: group[name] for name in _FLAGS if name in group})
+        # Where our update leaves PyTorch's step no tensors, these are the variants of it that then check nothing.
+        group.update({"fused": True, "foreach": None} if "fused" in optimizer.defaults else {"foreach": True})
+        group["capturable"] = True
+        key = next((name for name in ("betas", "momentum") if name in optimizer.defaults), None)
+        # Schedulers that cycle the momentum leave its bounds in the group.
+        group.adopt(key, is_fused=isinstance(optimizer, FUSED) and "max_momentum" not in group)
         for state in filter(None, map(optimizer.state.get, group["params"])):
             if "step" in state:
-                state["step"] = torch.as_tensor(state["step"]).to(device, torch.float32)
-        optimizer.param_groups[number] = converted
-    if new:
-        private.declare_capturable(optimizer, fused=isinstance(optimizer, _FUSED))
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32)
+        move_counts(optimizer, group["params"])
 
 
 def _check(group: dict[str, Any], number: int) -> None:
     if group.get("differentiable"):
-        raise InputError(f"Group {number} is differentiable, and such a step cannot be replayed.")
+        raise InputError(f"Group {number} is differentiable, and such a step cannot be replayed. {_OUTSIDE}.")
     if len({each.device for each in group["params"]}) > 1:
         raise InputError(f"The parameters of group {number} are on several devices. Give each device a group.")
     if not all(each.is_floating_point() for each in group["params"] if each.requires_grad):
-        raise InputError(f"Group {number} has complex parameters, for which PyTorch has no step that can be replayed.")
+        raise InputError(f"Group {number} has complex parameters. Store them as real ones, with torch.view_as_real.")
 
 
 def _as_stock(optimizer: Any, checkpoint: dict[str, Any]) -> None:
     """The checkpoint becomes what the stock optimizer would have written."""
     for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
         if type(group) is ParameterGroup:
+            for name in set(_FLAGS) - set(group.stock_flags):
+                saved.pop(name, None)
             saved.update(group.stock_flags)
-            for index in saved["params"] if not (saved.get("fused") or saved.get("capturable")) else ():
-                if "step" in (state := checkpoint["state"].get(index, {})):
-                    checkpoint["state"][index] = {**state, "step": state["step"].cpu()}
+            if not (saved.get("fused") or saved.get("capturable") or isinstance(optimizer, torch.optim.ASGD)):
+                for index in filter(checkpoint["state"].__contains__, saved["params"]):
+                    state = checkpoint["state"][index]
+                    checkpoint["state"][index] = state | {name: state[name].cpu() for name in COUNTS if name in state}
