@@ -127,6 +127,7 @@ class Capture(Tracer, Brancher, Protocol):
     """One capture of a call. Its device work takes no effect until the executable runs."""
 
     static_inputs: list[Any]
+    ops_run: Sequence[Any]  # equal for two captures of a call that went the same way
 
     @property
     def break_count(self) -> int: ...

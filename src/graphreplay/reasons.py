@@ -59,22 +59,27 @@ FIXES = {
 
 REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."  # for what a dry run cannot do
 _CAPTURABLE = "Call graphreplay.capturable(optimizer) once, before the first step."
+_COVERED_OPTIMIZERS = "optimizer sgd rmsprop adam nadam radam adamax adagrad adadelta asgd rprop _adafactor _muon"
+_LBFGS = "Take LBFGS's step outside the graphed function, and graph its closure."
 _STEP_FAULTS = {"host_read", "cpu_tensor", "capture_failed"}
 # For reasons of these kinds that arise inside these library files.
 _CURES = [
     ({"host_read"}, "torch/distributions/", "Make the distribution with validate_args=False, and use rsample()."),
     ({"host_read"}, "nn/modules/transformer", "Say whether the mask is causal, with is_causal or tgt_is_causal."),
     ({"host_read"}, "torch/optim/lr_scheduler", "Step the scheduler outside the graphed function."),
-    *((_STEP_FAULTS, f"torch/optim/{name}.py", _CAPTURABLE) for name in ("optimizer", "sgd", "adam", "rmsprop")),
+    *((_STEP_FAULTS, f"torch/optim/{name}.py", _CAPTURABLE) for name in _COVERED_OPTIMIZERS.split()),
+    (_STEP_FAULTS, "torch/optim/lbfgs.py", _LBFGS),
     (_STEP_FAULTS, "torch/optim/", "Take that step outside the graphed function."),
     ({"host_read"}, "cupy/", "Keep the value on the device, for instance with cupy.where, or read it after the call."),
-    ({"host_read"}, "torch/amp/grad_scaler", f"GradScaler needs a fused SGD, Adam or AdamW. {_CAPTURABLE}"),
+    ({"host_read"}, "torch/amp/grad_scaler", _CAPTURABLE),
 ]
 # For state that keeps changing, by its name.
 _STATE_CURES = [
     (r"\._original_items", "Take the group from optimizer.param_groups after calling capturable()."),
-    (r"\['lr'\]", _CAPTURABLE),
-    (r"\['(betas|momentum)'\]", "Give the scheduler cycle_momentum=False, or keep the momentum fixed."),
+    (r"\['(lr|momentum)'\]", _CAPTURABLE),
+    (r"\['betas'\]", f"{_CAPTURABLE} Keep the second beta fixed."),
+    (r"\.state\[.*\['(old_dirs|old_stps|ro|al|func_evals|n_iter|prev_loss)'\]", _LBFGS),
+    (r"\.state\[.*\['step'\] went", "Use dense gradients, and an optimizer that graphreplay.capturable takes."),
     (r"\.(last_epoch|_step_count)\b", "Step the scheduler outside the graphed function."),
 ]
 # Frames that only pass an op on.

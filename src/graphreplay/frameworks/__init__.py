@@ -59,10 +59,10 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
 
 
 def capturable(optimizer: T) -> T:
-    """Make a PyTorch SGD, Adam, AdamW or RMSprop replayable, in place, and return it.
+    """Make an optimizer from `torch.optim` replayable, in place, and return it. LBFGS and SparseAdam raise InputError.
 
-    Its step count and learning rates move to the device, so that a new rate needs no new graph. `group["lr"]` is
-    still read and assigned as a float, and `state_dict()` is that of the stock optimizer.
+    Its step counts, learning rates and momentum move to the device, so that new values need no new graph. They are
+    still read and assigned as floats in `param_groups`, and `state_dict()` is that of the stock optimizer.
     """
     if sys.modules.get("torch") is None:
         raise InputError(f"capturable takes a PyTorch optimizer, not a {type(optimizer).__name__}.")

@@ -5,6 +5,7 @@ Then its graph joins the cache, or else the call runs plainly and the failure is
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from graphreplay.function.cache.entries import BackwardContext, CacheEntry, Warm
 from graphreplay.function.cache.speed_check import SpeedCheck, could_lose
 from graphreplay.function.effects import CopiedArguments, ExprBuilder, finalizer_in
 from graphreplay.function.flow.handlers import CaptureHandler
+from graphreplay.function.following import Course, Following
 from graphreplay.function.state.code import blame, facts_of
 from graphreplay.function.state.found import Reach
 from graphreplay.function.state.observed_run import CarriedState, ObservedRun, Write
@@ -26,10 +28,12 @@ from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import FlatArgs, flatten, nearest_difference, summary, tokens_of
 from graphreplay.function.warmup import ObservedCall, at_function, reason_for_error, warm_up
 from graphreplay.ir.expr import Epilogue
+from graphreplay.ir.host import HostProgram
 from graphreplay.reasons import Reason, Refusal, reason_here, refuse
 from graphreplay.reporting.stats import log
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
+from graphreplay.runtime.host.recorder import Unfollowed
 
 _RETRIES = 16
 
@@ -43,6 +47,7 @@ class Failure:
 
     reason: Reason
     certain: bool
+    conditions: HostProgram | None = None  # on the variables, under which the capture came this far
 
 
 def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Failure | None:
@@ -52,18 +57,24 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
     if record is not None:
         cache.warmups.remove(record)
         call.expected_writes = record.written
+    if cache.variables.slots or call.flat.variables:
+        call.expected_writes = None  # Other values may lead to other writes.
+    course: Course | Failure | None = None  # with plain numbers
     for _ in range(_RETRIES) if call.engine.plain.others_finish() else ():
+        following = Following(call, hints, follows_numbers=course is not None)
         try:
-            # A signal handler would see the static inputs, or the memory that a trial launch has written.
-            with signals_postponed(), contextlib.ExitStack() as until_undone:
-                ownership = until_undone.enter_context(Ownership(True, call.expected_writes))
-                outcome = _Attempt(call, record, hints, ownership).make(until_undone.close)
+            outcome = _attempt(call, record, hints, following, course)
         except Retry:
             continue
-        except NeedsWarmup:
+        except (NeedsWarmup, Unfollowed):
             break
-        except Refusal as refusal:
-            return Failure(refusal.reason, certain=True)
+        finally:
+            following.host.close()
+        if isinstance(outcome, Course) or (isinstance(outcome, Failure) and following.host.met_numbers and not course):
+            course = outcome
+            continue
+        if isinstance(outcome, Failure):
+            return dataclasses.replace(outcome, conditions=following.host.program.conditions())
         if len(cache.carried) == len(call.slots):
             return outcome
         # With no warm-up, only the capture shows which state is rebound. That graph would never fit again.
@@ -72,14 +83,38 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
     return None
 
 
+def _attempt(
+    call: ObservedCall,
+    record: WarmupRecord | None,
+    hints: CaptureHints,
+    following: Following,
+    course: Course | Failure | None,
+) -> CacheEntry | Course | Failure:
+    """A call that has changing numbers is captured with plain ones first, to find the `course` that it must keep to."""
+    try:
+        # A signal handler would see the static inputs, or the memory that a trial launch has written.
+        with signals_postponed(), contextlib.ExitStack() as until_undone:
+            ownership = until_undone.enter_context(Ownership(True, call.expected_writes))
+            return _Attempt(call, record, hints, ownership, following).make(until_undone.close, course)
+    except Refusal as refusal:
+        return Failure(refusal.reason, certain=True)
+
+
 class _Attempt:
     def __init__(
-        self, call: ObservedCall, record: WarmupRecord | None, hints: CaptureHints, ownership: Ownership
+        self,
+        call: ObservedCall,
+        record: WarmupRecord | None,
+        hints: CaptureHints,
+        ownership: Ownership,
+        following: Following,
     ) -> None:
         """Starts a recording, and makes the copies of the arguments and of the carried state that it works on."""
-        self._call, self._record = call, record
-        engine, flat, walk, carried = call.engine, call.flat, call.start_walk(), CarriedState(call.slots)
-        whole = self._whole = flat.extended(carried.at_entry) if call.slots else flat
+        self._call, self._record, self._following, host = call, record, following, following.host
+        engine, flat, walk = call.engine, call.flat, call.start_walk()
+        carried = CarriedState([*call.slots, *following.slots])
+        data, variables = carried.at_entry[: len(call.slots)], carried.at_entry[len(call.slots) :]
+        whole = self._whole = flat.extended(data) if call.slots else flat
         for state in whole.states if call.slots else ():
             walk.add(state, type(state).__name__)
         if record is not None:
@@ -88,30 +123,29 @@ class _Attempt:
         pinned = self._pinned = {id(value) for value in whole.objects if id(value) in walk.reached}
         pinned_arrays = {index for index, array in enumerate(whole.arrays) if id(array) in pinned}
         optimize, is_bucketed = engine.options.optimize, engine.options.buckets is not None
-        request = CaptureRequest(whole.arrays, pinned_arrays, walk.reached_arrays, hints, optimize, is_bucketed)
+        request = CaptureRequest(whole.arrays, pinned_arrays, walk.reached_arrays, hints, optimize, is_bucketed, host)
         recording = self._recording = engine.context.record(request)
 
         copies = {id(value): value for value in whole.objects if id(value) in pinned}
         copies.update(zip(map(id, whole.arrays), recording.static_inputs, strict=True))
-        self._args, values, self._carried_copies = (
-            [copy_containers(value, flat.roles, copies) for value in group]
-            for group in (call.given[0], call.given[1].values(), carried.at_entry)
-        )
-        self._kwargs = dict(zip(call.given[1], values, strict=True))
+        (args, kwargs), copy = call.given, functools.partial(copy_containers, roles=flat.roles, copies=copies)
+        values = following.arguments(list(map(copy, (*args, *kwargs.values()))), pinned)
+        self._args, self._kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+        self._carried_copies, self._stand_ins = list(map(copy, data)), following.state(variables)
         self._arguments = CopiedArguments(flat, [copies[id(value)] for value in whole.objects], pinned)
         ownership.note_copies(copies)
         self._run = ObservedRun(walk, recording, engine.backend, ownership, carried, stop=True)
-        self._handler = CaptureHandler(recording, self._run, self._arguments, record.returns if record else None)
+        self._handler = CaptureHandler(recording, self._run, self._arguments, record.returns if record else None, host)
 
-    def make(self, on_undone: Callable[[], None]) -> CacheEntry | Failure:
-        """Raises Refusal, Retry or NeedsWarmup."""
-        run = self._run
+    def make(self, on_undone: Callable[[], None], course: Course | Failure | None) -> CacheEntry | Course | Failure:
+        """Raises Refusal, Retry, NeedsWarmup or Unfollowed."""
+        run, following, host = self._run, self._following, self._following.host
         if run.carried.writes():  # by another thread, since they were read
             raise NeedsWarmup
         try:
             try:
-                run.carried.assign(self._carried_copies)
-                with self._handler:
+                run.carried.assign([*self._carried_copies, *self._stand_ins])
+                with self._handler, following.running(run.walk):
                     result = run.observer.run(self._call_function, (), {})
             finally:
                 run.finish()
@@ -119,17 +153,32 @@ class _Attempt:
                 refusal = run.observer.refusal or run.tracer.refuse.first or run.refusal_of_changes()
                 run.undo(keep_caches=False)
         except Exception as error:
+            how = f"its stand-in leads to a {type(error).__name__}"
+            if refusal is None and isinstance(course, Course):
+                host.give_up(host.origins, how)
+            if refusal is None and not host.met_numbers and isinstance(error, TypeError | AttributeError):
+                host.give_up_variables(how)
             if refusal is None:
                 known = self._recording.explain(error)
                 kind, message = known or ("capture_failed", "capturing it raised {}")
                 return Failure(reason_for_error(error, kind, message), certain=known is not None)
         if refusal is not None:
             raise Refusal(refusal)
+        if host.was_given_up:  # and the function caught that
+            raise Unfollowed
         is_unconfirmed = self._call.expected_writes is None and bool(run.changes.own) and not run.ownership.is_sole
         on_undone()
         self._refuse_uncopied_attributes()
         self._require_repeatable(is_unconfirmed)
-        return self._entry(result, writes + run.changes.writes(), at_exit)
+        writes += run.changes.writes()
+        if host.met_numbers or course:
+            own = following.course(self._recording.ops_run, result, writes, (self._args, self._kwargs), run.walk)
+            if course is None:
+                return own
+            if not (isinstance(course, Course) and own.is_like(course)):
+                host.give_up(host.origins, "the code can tell its stand-in from a number")
+        following.finish(run.walk, self._whole)
+        return self._entry(result, writes, at_exit[: len(self._call.slots)])
 
     def _call_function(self) -> Any:
         """A result with a finalizer must die under the observer, so that the finalizer's effects are undone too."""
@@ -166,8 +215,8 @@ class _Attempt:
             raise NeedsWarmup
 
     def _entry(self, result: Any, writes: list[Write], at_exit: list[Any]) -> CacheEntry:
-        call, run, whole = self._call, self._run, self._whole
-        walk, flat, builder = run.walk, call.flat, ExprBuilder(self._arguments, run.walk)
+        call, run, whole, host = self._call, self._run, self._whole, self._following.host
+        walk, flat, builder = run.walk, call.flat, ExprBuilder(self._arguments, run.walk, host)
         try:
             epilogue, executable = self._finish(builder, result, writes)
         except Refusal as late:
@@ -175,17 +224,27 @@ class _Attempt:
         if not executable.accepts(whole.arrays):
             raise NeedsWarmup
         graph = CacheEntry(
-            walk, flat, call.cache.ignored, call.slots, whole, executable, epilogue, self._handler.eager_breaks
+            walk,
+            flat,
+            call.cache.ignored,
+            call.slots,
+            whole,
+            executable,
+            epilogue,
+            self._handler.eager_breaks,
+            host.program,
         )
         graph.drops_its_slots = (
             executable.breaks is None
             and builder.used.isdisjoint(id(each) for each in self._carried_copies if each is not None)
             and executable.inputs.unused.issuperset(range(len(flat.arrays), len(whole.arrays)))
-            and tokens_of(run.carried.at_entry, flat.roles) == tokens_of(at_exit, flat.roles)
+            and tokens_of(run.carried.at_entry[: len(at_exit)], flat.roles) == tokens_of(at_exit, flat.roles)
         )
         if (backward := executable.backward) is not None:
             context = graph.backward_context = BackwardContext(backward.own_arrays, list(backward.weights), [], Reach())
             if backward.runs_python:
+                if host.origins:
+                    host.give_up(host.origins, "Python in the backward pass could use it")
                 context.roots += [call.engine.function, *flat.states, *whole.states]
                 context.ran, context.reach = list(walk.ran.values()), walk.reach
         if self._record is None:
@@ -202,6 +261,8 @@ class _Attempt:
         stored = len(outputs)
         epilogue = Epilogue(*effects, builder.expr(result))
         lasting = [index < stored or engine.options.outputs == "fresh" for index in range(len(outputs))]
+        self._following.host.read_from_outputs(outputs)
+        lasting += [True] * (len(outputs) - len(lasting))
         assigned = {id(each.new) for each in writes if isinstance(each.place, Linked)}
         gradients = {index for index, each in enumerate(outputs) if is_backward or id(each) in assigned}
         return epilogue, self._recording.finish(outputs, lasting, list(self._run.walk.reached.values()), gradients)
@@ -271,6 +332,7 @@ def _refuse(call: ObservedCall, record: WarmupRecord, failure: Failure) -> Any:
         # Only a plain call that returns shows that the capture was to blame.
         call.cache.last_reason = dataclasses.replace(failure.reason, kind="raises")
         result = call.plainly()
+    record.conditions = failure.conditions
     call.cache.refuse(record, failure.reason)
     call.engine.plain.report(failure.reason)
     return call.plainly() if failure.certain else result

@@ -51,12 +51,17 @@ def look_up(engine: Engine, given: Arguments, substitute: SubstituteCall | None,
         reason = engine.policy.without_signature(refusal.reason, phase.name)
         return _fall_back(engine, given, flat, None, reason, substitute)
     user_key = engine.options.key and hashable_key(engine.options.key(*args, **kwargs), "return something")
-    key = tuple(flat.tokens), tuple(kwargs), engine.backend.ambient(), user_key, phase.key
+    key: tuple[Any, ...] = tuple(flat.tokens), tuple(kwargs), engine.backend.ambient(), user_key, phase.key
 
     with engine.mutex:
         if engine.capture_lock.owner:
             engine.capture_lock.wait()
-        cache = engine.table.caches.get(key)
+        cache, arguments = engine.table.caches.get(key), engine.table.arguments
+        # Graphs from before an argument became a variable stay in use.
+        if (flat.states or arguments.numbers) and not (cache and cache.graphs) and (positions := arguments.among(flat)):
+            flat.vary(positions)
+            key = tuple(flat.tokens), *key[1:]
+            cache = engine.table.caches.get(key)
         graph, bound = cache.fitting_graph(flat) if cache else (None, None)
         if cache is None or graph is None or bound is None:
             decision = engine.policy.decide(key, flat, phase.name, substitute is None, bool(engine.capture_lock.owner))
@@ -88,15 +93,19 @@ def look_up(engine: Engine, given: Arguments, substitute: SubstituteCall | None,
         if decision is None:
             return engine.plain.run(args, kwargs) if substitute is None else substitute.plainly()
         with ObservedCall(engine, given, flat, decision.cache, substitute) as call:
-            return _capture_or_fall_back(call, key, decision.record) if decision.captures else warm_up(call)
+            result = _capture_or_fall_back(call, key, decision.record) if decision.captures else warm_up(call)
     finally:
         # The inner calls of a recursion may have started a run of fallbacks, which is not this call's.
         skipping.fallbacks = skipping.skips = 0
+    return look_up(engine, given, substitute, in_checkpoint) if call.has_other_signature else result
 
 
 def _capture_or_fall_back(call: ObservedCall, key: Any, record: WarmupRecord | None) -> Any:
     """A capture has no effect, so the call takes effect once: as the first replay, or as a plain call."""
     engine, cache, outcome = call.engine, call.cache, capture(call, record)
+    if call.has_other_signature:
+        engine.table.forget(key)
+        return None
     if not isinstance(outcome, CacheEntry):
         return run_after_failure(call, record, outcome)
     with engine.mutex:

@@ -18,8 +18,10 @@ from graphreplay.function.values.constants import MISSING, same
 from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
 from graphreplay.function.values.pytree import HiddenArgument
 from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, MAX_LEAVES, NUMBER, FlatArgs, Roles
-from graphreplay.ir.expr import Apply, Arg, Assign, Build, Const, Expr, Made, Output, Refill, Rewrite
+from graphreplay.ir.expr import Apply, Arg, Assign, Build, Call, Const, Expr, Made, Output, Refill, Rewrite
+from graphreplay.ir.host import Computed
 from graphreplay.reasons import GENERATED, Origin, Reason, origin_of_file, reason_here, refuse
+from graphreplay.runtime.host.recorder import HostRecorder, HostValue
 
 _LINKS = (tuple, frozenset, property, CellType)
 _SHALLOW = 3  # Deeper values take more frames to build than a plain call's ops may have.
@@ -48,7 +50,8 @@ class CopiedArguments:
 class ExprBuilder:
     """Also collects, in `outputs`, the arrays that the expressions need from the graph."""
 
-    def __init__(self, arguments: CopiedArguments, walk: Walk) -> None:
+    def __init__(self, arguments: CopiedArguments, walk: Walk, host: HostRecorder) -> None:
+        self._host = host
         self._arguments, self._roles, self._older = arguments, arguments.roles, walk.older_objects()
         self._known: dict[int, Expr] = {id(value): Arg(position) for position, value in enumerate(arguments.values)}
         self._stateless: dict[int, Any] = {}  # classes and functions that every replay can share
@@ -60,19 +63,26 @@ class ExprBuilder:
         self.used.add(id(value))
         if id(value) in self._known:
             return self._known[id(value)]
+        if issubclass(type(value), HostValue):
+            return self._computed(self._host.position_of(value))
         if self._is_fixed(value):
             return Const(value)
         self._seen.append(value)
         if depth > MAX_DEPTH or len(self._seen) > MAX_LEAVES:
             raise refuse("limit", f"its result is over {MAX_DEPTH} deep or holds over {MAX_LEAVES:,} values")
         if self._roles.of(value) is ARRAY:
+            if (position := self._host.framework.position_of(value)) is not None:
+                return self._known.setdefault(id(value), self._computed(position))
             self.outputs.append(value)
             return self._known.setdefault(id(value), Output(len(self.outputs) - 1))
         if type(value) is MethodType and self._is_fixed(value.__func__):
             return Apply(MethodType, [Const(value.__func__), self.expr(value.__self__, depth + 1)])
         return self._new_object(value, depth)
 
-    def effects(self, writes: Sequence[Write]) -> tuple[list[Assign], list[Rewrite], list[Refill]]:
+    def _computed(self, position: int) -> Expr:
+        return Computed(self._host.program, position)
+
+    def effects(self, writes: Sequence[Write]) -> tuple[list[Assign], list[Rewrite], list[Refill], list[Call]]:
         assigns, rewrites, refills = [], [], []
         for path, place, key, old, new in writes:
             if key is WHOLE:
@@ -83,7 +93,8 @@ class ExprBuilder:
         for position, container, layout, children in self._arguments.edited():
             self._check_keys(layout.keys or ())
             refills.append(Refill(Arg(position), Build(container, layout, list(map(self.expr, children)))))
-        return assigns, rewrites, refills
+        calls = [Call(self._computed(function), self.expr(value)) for function, value in self._host.calls]
+        return assigns, rewrites, refills, calls
 
     def _is_fixed(self, value: Any) -> bool:
         cls = type(value)
@@ -134,7 +145,7 @@ def finalizer_in(result: Any, roles: Roles, older: set[int]) -> Reason | None:
     pending = [result]
     while pending:
         cls = type(value := pending.pop())
-        if id(value) in older or cls is HiddenArgument or roles[cls] in (ARRAY, CONSTANT, NUMBER):
+        if id(value) in older or issubclass(cls, HiddenArgument | HostValue) or roles[cls] in (ARRAY, CONSTANT, NUMBER):
             continue
         older.add(id(value))
         if hasattr(cls, "__del__"):

@@ -82,6 +82,8 @@ class Engine:
         expected = ("raises", "off", "unsupported", "no_gpu_work") if self.may_be_absent else ("raises",)
         self.plain = PlainRunner(function, stats, expected)
         self._instance = reference(function.__self__ if type(function) is MethodType else None)
+        # The check of a padding compares arrays only.
+        self.follows_host_values = options.buckets is None and backward_context is None
         self.changing: Changing = {}  # The instances of a method share one.
         self.release()
 
@@ -108,7 +110,7 @@ class Engine:
         """Forget all graphs, and warm up anew."""
         with self.mutex:
             self.changing.clear()
-            self.table = SignatureTable(self.options.max_graphs, self._instance)
+            self.table = SignatureTable(self.options.max_graphs, self._instance, self.follows_host_values)
             self.fast_path: EntryPoint | None = None
             self.plain.skipping = Skipping()
             if self.is_connected:

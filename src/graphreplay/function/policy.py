@@ -156,6 +156,8 @@ class Policy:
         is_rare = self._refused and count < _WARM_UP_IF_RARE and self._is_rare(key, count)
         if count == 1 and self._generalizes and self._table.is_crowded() and self._captures_in_vain():
             self._refused += 1
+        if count == 1:
+            self._table.arguments.note(key)
         if count == 1 and flat.states:
             self._fresh_objects.note(flat)
         if count == 1 and new_signatures.note(key, stats.replays):
@@ -198,7 +200,7 @@ class Policy:
             return cache.obstacle
         if cache.is_untried and (reason := self._families.objection(cache, stats.eager_calls)):
             return reason
-        record = cache.matching_warmup()
+        record = cache.matching_warmup(flat)
         is_new_work = record is None or (record.refusal is None and cache.failures > 0)
         if is_new_work and not cache.allows_slow_call(flat, stats.eager_calls, stats.raised_at):
             return cache.last_reason
@@ -206,8 +208,8 @@ class Policy:
             if not self._budget.allows(stats.replays, stats.eager_calls, cache.token):
                 return self._new_signatures.crowding(self._table.is_full(), key)
             if cache.learn_from_miss():
-                record = cache.matching_warmup()
-        return self._observe(key, cache, record, record is not None or not (self._warmup or cache.failures))
+                record = cache.matching_warmup(flat)
+        return self._observe(key, flat, cache, record, record is not None or not (self._warmup or cache.failures))
 
     def quick_test_for(self, key: Any, reason: Reason, roles: Roles) -> QuickTest | None:
         """For signatures that never repeat, and for state that a probe follows."""
@@ -239,15 +241,19 @@ class Policy:
         cache = self._table.cache(key, flat.roles)
         if (obstacle := self._backend.obstacle()) is not None or busy:
             return obstacle
-        record = cache.matching_warmup()
+        record = cache.matching_warmup(flat)
         if record is None and cache.learn_from_miss():
-            record = cache.matching_warmup()
+            record = cache.matching_warmup(flat)
         if phase == "warmup" and (record or not cache.budget.allows(cache.replays, self._stats.eager_calls)):
             return record.refusal if record else None
-        return self._observe(key, cache, record, captures=phase == "capture")
+        return self._observe(key, flat, cache, record, captures=phase == "capture")
 
-    def _observe(self, key: Any, cache: SignatureCache, record: WarmupRecord | None, captures: bool) -> Decision:
-        if record is not None and record.refusal is not None:
+    def _observe(
+        self, key: Any, flat: FlatArgs, cache: SignatureCache, record: WarmupRecord | None, captures: bool
+    ) -> Decision:
+        # Only a capture shows which values of the variables lead to a refusal.
+        has_variables = flat.variables or cache.variables.slots
+        if record is not None and record.refusal is not None and (record.conditions is not None or not has_variables):
             return record.refusal
         if not can_observe():
             self._stats.warn(reason_here("profiler", _UNOBSERVABLE))

@@ -44,6 +44,7 @@ class ObservedCall:
         self.engine, self.given, self.flat, self.cache, self.substitute = engine, given, flat, cache, substitute
         self.slots = list(cache.carried.values())
         self.expected_writes: frozenset[Any] | None = None  # those that a capture should make, if that is known
+        self.has_other_signature = False  # since an argument is no longer a variable
         self._walks: list[Walk] = []
         self._headroom = Headroom()
 
@@ -65,13 +66,21 @@ class ObservedCall:
         while self._walks:
             self._walks.pop().close()
 
+    def fix_argument(self, position: int, how: str) -> None:
+        self.engine.table.arguments.fixed[position], self.has_other_signature = how, True
+
+    def fix_slot(self, name: Any, how: str) -> None:
+        self.cache.variables.fix(name, how)
+        self.cache.warmups = []
+
     def plainly(self) -> Any:
         return self.engine.plain.run(*self.given) if self.substitute is None else self.substitute.plainly()
 
     def start_walk(self) -> Walk:
         """From the function and the objects among its arguments."""
         engine, flat, (args, kwargs) = self.engine, self.flat, self.given
-        walk = Walk(engine.backend.arrays, self.cache.carried, trust_extensions=engine.options.key is not None)
+        skipped = self.cache.carried | self.cache.variables.slots
+        walk = Walk(engine.backend.arrays, skipped, trust_extensions=engine.options.key is not None)
         names = argument_names(engine.function, len(args), kwargs)
         for state, path in zip(flat.states, state_paths(flat, names), strict=True):
             walk.add(state, path, weak=True)

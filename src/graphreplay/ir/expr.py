@@ -154,6 +154,16 @@ class Refill(NamedTuple):
         return f"{self.target}[:] = {self.contents}"
 
 
+class Call(NamedTuple):
+    """Gives a value to a function such as a list's `append`."""
+
+    function: Expr
+    value: Expr
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.value})"
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """All that a replay does in Python after its launch: the call's effects in this order, and then its result."""
@@ -161,11 +171,12 @@ class Epilogue:
     assigns: Sequence[Assign]
     rewrites: Sequence[Rewrite]
     refills: Sequence[Refill]
+    calls: Sequence[Call]
     result: Expr
 
     @property
-    def effects(self) -> list[Assign | Rewrite | Refill]:
-        return [*self.assigns, *self.rewrites, *self.refills]
+    def effects(self) -> list[Assign | Rewrite | Refill | Call]:
+        return [*self.assigns, *self.rewrites, *self.refills, *self.calls]
 
     def run(self, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
         made: Made = {}
@@ -176,6 +187,8 @@ class Epilogue:
         for target, contents in self.refills:
             parts = [part.evaluate(args, outputs, made) for part in contents.parts]
             contents.factory.fill(args[target.position], contents.layout, parts)
+        for function, value in self.calls:
+            function.evaluate(args, outputs, made)(value.evaluate(args, outputs, made))
         return self.result.evaluate(args, outputs, made)
 
     def compile(self) -> Callable[[Sequence[Any], Sequence[Any]], Any]:

@@ -49,6 +49,7 @@ class _Byte:
 
 
 BYTE = _Byte()
+HOST_STAGE = "host stage"  # the target of a break at which the host program runs
 
 
 class View(NamedTuple):
@@ -92,6 +93,7 @@ class Instruction:
     makes: tuple[Buffer, ...] = ()
     is_understood: bool = False  # if not, it may also touch any other memory
     is_on_host: bool = False  # then it is no part of a replay, and its arguments and results are left out
+    is_substitute: bool = False  # the plain call has no such op
     nodes: range = range(0)  # its place among the nodes of the graph that it is in
 
     @property
@@ -121,6 +123,12 @@ class Op(Instruction):
     approximation: tuple[int, ...] | None = None
     origin: "Op | None" = None  # the recorded op that a pass made it from
     kernels: frozenset[Hashable] | None = None  # of its nodes, if they were looked at
+    replaced: "Op | None" = None  # the plain call's op, for which the substitutes before this one stand
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Read(Op):
+    """A plain call's op that gives the host the values of a tensor. The graph copies them to its operand instead."""
 
 
 class KernelCall(NamedTuple):
@@ -147,7 +155,7 @@ class Opaque(Instruction):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Break(Instruction):
-    """The host reads a value with the op `target`, or with no target, makes an eager call."""
+    """The host reads a value with the op `target`, runs a stage of its program, or with None, calls eagerly."""
 
     target: Any = None
     args: tuple[Any, ...] = ()

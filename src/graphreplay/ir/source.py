@@ -22,6 +22,17 @@ class Source(NamedTuple):
     inside: str = ""
 
 
+class Original(NamedTuple):
+    """The last constant of code that a capture runs in the place of this code."""
+
+    code: CodeType
+
+
+def original_of(code: CodeType) -> CodeType:
+    last = code.co_consts[-1] if code.co_consts else None
+    return last.code if type(last) is Original else code
+
+
 def source_here(skip: CodeType | None = None) -> Source:
     """The innermost frame of the code to `skip` is passed over."""
     frame: FrameType | None = sys._getframe(1)
@@ -45,7 +56,7 @@ def site_here() -> CallSite:
         origin_of_file(file := frame.f_code.co_filename) is Origin.OURS or is_plumbing(file)
     ):
         frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    return original_of(frame.f_code), frame.f_lasti
 
 
 def tests_truth(site: CallSite) -> bool:

@@ -74,6 +74,10 @@ class RehearsalTarget(CaptureTarget):
         recorder.add_op(step, result)
         return result
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        with private.untraced(), torch.inference_mode(False):
+            return tensor.detach().clone()
+
     def add_node(self, instruction: Cond | While, choice: torch.Tensor) -> ConditionalNode:
         taken = int(choice) if isinstance(instruction, Cond) else int(choice) - 1
 
@@ -108,9 +112,7 @@ class RehearsalTarget(CaptureTarget):
             self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
-        if name == "cpu":
-            self._parts.checks.host_read(tensor, "cpu()")
-        elif name == "data_ptr" and not called_by_trusted_code():
+        if name == "data_ptr" and not called_by_trusted_code():
             self._refuse("foreign_code", "it hands a tensor's address to other code, which rehearsal cannot record")
 
     def finish(self) -> FinishedCapture:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from graphreplay.graph.adapters import Adapter
+from graphreplay.runtime.host.recorder import HostRecorder
 
 Optimize = bool | Literal["fast"]
 
@@ -44,10 +45,12 @@ class CaptureHints:
     accumulates: bool = False  # gradients, in a backward pass of its own
     keeps_history: bool = False  # its results need gradients; a guess until it has been captured
     reads: dict[Any, list[Any]] = field(default_factory=dict)  # the values read on the host, by place, in order
+    reads_on_host: bool = False  # any tensor, in any way
     attention_calls: list[Any] = field(default_factory=list)  # how each was made, in order
     # What only a capture finds. Libraries skip their reads on the host in one.
     has_breaks: bool = False
     calls_eagerly: bool = False
+    plain_reads: set[Any] = field(default_factory=set)  # the places where a whole number can have no stand-in
     depth: int = 0  # of conditional nodes
     trained: list[Any] = field(default_factory=list)  # parameters that were reached only during the call
     arguments_overlap_state: bool = False  # and one of the two may be written
@@ -83,3 +86,4 @@ class CaptureRequest(NamedTuple):
     hints: CaptureHints  # the capture may add to them, and raise Retry
     optimize: Optimize
     short_trials: bool  # for a function that will have many graphs
+    host: HostRecorder

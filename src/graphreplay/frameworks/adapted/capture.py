@@ -39,10 +39,11 @@ _MOST_TRIAL_BYTES = 64 << 20  # which a trial reads on the host
 
 class AdaptedCapture(AdaptedTracer):
     break_count = 0
+    ops_run: Sequence[Any] = ()
 
     def __init__(self, queue: CaptureQueue, arena: Arena, request: CaptureRequest) -> None:
         super().__init__(stop=True)
-        arguments, _, _, hints, optimize, _ = request
+        arguments, _, _, hints, optimize, *_ = request
         self._queue, self._arguments, self._hints, self._optimize = queue, arguments, hints, optimize
         memory, allocator = ArrayMemory(queue.device, adapter_for, arena), ArenaAllocator(arena, bool(optimize))
         self._external = ExternalCapture(hints, self.libraries, self.refuse, allocator, memory)

@@ -15,6 +15,7 @@ from graphreplay.frameworks.torch.finish import Finisher
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.hidden_reads import HiddenReads
+from graphreplay.frameworks.torch.host.tensors import HostTensors
 from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
@@ -64,6 +65,8 @@ class TorchCapture(OpTracer):
         self._autograd = AutogradRules(hints, arguments, inputs, tensors)
         self._conditionals = conditionals = ConditionalRecorder(parts, target)
         self._breaks = BreakRecorder(parts, target, self._autograd, conditionals)
+        self._host = request.host.framework = HostTensors(parts, target, self._breaks, self._conditionals)
+        self.ops_run: Sequence[Any] = self._host.ops_run
         self._finisher = Finisher(parts, target, self._autograd, self._breaks, self._masks, inputs, tensors)
         self.is_on_device, self.switch, self.loop = conditionals.is_on_device, conditionals.switch, conditionals.loop
         self.prepare_break = self._breaks.prepare_call
@@ -122,6 +125,8 @@ class TorchCapture(OpTracer):
 
     def execute(self, step: Step) -> Any:
         op, recorder = step.op, self._recorder
+        if (result := self._host.execute(step, self._mode)) is not NotImplemented:
+            return result
         if op.name != "lift_fresh":
             self._checks.before_op(step)
         elif step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
@@ -162,6 +167,7 @@ class TorchCapture(OpTracer):
         if builtin.__name__.startswith("_to_dlpack") and getattr(frame.f_locals.get("self"), "is_cpu", False):
             self._checks.host_read(frame.f_locals["self"], "DLPack")
         self._target.before_builtin(builtin)
+        self._host.before_builtin(builtin)
         self._hidden_reads.before(builtin)
 
     def before_attention(self) -> None:
@@ -170,7 +176,7 @@ class TorchCapture(OpTracer):
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         super().before_method(tensor, name)
-        if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
+        if name in ("apply_", "map_", "map2_"):
             self._checks.host_read(tensor, f"{name}()")
         elif name == "storage_offset" and is_dense(tensor) and self._recorder.kind_of(tensor) is Kind.INPUT:
             self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
@@ -229,4 +235,5 @@ class TorchCapture(OpTracer):
     def finish(
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Executable:
+        self._host.finish(reached, self._autograd)
         return self._finisher.finish(outputs, lasting, reached, gradients, self.settings, self.only_dense_math)

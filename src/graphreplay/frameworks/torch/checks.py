@@ -27,7 +27,9 @@ class Checks:
         self._outside: dict[Buffer, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
         self.left_in_bodies: set[Buffer] = set()  # a replay may skip the op that makes them
         self.parallel_modules: dict[int, Any] = {}
-        self.buckets: list[torch.Tensor] = []  # which those modules keep in C++
+        # Older memory that needs no guard: the buckets that those modules keep in C++, and the targets of uploads.
+        self.unguarded: list[torch.Tensor] = []
+        self.changing: set[Buffer] = set()  # on the host, with other values in each replay
 
     def note_used(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -36,7 +38,7 @@ class Checks:
                 places = [] if private.storage_id(tensor) in self.reached else stack_places(sys._getframe())
                 self._outside[buffer] = tensor, places
                 if places and self.parallel_modules and collectives.is_reducer_at_work():
-                    self.buckets.append(tensor)
+                    self.unguarded.append(tensor)
             elif buffer in self.left_in_bodies:
                 self._refuse("conditional", f"it uses a tensor that was made {IN_BODY}, but not returned")
 
@@ -75,7 +77,7 @@ class Checks:
     def host_read(self, tensor: torch.Tensor, how: str) -> None:
         if tensor.device.type == self._recorder.device.type:
             self._refuse("host_read", f"it reads a device value on the host with {how}, which a replay would freeze")
-        if not self._recorder.is_fresh(tensor):
+        if not self._recorder.is_fresh(tensor) or self._recorder.find(tensor) in self.changing:
             self._refuse("cpu_tensor", f"it reads a CPU tensor with {how}, whose values a replay would freeze")
 
     def not_dense(self, op: OpInfo) -> None:

@@ -154,7 +154,7 @@ class Finisher:
             parts.refuse("generator_state", "it draws from a generator that it makes, or that no guard can see")
         if self._inputs.were_altered():
             parts.refuse("tensor_metadata", "it changes the shape, storage or attributes of a tensor argument")
-        candidates = (*reached, *self._inputs.arrays, *parts.checks.buckets)
+        candidates = (*reached, *self._inputs.arrays, *parts.checks.unguarded)
         tensors = (x for x in candidates if issubclass(type(x), torch.Tensor) and has_memory(x) and x.device == device)
         state = [each for each in tensors if parts.recorder.kind_of(each) is not Kind.INPUT]
         parts.checks.outside_memory(set(map(private.storage_id, state)), self._captured.is_accounted_for)

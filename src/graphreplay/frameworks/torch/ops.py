@@ -39,6 +39,7 @@ _DENSE_MATH = re.compile(r"(add)?mm|_unsafe_view|sum|mean|(ones|empty)_like|empt
 _OVERWRITES = re.compile(r"copy_|fill_|zero_|uniform_|normal_|_foreach_.*|_fused_(adamw?|sgd)_")
 _COLLECTIVES = re.compile(r"_?(allreduce|broadcast|allgather|reduce|gather|scatter|alltoall)_.*")
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")
+UPLOADERS = {"_to_copy", "copy_", "index", *_INDEX_WRITES}  # these copy their CPU arguments to the device
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ class OpInfo:
         """`x[mask] = number` needs no count of the mask."""
         if self.name not in _INDEX_WRITES or self.argument("accumulate", args, kwargs):
             return False
-        return len(tensors_in(args[1])) == 1 and args[2].numel() == 1 and args[2].is_cpu
+        dtypes = [each.dtype for each in tensors_in(args[1])]
+        return dtypes in ([torch.bool], [torch.uint8]) and args[2].numel() == 1 and args[2].is_cpu
 
 
 @functools.cache
@@ -159,6 +161,11 @@ class Step(NamedTuple):
         """Whether it is a read on the host at which a graph can break."""
         is_read = self.op.name in ("_local_scalar_dense", "equal", "allclose")
         return is_read and all(each.device.type == device_type for each in self.tensors)
+
+    @property
+    def downloads(self) -> bool:
+        """Whether it makes a CPU tensor from one on a GPU."""
+        return self.op.name == "_to_copy" and self.args[0].is_cuda and str(self.kwargs.get("device")) == "cpu"
 
     def run(self) -> Any:
         if self.op.is_foreign:

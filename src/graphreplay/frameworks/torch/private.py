@@ -471,11 +471,29 @@ def has_step_hook(optimizer: Any, hook: Any) -> bool:
     return hook in optimizer._optimizer_step_pre_hooks.values()
 
 
-def declare_capturable(optimizer: Any, fused: bool) -> None:
-    """Warm-up steps are meant to run outside a capture, and GradScaler leaves the skipping to a fused step."""
+def declare_capturable(optimizer: Any, list_group: Callable[..., Any], unscales: bool) -> None:
+    """Warm-up steps are meant to run outside a capture, and GradScaler leaves the skipping to a step that unscales."""
     optimizer._warned_capturable_if_run_uncaptured = True
-    if fused:
+    if unscales:
         optimizer._step_supports_amp_scaling = True
+    optimizer._need_device_dtype_check_for_fused = False  # 2.11 has no fused Adagrad for CUDA, and we launch none
+    optimizer._init_group = list_group
+
+
+def list_group(optimizer: Any, group: dict[str, Any], lists: Iterable[list[Any]]) -> Any:
+    """Create missing state, and fill the lists: parameters that have gradients, those gradients, and then state."""
+    return type(optimizer)._init_group(optimizer, group, *lists)
+
+
+def op_for_lists(name: str) -> Any:
+    return getattr(torch, f"_foreach_{name}")
+
+
+def orthogonalize_as_muon(matrix: torch.Tensor, group: dict[str, Any]) -> tuple[torch.Tensor, float]:
+    """Also the factor on the learning rate for a matrix of that shape."""
+    muon = sys.modules["torch.optim._muon"]
+    result = muon._zeropower_via_newtonschulz(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
+    return result, muon._adjust_lr(1.0, group["adjust_lr_fn"], matrix.shape)
 
 
 def allow_capturable_on_cpu(module: Any) -> None:

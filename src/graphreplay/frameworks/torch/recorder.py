@@ -12,7 +12,7 @@ import torch
 from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.tensors import layout_of
-from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Op, Program, View, buffers_of
+from graphreplay.ir.program import Block, Break, Buffer, Instruction, Kind, Op, Program, Read, View, buffers_of
 from graphreplay.ir.source import Source, source_here
 from graphreplay.runtime.inputs import StaticInputs
 
@@ -26,6 +26,7 @@ class Recorder:
         self._block = self.program.body
         self._known: dict[int, tuple[weakref.ref[Any], Buffer]] = {}  # by ids, which later storages can get again
         self._counts: Counter[Kind] = Counter()
+        self.is_substituting = False
 
     # Buffers
 
@@ -92,6 +93,7 @@ class Recorder:
     # Instructions
 
     def add(self, instruction: Instruction) -> None:
+        instruction.is_substitute = self.is_substituting and not isinstance(instruction, Break)
         self._block.append(instruction)
 
     def latest(self, count: int) -> Block:
@@ -124,6 +126,29 @@ class Recorder:
     def add_host_op(self, step: Step) -> Op:
         self.add(op := Op(name=step.op.name, source=Source(), target=step.overload, is_on_host=True))
         return op
+
+    @contextlib.contextmanager
+    def substituting(self) -> Iterator[None]:
+        """For ops that the plain call does not run."""
+        outer, self.is_substituting = self.is_substituting, True
+        try:
+            yield
+        finally:
+            self.is_substituting = outer
+
+    def add_replaced(self, step: Step, result: Any) -> None:
+        """After the substitutes that gave this op's result. A call that resumes skips it like any other."""
+        views = dict[int, View]()
+        op = Op(name=step.op.name, source=Source(), target=step.overload, args=self.convert(step.args, views))
+        op.kwargs = {name: self.convert(value, views) for name, value in step.kwargs.items()}
+        op.operands, op.writes = tuple(views.values()), tuple(views[id(each)] for each in step.written)
+        op.results = self.convert(result, views)
+        op.makes = tuple({each.buffer for each in views.values()} - {each.buffer for each in op.operands})
+        self.add_host_op(step).replaced = op
+
+    def add_read(self, step: Step, copy: torch.Tensor) -> None:
+        read = Read(name=step.op.name, source=Source(), target=step.overload, operands=(self.view_of(copy),))
+        self.add_host_op(step).replaced = read
 
     @contextlib.contextmanager
     def into(self, block: Block) -> Iterator[None]:

@@ -58,6 +58,10 @@ class CaptureTarget:
         """Capture the op, add it to the program, and return its result."""
         raise NotImplementedError
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the device, made now and outside the graph, which keeps it."""
+        raise NotImplementedError
+
     def next_piece(self) -> None:
         """At a graph break."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from graphreplay.backend import call_observed
-from graphreplay.frameworks.torch import attention, fft_plans, private, triton
+from graphreplay.frameworks.torch import attention, checked_ops, fft_plans, private, triton
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
 from graphreplay.frameworks.torch.interception import Interceptor, proceed
@@ -29,6 +29,7 @@ _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
 _CONSULTS_SETTINGS = re.compile("blas|cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_MOST_KEPT_VALUES = 1 << 16  # of a copy to the host, from which a capture guesses how the call goes on
 _STATISTICS_OUTSIDE = "Read or reset them outside the graphed function."
 
 
@@ -154,6 +155,11 @@ class OpTracer:
         self.found.accumulates |= request is not None and request.accumulates
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
+        if name in ("tolist", "numpy"):
+            self.found.reads_on_host = True
+            # In rehearsal, no op shows such a read.
+            if self.device_type == "cpu" and is_dense(tensor) and not private.is_batched(tensor):
+                self._note_read(tensor)
         if name == "data_ptr" and not called_by_trusted_code():
             self.found.uses_foreign_code = True
             self.found.takes_addresses |= _caller().f_code.co_name not in _ARRAY_INTERFACES
@@ -188,10 +194,17 @@ class OpTracer:
                     return call_observed(private.decompose, overload, *args, **kwargs)
                 return private.decompose(overload, *args, **kwargs)
 
+        if (checked := checked_ops.passing(step, self._mode, self.device_type)) is not None:
+            with self._mode:
+                return checked()
+
         self._note(step)
         result = self.execute(step)
+        found.reads_on_host |= op.reads_on_host
         if op.reads_on_host and step.gives_a_value(self.device_type):
             found.reads.setdefault(site_here(), []).append(result)
+        elif step.downloads:
+            self._note_read(result)
         if op.name.startswith("_foreach"):
             # These count their writes in their kernels, which beneath a mode they fail to do.
             private.increment_versions(step.written)
@@ -204,6 +217,11 @@ class OpTracer:
         if found.device is None:
             found.device = next((x.device for x in (*tensors, *outputs) if x.device.type == self.device_type), None)
         return result
+
+    def _note_read(self, values: torch.Tensor) -> None:
+        with private.untraced(), private.unobserved():
+            kept = values.detach().clone() if values.numel() <= _MOST_KEPT_VALUES else None
+        self.found.reads.setdefault(site_here(), []).append(kept)
 
     def _note(self, step: Step) -> None:
         op, found = step.op, self.found

@@ -16,6 +16,7 @@ from graphreplay.function.state.watches import Change, Contents, Path, Watch
 from graphreplay.function.values.containers import own_dict
 from graphreplay.function.values.signature import ARRAY, FlatArgs, owner_of, summary, tokens_of
 from graphreplay.ir.expr import Epilogue
+from graphreplay.ir.host import HostProgram
 from graphreplay.reasons import Reason, Refusal
 from graphreplay.reporting.stats import CallStats
 from graphreplay.reporting.summary import GraphSummary
@@ -119,13 +120,17 @@ class WarmupRecord(Variant):
         # For the capture: the code that ran, the names that it used, what the tracer saw, what eager calls returned.
         self.ran, self.reach, self.hints, self.returns = list(walk.ran.values()), walk.reach, run.tracer.found, returns
         self.is_dry = False
+        # For a refusal that a capture met: the values of the variables that lead there.
+        self.conditions: HostProgram | None = None
         self.carried: list[tuple[Slot, list[Any] | None]] = []
 
     def carry(self, slot: Slot, value: Any) -> None:
         self.carried.append((slot, tokens_of(value, self._roles)))
 
-    def matches(self) -> bool:
+    def matches(self, flat: FlatArgs) -> bool:
         if self._states and not self._states_live():
+            return False
+        if self.conditions and not self.conditions.admits(flat.variables):
             return False
         # The guards come last, since they are cheap only while they fail.
         return self.reshaped() is None and self.guards.hold()
@@ -148,6 +153,7 @@ class CacheEntry(Variant):
         executable: Executable,
         epilogue: Epilogue,
         eager_breaks: dict[int, EagerBreak],
+        host: HostProgram,
     ) -> None:
         super().__init__(walk, flat, ignored, quick=True)
         self.slots = slots
@@ -158,6 +164,9 @@ class CacheEntry(Variant):
         self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)
         self.executable, self.epilogue, self.finish = executable, epilogue, epilogue.compile()
+        self.host, self.variable_positions = host or None, flat.variable_positions
+        if host:
+            self.finish = host.around(self.finish)
         self.drops_its_slots = False  # it replaces all its carried state without reading it, as a step does gradients
         self.number = 0
         self.count = ReplayCount()
@@ -187,6 +196,8 @@ class CacheEntry(Variant):
         return self.bind_unguarded(flat)
 
     def bind_unguarded(self, flat: FlatArgs) -> FlatArgs | None:
+        if self.variable_positions and not flat.variables:
+            flat.vary(self.variable_positions)
         if self.slots:
             states = flat.states
             try:
@@ -204,7 +215,7 @@ class CacheEntry(Variant):
             return None
         if self.executable.checks_inputs and not self.executable.accepts(flat.arrays):
             return None
-        return flat
+        return flat if self.host is None or self.host.begin(flat.variables, flat.arrays, flat.positions) else None
 
     def run(self, flat: FlatArgs) -> Any:
         return self.finish(flat.arguments(), self.executable.run(flat.arrays))

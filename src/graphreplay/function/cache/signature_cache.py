@@ -10,6 +10,7 @@ from typing import Any
 from graphreplay.function.cache.budget import Budget, PathBudget
 from graphreplay.function.cache.entries import CacheEntry, Variant, WarmupRecord
 from graphreplay.function.cache.probe import Probe, probe_for
+from graphreplay.function.cache.variables import VariableSlots
 from graphreplay.function.state.code import blame
 from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.places import Linked
@@ -27,7 +28,7 @@ _Directions = dict[Any, bool]  # by slot, whether its value grew or shrank
 
 
 class SignatureCache:
-    def __init__(self, roles: Roles, family: int, instance: Callable[[], Any]) -> None:
+    def __init__(self, roles: Roles, family: int, instance: Callable[[], Any], has_variables: bool) -> None:
         self._roles, self.family, self._instance = roles, family, instance
         self.budget = Budget(_SLOW_CALLS, cycle=_WARMUPS_KEPT)
         self.token = object()  # stands for the signature where it must not be kept alive
@@ -42,6 +43,7 @@ class SignatureCache:
         self.paths = PathBudget()
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
+        self.variables = VariableSlots(roles, has_variables)
         self.ignored: set[Any] = set()
         self.cause = ""  # why the latest call fitted no variant
         self.last_reason: Reason | None = None  # the reason to give once the budget is spent
@@ -87,9 +89,9 @@ class SignatureCache:
         self.warmups = [record, *self.warmups[: _WARMUPS_KEPT - 1]]
         self.latest = record
 
-    def matching_warmup(self) -> WarmupRecord | None:
+    def matching_warmup(self, flat: FlatArgs) -> WarmupRecord | None:
         for record in self.warmups:
-            if record.matches():
+            if record.matches(flat):
                 if record.refusal is not None:
                     record.guards.speed_up()
                     self.latest = record
@@ -150,6 +152,11 @@ class SignatureCache:
         for change in writes:
             if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
                 self._roles.treat_as_data(type(change.new))
+        writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
+        for name in self.carried.keys() & self.variables.slots.keys():
+            slot = self.carried.pop(name)
+            if isinstance(variant, WarmupRecord):
+                variant.carried = [each for each in variant.carried if each[0] is not slot]
         rebound = [change for change in writes if self._can_carry(change)]
         # Arrays that only trade places come round again, and then need no copies.
         if any(id(change.new) not in older for change in rebound):
@@ -187,7 +194,11 @@ class SignatureCache:
         self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
         if len(self._change_counts) > _MOST_CHANGE_COUNTS:
             self._change_counts.clear()
-        loosened = False
+        varying = [
+            each for each in outside if not variant.is_unread(each) and self.variables.take(each, variant, False)
+        ]
+        loosened = bool(varying) and isinstance(variant, WarmupRecord)
+        outside = [change for change in outside if all(change is not each for each in varying)] if varying else outside
         for change in outside:
             # Changing twice in a row is proof enough that it will go on.
             self._change_counts[change.slot] += (
@@ -248,6 +259,8 @@ class SignatureCache:
         if change.slot in self.carried:
             before, after = (tokens_of(each, self._roles) for each in (change.old, change.new))
             text = self._difference(before, after, [spell(change.path)]) or text
+        if how := self.variables.how_fixed(change, variant):
+            text += f", and {how}"
         self.last_reason = blame("changing_state", f"{summary}: {text}", change.path, variant.codes)
         # State that is about to be ignored or carried may go on changing without harm.
         is_lasting = not variant.is_unread(change) and (change.slot in self.carried or not self._can_carry(change))
@@ -294,6 +307,8 @@ class SignatureCache:
             before = [token for _, tokens in variant.carried for token in tokens or ()]
         after = tokens_of(tuple(slot.get() for slot in slots), self._roles)
         found = self._difference(before, after and after[1:], [spell(slot.path) for slot in slots])
+        if not found and (variant.host if isinstance(variant, CacheEntry) else self.variables.slots):
+            return "a changing value took it another way"
         return found or "its arguments share memory, with each other or with its state, in a new way"
 
     def _difference(self, before: list[Any] | None, after: list[Any] | None, names: list[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphreplay.function.cache.entries import CacheEntry, Variant
 from graphreplay.function.cache.signature_cache import SignatureCache, lost_objects
+from graphreplay.function.cache.variables import VariableArguments
 from graphreplay.function.state.unreachable import unreachable
 from graphreplay.function.state.watches import Placement
 from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, family_of, owner_of
@@ -16,9 +17,10 @@ _MANY_SIGNATURES = 64
 
 
 class SignatureTable:
-    def __init__(self, max_graphs: int, instance: Callable[[], Any]) -> None:
+    def __init__(self, max_graphs: int, instance: Callable[[], Any], has_variables: bool) -> None:
         """`instance` gives the object whose method the function is, or None."""
         self._max_graphs, self._instance = max_graphs, instance
+        self._has_variables, self.arguments = has_variables, VariableArguments(has_variables)
         self._max_signatures = max(256, 4 * max_graphs)
         self.caches: dict[Hashable, SignatureCache] = {}
         self._calls: dict[Hashable, int] = {}
@@ -38,7 +40,9 @@ class SignatureTable:
 
     def cache(self, key: Hashable, roles: Roles) -> SignatureCache:
         known = self.caches.get(key)
-        return known or self.caches.setdefault(key, SignatureCache(roles, family_of(key), self._instance))
+        return known or self.caches.setdefault(
+            key, SignatureCache(roles, family_of(key), self._instance, self._has_variables)
+        )
 
     def graphs(self) -> list[tuple[SignatureCache, CacheEntry]]:
         return [(cache, graph) for cache in list(self.caches.values()) for graph in cache.graphs]

@@ -20,8 +20,10 @@ from graphreplay.function.values import pytree
 from graphreplay.ir.expr import Apply, Const, Expr
 from graphreplay.reasons import REAL_CALLS, Reason, Refusal, reason_here, refuse
 from graphreplay.runtime.hints import NeedsWarmup
+from graphreplay.runtime.host.recorder import HostRecorder
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
+_FOR_EAGER = "an eager function could use it"
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
@@ -150,6 +152,9 @@ class EagerBreak:
 class _CallBuilder(ExprBuilder):
     """Also remakes a function that was defined during the call, as its variables are the capture's."""
 
+    def _computed(self, position: int) -> Expr:
+        self._host.give_up(self._host.facts[position].origins, _FOR_EAGER)
+
     def _new_object(self, value: Any, depth: int) -> Expr:
         if type(value) is BuiltinFunctionType:
             owner = self.expr(value.__self__, depth + 1)
@@ -195,16 +200,23 @@ class CaptureHandler(FlowHandler):
     """Breaks the graph at each eager call. `returns` are what those calls gave in the warm-up."""
 
     def __init__(
-        self, recording: Capture, run: ObservedRun, arguments: CopiedArguments, returns: Returns | None
+        self,
+        recording: Capture,
+        run: ObservedRun,
+        arguments: CopiedArguments,
+        returns: Returns | None,
+        host: HostRecorder,
     ) -> None:
         super().__init__()
         self.brancher = self._recording = recording
+        self._host = host
         self._run, self._arguments, self._returns, self._arrays = run, arguments, returns, run.walk.arrays
         self._callers_locks = _held_locks(run.walk)
         self.eager_breaks: dict[int, EagerBreak] = {}  # by their numbers among all graph breaks
 
     def call_eagerly(self, call: EagerCall) -> Any:
         recording, walk = self._recording, self._run.walk
+        self._host.give_up_variables(_FOR_EAGER)
         recording.prepare_break()
         if self._returns is None:
             raise NeedsWarmup
@@ -217,7 +229,7 @@ class CaptureHandler(FlowHandler):
             message = "it edits a container among its arguments before it calls an eager function"
             raise refuse("eager_call", message, "Edit the container after that call.")
 
-        builder = _CallBuilder(self._arguments, walk)
+        builder = _CallBuilder(self._arguments, walk, self._host)
         with recording.suspended():
             try:
                 function = builder.expr(call.function) if call.is_local else Const(call.function)
@@ -244,7 +256,7 @@ class CaptureHandler(FlowHandler):
 
     def run_body(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Its Python runs once, however often the device runs it. So it may not even change a local variable."""
-        walk = Walk(self._arrays, (), trust_extensions=True)
+        walk, calls = Walk(self._arrays, (), trust_extensions=True), len(self._host.calls)
         try:
             walk.add(function, "the body")
             walk.add(tuple(args), "operands")
@@ -252,6 +264,10 @@ class CaptureHandler(FlowHandler):
                 result = call_observed(function, *args)
             for change in Changes(walk, self._run.ownership.without_expectation()).own:
                 raise refuse("conditional", f"a body of cond, switch or while_loop has a Python effect: {change}")
+            if len(self._host.calls) > calls:
+                raise refuse(
+                    "conditional", "a body of cond, switch or while_loop appends to a list, or sets a learning rate"
+                )
             return result
         finally:
             walk.close()

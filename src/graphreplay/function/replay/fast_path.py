@@ -34,13 +34,18 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
     backend, stats, capture_lock, keywords = engine.backend, engine.stats, engine.capture_lock, tuple(given[1])
     getters, passed = [slot.place.getter(slot.key) for slot in graph.slots], len(given[0]) + len(keywords)
     values = (*given[0], *given[1].values(), *map(operator.call, getters))
-    flat = flatten(values, engine.roles)
+    flat, varying, host = flatten(values, engine.roles), graph.variable_positions, graph.host
+    flat.vary(varying)
     constants = {
         index: values[index] for index, token in enumerate(flat.tokens[: len(values)]) if token[0] in (CONSTANT, NUMBER)
     }
-    if graph.has_pins or len(flat.tokens) != len(values) or len(constants) + len(flat.arrays) != len(values):
+    if (
+        graph.has_pins
+        or len(flat.tokens) != len(values)
+        or len(constants) + len(varying) + len(flat.arrays) != len(values)
+    ):
         return None
-    positions = [index for index in range(len(values)) if index not in constants]
+    positions = [index for index in range(len(values)) if index not in constants and index not in varying]
     arrays_match, fixed = backend.arrays.matcher(flat.arrays), list(constants.items())
     gradients, has_no_attributes = _unused_gradients(graph), not any(map(backend.arrays.is_adapted, flat.arrays))
     own = [index for index in positions if index < passed]
@@ -51,8 +56,9 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
     ambient_matches = backend.ambient_matcher(graph.executable.unused_settings)
     is_capturing, mutex = backend.is_capturing, engine.mutex
     guards, state_ids, executable, finish = graph.guards, graph.state_ids, graph.executable, graph.finish
-    hold, early, accepts = guards.hold, executable.early, executable.accepts if executable.checks_inputs else None
-    count, single = graph.count, not graph.epilogue.effects and graph.epilogue.result == Output(0)
+    early = executable.early if host is None else None
+    hold, accepts = guards.hold, executable.accepts if executable.checks_inputs else None
+    count, single = graph.count, host is None and not graph.epilogue.effects and graph.epilogue.result == Output(0)
     with_breaks = _with_breaks(weakref.ref(engine), weakref.ref(cache), weakref.ref(graph)) if graph.path else None
     phase, phase_key = phases.current, phases.current().key
     wasted = 0
@@ -70,7 +76,8 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
             getters, positions, fixed, arrays_match, unused = short if gradients and gradients.are_as_left() else whole
             if getters:
                 arrays = (*arrays, *map(operator.call, getters))
-            if fixed:
+            if fixed or varying:
+                variables = varying and [arrays[index] for index in varying]
                 for index, value in fixed:
                     if arrays[index] is not value and not same(arrays[index], value):
                         return MISS
@@ -89,7 +96,7 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
                 if not (ambient_matches() and hold()):
                     wasted += 1
                     return MISS
-            elif ambient_matches() and hold():
+            elif ambient_matches() and hold() and (host is None or host.begin(varying and variables, arrays)):
                 if with_breaks:
                     return with_breaks((args, kwargs), arrays)
                 outputs = executable.run(arrays)

@@ -46,6 +46,8 @@ def replay_with_breaks(
             # If the graph refused arrays that are as expected, so would any other.
             diverged.outcome = None if outcome == graph.path[diverged.index] else outcome
         flat = flatten(() if diverged.outcome is None else (*given[0], *given[1].values()), roles)
+        if diverged.outcome is not None:
+            flat.vary(first.variable_positions)
         start = diverged, returned.arrays if returned else None
         if diverged.outcome is None or (found := _graph_to_continue(cache, graph, flat, *start)) is None:
             with Headroom():

@@ -80,11 +80,12 @@ def call_in_checkpoint(
     routes = known.repeating.setdefault(checkpoint.recomputation, iter(known.routes.get(checkpoint.region, ())))
     graph, first_tokens = next(routes, (None, None))
     # It recomputes what the first call did, whatever has changed since.
-    if graph is None or flat is None or tokens != first_tokens or (bound := graph.bind_unguarded(flat)) is None:
-        return engine.plain.run(args, kwargs)
-    with engine.mutex:
-        graph.count.add(engine.stats)
-        return graph.run(bound)
+    if graph is not None and flat is not None and tokens == first_tokens:
+        with engine.mutex:
+            if (bound := graph.bind_unguarded(flat)) is not None:
+                graph.count.add(engine.stats)
+                return graph.run(bound)
+    return engine.plain.run(args, kwargs)
 
 
 def graph_backward_pass(

@@ -90,6 +90,10 @@ class Guards:
     def changes(self) -> list[Change]:
         return [change for watch in self.watches for change in _changes_of(watch)]
 
+    def forget(self, watch: Watch) -> None:
+        self.watches = [each for each in self.watches if each is not watch]
+        self._armed, self._still_fails = False, None
+
     def speed_up(self) -> None:
         """Worth it once the guards are known to be checked often."""
         if not self._quick:

@@ -19,6 +19,7 @@ from graphreplay.function.state.code import blame
 from graphreplay.function.state.impure import objection_to_builtin, objection_to_call
 from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.walk import Walk
+from graphreplay.ir.source import original_of
 from graphreplay.reasons import GENERATED, Origin, Reason, Refusal, origin_of_frame, reason_among, stack_places, within
 
 # What these do happens once per process, not once per call.
@@ -214,15 +215,15 @@ class Observer(Passthrough):
             self._on_call(frame)
 
     def _is_callback(self, frame: FrameType, origin: Origin, module: str) -> bool:
-        if self._walk.expects(frame.f_code):
+        if self._walk.expects(original_of(frame.f_code)):
             return True
         if origin is Origin.LIBRARY and frame.f_back is not None:
             return within(str(frame.f_back.f_globals.get("__name__")), self._arrays.calls_back)
         return origin is Origin.USER and (frame.f_code.co_filename != GENERATED or module == "__main__")
 
     def _on_call(self, frame: FrameType) -> None:
-        code, walk = frame.f_code, self._walk
-        key = id(code), id(frame.f_globals)
+        code, walk = original_of(frame.f_code), self._walk
+        key = id(frame.f_code), id(frame.f_globals)
         origin, module = origin_of_frame(frame), str(frame.f_globals.get("__name__"))
         if self._is_ignored(frame, origin, module):
             self._enter(frame, _MUTED)
@@ -245,10 +246,10 @@ class Observer(Passthrough):
             for constant in self._arrays.constants_of(frame.f_globals):
                 walk.add(constant, "a compiled constant")
             self._inert.add(key)
-            self._held.append(code)
+            self._held.append(frame.f_code)
             return
         for each in self._walks:
-            if key not in each.ran:
+            if (id(code), key[1]) not in each.ran:
                 each.enter(code, frame.f_globals)
         if (objection := objection_to_call(frame)) is not None:
             self._refuse(*objection, frame)

@@ -23,6 +23,7 @@ from graphreplay.function.state.words import thread_switches
 from graphreplay.function.values.constants import MISSING, is_exact, same
 from graphreplay.function.values.containers import own_dict
 from graphreplay.graph import cleanup
+from graphreplay.runtime.host.recorder import HostValue
 
 Delivery = Callable[[], object]  # one call of a signal's handler
 
@@ -129,12 +130,12 @@ class Ownership:
         if self.targets.include(walk, watch, part.key, part.new):
             return True
         # The warm-up did not make this change, so another thread that has the object is the likelier cause.
-        is_theirs = self.was_stopped and self.expected is not None and _is_named_by_other_threads(watch.place.holder)
+        is_theirs = self.was_stopped and self.expected is not None and is_named_by_other_threads(watch.place.holder)
         return not is_theirs and self.targets.might_include(walk, watch, part.key, part.new)
 
     def _is_expected(self, walk: Walk, part: Change) -> bool:
         values = part.key, part.new, *(part.new if type(part.new) is tuple else ())
-        if any(id(each) in self._copies for each in values):
+        if any(id(each) in self._copies or issubclass(type(each), HostValue) for each in values):
             return True
         return (part.slot, self._kind_of(walk, part.new)) in (self.expected or ())
 
@@ -159,7 +160,7 @@ class Ownership:
             if isinstance(watch, Contents) and (items := self.targets.only_appended(watch.place.holder)):
                 now = list(watch.place.read().values())
                 was_taken = not self.is_sole and len(_without(now, items)) > len(now) - len(items)
-                if was_taken or _is_named_by_other_threads(watch.place.holder):
+                if was_taken or is_named_by_other_threads(watch.place.holder):
                     return watch.path
         return None
 
@@ -191,7 +192,7 @@ def _without(items: list[Any], appended: list[Any]) -> list[Any]:
     return kept[::-1]
 
 
-def _is_named_by_other_threads(container: Any) -> bool:
+def is_named_by_other_threads(container: Any) -> bool:
     """Whether a frame of theirs has it in a variable, in a closure, or in an attribute of one that its code names."""
     for thread, innermost in sys._current_frames().items():
         frame = innermost if thread != threading.get_ident() else None

@@ -25,6 +25,7 @@ from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
+from graphreplay.runtime.host.recorder import HostValue
 
 FUNCTION_PARTS = frozenset({"__closure__", "__defaults__", "__kwdefaults__"})
 _ANY_GLOBALS = "<globals>"  # stands among the names once the user's code asks a function for its globals
@@ -177,7 +178,7 @@ class Walk(FoundState):
                     self.problem("opaque_state", f"it uses {{}}, which raises {kind} when a guard reads it", path)
 
     def _reach(self, value: Any, path: Path, inside: bool) -> None:
-        if not is_leaf(type(value)):
+        if not (is_leaf(type(value)) or issubclass(type(value), HostValue)):
             self.reached[id(value)] = value
             if id(value) not in self._weak:
                 self.held.append(value)

@@ -221,20 +221,20 @@ class Snapshot(Watch):
     ) -> None:
         super().__init__(path, id(subject))
         self.refusal_kind, self.change_text = kind, _CHANGE_TEXTS.get(kind, "was written")
-        self._subject, self._read, self._restore = subject, read, restore
+        self.subject, self._read, self._restore = subject, read, restore
         self._expected = read(subject)
 
     def holds(self) -> bool:
-        return bool(self._read(self._subject) == self._expected)
+        return bool(self._read(self.subject) == self._expected)
 
     def sample(self) -> Any:
-        return self._read(self._subject)
+        return self._read(self.subject)
 
     def undo(self, change: Change) -> None:
-        self._restore(self._subject, self._expected)
+        self._restore(self.subject, self._expected)
 
     def redoer(self, change: Change) -> Callable[[], object]:
-        return functools.partial(self._restore, self._subject, self.sample())
+        return functools.partial(self._restore, self.subject, self.sample())
 
 
 class Placement(Snapshot):
@@ -245,7 +245,7 @@ class Placement(Snapshot):
         self._arrays = arrays
 
     def words(self) -> Words | None:
-        return self._arrays.words(self._subject)
+        return self._arrays.words(self.subject)
 
 
 class Reading(Watch):

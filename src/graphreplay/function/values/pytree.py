@@ -1,11 +1,22 @@
 """Walks over nested containers: splitting them into arrays and a structure, joining, copying and listing them."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from graphreplay.function.values.constants import constant_types, same
 from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
-from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, NUMBER, Roles, hides_extensions, is_hidden
+from graphreplay.function.values.signature import (
+    ARRAY,
+    CONSTANT,
+    EXTENSION,
+    MAX_DEPTH,
+    NUMBER,
+    Roles,
+    hides_extensions,
+    is_hidden,
+)
 from graphreplay.reasons import refuse
 
 AN_ARRAY = "an array"
@@ -108,13 +119,35 @@ def copy_containers(value: Any, roles: Roles, copies: dict[int, Any], in_mapping
     return copy
 
 
+def with_leaves(values: Sequence[Any], roles: Roles, leaves: dict[int, Any]) -> list[Any]:
+    """With other values at these positions among their tokens. Mutable containers are changed in place."""
+    positions, seen = itertools.count(), set()
+
+    def visit(value: Any) -> Any:
+        if (position := next(positions)) in leaves:
+            return leaves[position]
+        if type(container := roles.of(value)) is not ContainerType or (container.mutable and id(value) in seen):
+            return value
+        seen.add(id(value))
+        layout, children = container.split(value)
+        new = list(map(visit, children))
+        if all(map(operator.is_, new, children)):
+            return value
+        if not container.mutable:
+            return container.make(layout, new)
+        container.fill(value, layout, new)
+        return value
+
+    return list(map(visit, values))
+
+
 def descendants(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The value and all inside it, with their paths. Mutable objects that are in `seen` are not entered. It grows."""
     pending = [(path, value)]
     while pending:
         path, value = pending.pop()
         yield path, value
-        container = None if roles.of(value) in (ARRAY, CONSTANT, NUMBER) else container_type(type(value))
+        container = None if roles.of(value) in (ARRAY, CONSTANT, NUMBER, EXTENSION) else container_type(type(value))
         if container is not None and not (container.mutable and id(value) in seen):
             seen.add(id(value))
             layout, children = container.split(value)

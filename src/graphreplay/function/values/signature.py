@@ -5,7 +5,7 @@ For reports, the second half turns tokens into text, and says how two signatures
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -13,6 +13,7 @@ from graphreplay.backend import Arrays, Backend
 from graphreplay.function.values.constants import EXACT_TYPES, INEXACT_TYPES, is_constant_type
 from graphreplay.function.values.containers import ContainerType, container_type, is_lasting
 from graphreplay.reasons import Refusal, refuse
+from graphreplay.runtime.host.recorder import HostValue
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # as a call was given them
 Function = Callable[..., Any]
@@ -37,7 +38,7 @@ class Role(enum.Enum):
 
 
 ARRAY, CONSTANT, NUMBER, METHOD, STATE, EXTENSION = Role
-REPEAT, HIDDEN = "repeat", "hidden"
+REPEAT, HIDDEN, VARIABLE = "repeat", "hidden", "variable"
 
 
 class Roles(dict[type, Role | ContainerType]):
@@ -70,6 +71,8 @@ class Roles(dict[type, Role | ContainerType]):
 
     def _classify(self, cls: type) -> Role | ContainerType:
         self.arrays.refresh()
+        if issubclass(cls, HostValue):
+            return EXTENSION
         if issubclass(cls, self.arrays.array_types):
             return ARRAY
         if is_constant_type(cls) or issubclass(cls, self.arrays.constant_types):
@@ -87,7 +90,17 @@ class Roles(dict[type, Role | ContainerType]):
 class FlatArgs:
     """Flattened values. Each has one token, and equal tokens mean that one graph fits both calls."""
 
-    __slots__ = ("_open", "arrays", "objects", "positions", "roles", "states", "tokens")
+    __slots__ = (
+        "_open",
+        "arrays",
+        "objects",
+        "positions",
+        "roles",
+        "states",
+        "tokens",
+        "variable_positions",
+        "variables",
+    )
 
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
@@ -97,13 +110,27 @@ class FlatArgs:
         self.states: list[Any] = []
         self.positions: dict[int, int] = {}
         self._open: tuple[int, ...] = ()
+        self.variables: Sequence[Any] = ()
+        self.variable_positions: Sequence[int] = ()
 
     def extended(self, values: Iterable[Any]) -> "FlatArgs":
         """A copy that also holds these values. Its tokens and states are theirs alone."""
         flat = FlatArgs(self.roles)
         flat.arrays, flat.objects, flat.positions = self.arrays.copy(), self.objects.copy(), self.positions.copy()
+        flat.variables = self.variables
         flat.add(values)
         return flat
+
+    def vary(self, positions: Sequence[int]) -> None:
+        """The numbers and NumPy arrays with these tokens become variables, of which only the kind is in the tokens."""
+        states, variables = {id(each): each for each in self.states}, []
+        for position in positions:
+            tag, cls, value = self.tokens[position]
+            variables.append(value := states[value] if tag is STATE else cls(value))
+            self.tokens[position] = VARIABLE, cls, (value.dtype, value.shape) if tag is STATE else None
+        taken = set(map(id, variables))
+        self.states = [each for each in self.states if id(each) not in taken]
+        self.variables, self.variable_positions = variables, positions
 
     def arguments(self) -> list[Any]:
         """All that a result or an effect can refer to."""
@@ -222,7 +249,7 @@ def _kind_of(token: Any) -> Any:
     if type(tag) is ContainerType:
         return tag
     if type(tag) is not Role:
-        return None
+        return token[:2] if tag is VARIABLE else None
     return token if tag is CONSTANT and token[1] is not int else token[:2]
 
 
@@ -312,6 +339,8 @@ def _describe_token(token: Any, path: str, arrays: Arrays, facts: Facts) -> None
         facts[path] = f"the {token[1].__name__} at {token[2]:#x}"
     elif tag is REPEAT:
         facts[path] = f"the same object as another argument (number {token[1] + 1})"
+    elif tag is VARIABLE:
+        facts[path] = f"any {token[1].__name__}" + (" of {} {}".format(*token[2]) if token[2] else "")
     elif tag is HIDDEN:
         facts[path] = f"a {token[1].__name__}"
     else:

@@ -21,7 +21,7 @@ from graphreplay.frameworks.torch.cuda.current_stream import using_stream
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall
 from graphreplay.frameworks.torch.memory import adapter_for
-from graphreplay.frameworks.torch.ops import Step, step_of, tensors_in
+from graphreplay.frameworks.torch.ops import UPLOADERS, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import called_by_trusted_code, is_among, is_extension_function
@@ -41,7 +41,6 @@ from graphreplay.runtime.node_counter import COMPILED, FOREIGN
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
 _STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
-_UPLOADERS = {"_to_copy", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 class CudaTarget(CaptureTarget):
@@ -152,7 +151,7 @@ class CudaTarget(CaptureTarget):
             self.expect_foreign_code()
             for tensor in step.written:
                 self._back_up(tensor)
-        if op.name in _UPLOADERS and not all(each.is_cuda for each in step.tensors):
+        if op.name in UPLOADERS and not all(each.is_cuda for each in step.tensors):
             step = self._with_constants(step)
         fusing = self._fusing if op.is_recorded else None
         result = builder.run(step, fusing.run if fusing else Step.run)
@@ -182,12 +181,15 @@ class CudaTarget(CaptureTarget):
                 return [uploaded(each) for each in value]
             if not torch.is_tensor(value) or value.is_cuda or value is stays:
                 return value
-            with self._outside_the_graph():
-                self._kept.append(constant := value.to(self._device))
-            self._parts.recorder.buffer_of(constant, Kind.CONSTANT)
+            self._parts.recorder.buffer_of(constant := self.upload(value), Kind.CONSTANT)
             return constant
 
         return step_of(step.overload, tuple(map(uploaded, step.args)), step.kwargs, "cuda")
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._outside_the_graph(), torch.inference_mode(False):
+            self._kept.append(copy := tensor.detach().to(self._device))
+        return copy
 
     @contextlib.contextmanager
     def _outside_the_graph(self) -> Iterator[None]:

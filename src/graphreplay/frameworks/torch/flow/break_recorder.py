@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import Ambient, without_cached_casts
 from graphreplay.frameworks.torch.checks import IN_BODY
 from graphreplay.frameworks.torch.flow.break_runner import Action, BreakRunner, EagerCallPlan, HostRead
@@ -15,9 +16,9 @@ from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRe
 from graphreplay.frameworks.torch.ops import Step, frozen
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.ir.program import Break, Buffer, View
+from graphreplay.ir.program import HOST_STAGE, Break, Buffer, View
 from graphreplay.ir.source import CallSite, site_here, source_here, tests_truth
-from graphreplay.reasons import FIXES, reason_here, refuse
+from graphreplay.reasons import reason_here, refuse
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.hints import NeedsWarmup, Retry
 from graphreplay.runtime.inputs import StaticInputs
@@ -45,6 +46,7 @@ class BreakRecorder:
         self._caches_casts = not (hints.has_breaks and autograd.hides_history)
         self._copied: set[Buffer | None] = set()  # of which an eager function holds a copy
         self.communicates = False
+        self.unlike_plain: str | None = None  # since when a plain call's ops would not match the recorded ones
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         if not self._caches_casts:
@@ -67,7 +69,7 @@ class BreakRecorder:
             return "in a checkpoint or a graphed backward pass, where its graph cannot be cut"
         if self.count == _MOST_BREAKS:
             return f"after {_MOST_BREAKS} other stops"
-        return None
+        return self.unlike_plain
 
     def before_op(self, step: Step) -> None:
         self.communicates |= step.op.is_collective
@@ -75,24 +77,44 @@ class BreakRecorder:
             message = f"{step.op.name} writes in place to a tensor that an eager function keeps or has returned"
             raise refuse("eager_call", message, "Use an op that is not in place, or clone() that tensor first.")
 
-    def read(self, step: Step) -> Any:
-        hints, checks = self._parts.hints, self._parts.checks
-        site, tensor, reason = site_here(), step.tensors[0], reason_here("host_read", _NEVER_REPEATS)
-        is_real = step.op.name == "_local_scalar_dense" and (tensor.is_floating_point() or tensor.is_complex())
-        # Such numbers do not repeat, and a library's own switch is a better cure than a break.
-        if (is_real and not tests_truth(site)) or reason.fix != FIXES["host_read"]:
-            checks.host_dependence(step)
+    def _prepare_read(self) -> None:
         if obstacle := self._obstacle():
             self._refuse("host_read", f"it reads a device value on the host {obstacle}")
+
+    def _require_hint(self) -> None:
+        if not self._parts.hints.has_breaks:
+            self._parts.hints.has_breaks = True
+            raise Retry
+
+    def value_in_warmup(self, site: CallSite) -> list[Any]:
+        """That of the next read at this place, or none."""
+        hints = self._parts.hints
         seen = hints.reads.get(site, [])[self._read_counts[site] :][:1]
         if not seen and hints.device is None:
             raise NeedsWarmup
-        if not seen:
-            checks.host_dependence(step)
-        if not hints.has_breaks:
-            hints.has_breaks = True
-            raise Retry
         self._read_counts[site] += 1
+        return seen
+
+    def host_stage(self, outcome: Callable[[], Hashable], expected: Hashable) -> None:
+        self._prepare_read()
+        self._require_hint()
+        self._target.note_guess(lambda: False)
+        read = HostRead(reason_here("host_read", _NEVER_REPEATS), outcome, only_truth=False, is_stage=True)
+        with private.untraced():
+            instruction = self._add(HOST_STAGE, (), read)
+        instruction.target, instruction.expected = HOST_STAGE, expected
+
+    def read(self, step: Step) -> Any:
+        checks = self._parts.checks
+        site, tensor, reason = site_here(), step.tensors[0], reason_here("host_read", _NEVER_REPEATS)
+        is_real = step.op.name == "_local_scalar_dense" and (tensor.is_floating_point() or tensor.is_complex())
+        # Such numbers do not repeat.
+        if is_real and not tests_truth(site):
+            checks.host_dependence(step)
+        self._prepare_read()
+        if not (seen := self.value_in_warmup(site)):
+            checks.host_dependence(step)
+        self._require_hint()
         run = functools.partial(step.overload, *frozen(step.args), **step.kwargs)
         read = HostRead(reason, run, tests_truth(site))
         expected = read.outcome_of(seen[0])
@@ -145,10 +167,13 @@ class BreakRecorder:
 
     def attach(self, executable: Executable, pieces: list[Launch]) -> None:
         """Prepares the executable, to launch in pieces if there are breaks."""
+        host = self._parts.request.host.program
         if not self._actions:
+            executable.launch = host.after_uploads(executable.launch)
             executable.prepare()
             return
         runner = BreakRunner(executable, pieces, self._actions, self._parts, self._caches_casts)
-        executable.launch, executable.breaks, executable.kernel_seconds = runner.launch, runner, None
+        executable.launch = host.after_uploads(runner.launch)
+        executable.breaks, executable.kernel_seconds = runner, None
         executable.passes.append(f"cut into {len(pieces)} pieces")
         executable.run = runner.around(executable.prepare().run)

@@ -30,6 +30,7 @@ class HostRead:
     reason: Reason  # to give if its outcomes never repeat
     run: Callable[[], Any]
     only_truth: bool
+    is_stage: bool = False  # of the host program, which also gives values to the pieces after it
 
     def outcome_of(self, value: Any) -> Hashable:
         return bool(value) if self.only_truth else value
@@ -105,7 +106,9 @@ class BreakRunner:
     ) -> None:
         inputs, program, self._caches_casts = executable.inputs, parts.recorder.program, caches_casts
         device = self._device = parts.device
-        self._instructions: list[Instruction] = [each for each in walk(program.body) if isinstance(each, Op | Break)]
+        # As the plain call runs them.
+        plain = (each for each in walk(program.body) if isinstance(each, Op | Break) and not each.is_substitute)
+        self._instructions: list[Instruction] = [getattr(each, "replaced", None) or each for each in plain]
         self._last, self._copy, self._queue = executable.launch, inputs.memory.copy, executable.queue
         self._store = inputs.storer(inputs.extents)
         self._points: list[_BreakPoint] = []
@@ -159,6 +162,9 @@ class BreakRunner:
         for number, (address, size) in point.live.items():
             if size:
                 self._copy(address, diverged.progress.values[number].data_ptr(), size, stream)
+        for earlier in self._points[: diverged.index + 1]:
+            if isinstance(earlier.action, HostRead) and earlier.action.is_stage:
+                earlier.action.run()
         if isinstance(point.action, EagerCallPlan) and point.action.load_results and results:
             point.action.load_results(results, stream)
         return diverged.index + 1

@@ -4,6 +4,7 @@ Its Python starts from the top. Up to the graph break, each op only hands back w
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,10 @@ from graphreplay.errors import GraphError
 from graphreplay.frameworks.torch import attention, private
 from graphreplay.frameworks.torch.ambient import is_recording, this_thread, without_cached_casts
 from graphreplay.frameworks.torch.brancher import ConditionalNode, TensorBrancher
-from graphreplay.frameworks.torch.interpreter import results_without_running, tensor_leaves
+from graphreplay.frameworks.torch.interpreter import results_without_running, tensor_leaves, tensor_on
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.tracer import OpTracer
-from graphreplay.ir.program import Break, Buffer, Op
+from graphreplay.ir.program import HOST_STAGE, Break, Buffer, Op, Read
 
 
 @dataclass
@@ -58,13 +59,18 @@ class ResumedCall(OpTracer, TensorBrancher):
         self.is_behind = this_thread.recording = False
         self._progress.values.clear()
 
-    def _next(self, target: Any) -> Op | Break:
+    @contextlib.contextmanager
+    def _next(self, target: Any) -> Iterator[Op | Break]:
         if self._ahead[-1].target != target:
             raise self._strayed(target)
-        instruction: Op | Break = self._ahead.pop()
-        if not self._ahead:
-            self._catch_up()
-        return instruction
+        try:
+            yield self._ahead.pop()
+        finally:
+            # The plain call has no op for these.
+            while self._ahead and self._ahead[-1].target is HOST_STAGE:
+                self._ahead.pop()
+            if not self._ahead:
+                self._catch_up()
 
     def _strayed(self, found: object) -> GraphError:
         self.has_strayed = True
@@ -77,21 +83,23 @@ class ResumedCall(OpTracer, TensorBrancher):
     def execute(self, step: Step) -> Any:
         if not (self.is_behind and step.op.is_recorded):
             return step.run()
-        instruction = self._next(step.overload)
-        if isinstance(instruction, Break):
-            return instruction.results if self.is_behind else self._progress.value
-        # These do no device work. The second kind only gives its arguments other names.
-        if instruction.is_on_host or (
-            tensor_leaves(instruction.results) and not (instruction.makes or instruction.writes)
-        ):
-            return step.run()
-        result = results_without_running(instruction, step.tensors, self._memory)
+        with self._next(step.overload) as instruction:
+            if isinstance(instruction, Break):
+                return instruction.results if self._ahead else self._progress.value
+            if isinstance(instruction, Read):
+                (view,) = instruction.operands
+                return step.overload(tensor_on(self._memory(view.buffer), view), *step.args[1:], **step.kwargs)
+            # These do no device work. The second kind only gives its arguments other names.
+            if instruction.is_on_host or (
+                tensor_leaves(instruction.results) and not (instruction.makes or instruction.writes)
+            ):
+                return step.run()
+            result = results_without_running(instruction, step.tensors, self._memory)
         return attention.as_plain(result) if step.op.name in attention.FORWARD and step.draws else result
 
     def pass_call(self) -> list[Any] | None:
-        instruction = self._next(None)
-        with self.suspended():
-            return results_without_running(instruction, None, self._memory) if self.is_behind else None
+        with self._next(None) as instruction, self.suspended():
+            return results_without_running(instruction, None, self._memory) if self._ahead else None
 
     def _memory(self, buffer: Buffer) -> Any:
         """What was dead at the break is never read."""

@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -11,6 +12,9 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.training.updates import UPDATES
+from graphreplay.reasons import refuse
+from graphreplay.runtime.host.recorder import HostRecorder, origin_here, this_thread
+from graphreplay.runtime.host.stand_ins import stand_in_for
 
 STEPPING_MODULES = {cls.step.__module__ for cls in UPDATES}
 
@@ -21,22 +25,42 @@ class _Number:
     def __init__(self, tensor: torch.Tensor, is_users: bool) -> None:
         self.tensor, self.is_users = tensor, is_users
         self._known: tuple[int, float] | None = None
+        self._in_capture: weakref.WeakKeyDictionary[HostRecorder, Any] = weakref.WeakKeyDictionary()  # what each wrote
 
     def write(self, value: Any) -> None:
+        host, is_tensor = this_thread.recorder, isinstance(value, torch.Tensor)
         with torch.no_grad():
-            if isinstance(value, torch.Tensor):
+            if is_tensor:
                 self.tensor.copy_(value.reshape(self.tensor.shape))
             elif is_recording() or self._known != (private.version_of(self.tensor), value):
                 self.tensor.fill_(value)
-                self._known = private.version_of(self.tensor), value
+        if host is not None:
+            self._in_capture[host] = None if is_tensor else host.position_of(value)
+            host.calls += [] if is_tensor else [(host.constant(self._note), value)]
+        elif not is_tensor:
+            self._note(value)
+
+    def _note(self, value: float) -> None:
+        self._known = private.version_of(self.tensor), value
+
+    def _value(self) -> float:
+        if self._known is not None and self._known[0] == private.version_of(self.tensor):
+            return self._known[1]
+        with private.untraced():
+            return self.tensor.item()
 
     def read(self) -> Any:
         if self.is_users:
             return self.tensor
-        # A capture must not bake the float in, and refuses this read instead.
-        if is_recording() or self._known is None or self._known[0] != private.version_of(self.tensor):
-            return self.tensor.item()
-        return self._known[1]
+        if (host := this_thread.recorder) is None:
+            return self._value()
+        if not host.is_on or (position := self._in_capture.get(host, -1)) is None:
+            raise refuse("host_read", "it reads an optimizer's rate or momentum, which a replay would freeze")
+        if position < 0:
+            example = self._known[1] if self._known else 0.0
+            position = host.leaf(self._value, None, example, origin_here("host_read", "param_groups"))
+            host.expect_type(position)
+        return stand_in_for(host, position)
 
 
 class _Flag:

@@ -1,0 +1,40 @@
+"""Ops that check their arguments on the host inside C++, taken apart so that a graph can break at the check."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from graphreplay.frameworks.torch.ops import Step
+
+_aten = torch.ops.aten
+
+
+def passing(step: Step, mode: AbstractContextManager[Any], device_type: str) -> Callable[[], Any] | None:
+    """Makes the check under the `mode`, and returns the rest of the op. None if the op must run as it is, and raise."""
+    if step.overload not in _CHECKS or not all(x.device.type == device_type and x.numel() for x in step.tensors):
+        return None
+    passes, rest = _CHECKS[step.overload]
+    with mode:
+        return functools.partial(rest, *step.args, **step.kwargs) if passes(*step.args) else None
+
+
+def _is_deviation(mean: Any, deviation: torch.Tensor) -> bool:
+    return deviation.is_floating_point() and bool(deviation.min() >= 0)
+
+
+def _normal(mean: Any, deviation: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
+    if torch.is_tensor(mean):
+        result = mean.new_empty(torch.broadcast_tensors(mean, deviation)[0].shape)
+    else:
+        result, mean = deviation.new_empty(deviation.shape), deviation.new_full((), mean)
+    return result.normal_(generator=generator).mul_(deviation).add_(mean)
+
+
+_CHECKS: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {
+    _aten._linalg_check_errors.default: (lambda info, name: not info.any(), lambda *args, **kwargs: None),
+    _aten.normal.Tensor_Tensor: (_is_deviation, _normal),
+    _aten.normal.float_Tensor: (_is_deviation, _normal),
+}

@@ -1,0 +1,150 @@
+"""Learning which numbers, NumPy arrays and lists keep changing, so that a capture gives them stand-ins.
+
+Such an argument or piece of state is a variable. One that a capture cannot follow is fixed again, for good.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphreplay.function.cache.entries import Variant, WarmupRecord
+from graphreplay.function.state.observed_run import Slot
+from graphreplay.function.state.places import Instance, Items, Linked
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Snapshot
+from graphreplay.function.values.signature import CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
+from graphreplay.runtime.host.stand_ins import is_host_array, is_number
+
+# Two values may be modes, such as on and off, for which two graphs are quicker.
+_VALUES = 3
+_MOST_REMEMBERED = 256
+
+
+class VariableArguments:
+    """By the positions of their tokens."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        self.numbers: set[int] = set()
+        self.fixed: dict[int, str] = {}  # with how the capture used each
+        self._values: dict[Hashable, dict[int, set[Any]]] = {}  # by the rest of the signature
+
+    def among(self, flat: FlatArgs) -> list[int]:
+        positions = [each for each in self.numbers if each < len(flat.tokens) and _is_number(flat.tokens[each])]
+        arrays = {id(each) for each in flat.states if is_host_array(each)} if self._is_on else ()
+        if arrays:
+            positions += (i for i, token in enumerate(flat.tokens) if token[0] is STATE and token[2] in arrays)
+        return sorted(each for each in positions if each not in self.fixed)
+
+    def note(self, key: Any) -> None:
+        """For the first call of a signature."""
+        numbers = {index: token for index, token in enumerate(key[0]) if _is_number(token)}
+        if not (numbers and self._is_on):
+            return
+        if len(self._values) > _MOST_REMEMBERED:
+            self._values.clear()
+        rest = tuple(token[1] if index in numbers else token for index, token in enumerate(key[0]))
+        values = self._values.setdefault(hash((rest, key[1:])), {})
+        for index, token in numbers.items():
+            if len(seen := values.setdefault(index, set())) < _VALUES:
+                seen.add(token)
+            if len(seen) == _VALUES:
+                self.numbers.add(index)
+
+
+def _is_number(token: Any) -> bool:
+    if token[0] is not CONSTANT and token[0] is not NUMBER:
+        return False
+    return token[1] in (int, float) or (
+        token[1].__module__ == "numpy" and issubclass(token[1], np.integer | np.floating)
+    )
+
+
+class VariableSlots:
+    """Those in the state of one signature."""
+
+    def __init__(self, roles: Roles, is_on: bool) -> None:
+        self._roles, self._is_on = roles, is_on
+        self.slots: dict[Any, Slot] = {}
+        self.fixed: dict[Any, str] = {}
+        self._seen: dict[Any, set[Any]] = {}
+
+    def fix(self, name: Any, how: str) -> None:
+        self.slots.pop(name, None)
+        self.fixed[name] = how
+
+    def how_fixed(self, change: Change, variant: Variant) -> str | None:
+        return next(filter(None, map(self.fixed.get, dict(_slots_of(change, variant)))), None) if self.fixed else None
+
+    def take(self, change: Change, variant: Variant, is_own: bool) -> bool:
+        """True if what changed is a variable, or becomes one. A warm-up's guards then leave it alone."""
+        if change.slot in self.slots:
+            return True
+        if not self._is_on or (marks := _marks_of(change, is_own, self._roles)) is None:
+            return False
+        if len(self._seen) > _MOST_REMEMBERED * 64:
+            self._seen.clear()
+        if len(seen := self._seen.setdefault(change.slot, set())) < _VALUES:
+            seen.update(marks)
+        if len(seen) < _VALUES:
+            return False
+        slots = dict(_slots_of(change, variant))
+        if not slots or not self.fixed.keys().isdisjoint(slots):
+            return False
+        for name, (watch, slot) in slots.items():
+            self.slots[name] = slot
+            if isinstance(variant, WarmupRecord):
+                watch.loose.add(slot.key)
+        if isinstance(variant, WarmupRecord) and _is_in_place(change):
+            variant.guards.forget(change.watch)
+        return True
+
+
+def _marks_of(change: Change, is_own: bool, roles: Roles) -> tuple[Any, ...] | None:
+    """What tells this change's values from others. None if they can have no stand-in."""
+    watch, old, new = change.watch, change.old, change.new
+    if isinstance(watch, Snapshot):
+        return (object(), object()) if is_host_array(watch.subject) and not is_own else None
+    if not isinstance(watch, Contents) or isinstance(watch.place, Linked):
+        return None
+    if change.key is WHOLE:
+        is_log = is_own and type(watch.place) is Items and type(watch.place.holder) in (list, deque)
+        return (object(), object()) if is_log and len(new) >= len(old) else None
+    if _is_in_place(change):
+        return (object(), object(), object()) if is_own else None
+    if is_number(old) and is_number(new):
+        return repr(old), repr(new)
+    if is_own and type(old) is type(new) and type(old) in (list, tuple, dict):
+        return (object(), object()) if _differ_in_numbers(tokens_of(old, roles), tokens_of(new, roles)) else None
+    return (object(), object()) if is_host_array(old) and is_host_array(new) else None
+
+
+def _differ_in_numbers(old: list[Any] | None, new: list[Any] | None) -> bool:
+    """And in nothing else."""
+    if old is None or new is None or len(old) != len(new) or old == new:
+        return False
+    return all(one == other or (_is_number(one) and _is_number(other)) for one, other in zip(old, new, strict=True))
+
+
+def _is_in_place(change: Change) -> bool:
+    """Whether the whole of a container or an array has changed. An append to a full deque changes all its items."""
+    holder = change.watch.place.holder if isinstance(change.watch, Contents) else None
+    return change.key is WHOLE or (type(holder) is deque and holder.maxlen is not None)
+
+
+def _slots_of(change: Change, variant: Variant) -> Iterator[tuple[Any, tuple[Contents, Slot]]]:
+    """Where the changed value is kept. A list or an array that changes in place may be kept in several places."""
+    watch = change.watch
+    if isinstance(watch, Contents) and not _is_in_place(change):
+        yield change.slot, (watch, Slot(watch.place, change.key, change.path))
+        return
+    value = (
+        watch.place.holder if isinstance(watch, Contents) else watch.subject if isinstance(watch, Snapshot) else None
+    )
+    for holder in variant.guards.watches if value is not None else ():
+        if isinstance(holder, Contents):
+            for key in (key for key, each in holder.expected.items() if each is value):
+                if not (isinstance(holder.place, Instance) and key == "__dict__"):
+                    found = Change(holder, key, value, value)
+                    yield found.slot, (holder, Slot(holder.place, key, found.path))

@@ -1,0 +1,1 @@
+"""State that a function changes: each call takes effect exactly once."""

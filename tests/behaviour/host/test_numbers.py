@@ -1,0 +1,291 @@
+"""Numbers that change from call to call, in state or in arguments, need no new graph and are never frozen."""
+
+import collections
+import copy
+import itertools
+import math
+import random
+import threading
+from math import cos
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers.outcomes import expect_fallbacks
+from torch import nn
+
+import graphreplay as gr
+
+
+def counting(use):
+    def step(state, x):
+        state.n += 1
+        return use(x, state.n)
+
+    return step
+
+
+ARITHMETIC = {
+    "returned": lambda x, n: (x + 1, n, n * 2 - 1, n / 3, -n, n**2, divmod(n, 3), round(n / 7, 2)),
+    "math": lambda x, n: x * math.exp(-n / 10) + math.floor(n / 2) + math.log(n, 3),
+    "imported by name": lambda x, n: x * cos(n),
+    "converted": lambda x, n: (x * float(n), int(n / 2)),
+    "limited": lambda x, n: x * min(1.0, n / 10) + max([0.5, 4 / n]),
+    "summed": lambda x, n: (x + 1, sum(0.1 * n * k for k in range(5))),
+    "numpy": lambda x, n: (x * float(np.sqrt(n)), np.float32(n) / 3),
+    "type tests": lambda x, n: x * (2 if type(n) is int and isinstance(n / 2, float) else 3),
+    "copied": lambda x, n: (x + 1, copy.deepcopy({"n": n})),
+    "in a new tensor": lambda x, n: x + torch.tensor([n, 2.0], device=x.device).sum(),
+    "in a local function": lambda x, n: [x * math.sqrt(n + k) for k in range(2)],
+    "compared with None": lambda x, n: x * (n if n != None else 1),  # noqa: E711
+}
+
+
+@pytest.mark.parametrize("use", ARITHMETIC.values(), ids=ARITHMETIC)
+def test_a_counter_is_followed_by_one_graph(stateful, use):
+    pair = stateful(counting(use), lambda: {"n": 0})
+    pair.replays(calls=16)
+    assert pair.report.captures == 1
+
+
+def assigning(x, s):
+    y = x * 2
+    y[:, 1] = s
+    return y
+
+
+OPERANDS = {
+    "mul": lambda x, s: (x * s, s * x, torch.mul(x, s), x.clone().mul_(s)),
+    "add": lambda x, s: (x + s, s + x, x - s, s - x, x.clone().add_(s)),
+    "div": lambda x, s: (x / s, s / x, x.clone().div_(s)),
+    "alpha": lambda x, s: (x.add(x.flip(0), alpha=s), x.clone().sub_(x.flip(0), alpha=s)),
+    "compare": lambda x, s: (x > s, s > x, x.le(s), x == s),
+    "clamp": lambda x, s: (x.clamp(-s, s), x.clamp(max=s), x.clamp_min(s), torch.clip(x, s, 2)),
+    "choose": lambda x, s: (x.masked_fill(x > 0, s), torch.where(x > 0, x, s)),
+    "fill": lambda x, s: (torch.full_like(x, s), x.new_full((2,), s), x.clone().fill_(s)),
+    "lerp": lambda x, s: x.lerp(x.flip(0), s),
+    "addcmul": lambda x, s: (x.addcmul(x, x.flip(0), value=s), x.addcdiv(x, x.flip(0), value=s)),
+    "no axes": lambda x, s: x.sum() * s,
+    "whole numbers": lambda x, s: ((x * 9).int() * s, (x * 9).long() + int(s * 100)),
+    "lists": lambda x, s: (*torch._foreach_mul([x, x + 1], s), *torch._foreach_add([x], [x + 1], alpha=s)),
+    "assigned": assigning,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("use", OPERANDS.values(), ids=OPERANDS)
+def test_a_number_argument_reaches_an_op_with_the_plain_calls_rounding(twins, rand, device, use, dtype):
+    # The CPU's kernels round a number at other points than a GPU's do.
+    tolerance = 0 if device == "cuda" else None
+    pair = twins(lambda: (use, None), lambda: (rand().to(dtype), random.random() + 0.01), tolerance=tolerance)
+    pair.replays(calls=12)
+    assert pair.report.captures == 1
+
+
+def test_numbers_inside_containers_are_followed(twins, rand):
+    def step(batch, totals):
+        x, (index, share) = batch
+        totals["seen"] += len(x)
+        return x * share, index
+
+    def make():
+        return (rand(), (random.randrange(10**6), random.random())), {"seen": random.randrange(10**6)}
+
+    pair = twins(lambda: (step, None), make)
+    pair.replays(calls=12)
+    assert pair.report.captures == 1
+
+
+def test_a_comparison_picks_a_graph(stateful):
+    pair = stateful(counting(lambda x, n: x.sin() if n % 4 == 0 else x * n), lambda: {"n": 0})
+    pair.replays(calls=24)
+    assert pair.report.captures == 2
+    assert pair.report.replays >= 18
+
+
+def test_a_path_that_cannot_replay_leaves_the_other_alone(stateful, capsys):
+    def step(state, x):
+        state.n += 1
+        if state.n % 10 < 5:
+            print(state.n)
+        return x * 2
+
+    pair = stateful(step, lambda: {"n": 0})
+    with expect_fallbacks("io", maybe=["changing_state"]):
+        for _ in range(40):
+            pair.call()
+    assert pair.report.replays >= 15
+    assert capsys.readouterr().out.split() == [str(n) for n in range(1, 41) if n % 10 < 5 for _ in range(2)]
+
+
+def test_a_schedule_set_between_calls_needs_no_more_graphs(stateful):
+    pair = stateful(lambda state, x: x * state.rate, lambda: {"rate": 1.0})
+    for _ in range(8):
+        pair.change(lambda state: setattr(state, "rate", state.rate * 0.9))
+        pair.replays()
+    assert pair.report.captures == 3
+
+
+def test_a_sum_that_starts_as_a_whole_number_keeps_its_types(stateful):
+    def step(state, x):
+        state.total += x.sum().item()
+        return x + 1
+
+    pair = stateful(step, lambda: {"total": 0})
+    for _ in range(5):
+        pair.replays()
+        pair.change(lambda state: setattr(state, "total", 0))
+    assert pair.report.captures <= 2
+
+
+def test_arithmetic_that_raises_does_so_with_the_plain_calls_effects(graphed, rand, device):
+    total, state = torch.zeros(4, 8, device=device), SimpleNamespace(n=-10)
+
+    @graphed
+    def step(x):
+        total.add_(1)
+        state.n += 1
+        return total.mul_(1) + x * (1 / state.n)
+
+    for _ in range(9):
+        step(rand())
+    assert gr.report(step).replays
+    with pytest.raises(ZeroDivisionError):
+        step(rand())
+    assert (state.n, total[0, 0].item()) == (0, 10)
+
+
+kind_of = type
+UNFOLLOWED = {
+    "range": lambda x, n: sum(x * k for k in range(n)),
+    "size": lambda x, n: x + x.new_ones(n).sum(),
+    "key": lambda x, n: x * {k: k / 2 for k in range(99)}[n],
+    "text": lambda x, n: (x + 1, f"step {n}"),
+    "exponent": lambda x, n: x.abs() ** (1 / n),
+    "a type test that is out of sight": lambda x, n: x * (2 if next(map(kind_of, [n])) is int else 3),
+}
+
+
+@pytest.mark.parametrize("use", UNFOLLOWED.values(), ids=UNFOLLOWED)
+def test_a_counter_that_cannot_be_followed_is_not_frozen(stateful, use):
+    reason = stateful(counting(use), lambda: {"n": 0}).falls_back("changing_state", calls=16, blamed=False)
+    assert ", and " in reason.message
+
+
+def test_an_argument_that_cannot_be_followed_has_a_graph_for_each_value(twins, rand):
+    sizes = itertools.cycle([1, 1, 2, 2, 3, 3, 4, 4])
+    pair = twins(lambda: (lambda x, n: x[:n] * 2, None), lambda: (rand(), next(sizes)))
+    pair.replays(calls=24)
+    assert pair.report.captures == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_backward_pass_in_the_call_uses_that_calls_number(twins, rand, device, dtype):
+    def build():
+        model = nn.Linear(8, 8).to(device, dtype)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+        def step(x, weight):
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = weight / 10
+            (model(x).clamp(max=weight).square().mean() * weight).backward()
+            optimizer.step()
+
+        return step, model
+
+    pair = twins(build, lambda: (rand().to(dtype), random.random()), tolerance=0 if device == "cuda" else None)
+    pair.replays(calls=14)
+
+
+def test_a_later_backward_pass_uses_the_number_of_its_own_forward_pass(graphed, rand):
+    def scale(x, by):
+        return (x * by).tanh() / by + by
+
+    fast = graphed(scale)
+    for _ in range(8):
+        pairs = [(rand().requires_grad_(), random.random() + 0.5) for _ in range(2)]
+        for (x, by), y in zip(pairs, [fast(*each) for each in pairs], strict=True):
+            torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, scale(x, by))))
+    assert gr.report(fast).replays >= 10
+
+
+def test_a_number_kept_for_a_custom_backward_is_not_frozen(graphed, rand):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, by):
+            context.by = by
+            return x * 1
+
+        @staticmethod
+        def backward(context, gradient):
+            return -context.by * gradient, None
+
+    fast = graphed(lambda x, by: Reverse.apply(x, by))
+    with expect_fallbacks("changing_signature"):
+        for _ in range(16):
+            x, by = rand().requires_grad_(), random.random()
+            fast(x, by).sum().backward()
+            torch.testing.assert_close(x.grad, torch.full_like(x, -by))
+
+
+@pytest.mark.parametrize("make", [list, collections.deque, lambda: collections.deque(maxlen=3)])
+def test_appends_are_repeated(stateful, make):
+    def step(state, x):
+        state.history.append({"mean": x.mean(), "sum": x.sum().item()})
+        state.history.extend([x + 1])
+        return len(state.history)
+
+    pair = stateful(step, lambda: {"history": make()})
+    pair.replays(calls=12)
+    pair.change(lambda state: setattr(state, "history", make()))
+    pair.replays()
+    assert pair.report.captures == 1
+
+
+@pytest.mark.parametrize(
+    "read", [lambda state: state.history[0], lambda state: sum(state.history), lambda state: len(state.again[0])]
+)
+def test_a_list_that_is_also_read_is_not_frozen(stateful, read):
+    def step(state, x):
+        state.history.append(x.sum())
+        return x + read(state)
+
+    def make():
+        return {"history": (history := []), "again": (history,)}
+
+    stateful(step, make).falls_back("changing_state", calls=14, blamed=False)
+
+
+def test_the_code_of_a_function_is_its_own_again_after_the_capture(stateful):
+    def use(x, n):
+        return x * math.sqrt(n)
+
+    code = use.__code__
+    stateful(counting(use), lambda: {"n": 0}).replays()
+    assert use.__code__ is code
+
+
+def test_a_counter_counts_each_call_once_beside_a_busy_thread(stateful):
+    stop = threading.Event()
+
+    def spin():
+        while not stop.is_set():
+            pass
+
+    def step(state, x):
+        state.n += 1
+        if state.n % 3 == 0:
+            state.thirds += 1
+        return sum(x * k for k in range(30))
+
+    pair, thread = stateful(step, lambda: {"n": 0, "thirds": 0}), threading.Thread(target=spin)
+    thread.start()
+    try:
+        with expect_fallbacks(maybe=["changing_state"]):
+            for _ in range(30):
+                pair.call()
+    finally:
+        stop.set()
+        thread.join()
+    assert pair.report.replays
