@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from graphreplay.backend import Brancher
 from graphreplay.errors import InputError
 from graphreplay.frameworks.adapted.numbers import NumberPlacer
+from graphreplay.frameworks.routing import ModuleCalls
 from graphreplay.graph import adapters, current_streams, framework
 
 T = TypeVar("T")
@@ -56,6 +57,14 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
     from graphreplay.frameworks.torch import module
 
     return module.wrap(target, wrap_forward) if module.calls_forward(target) else None
+
+
+def module_calls() -> ModuleCalls | None:
+    if sys.modules.get("torch") is None:
+        return None
+    from graphreplay.frameworks.torch.module_calls import TorchModuleCalls
+
+    return TorchModuleCalls()
 
 
 def capturable(optimizer: T) -> T:

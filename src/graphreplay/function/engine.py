@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, MethodType
-from typing import Any
+from typing import Any, Protocol
 
 from graphreplay.backend import Backend, CaptureContext
 from graphreplay.function.backends import find_backend
@@ -24,6 +24,16 @@ from graphreplay.reporting.stats import CallStats
 
 # The graph that a call replayed, if any, and the tokens of its arguments.
 _Route = tuple[CacheEntry | None, Any]
+
+
+class GraphedParts(Protocol):
+    """The modules that replay while the function falls back."""
+
+    def release(self) -> None: ...
+
+    def holdings(self) -> dict[int, int]: ...
+
+    def replays(self, instance: object) -> dict[str, int]: ...
 
 
 class Checkpoints:
@@ -83,6 +93,7 @@ class Engine:
         self.plain = PlainRunner(function, stats, expected)
         self._instance = reference(function.__self__ if type(function) is MethodType else None)
         self.changing: Changing = {}  # The instances of a method share one.
+        self.parts: GraphedParts | None = None
         self.release()
 
     def connect(self, entry_code: CodeType) -> bool:
@@ -113,6 +124,8 @@ class Engine:
             self.plain.skipping = Skipping()
             if self.is_connected:
                 self._start_policy()
+            if self.parts is not None:
+                self.parts.release()
 
     def _start_policy(self) -> None:
         self.policy = Policy(self.function, self.options, self.backend, self.table, self.stats, self.changing)
@@ -123,11 +136,15 @@ class Engine:
             cache.drop(graph)
             cache.obstacle, self.fast_path = reason, None
 
+    def holdings(self) -> dict[int, int]:
+        return self.table.holdings() | (self.parts.holdings() if self.parts else {})
+
     def report(self) -> Report:
         with self.mutex:
+            parts = self.parts.replays(self._instance()) if self.parts else {}
             graphs = sorted((graph for _, graph in self.table.graphs()), key=lambda graph: graph.number)
             passing = filter(None, (each.paths.reason for each in list(self.table.caches.values())))
-            return self.stats.report(map(CacheEntry.summary, graphs), sum(self.table.holdings().values()), passing)
+            return self.stats.report(map(CacheEntry.summary, graphs), sum(self.holdings().values()), passing, parts)
 
     def needs_label(self) -> bool:
         """For the profiler. A call inside an observed one is only a part of that."""

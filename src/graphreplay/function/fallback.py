@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphreplay.errors import InputError
+from graphreplay.frameworks import routing
 from graphreplay.function import recursion
 from graphreplay.function.cache.budget import STEADY_CALLS
 from graphreplay.function.cache.entries import CacheEntry
@@ -23,6 +24,11 @@ PATIENCE_SECONDS = 5.0
 _FALLBACKS_BEFORE_SKIPPING, _LONGEST_STRIDE = 32, 256
 # For these kinds, only a second lookup that finds the same shows that the cause is gone.
 _ENDED_BY_A_REPEAT = ("changing_state", "changing_signature", "too_many_graphs", "raises")
+# With these, graphs of the modules inside the function would fare no better.
+_WITHOUT_PARTS = (
+    *("off", "unsupported", "version", "no_gpu_work", "ambient", "profiler"),
+    *("raises", "slower", "out_of_memory", "too_many_graphs"),
+)
 # What a lookup costs for each value among the arguments, and what lookups may take from each call.
 _SECONDS_PER_VALUE, _SECONDS_FOR_LOOKUPS, _SHARE_FOR_LOOKUPS = 0.5e-6, 5e-6, 0.02
 
@@ -74,13 +80,19 @@ class PlainRunner:
         self.skipping = Skipping()
         self.last_reported: Reason | None = None
         self._last_fallback: Reason | None = None
+        # From a fallback until the next replay, this gives each run its router. It takes the thread's present one.
+        self.open_router: Callable[[routing.Router | None], routing.Router | None] | None = None
+        self._replays_at_fallback: int | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stats.eager_calls += 1
-        thread = threading.get_ident()
+        thread, outer, router = threading.get_ident(), routing.current.router, None
+        if self._replays_at_fallback == self._stats.replays and self.open_router is not None:
+            router = self.open_router(outer)
         self._threads.append(thread)
         _under_way.append(None)
         try:
+            routing.current.router = router
             if len(_under_way) > _SHALLOW:
                 return recursion.call_beyond_own_frames(self._function, args, kwargs)
             return self._function(*args, **kwargs)
@@ -88,8 +100,11 @@ class PlainRunner:
             self._stats.raised_at = self._stats.eager_calls
             raise
         finally:
+            routing.current.router = outer
             _under_way.pop()
             self._threads.remove(thread)
+            if router is not None and router is not outer:
+                router.close()
 
     def count_as_replay(self, graph: CacheEntry) -> None:
         """The latest plain call only served to check one."""
@@ -99,7 +114,7 @@ class PlainRunner:
     def report(self, reason: Reason) -> None:
         """Under `strict` this raises, unless the reason is expected. Results that disagree are always an error."""
         self.last_reported = reason
-        if reason.kind == "mismatch":
+        if reason.kind == "mismatch" and not self._stats.is_part:
             raise InputError(str(dataclasses.replace(reason, message=f"In {self._stats.name}(), {reason.message}")))
         if reason.kind in self._expected:
             self._stats.note(reason)
@@ -114,6 +129,7 @@ class PlainRunner:
         if not is_routine or reason is not self._last_fallback or self._stats.strict:
             self.report(reason)
         self._last_fallback = reason
+        self._replays_at_fallback = None if reason.kind in _WITHOUT_PARTS else self._stats.replays
         skipping.fallbacks += 1
         if not is_routine:
             return self.run(args, kwargs)

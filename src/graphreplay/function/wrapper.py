@@ -17,10 +17,12 @@ from graphreplay.function.dispatch import dispatch
 from graphreplay.function.engine import Engine
 from graphreplay.function.frontend import Frontend
 from graphreplay.function.options import Options
+from graphreplay.function.parts import Parts
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.state.walk import Transparent
 from graphreplay.function.values.containers import own_dict
 from graphreplay.graph.pool import Pool
+from graphreplay.reasons import reason_here
 from graphreplay.reporting import at_exit
 from graphreplay.reporting.report import Report, combined
 from graphreplay.reporting.stats import CallStats
@@ -51,6 +53,10 @@ class Graphed(Transparent):
             return  # `__new__` found the wrapper
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         engine = Engine(function, options, stats or CallStats(name, options.strict))
+        # A key stands for state that no guard sees, which a module may read. Padding is checked against plain calls.
+        if not (options.strict or options.key or options.buckets):
+            engine.parts = parts = Parts(options, engine.stats)
+            engine.plain.open_router = parts.open_router
         at_exit.remember(engine.stats, engine.report)
         entry = Frontend(engine).call if options.buckets or options.dynamic else MethodType(dispatch, engine)
         object.__setattr__(self, "_engine", engine)
@@ -249,7 +255,11 @@ def report(wrapper: Callable[..., Any]) -> Report:
     reports, gone = [engine.report() for engine in engines], engines[0].of_gone_instances
     if gone.replays or gone.eager_calls:
         reports.append(gone.report())
-    return reports[0] if len(reports) == 1 else combined(reports)
+    found = reports[0] if len(reports) == 1 else combined(reports)
+    if found.captures or found.replays or found.eager_calls or found.reasons:
+        return found
+    message = f"{found.name}() has not been called through its wrapper"
+    return dataclasses.replace(found, reasons=[reason_here("not_called", message)])
 
 
 def release(wrapper: Callable[..., Any]) -> None:

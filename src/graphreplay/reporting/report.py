@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,4 +60,6 @@ def combined(reports: Sequence[Report]) -> Report:
         list(reasons.values()),
         [dataclasses.replace(graph, number=number) for number, graph in enumerate(graphs, 1)],
         sum(each.bytes_held for each in reports),
+        sum(each.partial_calls for each in reports),
+        dict(sum((Counter(each.parts) for each in reports), Counter())),
     )

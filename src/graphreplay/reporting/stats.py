@@ -39,10 +39,11 @@ class _Noted:
 
 
 class CallStats:
-    def __init__(self, name: str, strict: bool) -> None:
-        self.name, self.strict = name, strict
+    def __init__(self, name: str, strict: bool, is_part: bool = False) -> None:
+        """A part never warns, since the user did not ask for its graphs."""
+        self.name, self.strict, self.is_part = name, strict, is_part
         self.backend = _NO_BACKEND
-        self.captures = self.replays = self.eager_calls = 0
+        self.captures = self.replays = self.eager_calls = self.partial_calls = 0
         self.raised_at = 0  # the count of plain calls when one last raised
         self.subject: object = None  # the family of the latest call that fitted no graph
         self.pending: list[_Noted] = []  # those that a replay may yet overcome
@@ -53,7 +54,7 @@ class CallStats:
 
     def for_backward(self, home: Reason) -> "CallStats":
         """It has counts of its own, and puts its reasons among these. Autograd's threads have no line to blame."""
-        stats = CallStats(f"the backward pass of {self.name}", self.strict)
+        stats = CallStats(f"the backward pass of {self.name}", self.strict, self.is_part)
         stats._announced, stats._home, stats._forward = self._announced, home, self
         return stats
 
@@ -61,6 +62,7 @@ class CallStats:
         """Add the record of a wrapper that is gone."""
         self.captures, self.replays = self.captures + other.captures, self.replays + other.replays
         self.eager_calls += other.eager_calls
+        self.partial_calls += other.partial_calls
         if other.backend != _NO_BACKEND:
             self.backend = other.backend
         for reason in other._present_reasons(())[: max(_MAX_REASONS - len(self._noted), 0)]:
@@ -103,10 +105,15 @@ class CallStats:
         return list((present if self.replays > self.eager_calls else shown | present).values())
 
     def report(
-        self, graphs: Iterable[GraphSummary] = (), bytes_held: int = 0, passing: Iterable[Reason] = ()
+        self,
+        graphs: Iterable[GraphSummary] = (),
+        bytes_held: int = 0,
+        passing: Iterable[Reason] = (),
+        parts: dict[str, int] | None = None,
     ) -> Report:
         counts = self.captures, self.replays, self.eager_calls
-        return Report(self.name, self.backend, *counts, self._present_reasons(passing), list(graphs), bytes_held)
+        found = self._present_reasons(passing), list(graphs), bytes_held
+        return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {})
 
     def _worded(self, reason: Reason) -> Reason:
         return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
@@ -130,7 +137,7 @@ class CallStats:
     def warn(self, reason: Reason) -> None:
         """Once, even under `strict`."""
         key, noted = _key_of(reason), self.note(reason)
-        if key not in self._announced:
+        if key not in self._announced and not self.is_part:
             self._announced.add(key)
             warnings.warn_explicit(str(noted), FallbackWarning, reason.file, reason.line)
 

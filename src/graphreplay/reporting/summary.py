@@ -33,13 +33,17 @@ class FunctionSummary:
     reasons: list[Reason]
     graphs: list[GraphSummary]
     bytes_held: int = 0
+    partial_calls: int = 0  # of the `eager_calls`
+    parts: dict[str, int] = dataclasses.field(default_factory=dict)  # the replays of each, by its name
 
     def __str__(self) -> str:
         lines = [
             f"{self.name}() on {self.backend}: "
             f"{self.captures} captured, {self.replays} replayed, {self.eager_calls} run plainly"
         ]
-        if self.graphs:
+        if self.partial_calls:
+            lines[0] += f" ({self.partial_calls} with parts replayed)"
+        if self.graphs or self.parts:
             lines[0] += f"; {self.bytes_held / 2**20:,.1f} MiB held"
         for graph in self.graphs:
             lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
@@ -48,6 +52,7 @@ class FunctionSummary:
             if graph.cause:
                 lines.append(f"    captured because {graph.cause}")
             lines.extend(f"    {note}" for note in graph.passes)
+        lines.extend(f"  part {name}: {replays} replays" for name, replays in self.parts.items())
         for reason in self.reasons:
             lines.append(f"  {reason.file}:{reason.line}: {reason.message}.")
             if code := code_at(reason.file, reason.line):

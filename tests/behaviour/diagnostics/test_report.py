@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CALLS, assert_same, counts
+from helpers import CALLS, assert_replays, assert_same, counts, kinds
 from helpers.pytorch import network
 
 import graphreplay as gr
@@ -22,7 +22,8 @@ def double(x):
 
 def test_a_report_before_any_call(graphed):
     report = gr.report(graphed(double))
-    assert (report.captures, report.replays, report.eager_calls, report.reasons, report.graphs) == (0, 0, 0, [], [])
+    assert (report.captures, report.replays, report.eager_calls, report.graphs) == (0, 0, 0, [])
+    assert [reason.kind for reason in report.reasons] == ["not_called"]
     assert "double" in str(report)
 
 
@@ -190,3 +191,27 @@ def test_reports_are_printed_at_exit_if_asked_for(value):
         "dropped() on rehearsal: 2 captured, 6 replayed, 4 run plainly",
     ]
     assert headings == expected * (value == "1") and not done.stdout
+
+
+def test_a_wrapper_that_was_never_reached_says_so(graphed, device, rand):
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(4, 4).to(device)
+
+        def forward(self, x):
+            return self.inner(x)
+
+        def generate(self, x):
+            return self.inner(x).argmax(-1)
+
+    model = graphed(Outer().requires_grad_(False))
+    model.generate(rand())
+    assert kinds(model) == ["not_called"]
+    model(rand())
+    assert kinds(model) == []
+    # Both fixes that it gives
+    method = graphed(model.generate)
+    assert_replays(method, model.generate, rand)
+    model.inner = graphed(inner := model.inner)
+    assert_replays(model.generate, lambda x: inner(x).argmax(-1), rand, model.inner)

@@ -1,5 +1,7 @@
 """Decides whether a graph is so much slower than the plain call that it should not be used."""
 
+import math
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,11 +29,16 @@ def could_lose(executable: Executable, arrays: Sequence[Any], guard_seconds: flo
     return _loses(kernel_seconds + copy_seconds + guard_seconds, best_plain)
 
 
+def times_parts(backend: Backend) -> bool:
+    """Small losses add up over a function's parts, so each must be timed as a gain. Rehearsal's times say nothing."""
+    return backend.name != "rehearsal" and TUNING.tolerated_loss_seconds < math.inf
+
+
 class SpeedCheck:
     """Times a few of the user's own calls, replayed and plain in turns. Noise only adds, so the fastest count."""
 
-    def __init__(self, guard_seconds: float) -> None:
-        self._guard_seconds = guard_seconds
+    def __init__(self, guard_seconds: float, must_gain: bool = False) -> None:
+        self._guard_seconds, self._loses = guard_seconds, operator.gt if must_gain else _loses
         self._replayed: list[float] = []
         self._plain: list[float] = []
 
@@ -47,7 +54,7 @@ class SpeedCheck:
     @property
     def is_cleared(self) -> bool:
         # The first plain call after a capture refills the allocator's cache.
-        return len(self._plain) > 1 and not _loses(min(self._replayed), min(self._plain))
+        return len(self._plain) > 1 and not self._loses(min(self._replayed), min(self._plain))
 
     @property
     def verdict(self) -> str | None:

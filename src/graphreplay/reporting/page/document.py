@@ -27,7 +27,8 @@ def page_of(report: FunctionSummary) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{name}() - graphreplay</title><style>{STYLE}</style></head>\n"
         f"<body><h1><code>{name}()</code> <small>on {escaped(report.backend)}</small></h1>\n"
-        f"{_counts(report)}\n{_reasons(report)}\n{_graphs(report.graphs)}\n<script>{SCRIPT}</script></body></html>\n"
+        f"{_counts(report)}\n{_reasons(report)}{_parts(report)}\n"
+        f"{_graphs(report.graphs)}\n<script>{SCRIPT}</script></body></html>\n"
     )
 
 
@@ -59,6 +60,16 @@ def _reason(reason: Reason) -> str:
         f"<pre><i>{escaped(reason.file)}:{reason.line}</i>  {escaped(code)}</pre>"
         f"<p><b>Fix:</b> {escaped(reason.fix)}</p></article>"
     )
+
+
+def _parts(report: FunctionSummary) -> str:
+    if not report.partial_calls:
+        return ""
+    items = "".join(
+        f"<li><code>{escaped(name)}</code>: {counted(replays, 'replay')}</li>" for name, replays in report.parts.items()
+    )
+    hint = f"Modules inside the function replayed in {report.partial_calls:,} of the plain calls."
+    return f'<h2>Parts</h2><p class="hint">{hint}</p><ul>{items}</ul>'
 
 
 def _graphs(graphs: list[GraphSummary]) -> str:

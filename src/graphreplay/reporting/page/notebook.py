@@ -10,9 +10,16 @@ _CELL = 'style="text-align:left;vertical-align:top;padding:2px 10px"'
 
 def fragment_of(report: FunctionSummary) -> str:
     counts = f"{report.captures:,} captured, <b>{report.replays:,} replayed</b>, {report.eager_calls:,} run plainly"
+    if report.partial_calls:
+        counts += f" ({report.partial_calls:,} with parts replayed)"
+    if report.graphs or report.parts:
+        counts += f"; {memory(report.bytes_held)} held"
+    parts = "".join(
+        f"<div>part <code>{escaped(name)}</code>: {counted(replays, 'replay')}</div>"
+        for name, replays in report.parts.items()
+    )
     graphs = ""
     if report.graphs:
-        counts += f"; {memory(report.bytes_held)} held"
         heads = "".join(f"<th {_CELL}>{name}</th>" for name in ("graph", "signature", "nodes", "replays", "notes"))
         graphs = f'<table style="margin:6px 0"><tr>{heads}</tr>{"".join(map(_graph, report.graphs))}</table>'
     reasons = "".join(map(_reason, report.reasons))
@@ -20,7 +27,8 @@ def fragment_of(report: FunctionSummary) -> str:
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
         f"<div><code>{escaped(report.name)}()</code> on {escaped(report.backend)}: {counts}</div>"
-        f"{_folded(graphs, len(report.graphs), 'graph')}{_folded(reasons, len(report.reasons), 'reason')}</div>"
+        f"{_folded(graphs, len(report.graphs), 'graph')}{_folded(parts, len(report.parts), 'part')}"
+        f"{_folded(reasons, len(report.reasons), 'reason')}</div>"
     )
 
 

@@ -1,0 +1,1 @@
+"""Modules that replay inside a function that falls back."""
