@@ -54,6 +54,10 @@ FIXES = {
     "out_of_memory": "Free device memory, or release() other graphed functions.",
     "slower": 'Graph more work per call, pass fewer or smaller tensors, or use outputs="borrowed".',
     "raises": "Nothing needs fixing if that is meant: calls that return are graphed as usual.",
+    "not_called": (
+        "Call what graphed() returned. If a method such as generate() calls the original or a module inside it, graph "
+        "that method, or put the graphed module in that one's place."
+    ),
     "capture_failed": "Move that operation out of the graphed function.",
 }
 

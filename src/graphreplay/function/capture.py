@@ -15,7 +15,7 @@ from typing import Any
 from graphreplay.backend import call_unobserved
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import BackwardContext, CacheEntry, WarmupRecord
-from graphreplay.function.cache.speed_check import SpeedCheck, could_lose
+from graphreplay.function.cache.speed_check import SpeedCheck, could_lose, times_parts
 from graphreplay.function.effects import CopiedArguments, ExprBuilder, finalizer_in
 from graphreplay.function.flow.handlers import CaptureHandler
 from graphreplay.function.following import Course, Following
@@ -265,7 +265,10 @@ class _Attempt:
         lasting += [True] * (len(outputs) - len(lasting))
         assigned = {id(each.new) for each in writes if isinstance(each.place, Linked)}
         gradients = {index for index, each in enumerate(outputs) if is_backward or id(each) in assigned}
-        return epilogue, self._recording.finish(outputs, lasting, list(self._run.walk.reached.values()), gradients)
+        executable = self._recording.finish(outputs, lasting, list(self._run.walk.reached.values()), gradients)
+        if engine.stats.is_part and executable.backward is not None and executable.backward.forbids_writes:
+            raise refuse("gradients", "a write to one of its results would raise")
+        return epilogue, executable
 
 
 def add_graph(call: ObservedCall, key: Any, record: WarmupRecord | None, graph: CacheEntry, bound: FlatArgs) -> None:
@@ -281,7 +284,9 @@ def add_graph(call: ObservedCall, key: Any, record: WarmupRecord | None, graph: 
         cache.settled()
         cache.failures = 0
     is_forced = options.strict or phases.current().name is not None or engine.backward_context is not None
-    if graph.executable.kernel_seconds is not None and not is_forced:
+    if stats.is_part and not is_forced and times_parts(engine.backend):
+        graph.speed_check = SpeedCheck(_guard_seconds(call, graph), must_gain=True)
+    elif graph.executable.kernel_seconds is not None and not is_forced:
         guard_seconds = _guard_seconds(call, graph)
         if could_lose(graph.executable, bound.arrays, guard_seconds):
             graph.speed_check = SpeedCheck(guard_seconds)

@@ -56,6 +56,7 @@ class Backward(Protocol):
     own_arrays: list[Any]  # the memory that the forward pass leaves for it
     weights: list[Any]  # the outside memory that it reads
     runs_python: bool  # such as hooks, which can read whatever the forward pass could
+    forbids_writes: bool  # autograd may not let the caller write to a result that shares its memory
 
     @property
     def plain(self) -> Callable[..., Any]: ...

@@ -131,6 +131,13 @@ def never_compile(code: Any) -> None:
 
 
 never_compile(DispatchMode.__torch_dispatch__.__code__)
+# None outside compiled code. A profile hook does not see a C function that `partial` calls.
+compiler_callback: Callable[[], object] = functools.partial(_skip.get_eval_frame_callback)
+
+
+def leave_frame_uncompiled(code: Any) -> None:
+    """Unlike after `never_compile`, this code can tell that its caller is compiled."""
+    _skip.set_code_exec_strategy(code, _skip._FrameExecStrategy(_skip._FrameAction.SKIP, _skip._FrameAction.DEFAULT))
 
 
 @contextlib.contextmanager
@@ -333,6 +340,10 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 GLOBAL_HOOKS = tuple(getattr(_modules, f"_global{name}") for name in MODULE_HOOKS)
 call_with_hooks: Callable[..., Any] = torch.nn.Module._call_impl
 COMPILED_CALL = "_compiled_call_impl"
+MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__  # runs that call if there is one, and else the own
+own_call_of: Callable[[Any], Callable[..., Any]] = operator.attrgetter("_call_impl")
+FSDP_MARK = "_is_fsdp_managed_module"  # in the dict of each module whose parameters FSDP moves
+submodules_of: Callable[[Any], dict[str, Any]] = operator.attrgetter("_modules")
 # These change only together with the hooks that they describe.
 HOOK_DETAILS = frozenset(
     {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"}

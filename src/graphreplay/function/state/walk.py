@@ -29,8 +29,8 @@ from graphreplay.runtime.host.recorder import HostValue
 
 FUNCTION_PARTS = frozenset({"__closure__", "__defaults__", "__kwdefaults__"})
 _ANY_GLOBALS = "<globals>"  # stands among the names once the user's code asks a function for its globals
-# Python fills these in when it first needs them.
-_CACHED_ON_CLASSES = frozenset({"__slotnames__", "__annotations__"})
+# Python fills the first two in when it first needs them. Through the last, PyTorch's modules find their parts.
+_CACHED_ON_CLASSES = frozenset({"__slotnames__", "__annotations__", "_compiled_call_impl"})
 _CONTAINERS = ((dict, places.Entries), (list, places.Items), (deque, places.Items), (set, places.Members))
 
 Ran = tuple[CodeType, dict[str, Any]]  # code, and its globals

@@ -64,6 +64,7 @@ class Differentiable:
         self.own_arrays = activations.views
         self.weights = list({private.storage_id(each): each for each in self._weights}.values())
         self.runs_python = False
+        self.forbids_writes = not {*unshared, *views.values()}.issuperset(positions)
         self.give_up: Callable[[Reason], None] | None = None
         self._deferral = Deferral(retained, device) if Deferral.suits(retained) else None
 
