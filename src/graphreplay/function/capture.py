@@ -18,7 +18,7 @@ from graphreplay.function.cache.entries import BackwardContext, CacheEntry, Warm
 from graphreplay.function.cache.speed_check import SpeedCheck, could_lose, times_parts
 from graphreplay.function.effects import CopiedArguments, ExprBuilder, finalizer_in
 from graphreplay.function.flow.handlers import CaptureHandler
-from graphreplay.function.following import Course, Following
+from graphreplay.function.following import Comparison, Following, PlainRun
 from graphreplay.function.state.code import blame, facts_of
 from graphreplay.function.state.found import Reach
 from graphreplay.function.state.observed_run import CarriedState, ObservedRun, Write
@@ -35,7 +35,7 @@ from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
 from graphreplay.runtime.host.recorder import Unfollowed
 
-_RETRIES = 16
+_RETRIES = 24
 
 _TRIES_AMONG_THREADS = 3
 _UNSTABLE = "its state changes while it is being captured, or shares memory with an argument that it may write"
@@ -59,22 +59,25 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
         call.expected_writes = record.written
     if cache.variables.slots or call.flat.variables:
         call.expected_writes = None  # Other values may lead to other writes.
-    course: Course | Failure | None = None  # with plain numbers
+    comparison = Comparison()
     for _ in range(_RETRIES) if call.engine.plain.others_finish() else ():
-        following = Following(call, hints, follows_numbers=course is not None)
+        host = (following := Following(call, hints, comparison)).host
         try:
-            outcome = _attempt(call, record, hints, following, course)
+            outcome = _attempt(call, record, hints, following)
+        except PlainRun:
+            continue
         except Retry:
+            comparison.start_again()
             continue
         except (NeedsWarmup, Unfollowed):
             break
         finally:
-            following.host.close()
-        if isinstance(outcome, Course) or (isinstance(outcome, Failure) and following.host.met_numbers and not course):
-            course = outcome
-            continue
+            host.close()
         if isinstance(outcome, Failure):
-            return dataclasses.replace(outcome, conditions=following.host.program.conditions())
+            if host.follows_numbers or not host.met_numbers:
+                return dataclasses.replace(outcome, conditions=host.program.conditions())
+            comparison.note_plain_run(None)
+            continue
         if len(cache.carried) == len(call.slots):
             return outcome
         # With no warm-up, only the capture shows which state is rebound. That graph would never fit again.
@@ -84,18 +87,13 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
 
 
 def _attempt(
-    call: ObservedCall,
-    record: WarmupRecord | None,
-    hints: CaptureHints,
-    following: Following,
-    course: Course | Failure | None,
-) -> CacheEntry | Course | Failure:
-    """A call that has changing numbers is captured with plain ones first, to find the `course` that it must keep to."""
+    call: ObservedCall, record: WarmupRecord | None, hints: CaptureHints, following: Following
+) -> CacheEntry | Failure:
     try:
         # A signal handler would see the static inputs, or the memory that a trial launch has written.
         with signals_postponed(), contextlib.ExitStack() as until_undone:
             ownership = until_undone.enter_context(Ownership(True, call.expected_writes))
-            return _Attempt(call, record, hints, ownership, following).make(until_undone.close, course)
+            return _Attempt(call, record, hints, ownership, following).make(until_undone.close)
     except Refusal as refusal:
         return Failure(refusal.reason, certain=True)
 
@@ -137,8 +135,8 @@ class _Attempt:
         self._run = ObservedRun(walk, recording, engine.backend, ownership, carried, stop=True)
         self._handler = CaptureHandler(recording, self._run, self._arguments, record.returns if record else None, host)
 
-    def make(self, on_undone: Callable[[], None], course: Course | Failure | None) -> CacheEntry | Course | Failure:
-        """Raises Refusal, Retry, NeedsWarmup or Unfollowed."""
+    def make(self, on_undone: Callable[[], None]) -> CacheEntry | Failure:
+        """Raises Refusal, Retry, NeedsWarmup, PlainRun or Unfollowed."""
         run, following, host = self._run, self._following, self._following.host
         if run.carried.writes():  # by another thread, since they were read
             raise NeedsWarmup
@@ -153,12 +151,8 @@ class _Attempt:
                 refusal = run.observer.refusal or run.tracer.refuse.first or run.refusal_of_changes()
                 run.undo(keep_caches=False)
         except Exception as error:
-            how = f"its stand-in leads to a {type(error).__name__}"
-            if refusal is None and isinstance(course, Course):
-                host.give_up(host.origins, how)
-            if refusal is None and not host.met_numbers and isinstance(error, TypeError | AttributeError):
-                host.give_up_variables(how)
             if refusal is None:
+                following.blame_stand_ins(error)
                 known = self._recording.explain(error)
                 kind, message = known or ("capture_failed", "capturing it raised {}")
                 return Failure(reason_for_error(error, kind, message), certain=known is not None)
@@ -171,12 +165,7 @@ class _Attempt:
         self._refuse_uncopied_attributes()
         self._require_repeatable(is_unconfirmed)
         writes += run.changes.writes()
-        if host.met_numbers or course:
-            own = following.course(self._recording.ops_run, result, writes, (self._args, self._kwargs), run.walk)
-            if course is None:
-                return own
-            if not (isinstance(course, Course) and own.is_like(course)):
-                host.give_up(host.origins, "the code can tell its stand-in from a number")
+        following.compare(self._recording.ops_run, (result, self._args, self._kwargs), writes, run.walk)
         following.finish(run.walk, self._whole)
         return self._entry(result, writes, at_exit[: len(self._call.slots)])
 

@@ -24,6 +24,10 @@ from graphreplay.runtime.host.recorder import HostRecorder, HostValue, Origin
 from graphreplay.runtime.host.stand_ins import Log, Unread, is_host_array, is_number, stand_in_for
 
 
+class PlainRun(BaseException):
+    """The attempt only showed how the call goes with plain numbers."""
+
+
 class Course(NamedTuple):
     """How a captured call went. An op is its place, its name and its numbers, or has no name if its place is exempt."""
 
@@ -36,12 +40,27 @@ class Course(NamedTuple):
         return mine == theirs and same(tuple(self.values), tuple(other.values))
 
 
-class Following:
-    """For one attempt at a capture. Unless it `follows_numbers`, the call gets plain ones."""
+class Comparison:
+    """Kept over the attempts at one capture. A call with changing numbers gets plain ones in its first attempt."""
 
-    def __init__(self, call: ObservedCall, hints: CaptureHints, follows_numbers: bool) -> None:
-        self._call, self._hints = call, hints
-        self.host = HostRecorder(call.engine.follows_host_values, follows_numbers, call_unobserved)
+    def __init__(self) -> None:
+        self.has_plain_run = self.is_done = False
+        self.course: Course | None = None  # of that run, unless it failed
+
+    def note_plain_run(self, course: Course | None) -> None:
+        self.has_plain_run, self.course = True, course
+
+    def start_again(self) -> None:
+        """Two attempts with other hints may differ in their ops."""
+        self.has_plain_run = self.is_done
+
+
+class Following:
+    """For one attempt at a capture."""
+
+    def __init__(self, call: ObservedCall, hints: CaptureHints, comparison: Comparison) -> None:
+        self._call, self._hints, self._comparison = call, hints, comparison
+        self.host = HostRecorder(call.engine.follows_host_values, comparison.has_plain_run, call_unobserved)
         self.slots = list(call.cache.variables.slots.values())
         self._logs: dict[int, Log] = {}
         self._log_leaves: list[int] = []  # one for each slot
@@ -108,16 +127,29 @@ class Following:
         if self._logs:
             self.host.expect(functools.partial(_are_apart, frozenset(walk.reached)), CONTAINERS, *self._log_leaves)
 
-    def course(self, ops: Sequence[Any], result: Any, writes: Sequence[Write], arguments: Any, walk: Walk) -> Course:
-        stored = {spell(each.path): each.new for each in writes if not same(*map(_plain, (each.old, each.new)))}
-        roots = (
-            result,
-            [(name, stored[name]) for name in sorted(stored)],
-            [item for _, item in self.host.calls],
-            arguments,
-        )
+    def compare(self, ops: Sequence[Any], values: Any, writes: Sequence[Write], walk: Walk) -> None:
+        """After the call, with its result and arguments for `values`. Raises PlainRun if it had plain numbers."""
+        host, comparison = self.host, self._comparison
+        if comparison.is_done or not host.met_numbers:
+            return
+        stored = {spell(each.path): each.new for each in writes if not same(_plain(each.old), _plain(each.new))}
+        roots = values, [(name, stored[name]) for name in sorted(stored)], [item for _, item in host.calls]
         found = (_plain(each) for _, each in descendants(roots, "", self._call.flat.roles, set(walk.seen)))
-        return Course(ops, [each if is_constant(each) else type(each).__name__ for each in found])
+        course = Course(ops, [each if is_constant(each) else type(each).__name__ for each in found])
+        if not host.follows_numbers:
+            comparison.note_plain_run(course)
+            raise PlainRun
+        if comparison.course is None or not course.is_like(comparison.course):
+            host.give_up(host.origins, "the code can tell its stand-in from a number")
+        comparison.is_done = True
+
+    def blame_stand_ins(self, error: Exception) -> None:
+        """Raises if they may have caused this error."""
+        host, how = self.host, f"its stand-in leads to a {type(error).__name__}"
+        if host.follows_numbers and self._comparison.course is not None:
+            host.give_up(host.origins, how)
+        if not host.met_numbers and isinstance(error, TypeError | AttributeError):
+            host.give_up_variables(how)
 
 
 def _plain(value: Any) -> Any:

@@ -81,7 +81,8 @@ class VariableSlots:
         """True if what changed is a variable, or becomes one. A warm-up's guards then leave it alone."""
         if change.slot in self.slots:
             return True
-        if not self._is_on or (marks := _marks_of(change, is_own, self._roles)) is None:
+        # An eager function could use the variable in the middle of a replay.
+        if variant.calls_eagerly or not self._is_on or (marks := _marks_of(change, is_own, self._roles)) is None:
             return False
         if len(self._seen) > _MOST_REMEMBERED * 64:
             self._seen.clear()
@@ -114,7 +115,7 @@ def _marks_of(change: Change, is_own: bool, roles: Roles) -> tuple[Any, ...] | N
     if _is_in_place(change):
         return (object(), object(), object()) if is_own else None
     if is_number(old) and is_number(new):
-        return repr(old), repr(new)
+        return old, new
     if is_own and type(old) is type(new) and type(old) in (list, tuple, dict):
         return (object(), object()) if _differ_in_numbers(tokens_of(old, roles), tokens_of(new, roles)) else None
     return (object(), object()) if is_host_array(old) and is_host_array(new) else None

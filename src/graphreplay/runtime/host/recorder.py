@@ -114,7 +114,7 @@ class HostRecorder:
     def constant(self, value: Any) -> int:
         if type(value) not in (int, float):
             return self._add(Facts(value), value)
-        if (key := repr(value)) not in self._known:
+        if (key := repr(value) if type(value) is float else value) not in self._known:
             self._known[key] = self._add(Facts(value), value)
         return self._known[key]
 

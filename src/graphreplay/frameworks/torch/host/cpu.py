@@ -156,7 +156,7 @@ class CpuTensors:
 
     def finish(self, reached: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> None:
         """`saved` are the tensors that a later backward pass needs."""
-        guarded = {private.storage_id(each) for each in reached if each.is_cpu and each.layout is torch.strided}
+        guarded = {private.storage_id(each) for each in reached if each.is_cpu}
         for tensor, refusal in self._state:
             if private.storage_id(tensor) not in guarded:
                 raise refusal

@@ -20,7 +20,7 @@ from graphreplay.frameworks.torch.host.cpu import CpuTensors
 from graphreplay.frameworks.torch.interception import proceed
 from graphreplay.frameworks.torch.ops import UPLOADERS, Step, frozen, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
-from graphreplay.frameworks.torch.tensors import is_dense
+from graphreplay.frameworks.torch.tensors import has_memory, is_dense
 from graphreplay.frameworks.torch.training.rules import AutogradRules
 from graphreplay.ir.program import Buffer
 from graphreplay.ir.source import CallSite, site_here
@@ -343,7 +343,8 @@ class HostTensors(Framework):
         return result
 
     def finish(self, reached: Sequence[Any], autograd: AutogradRules) -> None:
-        self._cpu.finish(tensors_in(reached), [each.tensor for each in autograd.saving.saved])
+        tensors = [each for each in reached if issubclass(type(each), torch.Tensor) and has_memory(each)]
+        self._cpu.finish(tensors, [each.tensor for each in autograd.saving.saved])
 
 
 def _send(destination: torch.Tensor, source: torch.Tensor) -> None:
