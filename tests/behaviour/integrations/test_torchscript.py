@@ -53,3 +53,38 @@ def test_scripting_and_symbolic_tracing(graphed, device, rand, convert, nested, 
 def test_fx_sees_a_graphed_child_as_it_sees_the_plain_one(graphed):
     codes = [torch.fx.symbolic_trace(nn.Sequential(wrap(nn.Linear(4, 4)))).code for wrap in (graphed, lambda m: m)]
     assert codes[0] == codes[1]
+
+
+def with_literals(x: torch.Tensor, count: int):
+    scale = torch.sqrt(torch.tensor(x.size(-1), dtype=torch.float) * count)
+    return x / scale + torch.tensor(2.0) + torch.where(x > 0, torch.tensor(count - 1).type_as(x), x)
+
+
+def with_a_list(x: torch.Tensor, count: int):
+    return x * torch.tensor([1, 2, count, 4]).to(x.device) + torch.tensor([1.0, 2.0, 3.0, 4.0]).to(x.device)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("function", [with_literals, with_a_list])
+@pytest.mark.parametrize("optimized", [False, True])
+def test_literals_inside_a_scripted_function(pair, rand, function, optimized):
+    scripted = torch.jit.script(function)
+    with torch.jit.optimized_execution(optimized):
+        both = pair(lambda x, count: scripted(x, count))
+        for count in (3, 5):
+            both.replays(lambda count=count: (rand(), count))
+
+
+@needs_torchscript
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_a_tensor_that_tracing_made_a_constant(twins, device, rand, shape):
+    def build():
+        gain = torch.full(shape, 2.0, device=device if shape else "cpu")
+        traced = torch.jit.trace(lambda x: x * gain, rand())
+        return (lambda x: traced(x)), gain
+
+    both = twins(build)
+    # Or TorchScript would turn a tensor with one element into a number.
+    with torch.jit.optimized_execution(False):
+        both.follows(lambda gain: gain.data.add_(1))
+        both.follows(lambda gain: setattr(gain, "data", gain * 2))

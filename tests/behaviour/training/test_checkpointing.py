@@ -54,16 +54,15 @@ def test_a_checkpoint_inside_it(graphed, device, rand):
     replays_both_passes(graphed, loop)
 
 
-@pytest.mark.parametrize(("rate", "reentrant", "kind"), [(0.0, True, "gradients"), (0.3, False, "generator_state")])
-def test_checkpoints_that_cannot_be_replayed(graphed, device, rand, rate, reentrant, kind):
+def test_a_reentrant_checkpoint_inside_it_falls_back(graphed, device, rand):
     def loop(wrap):
-        model = trainable(device, nn.Dropout(rate))
-        fast = wrap(lambda x: checkpoint(model, model(x), use_reentrant=reentrant))
+        model = trainable(device)
+        fast = wrap(lambda x: checkpoint(model, model(x), use_reentrant=True))
         for _ in range(STEPS):
             fast(rand()).sum().backward()
             yield gradients(model)
 
-    falls_back(graphed, loop, kind)
+    falls_back(graphed, loop, "gradients")
 
 
 def test_saved_tensor_hooks_see_every_tensor(graphed, device, rand):

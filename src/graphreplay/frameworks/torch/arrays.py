@@ -12,7 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
-from graphreplay.frameworks.torch import compiled, private, resizing, tensor_words
+from graphreplay.frameworks.torch import compiled, private, resizing, strides, tensor_words
 from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, has_memory, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
@@ -46,6 +46,7 @@ class TorchArrays(Arrays):
     )
     attribute_code = frozenset(method.__code__ for method in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__))
     inert_code = frozenset({torch.nn.Module.__init__.__code__, *private.VERSION_KEEPING_CODE})
+    own_names = {private.MODULE_VERSION_CODE: {private.VERSION_NAME}}  # noqa: RUF012
     bookkeeping_classes = (RemovableHandle,)
     implied_attributes = private.HOOK_DETAILS
     state_types = (torch.nn.Module, ParameterGroup)
@@ -71,6 +72,10 @@ class TorchArrays(Arrays):
         if (array.__dict__ and has_attributes(array)) or array.is_conj() or array.is_neg():
             return None
         return array.shape, array.stride(), array.dtype, array.device, array.requires_grad
+
+    def loosened(self, description: tuple[Any, ...]) -> tuple[Any, ...]:
+        shape, steps, *rest = description
+        return (shape, strides.loosened(shape, steps), *rest) if type(shape) is torch.Size else description
 
     def format(self, description: tuple[Any, ...]) -> dict[str, str]:
         shape, *rest = description
@@ -122,6 +127,8 @@ class TorchArrays(Arrays):
 
     def understands(self, value: object) -> bool:
         cls = type(value)
+        if private.is_counter(value) or private.is_timing_event(value):
+            return True
         return str(cls.__module__).partition(".")[0] == "torch" and cls.__name__ not in _OPAQUE
 
     def write_count(self, array: Any) -> int:

@@ -1,12 +1,14 @@
 """Every private PyTorch call that the adapter makes, but for its settings, and every difference between versions."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -539,3 +541,124 @@ def report_all_gradients(module: Any) -> None:
     module.reducer.prepare_for_backward([])
     for index in range(len(module.reducer.get_backward_stats())):
         module.reducer._autograd_hook(index)
+
+
+def use_count(tensor: torch.Tensor) -> int:
+    """It is 1 while only Python holds the tensor."""
+    return int(_C.TensorBase._use_count(tensor))
+
+
+def is_in_torchscript() -> bool:
+    return bool(_C._profiler.symbolize_tracebacks([_C._profiler.gather_traceback(False, True, False)])[0])
+
+
+# They only number classes and compiled graphs.
+_COUNTERS = {"torch.autograd.function": "AUTOGRAD_FUNCTION_COUNTER", "torch._higher_order_ops.wrap": "uid"}
+
+
+def is_counter(value: object) -> bool:
+    return any(value is getattr(sys.modules.get(module), name, None) for module, name in _COUNTERS.items())
+
+
+# A module has a version of its own, which has the name of a tensor's.
+MODULE_VERSION_CODE = torch.nn.Module.state_dict.__code__
+# The transforms of torch.func call this. It raises if there are any hooks.
+FORBID_SAVED_TENSOR_HOOKS = "_saved_tensors_hooks_disable"
+allow_saved_tensor_hooks: Callable[[], None] = _C._autograd._saved_tensors_hooks_enable
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+ZERO_TENSOR = "_efficientzerotensor"
+CUDNN_RNN, CUDNN_RNN_BACKWARD, FLATTEN_WEIGHTS = "_cudnn_rnn", "_cudnn_rnn_backward", "_cudnn_rnn_flatten_weight"
+
+
+def without_own_history(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor of a `torch.func` transform. Unlike `detach`, it keeps what is tracked outside that transform."""
+    functorch = _C._functorch
+    return functorch._wrap_for_grad(functorch.get_unwrapped(tensor), functorch.maybe_get_level(tensor))  # type: ignore[no-any-return]
+
+
+class CheckpointRun(NamedTuple):
+    record: Any  # PyTorch's, which lasts for as long as the checkpoint can be recomputed
+    recomputation: Hashable  # tells one from the next, and is None in the first run
+    # For a first run: the GPUs whose generators a recomputation rewinds with the CPU's, or None if it rewinds none.
+    devices: Sequence[int] | None = None
+    is_selective: bool = False
+
+
+def _is_of_checkpoints(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def is_starting_unseen_checkpoint(frame: FrameType) -> bool:
+    """Whether other code, such as a module's hooks, is starting one that `running_checkpoints` will not find."""
+    frames = (each for each, _ in traceback.walk_stack(frame) if _is_of_checkpoints(each))
+    return any(each.f_code.co_flags & inspect.CO_GENERATOR and not _is_of_checkpoints(each.f_back) for each in frames)
+
+
+def running_checkpoints() -> Iterator[CheckpointRun]:
+    """The activation checkpoints around the caller, from the innermost to the first that is being recomputed."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+        name = frame.f_code.co_qualname
+        variables = frame.f_locals if _is_of_checkpoints(frame) else {}
+        if variables and name in ("CheckpointFunction.backward", "_checkpoint_hook.__init__.<locals>.unpack_hook"):
+            yield CheckpointRun(
+                variables["frame" if "gid" in variables else "ctx"], variables.get("gid", backward_id())
+            )
+            return
+        if variables and name == "CheckpointFunction.forward":
+            record = variables["ctx"]
+            yield CheckpointRun(record, None, getattr(record, "fwd_devices", ()) if record.preserve_rng_state else None)
+        elif getattr(variables.get("gen"), "gi_frame", None) is not None:
+            inner = variables["gen"].gi_frame.f_locals
+            devices = inner.get("fwd_devices", ()) if inner["preserve_rng_state"] else None
+            is_selective = inner["context_fn"] is not frame.f_globals["noop_context_fn"]
+            yield CheckpointRun(inner["new_frame"], None, devices, is_selective)
+        frame = frame.f_back
+
+
+def stream_of_record() -> Any:
+    """For use under the profile hook: the stream on which `torch.cuda.Event.record` is about to record, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((each.f_locals["stream"] for each in frames if each.f_code is torch.cuda.Event.record.__code__), None)
+
+
+_NO_TIMING = 2  # cudaEventDisableTiming
+# After a generator's lock and device come its dispatch keys, and then only aligned pointers and this flag.
+_GENERATOR_FLAG_OFFSETS = range(72, 112, 8)
+
+
+def _byte_at(address: int) -> ctypes.c_uint8:
+    return ctypes.c_uint8.from_address(address)
+
+
+@functools.cache
+def _timing_offset() -> int | None:
+    """Of the flags in an event's object. Making an event calls no CUDA."""
+    timed, untimed = torch.cuda.Event(enable_timing=True), torch.cuda.Event()
+    offsets = range(object.__basicsize__, _C._CudaEventBase.__basicsize__, 4)
+    found = [x for x in offsets if (_byte_at(id(timed) + x).value, _byte_at(id(untimed) + x).value) == (0, _NO_TIMING)]
+    return found[0] if len(found) == 1 else None
+
+
+def is_timing_event(value: object) -> bool:
+    if not issubclass(type(value), torch.cuda.Event) or (offset := _timing_offset()) is None:
+        return False
+    return not _byte_at(id(value) + offset).value & _NO_TIMING
+
+
+@functools.cache
+def dropout_seeded_flag(device: int) -> ctypes.c_uint8:
+    """The byte of a GPU's generator that cuDNN's dropout sets as it takes a seed, and that seeding clears.
+
+    The first call must come while it is set, and outside a capture. Raises LookupError if it is not found.
+    """
+    default, sample = torch.cuda.default_generators[device], torch.Generator(torch.device("cuda", device))
+    for offset in _GENERATOR_FLAG_OFFSETS:
+        flag, copy = _byte_at(generator_id(default) + offset), _byte_at(generator_id(sample) + offset)
+        if (flag.value, copy.value) == (1, 0):
+            copy.value = 1
+            sample.manual_seed(0)
+            is_cleared, copy.value = not copy.value, 0
+            if is_cleared:
+                return flag
+    raise LookupError

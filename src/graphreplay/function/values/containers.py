@@ -60,6 +60,11 @@ def own_dict(value: object) -> dict[str, Any] | None:
     return attributes if isinstance(attributes, dict) else None
 
 
+def referent_of(value: Any) -> Any:
+    """None unless it is a live weak reference for which any other to the same object would do."""
+    return value() if type(value) is weakref.ref and value.__callback__ is None else None
+
+
 class ContainerLayout(NamedTuple):
     """All of a container but its children: the values of its items, then those of its attributes."""
 

@@ -33,21 +33,37 @@ class SavedTensors:
         self.outer_hooks = private.saved_tensor_hooks_kind()
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self.wrote = self.wrote_since_saving = False
-        self.drops_attributes = False
+        self.drops_attributes = self._are_paused = False
         # Python code can also keep tensors for later, without telling autograd.
         self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, SavedTensor.unpack)
 
+    def pause_hooks(self) -> None:
+        """For the moment in which a `torch.func` transform makes sure that there are none. These do it no harm."""
+        if (private.saved_tensor_hooks() or [None])[0] == self._pack:
+            self.hooks().__exit__()
+            self._are_paused = True
+
+    def resume_hooks(self) -> None:
+        if self._are_paused:
+            self._are_paused = False
+            private.allow_saved_tensor_hooks()
+            self.hooks().__enter__()
+
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         if self.outer_hooks == "other":
             raise refuse("gradients", "it is called under saved-tensor hooks, which expect to see each tensor")
+        if private.is_transformed(tensor):
+            # For the transform's own backward pass, which is over before the call ends.
+            return SavedTensor(private.without_own_history(tensor), 0, 0)
         if not is_dense(tensor):
             raise refuse("unsupported_tensor", "it saves a sparse, nested or quantized tensor for its backward pass")
         with private.unobserved():
             saved = SavedTensor(tensor.detach(), private.version_of(tensor), private.next_node_number() - 1)
-        self.saved.add(saved)
+        if not private.is_zero_tensor(tensor):
+            self.saved.add(saved)
         self.drops_attributes |= has_attributes(tensor)
         self.wrote_since_saving = False
         return saved
@@ -58,7 +74,8 @@ class SavedTensors:
 
     def note(self, made: Iterable[torch.Tensor]) -> None:
         for tensor in made:
-            self.storages[private.storage_id(tensor)] = tensor.untyped_storage()
+            if not private.is_zero_tensor(tensor):
+                self.storages[private.storage_id(tensor)] = tensor.untyped_storage()
 
 
 def without_version_checks() -> torch.autograd.graph.saved_tensors_hooks:

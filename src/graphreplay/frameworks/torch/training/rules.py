@@ -77,6 +77,8 @@ class AutogradRules:
     def before_builtin(self, name: str) -> None:
         self._has_hooks |= name in _HOOK_SETTERS
         self._has_saving_hooks |= name == private.PUSH_SAVED_TENSOR_HOOKS
+        if name == private.FORBID_SAVED_TENSOR_HOOKS:
+            self.saving.pause_hooks()
 
     def before_backward(
         self, request: private.BackwardRequest | None, is_made_or_given: Callable[[torch.Tensor], bool]
