@@ -173,6 +173,8 @@ class ObserverRules(Protocol):
     attribute_code: frozenset[CodeType] = frozenset()
     # Code that only sets up a new object, or whose reads cannot matter.
     inert_code: frozenset[CodeType] = frozenset()
+    # Names that stand for something else in this code than the attributes of arrays that are so named.
+    own_names: Mapping[CodeType, Set[str]] = {}
     constant_types: tuple[type, ...] = ()
     # Classes whose own attributes only number their instances.
     bookkeeping_classes: tuple[type, ...] = ()
@@ -254,6 +256,10 @@ class Arrays(ObserverRules, PaddingOps, Protocol):
     def is_adapted(self, array: Any) -> bool:
         """Whether it is an adapted library's, whose attributes are its own business."""
         return False
+
+    def loosened(self, description: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Without what most graphs do not depend on. The others have a `stride_test`."""
+        return description
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that arrays with no attributes of their own are distinct, and described as these are."""

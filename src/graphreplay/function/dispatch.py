@@ -5,6 +5,7 @@ from typing import Any
 
 from graphreplay.function import phases
 from graphreplay.function.cache.entries import CacheEntry, WarmupRecord
+from graphreplay.function.cache.sharing import shared_signature
 from graphreplay.function.capture import add_graph, capture, run_after_failure
 from graphreplay.function.engine import Engine
 from graphreplay.function.options import hashable_key
@@ -62,6 +63,8 @@ def look_up(engine: Engine, given: Arguments, substitute: SubstituteCall | None,
             flat.vary(positions)
             key = tuple(flat.tokens), *key[1:]
             cache = engine.table.caches.get(key)
+        if cache is None:
+            key, cache = shared_signature(engine.table.caches, key, flat)
         graph, bound = cache.fitting_graph(flat) if cache else (None, None)
         if cache is None or graph is None or bound is None:
             decision = engine.policy.decide(key, flat, phase.name, substitute is None, bool(engine.capture_lock.owner))

@@ -4,6 +4,7 @@ import enum
 import functools
 import gc
 import sys
+import weakref
 from collections.abc import Container, Iterable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, spell
 from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING, same
-from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
+from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type, referent_of
 from graphreplay.function.values.pytree import HiddenArgument
 from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, MAX_LEAVES, NUMBER, FlatArgs, Roles
 from graphreplay.ir.expr import Apply, Arg, Assign, Build, Call, Const, Expr, Made, Output, Refill, Rewrite
@@ -77,6 +78,8 @@ class ExprBuilder:
             return self._known.setdefault(id(value), Output(len(self.outputs) - 1))
         if type(value) is MethodType and self._is_fixed(value.__func__):
             return Apply(MethodType, [Const(value.__func__), self.expr(value.__self__, depth + 1)])
+        if (target := referent_of(value)) is not None:
+            return Apply(weakref.ref, [self.expr(target, depth + 1)])
         return self._new_object(value, depth)
 
     def _computed(self, position: int) -> Expr:

@@ -60,8 +60,6 @@ class RehearsalTarget(CaptureTarget):
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self._refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
-        if step.op.name == "_efficientzerotensor":
-            self._refuse("unsupported_tensor", "it makes a tensor of zeros that has no memory")
         return step.op.is_recorded
 
     def record(self, step: Step) -> Any:

@@ -97,6 +97,8 @@ class Executable:
     trial_fault: str | None = None  # why it is launched as captured
     conditions: dict[str, Callable[[], bool]] = field(default_factory=dict)  # by what it means if one fails
     input_tests: list[Callable[[Sequence[Any]], bool]] = field(default_factory=list)
+    # If set, it fits only the arguments that pass this, of those whose descriptions are the same once loosened.
+    stride_test: Callable[[Sequence[Any]], bool] | None = None
     # If set, a run has no effect beyond its results and cannot fail, whatever the Python state,
     # as long as this test passes. Guards may then be checked while the device works.
     early: Callable[[], bool] | None = None

@@ -18,8 +18,11 @@ from graphreplay.frameworks.torch.hidden_reads import HiddenReads
 from graphreplay.frameworks.torch.host.tensors import HostTensors
 from graphreplay.frameworks.torch.masks import ConstantMasks
 from graphreplay.frameworks.torch.memory import TensorMemory
+from graphreplay.frameworks.torch.native_tensors import NativeTensors
 from graphreplay.frameworks.torch.ops import OpInfo, Step, tensors_in
+from graphreplay.frameworks.torch.recomputation import KeptDraws
 from graphreplay.frameworks.torch.recorder import Recorder
+from graphreplay.frameworks.torch.strides import StrideUses
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.tracer import OpTracer
@@ -50,6 +53,7 @@ class TorchCapture(OpTracer):
             *(self._recorder, checks, self.interceptor, memory),
         )
         target = self._target = make_target(parts)
+        self._native, self._strides, self._draws = NativeTensors(parts), StrideUses(arguments), KeptDraws(parts)
 
         # An argument that shares memory with written state cannot be copied.
         shared = checks.reached & hints.written_storages
@@ -77,6 +81,7 @@ class TorchCapture(OpTracer):
         exits.callback(torch.clear_autocast_cache)
         exits.callback(self._restore_settings)
         exits.callback(collectives.finish_reducers, self._checks.parallel_modules.values())
+        self._native.begin(exits)
         self._autograd.begin(exits)
         self._target.begin(exits)
         exits.callback(setattr, this_thread, "recording", False)
@@ -123,11 +128,18 @@ class TorchCapture(OpTracer):
     def refuse_tensor(self, op: OpInfo) -> None:
         self._checks.not_dense(op)
 
+    def _dispatch(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.stashes_generators:
+            return self._draws.dispatch(super()._dispatch, overload, args, kwargs)
+        return super()._dispatch(overload, args, kwargs)
+
     def execute(self, step: Step) -> Any:
         op, recorder = step.op, self._recorder
         if (result := self._host.execute(step, self._mode)) is not NotImplemented:
             return result
         if op.name != "lift_fresh":
+            self._native.before_op(step)
+            self._strides.before_op(step)
             self._checks.before_op(step)
         elif step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
             recorder.buffer_of(step.args[0], Kind.HOST)  # on NumPy's memory
@@ -137,7 +149,7 @@ class TorchCapture(OpTracer):
             return self._breaks.read(step)
         self._breaks.before_op(step)
         self._conditionals.before_op(step)
-        if not self._target.admit(step):
+        if step.has_no_values or not self._target.admit(step):
             if op.is_recorded:
                 recorder.add_host_op(step)
             return step.run()
@@ -150,6 +162,7 @@ class TorchCapture(OpTracer):
 
     def note_made(self, tensors: list[torch.Tensor]) -> None:
         self._recorder.make(tensors)
+        self._native.note_made(tensors)
         if self._hints.keeps_history:
             self._autograd.saving.note(tensors)
 
@@ -158,6 +171,8 @@ class TorchCapture(OpTracer):
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
         super().before_builtin(builtin, frame)
         self._autograd.before_builtin(builtin.__name__)
+        self._native.note_builtin(builtin.__name__)
+        self._draws.before_builtin(builtin.__name__, frame)
         if private.is_materializing(frame):
             raise NeedsWarmup
         module, modules = private.parallel_module_of(frame), self._checks.parallel_modules
@@ -170,6 +185,10 @@ class TorchCapture(OpTracer):
         self._host.before_builtin(builtin)
         self._hidden_reads.before(builtin)
 
+    def after_builtin(self, builtin: Any) -> None:
+        super().after_builtin(builtin)
+        self._autograd.saving.resume_hooks()
+
     def before_attention(self) -> None:
         if self._masks.is_on:
             self.interceptor.intercept(ATTENTION, self._masks.attend)
@@ -178,6 +197,8 @@ class TorchCapture(OpTracer):
         super().before_method(tensor, name)
         if name in ("apply_", "map_", "map2_"):
             self._checks.host_read(tensor, f"{name}()")
+        elif name == "stride":
+            self._strides.note_read(tensor)
         elif name == "storage_offset" and is_dense(tensor) and self._recorder.kind_of(tensor) is Kind.INPUT:
             self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
         self._target.before_method(tensor, name)
@@ -236,4 +257,15 @@ class TorchCapture(OpTracer):
         self, outputs: Sequence[Any], lasting: Sequence[bool], reached: Sequence[Any], gradients: set[int]
     ) -> Executable:
         self._host.finish(reached, self._autograd)
-        return self._finisher.finish(outputs, lasting, reached, gradients, self.settings, self.only_dense_math)
+        target, found, conditions = self._target, self.found, self._native.finish()
+        if self.stashes_generators:
+            target.around_backward = self._draws.finish(target.around_backward, self._hints.has_flow)
+        target.note_state(reached)
+        executable = self._finisher.finish(
+            outputs, lasting, reached, gradients, self.settings.conditions() | conditions, self.only_dense_math
+        )
+        target.attach(executable)
+        has_other_code = found.uses_foreign_code or found.runs_compiled_code or self._hints.has_external
+        is_seen = not (has_other_code or executable.has_flow or self._autograd.backward_runs_python)
+        executable.stride_test = self._strides.test(outputs, is_seen)
+        return executable

@@ -1,14 +1,13 @@
 """From a recorded call to an executable: the last checks, the passes, and the plan for inputs and results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from graphreplay.driver import devices
 from graphreplay.frameworks.torch import attention, private, private_settings
-from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.arrays import tolerance_of
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.masks import ConstantMasks
@@ -60,7 +59,7 @@ class Finisher:
         lasting: Sequence[bool],
         reached: Sequence[Any],
         gradients: set[int],
-        settings: AskedSettings,
+        conditions: dict[str, Callable[[], bool]],
         only_dense_math: bool,
     ) -> Executable:
         parts, autograd, inputs = self._parts, self._autograd, self._inputs
@@ -111,7 +110,7 @@ class Finisher:
         has_effects = changed or changed_inputs or found.draws or self._breaks.communicates
         executable.is_pure = not (has_effects or is_foreign or found.uses_foreign_code)
         executable.tolerance = max(executable.tolerance, tolerance_of(_dtypes(recorded)))
-        executable.conditions |= settings.conditions()
+        executable.conditions |= conditions
         executable.input_tests += autograd.input_tests()
         executable.has_flow = bool(self._breaks.count or parts.hints.depth)
         storages = _storages_of(state)

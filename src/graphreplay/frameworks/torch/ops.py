@@ -12,7 +12,7 @@ from graphreplay.backend import call_observed
 from graphreplay.frameworks.torch import private
 
 # Their schemas do not say that they update these arguments while training.
-_STATISTICS = ("running_mean", "running_var")
+_STATISTICS = ("running_mean", "running_var", "dropout_state")
 # These read device values on the host inside C++, where no mode sees it.
 _HIDDEN_HOST_READS = {
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_eigvals", "linalg_lstsq"),
@@ -74,13 +74,13 @@ class OpInfo:
     def writes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         if not self.written:
             return []
-        training = self.argument("training", args, kwargs, True)
+        training = self.draws(args, kwargs) if self.is_seeded else self.argument("training", args, kwargs, True)
         names = [name for name in self.written if training or name not in _STATISTICS]
         return tensors_in([self.argument(name, args, kwargs) for name in names])
 
     @property
     def writes_statistics(self) -> bool:
-        return _STATISTICS[0] in self.written
+        return any(each in self.written for each in _STATISTICS)
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Attention and recurrent ops are marked as random even with no dropout."""
@@ -111,7 +111,7 @@ def op_of(overload: Any, device_type: str) -> OpInfo:
     name = schema.name.partition("::")[2]
     names = tuple(argument.name for argument in schema.arguments)
     written = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
-    if "batch_norm" in name and "backward" not in name and "no_" not in name:
+    if ("batch_norm" in name and "backward" not in name and "no_" not in name) or name == private.CUDNN_RNN:
         written += [each for each in _STATISTICS if each in names and each not in written]
     own_kernels = (device_type.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     hidden_read = not _HIDDEN_HOST_READS.isdisjoint((name, f"{name}.{schema.overload_name}"))
@@ -156,6 +156,13 @@ class Step(NamedTuple):
     @property
     def draws(self) -> bool:
         return self.op.draws(self.args, self.kwargs)
+
+    @property
+    def has_no_values(self) -> bool:
+        """Forward-mode AD makes zeros that have no memory, and works out their shapes on the meta device."""
+        if (device := self.kwargs.get("device")) is not None and not self.written:
+            return self.op.name == private.ZERO_TENSOR or device.type == "meta"
+        return self.op.name == private.ZERO_TENSOR or (bool(self.tensors) and all(x.is_meta for x in self.tensors))
 
     def gives_a_value(self, device_type: str) -> bool:
         """Whether it is a read on the host at which a graph can break."""

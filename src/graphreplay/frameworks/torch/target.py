@@ -83,6 +83,8 @@ class CaptureTarget:
     # Events that are passed on from the tracer. A backward pass comes with the accumulators that it will reach.
     before_builtin = before_method = before_internal = before_backward = before_triton = ignore
     note_libraries = after_compiled = ignore
+    # Before `finish`, it is given all guarded objects. After it, the executable.
+    note_state = attach = ignore
 
     def explain(self, error: Exception) -> tuple[str, str] | None:
         return None

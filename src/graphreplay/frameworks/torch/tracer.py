@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from graphreplay.backend import call_observed
-from graphreplay.frameworks.torch import attention, checked_ops, fft_plans, private, triton
+from graphreplay.frameworks.torch import attention, checked_ops, fft_plans, private, recurrent, triton
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
 from graphreplay.frameworks.torch.interception import Interceptor, proceed
@@ -43,7 +43,7 @@ class OpTracer:
         self.interceptor = Interceptor()
         self.only_dense_math = True
         self._fresh: set[int] = set()  # the ids of the storages that the call made
-        self._stashes_generators = self._in_compiled_code = self._in_constructor = False
+        self.stashes_generators = self._in_compiled_code = self._in_constructor = False
 
     def __enter__(self) -> object:
         with contextlib.ExitStack() as exits:
@@ -125,8 +125,7 @@ class OpTracer:
             self.before_backward(frame)
         elif type(owner) is torch.Generator and name in _GENERATOR_STATE:
             if _is_checkpointing(frame):
-                self._stashes_generators = True
-                self._check_stash()
+                self.stashes_generators = True
             else:
                 self.refuse("generator_state", f"it reads or sets a generator's state with {name}()")
         elif private.MEMORY_STATISTICS.fullmatch(name):
@@ -137,11 +136,6 @@ class OpTracer:
             self.expect_foreign_code()
         elif is_extension_function(builtin):
             self.found.uses_foreign_code = True
-
-    def _check_stash(self) -> None:
-        """A checkpoint rewinds the generators, which changes nothing unless the call draws."""
-        if self._stashes_generators and self.found.draws:
-            self.refuse("generator_state", "it draws random numbers, and a checkpoint inside it rewinds the generator")
 
     def before_attention(self) -> None:
         self.interceptor.intercept(ATTENTION, self._note_attention)
@@ -193,6 +187,8 @@ class OpTracer:
                 if op.is_foreign:
                     return call_observed(private.decompose, overload, *args, **kwargs)
                 return private.decompose(overload, *args, **kwargs)
+        if op.name == private.FLATTEN_WEIGHTS and (weights := recurrent.flat_weights(step)) is not None:
+            return weights
 
         if (checked := checked_ops.passing(step, self._mode, self.device_type)) is not None:
             with self._mode:
@@ -240,7 +236,7 @@ class OpTracer:
             self._note_writes(step.written)
         if step.draws:
             found.draws = True
-            self._check_stash()
+            recurrent.note_dropout(step)
             generator = op.argument("generator", step.args, step.kwargs)
             if generator is not None and not is_among(generator, found.generators):
                 found.generators.append(generator)

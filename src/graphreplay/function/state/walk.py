@@ -80,7 +80,7 @@ class Walk(FoundState):
         facts, origin = facts_of(code), origin_of_file(code.co_filename)
         self._nested.update(id(each) for each in code.co_consts if type(each) is CodeType)
         self._running.add(id(code))
-        self.name(facts.names, facts.only_called)
+        self.name(facts.names, facts.only_called.union(self.arrays.own_names.get(code, ())))
         if origin is Origin.STANDARD:
             self.globals.add_standard_code(facts, module)
         else:

@@ -2,11 +2,12 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from graphreplay.function.values.constants import constant_types, same
-from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type
+from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type, referent_of
 from graphreplay.function.values.signature import (
     ARRAY,
     CONSTANT,
@@ -110,13 +111,18 @@ def copy_containers(value: Any, roles: Roles, copies: dict[int, Any], in_mapping
     if in_mapping and is_hidden(value, roles):
         return HiddenArgument(value)
     if type(container) is not ContainerType:
-        return value
+        target = referent_of(value)
+        return weakref.ref(copies[id(target)]) if id(target) in copies else value
     layout, children = container.split(value)
     in_mapping = in_mapping or hides_extensions(container)
-    copy = container.make(layout, [copy_containers(child, roles, copies, in_mapping) for child in children])
     if container.mutable:
-        copies[id(value)] = copy
-    return copy
+        # Ahead of its children, which may refer back to it weakly.
+        copies[id(value)] = container.blank(layout)
+    children = [copy_containers(child, roles, copies, in_mapping) for child in children]
+    if not container.mutable:
+        return container.make(layout, children)
+    container.fill(copies[id(value)], layout, children)
+    return copies[id(value)]
 
 
 def with_leaves(values: Sequence[Any], roles: Roles, leaves: dict[int, Any]) -> list[Any]:

@@ -8,10 +8,11 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
+from weakref import ReferenceType
 
 from graphreplay.backend import Arrays, Backend
 from graphreplay.function.values.constants import EXACT_TYPES, INEXACT_TYPES, is_constant_type
-from graphreplay.function.values.containers import ContainerType, container_type, is_lasting
+from graphreplay.function.values.containers import ContainerType, container_type, is_lasting, referent_of
 from graphreplay.reasons import Refusal, refuse
 from graphreplay.runtime.host.recorder import HostValue
 
@@ -38,7 +39,7 @@ class Role(enum.Enum):
 
 
 ARRAY, CONSTANT, NUMBER, METHOD, STATE, EXTENSION = Role
-REPEAT, HIDDEN, VARIABLE = "repeat", "hidden", "variable"
+REPEAT, WEAK, HIDDEN, VARIABLE = "repeat", "weak", "hidden", "variable"
 
 
 class Roles(dict[type, Role | ContainerType]):
@@ -165,6 +166,8 @@ class FlatArgs:
             elif role is METHOD:
                 self.states.append(value)
                 tokens.append((METHOD, cls, id(value.__self__), getattr(value, "__func__", value.__name__)))
+            elif cls is ReferenceType and (target := referent_of(value)) is not None:
+                self._add_weak_reference(target)
             else:
                 self._add_state(value)
         if len(tokens) > MAX_LEAVES:
@@ -173,6 +176,13 @@ class FlatArgs:
     def _add_state(self, value: Any) -> None:
         self.states.append(value)
         self.tokens.append((STATE, type(value), id(value)))
+
+    def _add_weak_reference(self, target: Any) -> None:
+        if id(target) in self.positions:
+            self.tokens.append((WEAK, self.positions[id(target)]))
+        else:
+            self.states.append(target)
+            self.tokens.append((STATE, ReferenceType, id(target)))
 
     def _add_container(self, value: Any, container: ContainerType, in_mapping: bool) -> None:
         identity, enclosing = id(value), self._open
@@ -341,6 +351,8 @@ def _describe_token(token: Any, path: str, arrays: Arrays, facts: Facts) -> None
         facts[path] = f"the same object as another argument (number {token[1] + 1})"
     elif tag is VARIABLE:
         facts[path] = f"any {token[1].__name__}" + (" of {} {}".format(*token[2]) if token[2] else "")
+    elif tag is WEAK:
+        facts[path] = f"a weak reference to another argument (number {token[1] + 1})"
     elif tag is HIDDEN:
         facts[path] = f"a {token[1].__name__}"
     else:

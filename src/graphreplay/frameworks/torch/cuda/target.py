@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,7 @@ from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
 from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
 from graphreplay.frameworks.torch.cuda.current_stream import using_stream
+from graphreplay.frameworks.torch.cuda.events import TimingEvents
 from graphreplay.frameworks.torch.cuda.pools import PrivatePool
 from graphreplay.frameworks.torch.fusion.in_call import FusingCall
 from graphreplay.frameworks.torch.memory import adapter_for
@@ -33,6 +34,7 @@ from graphreplay.ir.program import Cond, Kind, Opaque, While
 from graphreplay.ir.source import Source, source_here
 from graphreplay.reasons import refuse
 from graphreplay.runtime.backups import Backups
+from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.external.external_capture import NO_FLOW, ExternalCapture
 from graphreplay.runtime.external.launch_monitor import explanation
 from graphreplay.runtime.hints import NeedsWarmup, Retry
@@ -56,7 +58,7 @@ class CudaTarget(CaptureTarget):
         plan, self._hints.fusion_plan = self._hints.fusion_plan, None
         give_up = functools.partial(self._hints.give_up, "fusion", "its ops differed between two captures")
         self._fusing = None if plan is None else FusingCall(plan, parts.recorder, give_up)
-        self._backups = Backups()
+        self._backups, self._events = Backups(), TimingEvents(parts)
         self._kept: list[object] = []  # for as long as the graph lives
         self._callers_stream = torch.cuda.current_stream(queue.device)
         self._stream_offset: int | None = None
@@ -88,6 +90,12 @@ class CudaTarget(CaptureTarget):
             # A kernel that escaped has run for real, on a stream that we do not know.
             torch.cuda.synchronize(self._device)
             backups.restore()
+
+    def note_state(self, reached: Sequence[Any]) -> None:
+        self._events.place(reached, self._builder)
+
+    def attach(self, executable: Executable) -> None:
+        self._events.attach(executable)
 
     def finish(self) -> FinishedCudaCapture:
         # Handed over, so that a second capture can drop it.
@@ -262,6 +270,8 @@ class CudaTarget(CaptureTarget):
         is_stream_or_event = issubclass(type(owner), torch.Stream | torch.Event | torch.cuda.Event)
         if name in _WAITS or (name in _STREAM_WAITS and is_stream_or_event):
             self._refuse("host_read", f"it waits for the device with {name.rpartition('_')[2]}()")
+        if private.is_timing_event(owner):
+            self._events.before_method(owner, name, self._builder)
         if builtin is gc.collect and not self._hints.collects_garbage:
             self._hints.collects_garbage = True
             raise Retry
