@@ -135,11 +135,12 @@ class TorchCapture(OpTracer):
 
     def execute(self, step: Step) -> Any:
         op, recorder = step.op, self._recorder
-        if (result := self._host.execute(step, self._mode)) is not NotImplemented:
-            return result
         if op.name != "lift_fresh":
             self._native.before_op(step)
             self._strides.before_op(step)
+        if (result := self._host.execute(step, self._mode)) is not NotImplemented:
+            return result
+        if op.name != "lift_fresh":
             self._checks.before_op(step)
         elif step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
             recorder.buffer_of(step.args[0], Kind.HOST)  # on NumPy's memory

@@ -52,7 +52,7 @@ class NativeTensors:
         if (state := recurrent.dropout_state(step)) is not None:
             self._recorder.buffer_of(state)
             # With a version of its own, since cuDNN's writes are not counted.
-            self._parts.checks.buckets.append(state.data)
+            self._parts.checks.unguarded.append(state.data)
             if step.written:
                 self._dropout_state = state
         self._note_unknown([each for each in step.tensors if self._recorder.find(each) is None])
@@ -94,7 +94,7 @@ class NativeTensors:
         constants = [each for each in self._constants if private.use_count(each) > 1]
         if any(private.use_count(each) == 1 for each in literals):
             raise refuse("unreachable_tensor", "it gives TorchScript a tensor that is kept where no guard can see it")
-        self._parts.checks.buckets += constants
+        self._parts.checks.unguarded += constants
         conditions = {}
         if literals or constants:
             conditions["a constant of TorchScript changed"] = _unchanged_test(literals, constants)

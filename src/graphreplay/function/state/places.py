@@ -14,6 +14,7 @@ from graphreplay.backend import Link, Words
 from graphreplay.function.state import dict_words, words
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict, slots_of
+from graphreplay.ir.source import original_of
 from graphreplay.memory_words import WORD, word_at
 
 
@@ -277,7 +278,10 @@ class Fields(Place):
         self._names = tuple(names)
 
     def read(self) -> dict[Any, Any]:
-        return {name: getattr(self.holder, name) for name in self._names}
+        fields = {name: getattr(self.holder, name) for name in self._names}
+        if type(self.holder) is FunctionType and "__code__" in fields:
+            fields["__code__"] = original_of(fields["__code__"])  # A capture may have redirected its calls.
+        return fields
 
     def put(self, key: Any, value: Any) -> None:
         setattr(self.holder, key, value)
