@@ -25,7 +25,7 @@ from graphreplay.function.state.observed_run import CarriedState, ObservedRun, W
 from graphreplay.function.state.ownership import Ownership, signals_postponed
 from graphreplay.function.state.places import Linked
 from graphreplay.function.values.pytree import copy_containers
-from graphreplay.function.values.signature import FlatArgs, flatten, nearest_difference, summary, tokens_of
+from graphreplay.function.values.signature import FlatArgs, nearest_difference, summary, tokens_of
 from graphreplay.function.warmup import ObservedCall, at_function, reason_for_error, warm_up
 from graphreplay.ir.expr import Epilogue
 from graphreplay.ir.host import HostProgram
@@ -166,7 +166,7 @@ class _Attempt:
         self._require_repeatable(is_unconfirmed)
         writes += run.changes.writes()
         following.compare(self._recording.ops_run, (result, self._args, self._kwargs), writes, run.walk)
-        following.finish(run.walk, self._whole)
+        following.finish(run.walk, self._whole, bool(self._handler.eager_breaks))
         return self._entry(result, writes, at_exit[: len(self._call.slots)])
 
     def _call_function(self) -> Any:
@@ -290,7 +290,7 @@ def _guard_seconds(call: ObservedCall, graph: CacheEntry) -> float:
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        flat = flatten((*call.given[0], *call.given[1].values()), call.flat.roles)
+        flat = graph.flatten((*call.given[0], *call.given[1].values()), call.flat.roles)
         # The fast path does not look at gradients that a step only drops.
         if graph.guards.hold() and not graph.drops_its_slots:
             graph.bind_unguarded(flat)

@@ -45,7 +45,7 @@ def look_up(engine: Engine, given: Arguments, substitute: SubstituteCall | None,
 
     With a `substitute`, these arguments only choose or make the graph. What takes effect is up to the substitute.
     """
-    (args, kwargs), flat, phase = given, FlatArgs(engine.roles), phases.current()
+    (args, kwargs), flat, phase = given, FlatArgs(engine.roles, engine.table.arguments.logs), phases.current()
     try:
         flat.add((*args, *kwargs.values()) if kwargs else args)
     except Refusal as refusal:

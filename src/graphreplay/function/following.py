@@ -7,11 +7,14 @@ from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphreplay.backend import call_unobserved
-from graphreplay.function.state.observed_run import Slot, Write
+from graphreplay.function.flow.handlers import FOR_EAGER
+from graphreplay.function.state.observed_run import Write
 from graphreplay.function.state.ownership import is_named_by_other_threads
 from graphreplay.function.state.redirects import redirected
-from graphreplay.function.state.walk import Walk
+from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import spell
 from graphreplay.function.values.constants import MISSING, is_constant, same
 from graphreplay.function.values.pytree import descendants, with_leaves
@@ -22,6 +25,8 @@ from graphreplay.runtime.hints import CaptureHints
 from graphreplay.runtime.host.functions import replacements
 from graphreplay.runtime.host.recorder import HostRecorder, HostValue, Origin
 from graphreplay.runtime.host.stand_ins import Log, Unread, is_host_array, is_number, stand_in_for
+
+_ON_OTHER_THREADS = "another thread could see its stand-in"
 
 
 class PlainRun(BaseException):
@@ -46,6 +51,7 @@ class Comparison:
     def __init__(self) -> None:
         self.has_plain_run = self.is_done = False
         self.course: Course | None = None  # of that run, unless it failed
+        self.ran: dict[tuple[int, int], Ran] = {}
 
     def note_plain_run(self, course: Course | None) -> None:
         self.has_plain_run, self.course = True, course
@@ -77,55 +83,64 @@ class Following:
 
     def state(self, values: Sequence[Any]) -> list[Any]:
         """What the slots hold during the capture."""
-        found = [self._in_slot(*each) for each in zip(self.slots, values, strict=True)]
-        if self._log_leaves:
-            sharing = _sharing([self.host.facts[each].example for each in self._log_leaves])
-            self.host.expect(functools.partial(_are_shared_as, sharing), *self._log_leaves)
+        found = []
+        for slot, value in zip(self.slots, values, strict=True):
+            origin = functools.partial(self._call.fix_slot, (slot.place.identity, slot.key))
+            if is_named_by_other_threads(slot.place.holder):
+                self.host.give_up([origin], _ON_OTHER_THREADS)
+            found.append(self._stand_in(slot.place.getter(slot.key), None, value, origin))
         return found
 
-    def _in_slot(self, slot: Slot, value: Any) -> Any:
-        host, get = self.host, slot.place.getter(slot.key)
-        origin = functools.partial(self._call.fix_slot, (slot.place.identity, slot.key))
-        if is_named_by_other_threads(slot.place.holder):
-            host.give_up([origin], "another thread could see its stand-in")
-        if is_number(value) or is_host_array(value):
-            return self._stand_in(get, None, value, origin)
-        position = host.leaf(get, None, value, origin)
-        if type(value) in (list, deque, dict, tuple):
+    def _stand_in(self, get: Any, source: int | None, value: Any, origin: Origin) -> Any:
+        # The example of an array is a copy, since a function that the capture follows could write to it.
+        host, is_array = self.host, is_host_array(value)
+        position = host.leaf(get, source, _copy_of(value) if is_array else value, origin)
+        host.variables.append(origin)
+        if is_array:
+            host.expect(functools.partial(_is_like, value.dtype, value.shape, value.strides), position)
+        else:
             host.expect_type(position)
-            self.host.variables.append(origin)
-            if type(value) in (dict, tuple):
-                return Unread(host, position)
+        if is_array or is_number(value):
+            return stand_in_for(host, position)
+        if type(value) in (list, deque):
             self._log_leaves.append(position)
             return self._logs.setdefault(id(value), Log(host, position))
+        if type(value) in (dict, tuple):
+            return Unread(host, position)
         if not (is_constant(value) or value is MISSING):
             host.give_up([origin], f"it is sometimes a {type(value).__name__}")
         host.expect(functools.partial(same, value), position)
         return value
 
-    def _stand_in(self, get: Any, source: int | None, value: Any, origin: Origin) -> Any:
-        # The example is a copy, since a function that the capture follows could write to it.
-        position = self.host.leaf(get, source, value.copy("K") if is_host_array(value) else value, origin)
-        self.host.expect(functools.partial(_is_like, type(value), _layout_of(value)), position)
-        self.host.variables.append(origin)
-        return stand_in_for(self.host, position)
-
     @contextlib.contextmanager
     def running(self, walk: Walk) -> Iterator[None]:
         host = self.host
+        # On these values the call may run other code than in its warm-up.
+        for key, ran in self._comparison.ran.items():
+            if key not in walk.ran:
+                walk.enter(*ran)
         with contextlib.ExitStack() as exits:
             if host.is_on and (self.host.variables or self._hints.reads_on_host or self._hints.reads):
                 exits.enter_context(redirected(walk, replacements(host.framework.constructors, bool(self._logs))))
             exits.enter_context(host.recording())
             yield
 
-    def finish(self, walk: Walk, flat: FlatArgs) -> None:
-        """A list gets its new items only after the graph has run, so the call must have no other name for it."""
+    def finish(self, walk: Walk, flat: FlatArgs, calls_eagerly: bool) -> None:
+        host, logs = self.host, self._log_leaves
+        for position in list(host.escaped):
+            host.give_up(host.facts[position].origins, _ON_OTHER_THREADS)
+        if calls_eagerly:
+            # A replay reads these before its launch, and notes a learning rate that it has set only at its end.
+            if host.leaves:
+                host.give_up(host.leaves, FOR_EAGER)
+            host.calls.clear()
+        # A list gets its new items only after the graph has run, so the call must have no other name for it.
         for identity, log in self._logs.items():
             if identity in walk.reached or identity in flat.positions:
-                self.host.give_up(self.host.facts[log._position].origins, "the call can also reach it in another way")
-        if self._logs:
-            self.host.expect(functools.partial(_are_apart, frozenset(walk.reached)), CONTAINERS, *self._log_leaves)
+                host.give_up(host.facts[log._position].origins, "the call can also reach it in another way")
+        if logs:
+            sharing = _sharing([host.facts[each].example for each in logs])
+            host.expect(functools.partial(_are_as_apart, sharing, frozenset(walk.reached)), CONTAINERS, *logs)
 
     def compare(self, ops: Sequence[Any], values: Any, writes: Sequence[Write], walk: Walk) -> None:
         """After the call, with its result and arguments for `values`. Raises PlainRun if it had plain numbers."""
@@ -135,9 +150,12 @@ class Following:
         stored = {spell(each.path): each.new for each in writes if not same(_plain(each.old), _plain(each.new))}
         roots = values, [(name, stored[name]) for name in sorted(stored)], [item for _, item in host.calls]
         found = (_plain(each) for _, each in descendants(roots, "", self._call.flat.roles, set(walk.seen)))
-        course = Course(ops, [each if is_constant(each) else type(each).__name__ for each in found])
+        # Code that a compiler makes for a stand-in may hold its value.
+        compiled = sum(walk.arrays.source_of(each) is not None for each in walk.codes)
+        course = Course(ops, [compiled, *(each if is_constant(each) else type(each).__name__ for each in found)])
         if not host.follows_numbers:
             comparison.note_plain_run(course)
+            comparison.ran = dict(walk.ran)
             raise PlainRun
         if comparison.course is None or not course.is_like(comparison.course):
             host.give_up(host.origins, "the code can tell its stand-in from a number")
@@ -156,12 +174,17 @@ def _plain(value: Any) -> Any:
     return value._example if issubclass(type(value), HostValue) else value
 
 
-def _layout_of(value: Any) -> tuple[Any, ...] | None:
-    return (value.dtype, value.shape, value.strides) if is_host_array(value) else None
+def _copy_of(array: Any) -> Any:
+    """With the same strides."""
+    ends = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True) if size]
+    memory = bytearray(sum(map(abs, ends)) + array.itemsize)
+    copy: Any = np.ndarray(array.shape, array.dtype, memory, -sum(min(each, 0) for each in ends), array.strides)
+    copy[...] = array
+    return copy
 
 
-def _is_like(cls: Any, layout: tuple[Any, ...] | None, value: Any) -> bool:
-    return type(value) is cls and (layout is None or layout == (value.dtype, value.shape, value.strides))
+def _is_like(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], value: Any) -> bool:
+    return type(value) is np.ndarray and (dtype, shape, strides) == (value.dtype, value.shape, value.strides)
 
 
 def _sharing(logs: Sequence[Any]) -> list[int]:
@@ -169,9 +192,5 @@ def _sharing(logs: Sequence[Any]) -> list[int]:
     return list(map(identities.index, identities))
 
 
-def _are_shared_as(sharing: list[int], *logs: Any) -> bool:
-    return _sharing(logs) == sharing
-
-
-def _are_apart(state: Container[int], arguments: Container[int], *logs: Any) -> bool:
-    return not any(id(each) in state or id(each) in arguments for each in logs)
+def _are_as_apart(sharing: list[int], state: Container[int], arguments: Container[int], *logs: Any) -> bool:
+    return _sharing(logs) == sharing and not any(id(each) in state or id(each) in arguments for each in logs)

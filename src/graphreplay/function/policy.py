@@ -157,7 +157,7 @@ class Policy:
         if count == 1 and self._generalizes and self._table.is_crowded() and self._captures_in_vain():
             self._refused += 1
         if count == 1:
-            self._table.arguments.note(key)
+            self._table.arguments.note(key, flat)
         if count == 1 and flat.states:
             self._fresh_objects.note(flat)
         if count == 1 and new_signatures.note(key, stats.replays):

@@ -67,7 +67,8 @@ class ObservedCall:
             self._walks.pop().close()
 
     def fix_argument(self, position: int, how: str) -> None:
-        self.engine.table.arguments.fixed[position], self.has_other_signature = how, True
+        self.engine.table.arguments.fix(position, how)
+        self.has_other_signature = True
 
     def fix_slot(self, name: Any, how: str) -> None:
         self.cache.variables.fix(name, how)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import itertools
 import math
 import random
@@ -14,6 +15,7 @@ import pytest
 import torch
 from helpers.outcomes import expect_fallbacks
 from torch import nn
+from torch.optim import lr_scheduler as schedules
 
 import graphreplay as gr
 
@@ -289,3 +291,104 @@ def test_a_counter_counts_each_call_once_beside_a_busy_thread(stateful):
         stop.set()
         thread.join()
     assert pair.report.replays
+
+
+def test_a_list_that_is_passed_in_is_appended_to(graphed, rand):
+    @graphed
+    def step(history, x):
+        history.append(x.sum().item())
+        return len(history)
+
+    history, inputs = [], [rand() for _ in range(12)]
+    assert [step(history, x) for x in inputs] == list(range(1, 13))
+    assert history == [x.sum().item() for x in inputs]
+    assert gr.report(step).replays >= 6
+
+
+def test_a_growing_list_argument_that_is_read_is_not_frozen(graphed, rand):
+    fast, weights = graphed(lambda weights, x: x * sum(weights)), []
+    with expect_fallbacks(maybe=["changing_signature"]):
+        for count in range(1, 30):
+            weights.append(1)
+            torch.testing.assert_close(fast(weights, x := rand()), x * count)
+
+
+def test_a_container_of_numbers_that_is_only_replaced_may_change(stateful):
+    def step(state, x):
+        state.n += 1
+        state.total += x.sum().item()
+        state.latest = {"mean": state.total / state.n, "x": x + 1}
+
+    pair = stateful(step, lambda: {"n": 0, "total": 0.0, "latest": None})
+    pair.replays(calls=12)
+    assert "pieces" not in str(pair.report)
+
+
+def test_a_path_that_was_not_warmed_up_goes_through_math(stateful):
+    def rarely(n):
+        return math.sqrt(n)
+
+    pair = stateful(counting(lambda x, n: x * (rarely(n) if n % 4 == 0 else 1.5)), lambda: {"n": 0})
+    pair.replays(calls=24)
+
+
+def test_no_stand_in_stays_in_a_cache(stateful):
+    remembered = functools.cache(lambda n: n)
+    pair = stateful(counting(lambda x, n: (x + 1, remembered(n % 16))), lambda: {"n": 0})
+    fast = pair.fast
+    with expect_fallbacks(maybe=["changing_state"]):
+        assert [fast(torch.ones(1, device=pair.device))[1] for _ in range(15)] == list(range(1, 16))
+    assert {type(remembered(n)) for n in range(16)} == {int}
+
+
+def test_compiled_code_that_reads_a_counter_is_not_frozen(stateful):
+    scale = torch.compile(lambda x, n: x * n, backend="eager", dynamic=True)
+    pair = stateful(counting(scale), lambda: {"n": 2})
+    with expect_fallbacks(maybe=["changing_state"]):
+        for _ in range(16):
+            pair.call()
+    assert pair.report.replays or pair.report.reasons
+
+
+def test_a_rate_that_the_step_schedules_and_logs_is_exact(twins, device):
+    def build():
+        model = nn.Linear(8, 8).to(device)
+        optimizer, state = gr.capturable(torch.optim.AdamW(model.parameters())), SimpleNamespace(n=0, rates=[])
+        (group,) = optimizer.param_groups
+
+        def step(x):
+            state.n += 1
+            state.rates.append(group["lr"])
+            group["lr"] = 0.1 * math.cos(state.n / 50)
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        return step, (model, state)
+
+    twins(build).replays(calls=12)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: schedules.CosineAnnealingLR(x, 99),
+        lambda x: schedules.OneCycleLR(x, 0.1, 99),
+        lambda x: schedules.LambdaLR(x, lambda n: min(1.0, n / 99)),
+    ],
+)
+def test_a_scheduler_may_be_stepped_in_the_call(twins, device, make):
+    def build():
+        model = nn.Linear(8, 8).to(device)
+        scheduler = make(optimizer := gr.capturable(torch.optim.SGD(model.parameters(), 0.1)))
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+            return scheduler.get_last_lr()
+
+        return step, model
+
+    twins(build).replays(calls=14)

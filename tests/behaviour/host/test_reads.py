@@ -130,7 +130,7 @@ def test_a_distribution_validates_its_sample(graphed, rand, device):
 
         def update(x, action):
             optimizer.zero_grad()
-            torch.distributions.Categorical(logits=actor(x)).log_prob(action).mean().backward()
+            torch.distributions.Categorical(logits=actor(x), validate_args=True).log_prob(action).mean().backward()
             optimizer.step()
 
         return update, actor
@@ -140,7 +140,11 @@ def test_a_distribution_validates_its_sample(graphed, rand, device):
 
 @pytest.mark.parametrize(
     "sample",
-    [lambda x: torch.distributions.Normal(x, x).sample(), lambda x: torch.normal(x, x), lambda x: torch.normal(1.0, x)],
+    [
+        lambda x: torch.distributions.Normal(x, x, validate_args=True).sample(),
+        lambda x: torch.normal(x, x),
+        lambda x: torch.normal(1.0, x),
+    ],
 )
 def test_a_normal_sample_checks_its_deviation(graphed, rand, sample):
     inputs = [(rand().abs() * (-1 if i == 10 else 1),) for i in range(16)]

@@ -183,7 +183,7 @@ class TorchCapture(OpTracer):
         if builtin.__name__.startswith("_to_dlpack") and getattr(frame.f_locals.get("self"), "is_cpu", False):
             self._checks.host_read(frame.f_locals["self"], "DLPack")
         self._target.before_builtin(builtin)
-        self._host.before_builtin(builtin)
+        self._host.reads.before_builtin(builtin)
         self._hidden_reads.before(builtin)
 
     def after_builtin(self, builtin: Any) -> None:

@@ -27,7 +27,7 @@ class Checks:
         self._outside: dict[Buffer, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
         self.left_in_bodies: set[Buffer] = set()  # a replay may skip the op that makes them
         self.parallel_modules: dict[int, Any] = {}
-        # Older memory that needs no guard: what PyTorch keeps in C++, such as their buckets, and the targets of uploads.
+        # Older memory that needs no guard: what PyTorch keeps in C++, such as their buckets, and uploads.
         self.unguarded: list[torch.Tensor] = []
         self.changing: set[Buffer] = set()  # on the host, with other values in each replay
 

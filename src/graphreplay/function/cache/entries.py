@@ -14,7 +14,7 @@ from graphreplay.function.state.unreachable import Holder
 from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import Change, Contents, Path, Watch
 from graphreplay.function.values.containers import own_dict
-from graphreplay.function.values.signature import ARRAY, FlatArgs, owner_of, summary, tokens_of
+from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, flatten, owner_of, summary, tokens_of
 from graphreplay.ir.expr import Epilogue
 from graphreplay.ir.host import HostProgram
 from graphreplay.reasons import Reason, Refusal
@@ -191,6 +191,12 @@ class CacheEntry(Variant):
         self.facts: dict[str, str] = {}
         self.cause = ""
 
+    def flatten(self, values: Sequence[Any], roles: Roles) -> FlatArgs:
+        """For the arguments of a call that has this graph's signature."""
+        flat = flatten(values, roles, self.variable_positions)
+        flat.vary(self.variable_positions)
+        return flat
+
     def bind(self, flat: FlatArgs) -> FlatArgs | None:
         """The call with its implicit arguments, if this graph fits it."""
         if (self._states and not self._states_live()) or not self.guards.hold():
@@ -198,8 +204,6 @@ class CacheEntry(Variant):
         return self.bind_unguarded(flat)
 
     def bind_unguarded(self, flat: FlatArgs) -> FlatArgs | None:
-        if self.variable_positions and not flat.variables:
-            flat.vary(self.variable_positions)
         if self.slots:
             states = flat.states
             try:

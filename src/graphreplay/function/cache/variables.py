@@ -11,14 +11,16 @@ import numpy as np
 
 from graphreplay.function.cache.entries import Variant, WarmupRecord
 from graphreplay.function.state.observed_run import Slot
-from graphreplay.function.state.places import Instance, Items, Linked
+from graphreplay.function.state.places import Exposed, Fields, Instance, Items
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Snapshot
-from graphreplay.function.values.signature import CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
+from graphreplay.function.values.containers import ContainerType
+from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
 from graphreplay.runtime.host.stand_ins import is_host_array, is_number
 
 # Two values may be modes, such as on and off, for which two graphs are quicker.
 _VALUES = 3
 _MOST_REMEMBERED = 256
+_NOT_VERBATIM = (Fields, Exposed)  # These places would convert a stand-in.
 
 
 class VariableArguments:
@@ -27,18 +29,39 @@ class VariableArguments:
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on
         self.numbers: set[int] = set()
+        self.logs: set[int] = set()  # of lists and deques, which are then flattened as single values
+        self._lengths: dict[int, tuple[int, ...]] = {}  # of the latest list at each position, after its id
         self.fixed: dict[int, str] = {}  # with how the capture used each
         self._values: dict[Hashable, dict[int, set[Any]]] = {}  # by the rest of the signature
 
     def among(self, flat: FlatArgs) -> list[int]:
         positions = [each for each in self.numbers if each < len(flat.tokens) and _is_number(flat.tokens[each])]
-        arrays = {id(each) for each in flat.states if is_host_array(each)} if self._is_on else ()
-        if arrays:
-            positions += (i for i, token in enumerate(flat.tokens) if token[0] is STATE and token[2] in arrays)
+        wanted = (each for each in flat.states if is_host_array(each) or type(each) in (list, deque))
+        if self._is_on and (objects := set(map(id, wanted))):
+            positions += (i for i, token in enumerate(flat.tokens) if token[0] is STATE and token[2] in objects)
         return sorted(each for each in positions if each not in self.fixed)
 
-    def note(self, key: Any) -> None:
+    def fix(self, position: int, how: str) -> None:
+        self.fixed[position] = how
+        self.logs.discard(position)
+
+    def _note_lists(self, flat: FlatArgs) -> None:
+        """One that is passed again and again, each time with more items, may only be appended to."""
+        positions = (i for i, token in enumerate(flat.tokens) if type(token[0]) is ContainerType and token[0].mutable)
+        containers = (each for each in flat.objects if flat.roles.of(each) is not ARRAY)
+        for position, value in zip(positions, containers, strict=True):
+            if type(value) in (list, deque) and position not in self.fixed:
+                identity, *lengths = self._lengths.get(position, (0, 0))
+                lengths = [*lengths, len(value)] if identity == id(value) and lengths[-1] < len(value) else [len(value)]
+                self._lengths[position] = id(value), *lengths
+                if len(lengths) >= _VALUES:
+                    self.logs.add(position)
+                    break  # The positions after it are about to change.
+
+    def note(self, key: Any, flat: FlatArgs) -> None:
         """For the first call of a signature."""
+        if self._is_on and len(flat.objects) > len(flat.arrays):
+            self._note_lists(flat)
         numbers = {index: token for index, token in enumerate(key[0]) if _is_number(token)}
         if not (numbers and self._is_on):
             return
@@ -107,7 +130,7 @@ def _marks_of(change: Change, is_own: bool, roles: Roles) -> tuple[Any, ...] | N
     watch, old, new = change.watch, change.old, change.new
     if isinstance(watch, Snapshot):
         return (object(), object()) if is_host_array(watch.subject) and not is_own else None
-    if not isinstance(watch, Contents) or isinstance(watch.place, Linked):
+    if not isinstance(watch, Contents) or isinstance(watch.place, _NOT_VERBATIM):
         return None
     if change.key is WHOLE:
         is_log = is_own and type(watch.place) is Items and type(watch.place.holder) in (list, deque)
@@ -144,7 +167,7 @@ def _slots_of(change: Change, variant: Variant) -> Iterator[tuple[Any, tuple[Con
         watch.place.holder if isinstance(watch, Contents) else watch.subject if isinstance(watch, Snapshot) else None
     )
     for holder in variant.guards.watches if value is not None else ():
-        if isinstance(holder, Contents):
+        if isinstance(holder, Contents) and not isinstance(holder.place, _NOT_VERBATIM):
             for key in (key for key, each in holder.expected.items() if each is value):
                 if not (isinstance(holder.place, Instance) and key == "__dict__"):
                     found = Change(holder, key, value, value)

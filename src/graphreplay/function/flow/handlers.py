@@ -23,7 +23,7 @@ from graphreplay.runtime.hints import NeedsWarmup
 from graphreplay.runtime.host.recorder import HostRecorder
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
-_FOR_EAGER = "an eager function could use it"
+FOR_EAGER = "an eager function could use it"
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
@@ -153,12 +153,12 @@ class _CallBuilder(ExprBuilder):
     """Also remakes a function that was defined during the call, as its variables are the capture's."""
 
     def _computed(self, position: int) -> Expr:
-        self._host.give_up(self._host.facts[position].origins, _FOR_EAGER)
+        self._host.give_up(self._host.facts[position].origins, FOR_EAGER)
 
     def _new_object(self, value: Any, depth: int) -> Expr:
         if type(value) is BuiltinFunctionType:
             owner = self.expr(value.__self__, depth + 1)
-            return Apply(getattr, [owner, Const(value.__name__)]) if value.__self__ else Const(value)
+            return Const(value) if value.__self__ is None else Apply(getattr, [owner, Const(value.__name__)])
         if type(value) is not FunctionType:
             return super()._new_object(value, depth)
         code = value.__code__
@@ -216,7 +216,7 @@ class CaptureHandler(FlowHandler):
 
     def call_eagerly(self, call: EagerCall) -> Any:
         recording, walk = self._recording, self._run.walk
-        self._host.give_up_variables(_FOR_EAGER)
+        self._host.give_up_variables(FOR_EAGER)
         recording.prepare_break()
         if self._returns is None:
             raise NeedsWarmup

@@ -13,7 +13,7 @@ from graphreplay.function.replay.graph_breaks import replay_with_breaks
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.state.places import Linked
 from graphreplay.function.values.constants import same
-from graphreplay.function.values.signature import CONSTANT, NUMBER, Arguments, Function, flatten
+from graphreplay.function.values.signature import CONSTANT, NUMBER, Arguments, Function
 from graphreplay.ir.expr import Output
 from graphreplay.memory_words import gatherer
 
@@ -34,8 +34,7 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
     backend, stats, capture_lock, keywords = engine.backend, engine.stats, engine.capture_lock, tuple(given[1])
     getters, passed = [slot.place.getter(slot.key) for slot in graph.slots], len(given[0]) + len(keywords)
     values = (*given[0], *given[1].values(), *map(operator.call, getters))
-    flat, varying, host = flatten(values, engine.roles), graph.variable_positions, graph.host
-    flat.vary(varying)
+    flat, varying, host = graph.flatten(values, engine.roles), graph.variable_positions, graph.host
     constants = {
         index: values[index] for index, token in enumerate(flat.tokens[: len(values)]) if token[0] in (CONSTANT, NUMBER)
     }

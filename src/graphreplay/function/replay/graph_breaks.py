@@ -11,7 +11,7 @@ from graphreplay.function.flow.handlers import unobserved
 from graphreplay.function.recursion import Headroom
 from graphreplay.function.replay.eager_calls import EagerCallRunner, EagerMismatch, ResumeHandler
 from graphreplay.function.state.observer import can_observe
-from graphreplay.function.values.signature import Arguments, FlatArgs, flatten
+from graphreplay.function.values.signature import Arguments, FlatArgs
 from graphreplay.function.warmup import ObservedCall, observe
 from graphreplay.reasons import reason_at
 from graphreplay.runtime.executable import Diverged
@@ -45,9 +45,7 @@ def replay_with_breaks(
             outcome = returned and returned.outcome(roles.arrays)
             # If the graph refused arrays that are as expected, so would any other.
             diverged.outcome = None if outcome == graph.path[diverged.index] else outcome
-        flat = flatten(() if diverged.outcome is None else (*given[0], *given[1].values()), roles)
-        if diverged.outcome is not None:
-            flat.vary(first.variable_positions)
+        flat = FlatArgs(roles) if diverged.outcome is None else first.flatten((*given[0], *given[1].values()), roles)
         start = diverged, returned.arrays if returned else None
         if diverged.outcome is None or (found := _graph_to_continue(cache, graph, flat, *start)) is None:
             with Headroom():

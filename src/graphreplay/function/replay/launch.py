@@ -82,7 +82,7 @@ def call_in_checkpoint(
     # It recomputes what the first call did, whatever has changed since.
     if graph is not None and flat is not None and tokens == first_tokens:
         with engine.mutex:
-            if (bound := graph.bind_unguarded(flat)) is not None:
+            if (bound := graph.bind_unguarded(graph.flatten((*args, *kwargs.values()), engine.roles))) is not None:
                 graph.count.add(engine.stats)
                 return graph.run(bound)
     return engine.plain.run(args, kwargs)

@@ -12,6 +12,7 @@ from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, Path, spell
 from graphreplay.reasons import Reason
+from graphreplay.runtime.host.recorder import HostValue
 
 _BETWEEN = "Change that state between calls, or pass its value as an argument."
 _AFTER = "Return the value, and append it after the call."
@@ -75,7 +76,7 @@ class Changes:
         self.own: list[Change] = []
         self.others: list[Change] = []  # made meanwhile by other threads, signal handlers or finalizers
         grown = [watch for watch in walk.watches if isinstance(watch, Memo) and watch.grew()]
-        self._with_arrays = [memo for memo in grown if memo.may_hold(walk.arrays.array_types)]
+        self._with_arrays = [memo for memo in grown if memo.may_hold((*walk.arrays.array_types, HostValue))]
         self.filled_a_cache, self.cached_an_array = bool(grown), bool(self._with_arrays)
         for watch in [*walk.watches, *walk.unguarded]:
             if not (isinstance(watch, Memo) or (watch.holds() and not (isinstance(watch, Contents) and watch.loose))):

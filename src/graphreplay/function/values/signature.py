@@ -5,10 +5,13 @@ For reports, the second half turns tokens into text, and says how two signatures
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
 from weakref import ReferenceType
+
+import numpy as np
 
 from graphreplay.backend import Arrays, Backend
 from graphreplay.function.values.constants import EXACT_TYPES, INEXACT_TYPES, is_constant_type
@@ -94,6 +97,7 @@ class FlatArgs:
     __slots__ = (
         "_open",
         "arrays",
+        "logs",
         "objects",
         "positions",
         "roles",
@@ -103,8 +107,9 @@ class FlatArgs:
         "variables",
     )
 
-    def __init__(self, roles: Roles) -> None:
-        self.roles = roles
+    def __init__(self, roles: Roles, logs: Container[int] = ()) -> None:
+        """A list or a deque whose token would have one of the positions in `logs` is not taken apart."""
+        self.roles, self.logs = roles, logs
         self.tokens: list[Any] = []
         self.arrays: list[Any] = []
         self.objects: list[Any] = []  # arrays and mutable containers: all whose identity can matter
@@ -123,12 +128,12 @@ class FlatArgs:
         return flat
 
     def vary(self, positions: Sequence[int]) -> None:
-        """The numbers and NumPy arrays with these tokens become variables, of which only the kind is in the tokens."""
+        """The values with these tokens become variables, of which only the kind is in the tokens."""
         states, variables = {id(each): each for each in self.states}, []
         for position in positions:
             tag, cls, value = self.tokens[position]
             variables.append(value := states[value] if tag is STATE else cls(value))
-            self.tokens[position] = VARIABLE, cls, (value.dtype, value.shape) if tag is STATE else None
+            self.tokens[position] = VARIABLE, cls, (value.dtype, value.shape) if cls is np.ndarray else None
         taken = set(map(id, variables))
         self.states = [each for each in self.states if id(each) not in taken]
         self.variables, self.variable_positions = variables, positions
@@ -186,6 +191,9 @@ class FlatArgs:
 
     def _add_container(self, value: Any, container: ContainerType, in_mapping: bool) -> None:
         identity, enclosing = id(value), self._open
+        if len(self.tokens) in self.logs and type(value) in (list, deque):
+            self._add_state(value)
+            return
         if identity in enclosing:
             raise refuse("limit", f"a {type(value).__name__} among its arguments contains itself (a cycle)")
         if len(enclosing) >= MAX_DEPTH:
@@ -210,9 +218,9 @@ class FlatArgs:
         self._open = enclosing
 
 
-def flatten(values: Iterable[Any], roles: Roles) -> FlatArgs:
+def flatten(values: Iterable[Any], roles: Roles, logs: Container[int] = ()) -> FlatArgs:
     """Raises Refusal for values that can have no signature."""
-    flat = FlatArgs(roles)
+    flat = FlatArgs(roles, logs)
     flat.add(values)
     return flat
 

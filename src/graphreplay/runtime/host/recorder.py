@@ -84,6 +84,8 @@ class HostRecorder:
         self.met_numbers = False
         self.origins: dict[Origin, None] = {}  # of all stand-ins
         self.variables: list[Origin] = []  # those of them that are arguments or state
+        self.leaves: list[Origin] = []  # of all that is read before the launch
+        self.escaped: set[int] = set()  # the values that were used on other threads
         self.was_given_up = False
         # The effects that a replay repeats by calling the function at this position with this value.
         self.calls: list[tuple[int, Any]] = []
@@ -102,7 +104,7 @@ class HostRecorder:
     def close(self) -> None:
         """Breaks the cycles through the stand-ins and the backend."""
         self.framework, self.calls, self.unread, self.facts, self.origins = Framework(), [], [], [], {}
-        self.variables, self._known = [], {}
+        self.variables, self.leaves, self._known = [], [], {}
 
     # Values
 
@@ -127,9 +129,10 @@ class HostRecorder:
         # The call may go on to change it.
         return self.constant(value.copy() if type(value) in (list, np.ndarray) else value)
 
-    def leaf(self, get: Callable[..., Any], source: int | None, example: Any, origin: Origin | None) -> int:
+    def leaf(self, get: Callable[..., Any], source: int | None, example: Any, origin: Origin) -> int:
         """Each replay gets it by calling `get`, with the value at `source` if there is one."""
-        position = self._add(Facts(example, 0, frozenset(filter(None, [origin]))))
+        position = self._add(Facts(example, 0, frozenset([origin])))
+        self.leaves.append(origin)
         self.program.stages[0].steps.append(HostStep(position, get, () if source is None else (source,)))
         return position
 
@@ -256,7 +259,10 @@ def fixed(value: Any, how: str = "it is given to code that a capture cannot foll
     """With examples for stand-ins, which the graph is then only good for."""
 
     def example(each: HostValue) -> Any:
-        return each._host.require(each._position, how) if each._host is this_thread.recorder else each._example
+        if each._host is this_thread.recorder:
+            return each._host.require(each._position, how)
+        each._host.escaped.add(each._position)
+        return each._example
 
     return replaced(value, example)
 

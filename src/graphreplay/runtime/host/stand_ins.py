@@ -133,8 +133,10 @@ def _operate(function: Callable[..., Any], left: Any, right: Any) -> Any:
     if type(other) in (list, tuple) and Array not in (type(left), type(right)):
         return function(*fixed((left, right), _AS_INDEX))
     is_python = all(type(each) in (int, float, bool) for each in examples((left, right)))
-    can_fail = function in _FALLIBLE or (is_python and function in _DIVISIONS and type(right) in (Real, Integer))
-    return follow(function, left, right, can_fail=can_fail)
+    if is_python and function in _DIVISIONS and (host := recorder_of([right])) is not None:
+        # This needs no graph break if the divisor is known before the launch.
+        host.expect(bool, right._position)
+    return follow(function, left, right, can_fail=function in _FALLIBLE)
 
 
 def _numpy_call(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +181,7 @@ class StandIn(HostValue):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (host := this_thread.recorder) is None:
-            return function(*examples(args), **examples(kwargs or {}))
+            return function(*fixed(args), **fixed(kwargs or {}))
         return host.framework.call(function, args, kwargs or {})
 
 

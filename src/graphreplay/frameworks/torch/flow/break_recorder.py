@@ -46,7 +46,7 @@ class BreakRecorder:
         self._caches_casts = not (hints.has_breaks and autograd.hides_history)
         self._copied: set[Buffer | None] = set()  # of which an eager function holds a copy
         self.communicates = False
-        self.unlike_plain: str | None = None  # since when a plain call's ops would not match the recorded ones
+        self._unlike_plain: str | None = None
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         if not self._caches_casts:
@@ -69,7 +69,11 @@ class BreakRecorder:
             return "in a checkpoint or a graphed backward pass, where its graph cannot be cut"
         if self.count == _MOST_BREAKS:
             return f"after {_MOST_BREAKS} other stops"
-        return self.unlike_plain
+        return self._unlike_plain
+
+    def note_unlike_plain(self, what: str) -> None:
+        """From here on, the ops of a plain call that took over would not match the recorded ones."""
+        self._unlike_plain = f"after it has {what}, where its graph cannot be cut"
 
     def before_op(self, step: Step) -> None:
         self.communicates |= step.op.is_collective

@@ -41,12 +41,12 @@ class CpuTensors:
             tensor
         ) in self._changing
 
-    def adopt(self, tensor: torch.Tensor, position: int, may_be_written: bool) -> None:
+    def adopt(self, tensor: torch.Tensor, position: int, is_writable: bool = True) -> None:
         """For a tensor that the call has made, and that is this value of the host program."""
         self._positions[id(tensor)] = tensor, position
         if self._recorder.find(tensor) is None:
             self._changing.add(buffer := self._recorder.buffer_of(tensor, Kind.HOST))
-            if may_be_written:
+            if is_writable:
                 self._writable[buffer] = self._host.facts[position].stage
 
     def _position_of(self, tensor: torch.Tensor) -> int:
@@ -113,22 +113,23 @@ class CpuTensors:
 
         with private.untraced():
             args, kwargs = operand(step.args), {name: operand(each) for name, each in step.kwargs.items()}
-            can_fail = (
-                not op.is_view and op.name != "_local_scalar_dense" and (op.can_trap or op.name.startswith(_DIVISIONS))
+            is_safe = (
+                op.is_view or op.name == "_local_scalar_dense" or not (op.can_trap or op.name.startswith(_DIVISIONS))
             )
-            buffers = list(filter(None, map(self._recorder.find, step.tensors)))
-            if not all(self._recorder.find(each) in self._writable for each in step.written):
-                self._parts.refuse("cpu_tensor", f"{op.name} writes to a CPU tensor that a replay could not write")
-            position = host.record(step.overload, args, kwargs, can_fail=can_fail)
+            self._require_writable(step)
+            position = host.record(step.overload, args, kwargs, can_fail=not is_safe)
             result, stage, _, _ = host.facts[position]
-            for buffer in buffers:
+            for buffer in filter(None, map(self._recorder.find, step.tensors)):
                 if self._writable.get(buffer, stage) != stage:
                     del self._writable[buffer]
-            if not all(self._recorder.find(each) in self._writable for each in step.written):
-                self._parts.refuse("cpu_tensor", f"{op.name} writes to a CPU tensor that a replay could not write")
+            self._require_writable(step)
             if step.written:
                 return (step.args[0] if torch.is_tensor(result) else result), position
             return self._results(step, position), position
+
+    def _require_writable(self, step: Step) -> None:
+        if not all(self._recorder.find(each) in self._writable for each in step.written):
+            self._parts.refuse("cpu_tensor", f"{step.op.name} writes to a CPU tensor that a replay could not write")
 
     def _results(self, step: Step, position: int) -> Any:
         """The call gets other tensors than the examples, which autograd would give a history."""
@@ -142,7 +143,7 @@ class CpuTensors:
         if step.op.sizes_by_values(step.args, step.kwargs):
             host.expect(functools.partial(_has_shape, example.shape), position)
         result = example.detach()
-        self.adopt(result, position, may_be_written=True)
+        self.adopt(result, position)
         return result
 
     def value_read(self, step: Step, position: int) -> Any:

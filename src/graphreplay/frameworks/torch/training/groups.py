@@ -1,5 +1,6 @@
 """A parameter group whose learning rate and momentum are on the device."""
 
+import math
 import numbers
 import sys
 import weakref
@@ -44,10 +45,14 @@ class _Number:
         self._known = private.version_of(self.tensor), value
 
     def _value(self) -> float:
-        if self._known is not None and self._known[0] == private.version_of(self.tensor):
-            return self._known[1]
-        with private.untraced():
-            return self.tensor.item()
+        version, value = self._known or (None, math.nan)
+        if version != private.version_of(self.tensor):
+            with private.untraced():
+                found = self.tensor.item()
+                # A capture counts a write that it does not make.
+                is_as_known = found == torch.tensor(value, dtype=self.tensor.dtype, device="cpu").item()
+            self._note(value := value if is_as_known else found)
+        return value
 
     def read(self) -> Any:
         if self.is_users:
