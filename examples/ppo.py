@@ -25,12 +25,12 @@ class Aiming(nn.Module):
         self.actor, self.critic, self.log_spread = mlp(2), mlp(1), nn.Parameter(torch.zeros(2))
 
     def policy(self, points):
-        # Validation reads the device's values on the host, which a graph cannot do.
+        # Validation would make each replay wait for the GPU.
         normal = Normal(self.actor(points), self.log_spread.exp(), validate_args=False)
         return Independent(normal, 1, validate_args=False)
 
     def act(self, policy):
-        return policy.rsample()  # sample() reads the standard deviation on the host, to validate it
+        return policy.rsample()  # sample() would wait too, to check the standard deviation
 
     def reward(self, points, actions):
         return -(actions - points).square().sum(1)

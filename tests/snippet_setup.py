@@ -47,6 +47,16 @@ def guarantees(page, device):
     assert gr.report(page.fast).captures == 2
 
 
+def host_values(page, device):
+    page.types, page.model = types, nn.Linear(8, 8, device=device).requires_grad_(False)
+    yield
+    for _ in range(CALLS):
+        x = torch.randn(4, 8)
+        torch.testing.assert_close(torch.from_numpy(page.evaluate(x.numpy())), page.model(x.to(device)).cpu())
+    assert len(page.books.history) == CALLS
+    assert gr.report(page.evaluate).replays
+
+
 def manual(page, device):
     model = page.model = nn.Linear(64, 8, device=device).requires_grad_(False)
     page.x, page.new_values, *page.batches = (torch.randn(8, 64, device=device) for _ in range(6))
@@ -79,4 +89,7 @@ def training(page, device):
     yield
 
 
-SETUPS = {setup.__name__: setup for setup in (api, control_flow, guarantees, manual, rehearsal, serving, training)}
+SETUPS = {
+    setup.__name__: setup
+    for setup in (api, control_flow, guarantees, host_values, manual, rehearsal, serving, training)
+}

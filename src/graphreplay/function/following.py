@@ -96,6 +96,8 @@ class Following:
         host, is_array = self.host, is_host_array(value)
         position = host.leaf(get, source, _copy_of(value) if is_array else value, origin)
         host.variables.append(origin)
+        if is_number(value):
+            host.leaves.remove(origin)  # A replay notices if an eager function assigns another one.
         if is_array:
             host.expect(functools.partial(_is_like, value.dtype, value.shape, value.strides), position)
         else:

@@ -392,3 +392,25 @@ def test_a_scheduler_may_be_stepped_in_the_call(twins, device, make):
         return step, model
 
     twins(build).replays(calls=14)
+
+
+def test_an_eager_function_gets_this_calls_numbers(twins):
+    def build():
+        state = SimpleNamespace(n=0, lines=[])
+
+        @gr.eager
+        def log(loss):
+            state.lines.append(f"{state.n} {loss:.3f}")
+            if state.n == 9:
+                state.n = 100
+
+        def step(x):
+            state.n += 1
+            log(x.sum().item())
+            return x * state.n
+
+        return step, state
+
+    pair = twins(build)
+    pair.replays(calls=16)
+    assert pair.state.n == 107

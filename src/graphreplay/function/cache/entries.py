@@ -50,8 +50,6 @@ class ReplayCount:
 class Variant(Holder):
     """One Python state of a signature, with the guards that recognize it."""
 
-    calls_eagerly: bool
-
     def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], quick: bool) -> None:
         self._unread: dict[Watch, set[Any]] = {}
         for watch in walk.watches:
@@ -121,7 +119,7 @@ class WarmupRecord(Variant):
         self.refusal = refusal
         # For the capture: the code that ran, the names that it used, what the tracer saw, what eager calls returned.
         self.ran, self.reach, self.hints, self.returns = list(walk.ran.values()), walk.reach, run.tracer.found, returns
-        self.is_dry, self.calls_eagerly = False, bool(returns)
+        self.is_dry = False
         # For a refusal that a capture met: the values of the variables that lead there.
         self.conditions: HostProgram | None = None
         self.carried: list[tuple[Slot, list[Any] | None]] = []
@@ -159,6 +157,7 @@ class CacheEntry(Variant):
     ) -> None:
         super().__init__(walk, flat, ignored, quick=True)
         self.slots = slots
+        self.unguarded_slots = slots  # with those of its variables
         self.slot_tokens = whole.tokens if slots else []
         self._slot_states = whole.states if slots else []  # held, since the tokens have their ids
         # An argument that is also state was captured as itself, so it must be that object again, and no other may be.
@@ -184,7 +183,7 @@ class CacheEntry(Variant):
             eager_breaks[index].outcome if index in eager_breaks else outcome for index, outcome in outcomes
         )
         self.next_path: WarmupRecord | None = None
-        self.eager_breaks, self.calls_eagerly, self.is_likeliest = eager_breaks, bool(eager_breaks), False
+        self.eager_breaks, self.is_likeliest = eager_breaks, False
         self.containers = [index for index, each in enumerate(whole.objects) if flat.roles.of(each) is not ARRAY]
         # By the dimensions that were padded: what the checks of that padding have found.
         self.paddings: dict[frozenset[tuple[str, bool]], Any] = {}

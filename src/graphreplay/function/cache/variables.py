@@ -104,8 +104,7 @@ class VariableSlots:
         """True if what changed is a variable, or becomes one. A warm-up's guards then leave it alone."""
         if change.slot in self.slots:
             return True
-        # An eager function could use the variable in the middle of a replay.
-        if variant.calls_eagerly or not self._is_on or (marks := _marks_of(change, is_own, self._roles)) is None:
+        if not self._is_on or (marks := _marks_of(change, is_own, self._roles)) is None:
             return False
         if len(self._seen) > _MOST_REMEMBERED * 64:
             self._seen.clear()

@@ -21,6 +21,7 @@ from graphreplay.ir.expr import Apply, Const, Expr
 from graphreplay.reasons import REAL_CALLS, Reason, Refusal, reason_here, refuse
 from graphreplay.runtime.hints import NeedsWarmup
 from graphreplay.runtime.host.recorder import HostRecorder
+from graphreplay.runtime.host.stand_ins import is_number
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
 FOR_EAGER = "an eager function could use it"
@@ -153,7 +154,10 @@ class _CallBuilder(ExprBuilder):
     """Also remakes a function that was defined during the call, as its variables are the capture's."""
 
     def _computed(self, position: int) -> Expr:
-        self._host.give_up(self._host.facts[position].origins, FOR_EAGER)
+        if not is_number(self._host.facts[position].example):
+            self._host.give_up(self._host.facts[position].origins, FOR_EAGER)
+        self._host.settle(position)
+        return super()._computed(position)
 
     def _new_object(self, value: Any, depth: int) -> Expr:
         if type(value) is BuiltinFunctionType:
@@ -216,7 +220,6 @@ class CaptureHandler(FlowHandler):
 
     def call_eagerly(self, call: EagerCall) -> Any:
         recording, walk = self._recording, self._run.walk
-        self._host.give_up_variables(FOR_EAGER)
         recording.prepare_break()
         if self._returns is None:
             raise NeedsWarmup

@@ -79,7 +79,7 @@ class EagerCallRunner:
         args = [expr.evaluate(arguments, given, made) for expr in site.args]
         kwargs = site.kwargs and {name: expr.evaluate(arguments, given, made) for name, expr in site.kwargs.items()}
         # Each with the value that it had, and the one that the eager call finds.
-        slots: Any = graph.slots and [(slot.place, slot.key, value := slot.get(), value) for slot in graph.slots]
+        slots: Any = [(slot.place, slot.key, value := slot.get(), value) for slot in graph.unguarded_slots]
         if site.assigned:
             slots = self._assign(site, slots, given, made)
         edited = [*made.values(), *map(arguments.__getitem__, graph.containers)] if made or graph.containers else ()

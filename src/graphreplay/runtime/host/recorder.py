@@ -84,7 +84,7 @@ class HostRecorder:
         self.met_numbers = False
         self.origins: dict[Origin, None] = {}  # of all stand-ins
         self.variables: list[Origin] = []  # those of them that are arguments or state
-        self.leaves: list[Origin] = []  # of all that is read before the launch
+        self.leaves: list[Origin] = []  # of what is read before the launch, and could change before its use
         self.escaped: set[int] = set()  # the values that were used on other threads
         self.was_given_up = False
         # The effects that a replay repeats by calling the function at this position with this value.
@@ -177,11 +177,15 @@ class HostRecorder:
             self._cut(None)
         return position
 
-    def upload(self, send: Callable[[Any], object], position: int) -> None:
-        """Each replay calls `send` with this value, before the device work that follows."""
+    def settle(self, position: int) -> Stage:
+        """From here on, a replay has this value. Returns the stage that computes it."""
         if (stage := self.facts[position].stage) == len(self.program.stages) - 1:
             self._cut(None)
-        self.program.stages[stage].uploads.append(HostStep(self._add(Facts(None)), send, (position,)))
+        return self.program.stages[stage]
+
+    def upload(self, send: Callable[[Any], object], position: int) -> None:
+        """Each replay calls `send` with this value, before the device work that follows."""
+        self.settle(position).uploads.append(HostStep(self._add(Facts(None)), send, (position,)))
 
     # Conditions
 
