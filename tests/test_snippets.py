@@ -151,7 +151,7 @@ def test_every_setup_has_a_page_with_blocks():
 
 
 REPLAYS = 'fast = gr.graphed(lambda x: x + 1)\nfor _ in range(8):\n    fast(torch.ones(2, device="cuda"))'
-FALLS_BACK = REPLAYS.replace("x + 1", "x + x.sum().item()")
+FALLS_BACK = REPLAYS.replace("x + 1", "x + len(str(x.sum().item()))")
 
 
 @pytest.mark.parametrize("device", ["cpu"])

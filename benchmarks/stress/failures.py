@@ -29,7 +29,7 @@ def _out_of_memory(y):
 
 
 def _host_read(y):
-    y.sum().item()
+    str(y.sum().item())
 
 
 def _dynamic_shape(y):

@@ -19,18 +19,23 @@ _REASONS = {
 }
 
 
+def _through_text(number):
+    """No capture can follow this."""
+    return float(str(number))
+
+
 def _case(kind, x):
     """A function with state of its own, and its arguments for each call's number."""
     state = types.SimpleNamespace(calls=0)
 
     def counter(x):
         state.calls += 1
-        return x.sin() * state.calls
+        return x.sin() * _through_text(state.calls)
 
     return {
-        "host_read": (lambda x: x * x[0].item(), lambda number: (x,)),
+        "host_read": (lambda x: x * _through_text(x[0].item()), lambda number: (x,)),
         "counter": (counter, lambda number: (x,)),
-        "number": (lambda x, t: x.sin() * t, lambda number: (x, number / 7)),
+        "number": (lambda x, t: x.sin() * _through_text(t), lambda number: (x, number / 7)),
         "shape": (lambda x: x.sin() * 2, lambda number: (x[: number + 2],)),
     }[kind]
 

@@ -40,6 +40,11 @@ def batches(rows=lambda step: 6, steps=STEPS):
     return (torch.randn(rows(step), 4, generator=generator).to(DEVICE) for step in range(steps))
 
 
+def read_as_text(value):
+    """No capture can follow this."""
+    return float(str(value.item()))
+
+
 def stepper(model, after=lambda loss: loss):
     optimizer = gr.capturable(torch.optim.AdamW(model.parameters(), 0.01))
 
@@ -123,21 +128,21 @@ def ranks_capture_at_different_times(wrap):
 @scenario(None, "host_read")
 def one_rank_falls_back_after_its_collectives(wrap):
     model = DistributedDataParallel(network())
-    yield from train(model, wrap(stepper(model, float if dist.get_rank() else torch.neg)))
+    yield from train(model, wrap(stepper(model, read_as_text if dist.get_rank() else torch.neg)))
 
 
 @scenario(None, "host_read")
 def one_rank_fails_in_the_backward_pass(wrap):
     model = DistributedDataParallel(network(), bucket_cap_mb=1e-5)
     if dist.get_rank():
-        model.module[0].weight.register_hook(lambda gradient: gradient / gradient.norm().item())
+        model.module[0].weight.register_hook(lambda gradient: gradient / read_as_text(gradient.norm()))
     yield from train(model, wrap(stepper(model)))
 
 
 @scenario("host_read")
 def every_rank_fails_in_the_backward_pass(wrap):
     model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
-    model.module[0].weight.register_hook(lambda gradient: gradient / gradient.norm().item())
+    model.module[0].weight.register_hook(lambda gradient: gradient / read_as_text(gradient.norm()))
     yield from train(model, wrap(stepper(model)))
 
 

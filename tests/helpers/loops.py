@@ -34,10 +34,10 @@ def _play(loop, wrap):
     return [_snapshot(value) for value in loop(wrap)]
 
 
-def compare(graphed, loop, tolerance=None, *, fallbacks, **options):
+def compare(graphed, loop, tolerance=None, *, fallbacks, maybe=(), **options):
     """`loop(wrap)` is a generator that wraps one function. Returns that function's report.
 
-    It must warn for the kinds of reason in `fallbacks`, or replay if there are none.
+    It must warn for the kinds of reason in `fallbacks`, and may for those in `maybe`. With neither, it must replay.
     """
     wrappers = []
 
@@ -47,10 +47,10 @@ def compare(graphed, loop, tolerance=None, *, fallbacks, **options):
 
     want = _play(loop, unwrapped)
     assert want
-    with expect_fallbacks(*fallbacks):
+    with expect_fallbacks(*fallbacks, maybe=maybe):
         assert_same(_play(loop, wrap), want, tolerance=tolerance)
     report = gr.report(wrappers[0])
-    assert fallbacks or report.replays > report.captures, report
+    assert fallbacks or maybe or report.replays > report.captures, report
     return report
 
 

@@ -25,7 +25,7 @@ def like(example, *parts):
 
 
 def returning(result):
-    return Epilogue((), (), (), result)
+    return Epilogue((), (), (), (), result)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,7 @@ def test_effects_share_their_objects_with_the_result():
         [Assign("state.first", Attributes(vars(state)), "first", box)],
         [Rewrite("log", Items(log), {0: "old"}, {0: Const("old"), 1: Output(0)})],
         [Refill(Arg(0), like([0], box))],
+        [],
         like((0,), box),
     )
     (result,) = epilogue.compile()([argument], [5])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, expect_fallbacks
+from helpers.obstacles import refused_read
 
 
 class DeviceArray:
@@ -27,7 +28,7 @@ def test_other_libraries_arrays_must_be_equal():
 
 @pytest.mark.parametrize("expected", [["host_read"], [], ["io"], ["host_read", "io"]], ids=str)
 def test_exactly_the_expected_fallbacks_pass(graphed, rand, expected):
-    fast = graphed(lambda x: x * x.max().item())
+    fast = graphed(lambda x: x * refused_read(x))
     fails = contextlib.nullcontext() if expected == ["host_read"] else pytest.raises(AssertionError, match="expected")
     with fails, expect_fallbacks(*expected):
         for _ in range(4):
@@ -35,7 +36,7 @@ def test_exactly_the_expected_fallbacks_pass(graphed, rand, expected):
 
 
 def test_a_fallback_that_no_test_asked_for_is_an_error(graphed, rand):
-    fast = graphed(lambda x: x * x.max().item())
+    fast = graphed(lambda x: x * refused_read(x))
     with pytest.raises(UserWarning, match="reads a device value"):
         for _ in range(4):
             fast(rand())

@@ -220,7 +220,8 @@ def test_a_container_that_both_add_to(graphed, rand, kind, warmup, moment):
         return x + 1
 
     fast = graphed(step, warmup=warmup)
-    with expect_fallbacks(*["changing_state"] if moment == 2 else []):
+    # A list that keeps growing is a variable, whose appends need no guard.
+    with expect_fallbacks(*["changing_state"] if moment == 2 and kind is dict else []):
         for number in range(4 * CALLS):
             actions += [lambda: log.append("theirs") if kind is list else log.update(theirs=1)] * (number == moment)
             fast(rand())
@@ -483,7 +484,7 @@ def test_a_refused_capture_with_a_computed_store_leaves_a_workers_write(graphed,
             inner = found.setdefault(name, {})
             inner[name] = x * settings["gain"]
         interrupt()
-        return x.sum().item()
+        return complex(x.sum())
 
     worker = threading.Thread(target=work)
     worker.start()

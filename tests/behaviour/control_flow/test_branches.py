@@ -144,7 +144,7 @@ def test_reads_inside_other_operations(pair, function):
 
 def test_values_that_never_repeat_fall_back(pair, device):
     def step(x):
-        return x * int(x[0])  # blamed
+        return x * len(range(int(x[0])))  # blamed
 
     both, numbers = pair(step), itertools.count()
     with falls_back(both.fast, "host_read"):
@@ -155,7 +155,7 @@ def test_values_that_never_repeat_fall_back(pair, device):
 
 
 def test_the_report_explains_misses_only_while_they_prevail(graphed, device):
-    fast = graphed(lambda x: x * int(x[0]))
+    fast = graphed(lambda x: x * len(range(int(x[0]))))
     for value in range(6):
         fast(torch.full((2,), value, device=device))
     assert kinds(fast) == ["host_read"]

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same, expect_fallbacks, kinds
+from helpers.obstacles import refused_read
 from helpers.threads import let_a_thread_run
 
 from graphreplay.backend import call_unobserved
@@ -20,10 +21,11 @@ pytestmark = [
 
 SINK, QUIET = io.StringIO(), logging.Logger("quiet")
 QUIET.addHandler(logging.NullHandler())
-# Each aborts the capture in another way: at an op, at a C function, or as a Python function starts.
+# Each aborts the capture in another way: at an op, in a stand-in, at a C function, or as a Python function starts.
 REFUSED = {
-    "op": lambda x: x.sum().item(),
-    "method": lambda x: x.tolist(),
+    "op": lambda x: complex(x.sum()),
+    "stand-in": refused_read,
+    "method": lambda x: SINK.write(""),
     "builtin": lambda x: print(end="", file=SINK),
     "function": lambda x: QUIET.error("text"),
 }
@@ -85,7 +87,7 @@ def test_error_handlers_have_no_effect(graphed, device, rand, refused, on_failur
                 on_failure(s)
         return x + 1
 
-    fast, kind = graphed(step, warmup=warmup), "host_read" if refused in ("op", "method") else "io"
+    fast, kind = graphed(step, warmup=warmup), "host_read" if refused in ("op", "stand-in") else "io"
     with expect_fallbacks(kind):
         for _ in range(CALLS):
             assert_same(fast(x := rand()), x + 1)
@@ -102,7 +104,7 @@ def test_a_handler_wakes_no_thread_and_locks_are_released(graphed, rand):
     def step(x):
         with condition:
             try:
-                return x.tolist()
+                return refused_read(x)
             except BaseException:
                 failed.set()
                 raise
@@ -129,7 +131,7 @@ def test_the_users_trace_function_stays(graphed, rand):
         return None
 
     def step(x):
-        return x.tolist()
+        return refused_read(x)
 
     fast, x = graphed(step), rand()
     sys.settrace(trace)
@@ -156,7 +158,7 @@ def test_each_object_that_counts_is_finalized_once(graphed, rand, is_returned, w
 
     def step(x):
         handle = Handle()
-        return [x + 1, handle] if is_returned else x.tolist()
+        return [x + 1, handle] if is_returned else refused_read(x)
 
     fast, kind = graphed(step, warmup=warmup), "result" if is_returned else "host_read"
     with expect_fallbacks(kind):
@@ -197,7 +199,7 @@ def test_a_failed_attempt_leaves_no_effect_behind(twins, rand, warmup):
             notes.append("seen")
             state.total.add_(x)
             state.h, state.table["last"] = state.h + x, x + 1
-            return x * x.max().item()  # blamed
+            return x * float(str(x.max().item()))  # blamed
 
         return step, state
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same
+from helpers.obstacles import through_text
 from helpers.pytorch import network
 from torch import nn
 
@@ -205,17 +206,12 @@ def test_a_context_variable_set_and_reset(pair):
 
 def count_and_use(s, x):
     s.steps += 1  # blamed
-    return x * s.steps
-
-
-def count_only(s, x):
-    s.steps += 1  # blamed
-    return x + 1
+    return x * through_text(s.steps)
 
 
 def append(s, x):
     s.log.append(x.sum())  # blamed
-    return x + 1
+    return x + s.log[0]
 
 
 def add_entry(s, x):
@@ -223,9 +219,7 @@ def add_entry(s, x):
     return x + 1
 
 
-@pytest.mark.parametrize(
-    ("step", "name"), [(count_and_use, "steps"), (count_only, "steps"), (append, "log"), (add_entry, "table")]
-)
+@pytest.mark.parametrize(("step", "name"), [(count_and_use, "steps"), (append, "log"), (add_entry, "table")])
 def test_state_that_never_repeats_runs_plainly_and_is_named(stateful, step, name):
     reason = stateful(step, lambda: {"steps": 0, "log": [], "table": {}}).falls_back("changing_state")
     assert name in reason.message

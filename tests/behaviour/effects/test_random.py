@@ -114,7 +114,7 @@ def test_a_generator_made_inside_the_body(pair, device):
 def test_a_failed_capture_draws_nothing(pair):
     def noise(x):
         y = x + torch.rand_like(x)
-        return y * y.sum().item()  # blamed
+        return y * float(str(y.sum().item()))  # blamed
 
     pair(noise).falls_back("host_read")
     pair(DRAWS["dropout"]).replays()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import CALLS, assert_same, counts, kinds
+from helpers.obstacles import through_text
 
 import graphreplay as gr
 
@@ -94,7 +95,7 @@ def test_endless_recursion_still_raises(graphed, rand):
 def test_recursion_goes_as_deep_as_plain_code(graphed, rand):
     @graphed
     def descend(x, depth):
-        return descend(x + 1, depth - 1) if depth else x
+        return descend(x + 1, depth - 1) if through_text(depth) else x
 
     limit = sys.getrecursionlimit()
     # Python 3.12 also limits calls through C.
@@ -106,11 +107,10 @@ def test_recursion_goes_as_deep_as_plain_code(graphed, rand):
     assert sys.getrecursionlimit() == limit
 
 
-@pytest.mark.falls_back("changing_signature")
 def test_a_recursive_function_replays_from_its_third_call(graphed, rand):
     @graphed
     def descend(x, depth):
-        return descend(x + 1, depth - 1) if depth else x
+        return descend(x + 1, depth - 1) if through_text(depth) else x
 
     for _ in range(4):
         assert_same(descend(x := rand().round(), 100), x + 100)

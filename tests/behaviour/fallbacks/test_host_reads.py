@@ -1,4 +1,4 @@
-"""Reading a device value on the host falls back. Sending a constant to the device does not."""
+"""A read of a device value that no capture can follow falls back. Sending a constant to the device does not."""
 
 import numpy as np
 import pytest
@@ -65,9 +65,10 @@ def test_sizes_read_from_a_tensor(twins, device):
 
 
 HOST_READS = {
-    "item": lambda x: x * x.max().item(),  # blamed
-    "float": lambda x: x * float(x[0, 0]),  # blamed
-    "tolist": lambda x: x * x.tolist()[0][0],  # blamed
+    "item": lambda x: x * float(str(x.max().item())),  # blamed
+    "float": lambda x: x * len({float(x[0, 0])}),  # blamed
+    "tolist": lambda x: x * len(str(x.tolist())),  # blamed
+    "complex": lambda x: x * complex(x[0, 0]),  # blamed
     "format": lambda x: x * len(f"{x[0, 0]:.1f}"),  # blamed
     "tensor of tensors": lambda x: torch.tensor([x[0, 0], x[1, 1]], device=x.device),  # blamed
 }
@@ -94,7 +95,7 @@ def test_host_reads_in_inference_mode(pair, name):
 
 
 def test_a_read_through_numpy(pair):
-    pair(lambda x: x * float(x.cpu().numpy()[0, 0])).falls_back("host_read", blamed=False)
+    pair(lambda x: x * float(np.median(x.cpu().numpy()))).falls_back("host_read", blamed=False)
 
 
 def test_a_read_through_repr(pair, device):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts, falls_back, kinds
+from helpers.obstacles import through_text
 from helpers.work import python_runs
 
 import graphreplay as gr
@@ -87,7 +88,7 @@ def test_state_that_is_cyclic_and_very_deep(twins):
     ],
 )
 def test_a_signature_that_keeps_changing_stops_being_captured(graphed, rand, make, culprit, warmup):
-    fast = graphed(lambda x, scale: x * scale, warmup=warmup, max_graphs=4)
+    fast = graphed(lambda x, scale: x * through_text(scale), warmup=warmup, max_graphs=4)
     with pytest.warns(gr.FallbackWarning, match=culprit) as caught:
         for n in range(100):
             x, scale = make(rand, n)
@@ -117,7 +118,7 @@ def test_state_that_keeps_changing_stops_being_captured_until_it_settles(graphed
 
     @graphed
     def step(x):
-        return x * schedule.rate  # blamed
+        return x * float(str(schedule.rate))  # blamed
 
     with falls_back(step, "changing_state"):
         for n in range(150):

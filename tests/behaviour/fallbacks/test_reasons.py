@@ -11,7 +11,7 @@ import graphreplay as gr
 
 
 def reads_on_the_host(x):
-    return x * x.max().item()  # blamed
+    return x * float(str(x.max().item()))  # blamed
 
 
 def test_a_sparse_tensor(twins, device):
@@ -38,7 +38,7 @@ def test_a_body_with_no_tensors(pair):
 def test_the_bodys_own_handlers_cannot_hide_a_refusal(pair):
     def careful(x):
         try:
-            scale = x.max().item()  # blamed
+            scale = float(str(x.max().item()))  # blamed
         except BaseException:
             scale = 1.0
         return x * scale
@@ -48,7 +48,7 @@ def test_the_bodys_own_handlers_cannot_hide_a_refusal(pair):
 
 def test_one_signature_falls_back_and_another_replays(pair, rand):
     def step(x, exact):
-        return x / (x.max().item() if exact else 2)  # blamed
+        return x / (float(str(x.max().item())) if exact else 2)  # blamed
 
     both = pair(step)
     both.replays(lambda: (rand(), False))
@@ -66,7 +66,7 @@ def test_one_cause_warns_once_over_many_signatures(pair, rand):
 
 def test_the_reason_points_into_a_helper(pair):
     def peak(x):
-        return x.max().item()  # blamed
+        return float(str(x.max().item()))  # blamed
 
     def normalise(x):
         return x / peak(x)
@@ -79,9 +79,9 @@ def test_the_reason_points_into_a_helper(pair):
 
 def test_a_read_inside_a_library_is_blamed_on_the_users_line(pair):
     def score(x):
-        return torch.distributions.Normal(x, x.exp(), validate_args=True).log_prob(x)  # blamed
+        return x * len(format(x.sum(), ".1f"))  # blamed
 
-    assert "distributions" in pair(score).falls_back("host_read").message
+    assert "_tensor.py" in pair(score).falls_back("host_read").message
 
 
 @pytest.mark.parametrize("warmup", [0, 2])
@@ -91,7 +91,7 @@ def test_strict_raises_the_reason_and_the_call_has_no_effect(graphed, device, ra
     @graphed(strict=True, warmup=warmup)
     def step(x):
         total.add_(1)
-        return x * x.max().item()
+        return x * complex(x.max())  # refused even with no warm-up
 
     for _ in range(warmup):
         step(rand())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, counts, expect_fallbacks, kinds
+from helpers.obstacles import refused_read, through_text
 from helpers.work import python_runs
 
 import graphreplay as gr
@@ -116,14 +117,14 @@ def test_a_cause_that_goes_away(graphed, rand, observed_runs, capsys, cause, cal
     @graphed
     def step(x, gain):
         if state.cause == "counter":
-            state.count += 1
+            state.count = int(str(state.count)) + 1
         elif state.cause == "append":
-            state.log.append(None)
+            state.log.append(state.log.count(None))
         elif state.cause == "print":
             print("step")
         elif state.cause == "raises":
             raise LookupError
-        return x * gain * state.rate
+        return x * through_text(gain) * through_text(state.rate)
 
     with expect_fallbacks(*[] if cause == "raises" else [CAUSES[cause]]):
         for n in range(calls):
@@ -135,7 +136,8 @@ def test_a_cause_that_goes_away(graphed, rand, observed_runs, capsys, cause, cal
             else:
                 assert_same(step(x, gain), x * gain * state.rate)
     assert state.count + len(state.log) + capsys.readouterr().out.count("step") in (0, calls)
-    assert observed_runs() <= (16 if cause == "raises" else 3)
+    # Finding that changing state cannot be followed takes more attempts.
+    assert observed_runs() <= {"raises": 16, "changing_state": 8}.get(CAUSES[cause], 3)
     assert kinds(step) == [CAUSES[cause]]
     state.cause = None
     replays_soon(step, lambda: assert_same(step(x := rand(), 2.0), x * 2.0 * state.rate))
@@ -174,7 +176,7 @@ def test_a_refusal_is_not_found_anew_for_each_request(graphed, rand, observed_ru
 
 @pytest.mark.falls_back("host_read")
 def test_a_refusal_for_some_shapes_spares_the_others(graphed, rand):
-    fast = graphed(lambda x: x * len(x.tolist()) if len(x) > 1 else x * 2)
+    fast = graphed(lambda x: x * refused_read(x) if len(x) > 1 else x * 2)
     for size in range(2, 30):
         for _ in range(3):
             fast(rand(size))
@@ -187,7 +189,7 @@ def test_a_refusal_for_some_shapes_spares_the_others(graphed, rand):
 @pytest.mark.falls_back("host_read")
 def test_a_reason_that_keeps_coming_back_stays_in_the_report(graphed, rand):
     settings = SimpleNamespace(verbose=False)
-    fast = graphed(lambda x: x * len(x.tolist()) if settings.verbose else x * 2)
+    fast = graphed(lambda x: x * refused_read(x) if settings.verbose else x * 2)
     for n in range(400):
         settings.verbose = n % 40 == 0
         fast(rand())
@@ -211,7 +213,7 @@ def test_outside_state_that_settles(graphed, rand, name):
     state = SimpleNamespace(array=np.zeros(2), table={}, bias=rand(), old=[], scale=torch.sin)
 
     def step(x):
-        return state.scale(x) * float(state.array[0] + sum(state.table.values()) + 1) + state.bias
+        return state.scale(x) * through_text(state.array[0] + sum(state.table.values()) + 1) + state.bias
 
     fast = graphed(step)
     for n in range(500):

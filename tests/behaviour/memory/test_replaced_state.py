@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import CALLS, assert_same, counts
+from helpers.obstacles import refused_read
 from helpers.pytorch import executables, network
 from torch import nn
 
@@ -37,7 +38,7 @@ def test_replaced_models(graphed, device, rand, variation):
 
     def run(x):
         y = (app.models[0] if variation == "in a list" else app.model)(x)
-        return y * len(y.tolist()) if variation == "refused" else y
+        return y * refused_read(y) if variation == "refused" else y
 
     wrappers = [graphed(run) for _ in range(2 if variation == "two functions" else 1)]
     for number in range(ROUNDS):

@@ -47,5 +47,10 @@ def test_mistakes_are_named(graphed, rand):
 
 def test_a_number_that_keeps_changing_gets_the_proposal(pair, rand):
     times = iter(np.repeat(np.arange(99) / 7, 2).tolist())
-    reason = pair(lambda x, t: x * t).falls_back("changing_signature", lambda: (rand(), next(times)), 12, blamed=False)
+
+    def power(x, t):
+        return x.abs() ** t
+
+    reason = pair(power).falls_back("changing_signature", lambda: (rand(), next(times)), 16, blamed=False)
     assert reason.fix == "Give graphed dynamic=('t',)."
+    pair(power, dynamic=("t",)).replays(lambda: (rand(), next(times)))

@@ -86,7 +86,7 @@ def test_replay_raises_when_no_graph_fits_and_says_why(graphed, rand):
 
 
 def test_a_capture_that_is_refused_runs_plainly_and_says_so(pair, rand):
-    both = pair(lambda x: x * x.sum().item())  # blamed
+    both = pair(lambda x: x * float(str(x.sum().item())))  # blamed
     with gr.phase("capture"):
         both.falls_back("host_read", calls=3)
     with gr.phase("replay"), pytest.raises(gr.CaptureError, match="reads a device value"):

@@ -11,6 +11,7 @@ import torch
 from helpers import assert_same, counts, falls_back
 from helpers.generators import assert_generators_at, generator_states
 from helpers.loops import STEPS, gradients, replays, whole_step
+from helpers.obstacles import refused_read
 from helpers.pytorch import network, trainable
 from torch import nn
 
@@ -73,7 +74,7 @@ def test_what_cannot_be_captured_is_told_and_not_done(graphed, rand, capsys):
     with falls_back(fast, "io", blamed=False):
         gr.precapture(fast, [(rand(),)])
     with pytest.raises(gr.CaptureError, match="reads a device value"):
-        gr.precapture(graphed(lambda x: x * x.sum().item(), strict=True), [(rand(),)])
+        gr.precapture(graphed(lambda x: x * refused_read(x), strict=True), [(rand(),)])
     assert not capsys.readouterr().out
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import assert_same
-from helpers.loops import STEPS, falls_back, replays, unwrapped, whole_step
+from helpers.loops import STEPS, replays, unwrapped, whole_step
 from helpers.outcomes import expect_fallbacks
 from helpers.pytorch import trainable
 from torch import nn, optim
@@ -243,7 +243,7 @@ def test_reading_the_momentum_inside_is_never_stale(graphed, device, rand):
             group["betas"] = 1 / (2 + number), 0.999
             yield fast(rand())
 
-    falls_back(graphed, loop, "host_read")
+    assert replays(graphed, loop, tolerance=0).captures == 1
 
 
 def test_a_new_second_beta_is_not_missed(graphed, device, rand):

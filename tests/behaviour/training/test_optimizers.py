@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from helpers.loops import STEPS, falls_back, replays, unwrapped, whole_step
+from helpers.loops import STEPS, replays, unwrapped, whole_step
 from helpers.pytorch import trainable
 from torch import optim
 from torch.optim import lr_scheduler as schedules
@@ -82,19 +82,19 @@ def test_reading_the_rate_inside_is_never_stale(graphed, device, rand, read):
             yield fast(rand())
             optimizer.param_groups[0].update(lr=optimizer.param_groups[0]["lr"] / 2)
 
-    falls_back(graphed, loop, "host_read")
+    assert replays(graphed, loop, tolerance=0).captures == 1
 
 
-def test_a_scheduler_stepped_inside_falls_back(graphed, device, rand):
+def test_a_scheduler_stepped_inside_replays(graphed, device, rand):
     def loop(wrap):
         model = trainable(device)
         optimizer = gr.capturable(optim.SGD(model.parameters(), 0.1))
         step, scheduler = whole_step(model, optimizer), schedules.StepLR(optimizer, 2)
         fast = wrap(lambda x: (step(x), scheduler.step()))
-        for _ in range(STEPS):
-            yield fast(rand()), model.state_dict()
+        for _ in range(2 * STEPS):
+            yield fast(rand()), model.state_dict(), optimizer.param_groups[0]["lr"], scheduler.state_dict()
 
-    falls_back(graphed, loop, "changing_state", "scheduler outside")
+    replays(graphed, loop, tolerance=0)
 
 
 @pytest.mark.parametrize("as_tensor", [True, False])

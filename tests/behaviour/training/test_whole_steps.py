@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers.loops import STEPS, falls_back, gradients, replays, whole_step
+from helpers.loops import STEPS, compare, falls_back, gradients, replays, whole_step
+from helpers.obstacles import refused_read
 from helpers.pytorch import trainable
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -186,7 +187,7 @@ def test_a_hook_with_effects_runs_on_every_step(graphed, device, rand):
         for _ in range(STEPS):
             yield step(rand()), seen
 
-    falls_back(graphed, loop, "changing_state")
+    replays(graphed, loop)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -264,7 +265,7 @@ def test_a_capture_that_fails_after_the_update_leaves_no_effect(graphed, device,
     def loop(wrap):
         model, optimizer = build(device)
         step = whole_step(model, optimizer)
-        fast = wrap(lambda x: step(x).item())
+        fast = wrap(lambda x: refused_read(step(x)))
         for _ in range(STEPS):
             yield fast(rand()), gradients(model), model.state_dict(), optimizer.state_dict()
 
@@ -312,19 +313,21 @@ def test_a_scaler_skips_steps_as_it_does_plainly(graphed, device, rand):
 
 
 def test_a_scaler_with_a_stock_optimizer_names_the_fix(graphed, device, rand):
-    report = falls_back(graphed, scaled_loop(device, rand, lambda optimizer: optimizer), "host_read")
-    assert "capturable(optimizer)" in report.reasons[0].fix
+    loop = scaled_loop(device, rand, lambda optimizer: optimizer)
+    # On a GPU the optimizer counts its steps in CPU tensors.
+    report = compare(graphed, loop, fallbacks=[], maybe=["host_read", "cpu_tensor"])
+    assert report.reasons and all("capturable(optimizer)" in reason.fix for reason in report.reasons), report
 
 
-@pytest.mark.parametrize("fault", ["validation", "sample"])
-def test_a_distribution_that_reads_on_the_host_names_the_cure(graphed, device, rand, fault):
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_distribution_of_a_models_results_is_sampled(graphed, device, rand, validates):
     def loop(wrap):
         model = trainable(device)
-        act = wrap(lambda x: torch.distributions.Normal(model(x), x.exp(), validate_args=fault != "sample").sample())
+        act = wrap(lambda x: torch.distributions.Normal(model(x), x.exp(), validate_args=validates).sample())
         for _ in range(STEPS):
             yield act(rand())
 
-    falls_back(graphed, loop, "host_read", "validate_args=False, and use rsample()")
+    replays(graphed, loop)
 
 
 def test_check_compares_a_step(device, graphed, rand):

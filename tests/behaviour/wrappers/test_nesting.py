@@ -39,7 +39,7 @@ def test_the_inner_function_replays_when_the_outer_cannot(graphed, rand):
 
     @graphed
     def outer(x):
-        return x / inner(x).max().item()  # blamed
+        return x / float(str(inner(x).max().item()))  # blamed
 
     with falls_back(outer, "host_read"):
         for _ in range(2 * CALLS):
