@@ -326,7 +326,7 @@ def advice_for(fast, run):
     ("name", "changing"),
     [*((name, "lr") for name in OPTIONS), ("SGD", "momentum"), ("Muon", "momentum"), ("Adam", "betas")],
 )
-def test_the_advice_for_a_stock_optimizer_works(graphed, device, rand, name, changing):
+def test_a_stock_optimizer_replays_or_its_advice_works(graphed, device, rand, name, changing):
     model = trainable(device)
     optimizer, twin = make(name, model), copy.deepcopy(model)
     stock, fast = make(name, twin), graphed(whole_step(model, optimizer))
@@ -338,12 +338,17 @@ def test_the_advice_for_a_stock_optimizer_works(graphed, device, rand, name, cha
                 group[changing] = {"lr": value / 50, "momentum": value, "betas": (value, 0.999)}[changing]
             assert_same(fast(x := rand()), whole_step(twin, stock)(x), tolerance=tolerance_for(name))
 
-    assert all("capturable(optimizer)" in fix for fix in advice_for(fast, partial(run, fast)))
+    # Most count their steps in CPU tensors, which rehearsal takes for device ones.
+    if changing == "betas" or (device == "cuda" and name not in ("SGD", "Muon")):
+        assert all("capturable(optimizer)" in fix for fix in advice_for(fast, partial(run, fast)))
+    else:
+        run(fast)
+        assert gr.report(fast).replays >= STEPS - 2 and not gr.report(fast).reasons
     run(fast := graphed(whole_step(model, gr.capturable(optimizer))))
     assert gr.report(fast).replays >= STEPS and not gr.report(fast).reasons
 
 
-def test_the_advice_for_a_scaler_works(graphed, device, rand):
+def test_a_scaler_replays_in_pieces_until_its_optimizer_is_capturable(graphed, device, rand):
     model, scaler = trainable(device), torch.amp.GradScaler(device, 4.0)
     optimizer = make("Muon", model)
 
@@ -353,13 +358,14 @@ def test_the_advice_for_a_scaler_works(graphed, device, rand):
         scaler.step(optimizer)
         scaler.update()
 
-    fast = graphed(step)
-    assert all("capturable(optimizer)" in fix for fix in advice_for(fast, lambda: [fast(rand()) for _ in range(STEPS)]))
-    gr.capturable(optimizer)
-    fast = graphed(step)
-    for _ in range(STEPS):
-        fast(rand())
-    assert gr.report(fast).replays >= STEPS - 3 and not gr.report(fast).reasons
+    for prepare in (unwrapped, gr.capturable):
+        prepare(optimizer)
+        fast = graphed(step)
+        for _ in range(STEPS):
+            fast(rand())
+        report = gr.report(fast)
+        assert report.replays >= STEPS - 3 and not report.reasons, report
+        assert ("pieces" in str(report)) == (prepare is unwrapped), report
 
 
 def test_the_advice_for_sparse_adam_works(graphed, device):

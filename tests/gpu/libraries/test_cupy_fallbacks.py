@@ -98,7 +98,7 @@ def test_an_array_that_no_guard_can_see():
     Twins.of(lambda x: x + hidden._coeffs, one).falls_back("unreachable_tensor", blamed=False)
 
 
-def test_a_counter_falls_back():
+def test_a_counter_that_reaches_an_array_falls_back():
     def build():
         state = {"calls": 0}
 
@@ -108,7 +108,7 @@ def test_a_counter_falls_back():
 
         return step, state
 
-    Twins(build, one).falls_back("changing_state", blamed=False)
+    Twins(build, one).falls_back("changing_state", calls=16, blamed=False)
 
 
 def test_an_exception_reaches_the_caller_and_leaves_cupy_usable():

@@ -134,9 +134,9 @@ CPU_SCALE = torch.tensor(2.0)
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
-        (lambda x: x * CPU_SCALE, "cpu_tensor"),
-        (lambda x: x * CPU_SCALE.tolist(), "cpu_tensor"),
-        (lambda x: x.cpu() + 1, "host_read"),
+        (lambda x: x * CPU_SCALE.mul_(1), "cpu_tensor"),
+        (lambda x: x * float(str(CPU_SCALE.tolist())), "cpu_tensor"),
+        (lambda x: x + len(str(x.cpu().tolist())), "host_read"),
         (lambda x: torch.cuda.synchronize() or x + 1, "host_read"),
         (lambda x: x + 0 * torch.rand(8).cuda(), "host_random"),
         (lambda x: x + torch.tensor([x[0, 0]], device="cuda"), "host_read"),
@@ -249,13 +249,13 @@ def test_other_threads_can_draw_random_numbers_during_a_capture():
 
 
 def test_one_functions_graphs_share_memory_and_release_returns_it():
-    fast, big = gr.graphed(lambda x, n: (x.expand(1 << 24) * n).max()), 4 << 24
+    fast, big = gr.graphed(lambda x, n: (x.expand(1 << 24) * int(n)).max()), 4 << 24
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    for n in (1, 2, 3, 4):
+    for n in "1234":  # Numbers would come to share a graph.
         for value in (1.0, 2.0, 3.0, 4.0):
-            assert fast(torch.full((1,), value, device="cuda"), n).item() == n * value
+            assert fast(torch.full((1,), value, device="cuda"), n).item() == int(n) * value
     torch.cuda.empty_cache()
     assert gr.report(fast).captures == 4
     assert big <= torch.cuda.memory_reserved() - before < 2 * big + (40 << 20)
