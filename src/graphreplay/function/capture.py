@@ -33,7 +33,6 @@ from graphreplay.reasons import Reason, Refusal, reason_here, refuse
 from graphreplay.reporting.stats import log
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
-from graphreplay.runtime.host.recorder import Unfollowed
 
 _RETRIES = 24
 
@@ -69,10 +68,12 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
         except Retry:
             comparison.start_again()
             continue
-        except (NeedsWarmup, Unfollowed):
+        except NeedsWarmup:
             break
         finally:
             host.close()
+        if host.was_given_up:
+            break
         if isinstance(outcome, Failure):
             if host.follows_numbers or not host.met_numbers:
                 return dataclasses.replace(outcome, conditions=host.program.conditions())
@@ -123,6 +124,7 @@ class _Attempt:
         optimize, is_bucketed = engine.options.optimize, engine.options.buckets is not None
         request = CaptureRequest(whole.arrays, pinned_arrays, walk.reached_arrays, hints, optimize, is_bucketed, host)
         recording = self._recording = engine.context.record(request)
+        host.refusals = recording.refuse
 
         copies = {id(value): value for value in whole.objects if id(value) in pinned}
         copies.update(zip(map(id, whole.arrays), recording.static_inputs, strict=True))
@@ -136,8 +138,8 @@ class _Attempt:
         self._handler = CaptureHandler(recording, self._run, self._arguments, record.returns if record else None, host)
 
     def make(self, on_undone: Callable[[], None]) -> CacheEntry | Failure:
-        """Raises Refusal, Retry, NeedsWarmup, PlainRun or Unfollowed."""
-        run, following, host = self._run, self._following, self._following.host
+        """Raises Refusal, Retry, NeedsWarmup or PlainRun."""
+        run, following = self._run, self._following
         if run.carried.writes():  # by another thread, since they were read
             raise NeedsWarmup
         try:
@@ -158,8 +160,6 @@ class _Attempt:
                 return Failure(reason_for_error(error, kind, message), certain=known is not None)
         if refusal is not None:
             raise Refusal(refusal)
-        if host.was_given_up:  # and the function caught that
-            raise Unfollowed
         is_unconfirmed = self._call.expected_writes is None and bool(run.changes.own) and not run.ownership.is_sole
         on_undone()
         self._refuse_uncopied_attributes()

@@ -11,6 +11,7 @@ import numpy as np
 
 from graphreplay.backend import call_unobserved
 from graphreplay.function.flow.handlers import FOR_EAGER
+from graphreplay.function.state.locks import Locks
 from graphreplay.function.state.observed_run import Write
 from graphreplay.function.state.ownership import is_named_by_other_threads
 from graphreplay.function.state.redirects import redirected
@@ -69,6 +70,7 @@ class Following:
         self.host = HostRecorder(call.engine.follows_host_values, comparison.has_plain_run, call_unobserved)
         self.slots = list(call.cache.variables.slots.values())
         self._logs: dict[int, Log] = {}
+        self._of_state: set[Origin] = set()
         self._log_leaves: list[int] = []  # one for each slot
 
     def arguments(self, values: list[Any], pinned: Container[int]) -> list[Any]:
@@ -86,6 +88,7 @@ class Following:
         found = []
         for slot, value in zip(self.slots, values, strict=True):
             origin = functools.partial(self._call.fix_slot, (slot.place.identity, slot.key))
+            self._of_state.add(origin)
             if is_named_by_other_threads(slot.place.holder):
                 self.host.give_up([origin], _ON_OTHER_THREADS)
             found.append(self._stand_in(slot.place.getter(slot.key), None, value, origin))
@@ -121,11 +124,17 @@ class Following:
         for key, ran in self._comparison.ran.items():
             if key not in walk.ran:
                 walk.enter(*ran)
+        if self._of_state:
+            host.before_use = functools.partial(self._require_no_lock, Locks(walk))
         with contextlib.ExitStack() as exits:
             if host.is_on and (self.host.variables or self._hints.reads_on_host or self._hints.reads):
                 exits.enter_context(redirected(walk, replacements(host.framework.constructors, bool(self._logs))))
             exits.enter_context(host.recording())
             yield
+
+    def _require_no_lock(self, locks: Locks, origins: frozenset[Origin]) -> None:
+        if (used := origins & self._of_state) and locks.is_any_taken():
+            self.host.give_up(used, "it is used under a lock, which a replay would not take")
 
     def finish(self, walk: Walk, flat: FlatArgs, calls_eagerly: bool) -> None:
         host, logs = self.host, self._log_leaves

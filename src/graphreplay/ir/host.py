@@ -37,7 +37,7 @@ class HostProgram:
         self.values: list[Any] = []
 
     def __bool__(self) -> bool:
-        return any(each.steps for each in self.stages)
+        return len(self.constants) > OUTPUTS + 1
 
     def begin(self, variables: Sequence[Any], arrays: Sequence[Any], containers: Container[int] = ()) -> bool:
         """False if a step fails, as one does whose value would take the call another way than in the capture."""

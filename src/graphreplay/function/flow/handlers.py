@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from graphreplay.backend import Arrays, Brancher, Capture, Tracer, call_observed
 from graphreplay.function.effects import CopiedArguments, ExprBuilder
 from graphreplay.function.state.code import facts_of
+from graphreplay.function.state.locks import Locks
 from graphreplay.function.state.observed_run import Changes, ObservedRun
 from graphreplay.function.state.observer import PASSTHROUGH, this_thread
 from graphreplay.function.state.places import Place
@@ -25,8 +25,6 @@ from graphreplay.runtime.host.stand_ins import is_number
 
 _NO_VIEW = "Return a clone(), or take the view outside that function."
 FOR_EAGER = "an eager function could use it"
-
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class EagerCall(NamedTuple):
@@ -191,15 +189,6 @@ def _assigns(code: CodeType, name: str) -> bool:
     return name in facts_of(code).stores or any(_assigns(each, name) for each in inner)
 
 
-def _held_locks(walk: Walk) -> set[int]:
-    """A replay takes no lock, so an eager function would run without those that the call has taken."""
-    return {
-        identity
-        for identity, each in walk.reached.items()
-        if (type(each) is _LOCK and each.locked()) or (type(each) is _RLOCK and "owner=0 " not in repr(each))
-    }
-
-
 class CaptureHandler(FlowHandler):
     """Breaks the graph at each eager call. `returns` are what those calls gave in the warm-up."""
 
@@ -215,7 +204,7 @@ class CaptureHandler(FlowHandler):
         self.brancher = self._recording = recording
         self._host = host
         self._run, self._arguments, self._returns, self._arrays = run, arguments, returns, run.walk.arrays
-        self._callers_locks = _held_locks(run.walk)
+        self._locks = Locks(run.walk)
         self.eager_breaks: dict[int, EagerBreak] = {}  # by their numbers among all graph breaks
 
     def call_eagerly(self, call: EagerCall) -> Any:
@@ -226,7 +215,7 @@ class CaptureHandler(FlowHandler):
         returned = next(iter(self._returns[len(self.eager_breaks) :]), None)
         if returned is None:
             raise refuse("eager_call", "it calls an eager function that raised in the warm-up, or was not called there")
-        if _held_locks(walk) - self._callers_locks:
+        if self._locks.is_any_taken():
             raise refuse("lock", "it calls an eager function while it holds a lock", "Take the lock in that function.")
         if any(self._arguments.edited()):
             message = "it edits a container among its arguments before it calls an eager function"

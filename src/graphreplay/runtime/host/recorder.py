@@ -10,22 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from graphreplay.ir.host import OUTPUTS, HostProgram, HostStep, Stage
-from graphreplay.reasons import refuse
+from graphreplay.reasons import Reason, Refusal, Refusals, reason_here
 
-# Where a value comes from. It is called, with how the value was used, if the capture cannot follow it.
-Origin = Callable[[str], None]
-
-
-class Unfollowed(BaseException):
-    """The capture did something to a changing value that a replay could not repeat. Its origins have been told."""
+# Where a value comes from. It is told how the value was used if the capture cannot follow that. It returns the reason
+# to refuse the call, or None if it has seen to it that the next capture gets a constant instead.
+Origin = Callable[[str], Reason | None]
 
 
 def origin_here(kind: str, how_read: str) -> Origin:
     """For a value that a capture can either follow or not have at all."""
     what = "a device value on the host" if kind == "host_read" else "a CPU tensor"
 
-    def give_up(how_used: str) -> None:
-        raise refuse(kind, f"it reads {what} with {how_read}, which a replay would freeze, since {how_used}")
+    def give_up(how_used: str) -> Reason:
+        return reason_here(kind, f"it reads {what} with {how_read}, which a replay would freeze, since {how_used}")
 
     return give_up
 
@@ -86,7 +83,8 @@ class HostRecorder:
         self.variables: list[Origin] = []  # those of them that are arguments or state
         self.leaves: list[Origin] = []  # of what is read before the launch, and could change before its use
         self.escaped: set[int] = set()  # the values that were used on other threads
-        self.was_given_up = False
+        self.was_given_up, self.refusals = False, Refusals(stop=True)
+        self.before_use: Callable[[frozenset[Origin]], None] | None = None  # of values from these origins
         # The effects that a replay repeats by calling the function at this position with this value.
         self.calls: list[tuple[int, Any]] = []
         self.unread: list[tuple[int, Any]] = []  # arrays on the device that the open stage reads, with their positions
@@ -104,7 +102,7 @@ class HostRecorder:
     def close(self) -> None:
         """Breaks the cycles through the stand-ins and the backend."""
         self.framework, self.calls, self.unread, self.facts, self.origins = Framework(), [], [], [], {}
-        self.variables, self.leaves, self._known = [], [], {}
+        self.variables, self.leaves, self._known, self.before_use = [], [], {}, None
 
     # Values
 
@@ -161,6 +159,8 @@ class HostRecorder:
             return self._known[key]
         given = [self.facts[each] for each in operands]
         stage, origins = max(each.stage for each in given), frozenset().union(*(each.origins for each in given))
+        if self.before_use is not None:
+            self._unobserved(self.before_use, origins)
         try:
             example = self._unobserved(_quietly, function, [each.example for each in given])
         except Exception as error:
@@ -232,10 +232,13 @@ class HostRecorder:
             self.give_up(self.variables, how)
 
     def give_up(self, origins: Iterable[Origin], how: str) -> NoReturn:
-        self.was_given_up = True
-        for origin in list(origins):
-            self._unobserved(origin, how)
-        raise Unfollowed
+        """Stops the call with a refusal, which only stands if `was_given_up` stays false."""
+        if self.refusals.first is None:
+            self.was_given_up = True
+            reasons = [self._unobserved(origin, how) for origin in list(origins)]
+            self.was_given_up = not any(reasons)
+            self.refusals.first = next(filter(None, reasons), None) or reason_here("changing_state", how)
+        raise Refusal(self.refusals.first)
 
 
 def host_values_in(value: Any) -> list[HostValue]:

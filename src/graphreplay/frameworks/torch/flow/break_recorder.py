@@ -92,10 +92,7 @@ class BreakRecorder:
 
     def value_in_warmup(self, site: CallSite) -> list[Any]:
         """That of the next read at this place, or none."""
-        hints = self._parts.hints
-        seen = hints.reads.get(site, [])[self._read_counts[site] :][:1]
-        if not seen and hints.device is None:
-            raise NeedsWarmup
+        seen = self._parts.hints.reads.get(site, [])[self._read_counts[site] :][:1]
         self._read_counts[site] += 1
         return seen
 
@@ -116,7 +113,9 @@ class BreakRecorder:
         if is_real and not tests_truth(site):
             checks.host_dependence(step)
         self._prepare_read()
-        if not (seen := self.value_in_warmup(site)):
+        if not (seen := self.value_in_warmup(site)) and self._parts.hints.device is None:
+            raise NeedsWarmup
+        if not seen:
             checks.host_dependence(step)
         self._require_hint()
         run = functools.partial(step.overload, *frozen(step.args), **step.kwargs)

@@ -129,7 +129,9 @@ class Reads:
         if is_rehearsal:
             with private.untraced():
                 example = convert(self._guess(tensor))
-            position = self._copy_aside(tensor, convert, example, origin_here("host_read", f"{name}()"), None)
+            position = self._copy_aside(
+                tensor, lambda copy: convert(copy.clone()), example, origin_here("host_read", f"{name}()"), None
+            )
             self._listed[self._recorder.find(tensor)] = tensor
             self.shared.update([self._recorder.find(tensor)] * (name == "numpy"))
             return stand_in_for(host, position)
