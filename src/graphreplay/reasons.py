@@ -18,20 +18,21 @@ FIXES = {
     "gradients": "Detach that value, or work on it outside the graphed function.",
     "collective": "Communicate outside the graphed function.",
     "host_read": (
-        "Keep the value on the device (with torch.where, graphreplay.cond or while_loop, or a 1-element tensor for a "
-        "0-d index), or read it in a graphreplay.eager function or after the call."
+        "Return the value and use it after the call, or use it in a graphreplay.eager function. To branch or index on "
+        "it, keep it on the device, with torch.where, graphreplay.cond or while_loop, or a 1-element index tensor."
     ),
     "eager_call": "Pass it tensors and plain values, and have it return None or tensors of fixed shapes.",
     "conditional": "Have the bodies only compute and return tensors, from their operands and older values.",
     "mismatch": "Give the results the same structure, shapes and dtypes on every path.",
     "dynamic_shape": "Keep the shape fixed and mask the values, for instance with torch.where.",
-    "cpu_tensor": "Move that tensor to the GPU before the call, and move results back after it.",
+    "cpu_tensor": "Keep that tensor on the GPU, or do that work on it outside the graphed function.",
     "several_devices": "Graph the work of each device in a function of its own.",
     "other_stream": "Launch on graphreplay.current_stream(), or on a stream that waits for it and is waited for.",
     "foreign_code": "Call that code outside the graphed function.",
     "unsupported_tensor": "Use dense tensors inside the graphed function.",
     "tensor_metadata": (
-        "Leave that tensor's shape, storage and flags to the caller: use a view, a new tensor, or copy_() instead."
+        "Leave that tensor's shape, storage and flags to the caller: use a view, a new tensor, or copy_() instead, "
+        "and detach what you write to it."
     ),
     "unreachable_tensor": "Pass that tensor as an argument, or keep it in an attribute, a closure or a global.",
     "generator_state": "Seed and create generators outside the graphed function.",
@@ -40,12 +41,15 @@ FIXES = {
     "io": "Move the input or output out of the graphed function, or into a graphreplay.eager one.",
     "lock": "Hold the lock outside the graphed function.",
     "iterator": "Advance the iterator outside the graphed function and pass its value in.",
-    "host_array": "Turn the array into a device tensor outside the graphed function.",
+    "host_array": "Keep that data in a device tensor, or read and write the array outside the graphed function.",
     "opaque_state": "Pass its values as arguments, or give key= a function that returns whatever may change in it.",
     "ambient": "Change or leave that setting outside the graphed function.",
     "result": "Return and store tensors, plain values, containers and plain Python objects.",
-    "changing_state": "Keep a changing number in a device tensor updated in place; count and log outside the function.",
-    "changing_signature": "Pad shapes to a few sizes, pass changing numbers and arrays as tensors, and reuse objects.",
+    "changing_state": (
+        "Move the code that uses it out of the graphed function, or keep the value in a device tensor of fixed shape "
+        "and update that in place."
+    ),
+    "changing_signature": "Keep that argument to a few values or objects, or pass what changes in it as a tensor.",
     "padding": "Mask the padding out inside the function, choose a neutral fill, or do not pad that dimension.",
     "beyond_buckets": "Add a larger bucket if such calls are common.",
     "too_many_graphs": "Raise max_graphs, or pad shapes to fewer sizes.",
@@ -62,29 +66,35 @@ FIXES = {
 }
 
 REAL_CALLS = "Let it warm up on real calls of sizes that need no padding."  # for what a dry run cannot do
+WHOLE_STEP = "Graph the whole step, with its backward pass."
 _CAPTURABLE = "Call graphreplay.capturable(optimizer) once, before the first step."
-_COVERED_OPTIMIZERS = "optimizer sgd rmsprop adam nadam radam adamax adagrad adadelta asgd rprop _adafactor _muon"
+_COVERED_OPTIMIZERS = "optimizer|sgd|rmsprop|adam|nadam|radam|adamax|adagrad|adadelta|asgd|rprop|_adafactor|_muon"
 _LBFGS = "Take LBFGS's step outside the graphed function, and graph its closure."
-_STEP_FAULTS = {"host_read", "cpu_tensor", "capture_failed"}
-# For reasons of these kinds that arise inside these library files.
+_DENSE = "Use dense gradients, and an optimizer that graphreplay.capturable takes."
+_SCHEDULER = "Step the scheduler outside the graphed function."
+_NOT_NESTED = "Make the TransformerEncoder with enable_nested_tensor=False."
+_OWN_STEP = "If its class overrides step(), call the scaler's step() and update() outside the graphed function."
+_READ, _STATE, _STEP_FAULTS = {"host_read"}, {"changing_state"}, {"host_read", "cpu_tensor", "capture_failed"}
+# For a reason of these kinds in whose "file: message" the pattern is found. The first that fits replaces its fix.
 _CURES = [
-    ({"host_read"}, "torch/distributions/", "Make the distribution with validate_args=False, and use rsample()."),
-    ({"host_read"}, "nn/modules/transformer", "Say whether the mask is causal, with is_causal or tgt_is_causal."),
-    ({"host_read"}, "torch/optim/lr_scheduler", "Step the scheduler outside the graphed function."),
-    *((_STEP_FAULTS, f"torch/optim/{name}.py", _CAPTURABLE) for name in _COVERED_OPTIMIZERS.split()),
+    (_READ, "it waits for the device with", "Wait for the device after the call."),
+    (_READ, "a list of tensors", "Join those tensors with torch.stack."),
+    (_READ, "torch/distributions/", "Make the distribution with validate_args=False. For a Normal, use rsample() too."),
+    ({"host_read", "unsupported_tensor"}, "nn/modules/transformer.py: .*nested", _NOT_NESTED),
+    (_READ, "nn/modules/transformer", "Say whether the mask is causal, with is_causal or tgt_is_causal."),
+    (_READ, "torch/optim/lr_scheduler", _SCHEDULER),
+    (_STEP_FAULTS, f"torch/optim/({_COVERED_OPTIMIZERS}).py", _CAPTURABLE),
     (_STEP_FAULTS, "torch/optim/lbfgs.py", _LBFGS),
+    ({*_STEP_FAULTS, "unsupported_tensor", "dynamic_shape"}, "torch/optim/(sparse_adam|_functional).py", _DENSE),
     (_STEP_FAULTS, "torch/optim/", "Take that step outside the graphed function."),
-    ({"host_read"}, "cupy/", "Keep the value on the device, for instance with cupy.where, or read it after the call."),
-    ({"host_read"}, "torch/amp/grad_scaler", _CAPTURABLE),
-]
-# For state that keeps changing, by its name.
-_STATE_CURES = [
-    (r"\._original_items", "Take the group from optimizer.param_groups after calling capturable()."),
-    (r"\['(lr|momentum)'\]", _CAPTURABLE),
-    (r"\['betas'\]", f"{_CAPTURABLE} Keep the second beta fixed."),
-    (r"\.state\[.*\['(old_dirs|old_stps|ro|al|func_evals|n_iter|prev_loss)'\]", _LBFGS),
-    (r"\.state\[.*\['step'\] went", "Use dense gradients, and an optimizer that graphreplay.capturable takes."),
-    (r"\.(last_epoch|_step_count)\b", "Step the scheduler outside the graphed function."),
+    (_READ, "cupy/", "Keep the value on the device, for instance with cupy.where, or read it after the call."),
+    (_READ, "torch/amp/grad_scaler", f"{_CAPTURABLE} {_OWN_STEP}"),
+    (_STATE, r"\._original(_items)?\b", "Take the group from optimizer.param_groups after calling capturable()."),
+    (_STATE, r"\['(lr|momentum)'\]", _CAPTURABLE),
+    (_STATE, r"\['betas'\]", f"{_CAPTURABLE} Keep the second beta fixed."),
+    (_STATE, r"\.state\[.*\['(old_dirs|old_stps|ro|al|func_evals|n_iter|prev_loss)'\]", _LBFGS),
+    (_STATE, r"\.state\[.*\['step'\] went|\.grad was replaced", _DENSE),
+    (_STATE, r"\.(last_epoch|_step_count)\b", _SCHEDULER),
 ]
 # Frames that only pass an op on.
 _PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]
@@ -199,9 +209,11 @@ def is_plumbing(file: str) -> bool:
     return any(part in file for part in _PLUMBING)
 
 
-def reason_at(kind: str, message: str, file: str, line: int) -> Reason:
-    cures = [fix for name, fix in _STATE_CURES if kind == "changing_state" and re.search(name, message)]
-    return Reason(kind, message, file, line, cures[0] if cures else FIXES[kind])
+def reason_at(kind: str, message: str, file: str, line: int, inside: str = "") -> Reason:
+    """`inside` is the file in which it arose, if that is known."""
+    clues = f"{inside.replace(os.sep, '/')}: {message}"
+    cures = (fix for kinds, pattern, fix in _CURES if kind in kinds and re.search(pattern, clues))
+    return Reason(kind, message, file, line, next(cures, FIXES[kind]))
 
 
 def _users_line(places: list[tuple[str, int]]) -> tuple[str, int] | None:
@@ -229,10 +241,7 @@ def reason_among(kind: str, message: str, places: list[tuple[str, int]]) -> Reas
         blamed = outside[0] if outside else ("<unknown>", 0)
     elif blamed is not outside[0] and "(inside " not in message:
         message += f" (inside {outside[0][0].rpartition(_INSTALLED)[2]}:{outside[0][1]})"
-    reason = reason_at(kind, message, *blamed)
-    innermost = outside[0][0].replace(os.sep, "/") if outside else ""
-    cures = [fix for kinds, part, fix in _CURES if kind in kinds and part in innermost]
-    return dataclasses.replace(reason, fix=cures[0]) if cures else reason
+    return reason_at(kind, message, *blamed, outside[0][0] if outside else "")
 
 
 def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:
@@ -253,16 +262,33 @@ def refuse(kind: str, message: str, fix: str | None = None) -> Refusal:
 
 
 class Refusals:
-    """With `stop`, each one also raises Refusal."""
+    """With `stop`, each one also raises Refusal. Without it the call goes on, and meets all its obstacles."""
 
     def __init__(self, stop: bool) -> None:
         self.stop = stop
         self.first: Reason | None = None
+        self.met: list[Reason] = []  # the observer's too
+        self.foreseen: list[Reason] = []  # what only a capture refuses, if the code does the same there
+        self._stacks: set[int] = set()
 
     def add(self, reason: Reason | None) -> None:
         self.first = self.first or reason
         if self.stop and reason is not None and self.first is not None:
             raise Refusal(self.first)
+        if reason is not None and reason not in self.met:
+            self.met.append(reason)
 
     def __call__(self, kind: str, message: str) -> None:
-        self.add(self.first or reason_here(kind, message))
+        self.add(self.new_reason(kind, message, sys._getframe(1)) or self.first or reason_here(kind, message))
+
+    def foresee(self, kind: str, message: str) -> None:
+        if (reason := self.new_reason(kind, message, sys._getframe(1), is_foreseen=True)) is not None:
+            self.foreseen.append(reason)
+
+    def new_reason(self, kind: str, message: str, frame: FrameType, is_foreseen: bool = False) -> Reason | None:
+        """None if the call has been here before, as in a loop."""
+        places = stack_places(frame)
+        if (stack := hash((is_foreseen, *places))) in self._stacks:
+            return None
+        self._stacks.add(stack)
+        return reason_among(kind, message, places)

@@ -1,23 +1,24 @@
-"""Notices signatures that never repeat, and cures them or proposes the options that would."""
+"""Notices signatures that never repeat, and graphs that do not repay their capture."""
 
-import ast
-import re
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.cache.signature_cache import SignatureCache
+from graphreplay.function.proposals import Proposals
+from graphreplay.function.state.code import blame
 from graphreplay.function.state.places import reference
-from graphreplay.function.values.signature import METHOD, NUMBER, STATE, Facts, FlatArgs, nearest_difference, owner_of
+from graphreplay.function.values.signature import METHOD, NUMBER, STATE, FlatArgs, nearest_difference, owner_of
 from graphreplay.reasons import Reason, reason_here
+from graphreplay.reporting.waste import WASTED_RUN, Waste
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.
 _RUN_OF_DEAD, _RUN_OF_LIVING = 2, 6
 # Shapes and whole numbers often come round again after a while. Floats and new objects rarely do.
 _SUSPICIOUS_RUN, _CERTAIN_RUN = 8, 24
-_NUMBER = re.compile(r"-?(\d[\d.e+-]*|inf|nan)")
-_MOST_SIZES = 6
 
 
 class FreshObjects:
@@ -58,8 +59,8 @@ def _count_references(held: Callable[[], Any]) -> int:
 class NewSignatures:
     """Follows a run of calls that each bring a signature never seen before. The first `expected` do not count."""
 
-    def __init__(self, expected: int, facts: Callable[[Any], Facts]) -> None:
-        self._facts = facts
+    def __init__(self, expected: int, proposals: Proposals) -> None:
+        self._proposals, self._facts = proposals, proposals.facts
         self.last_observed: Any = None
         self._first = self._run = -expected
         self._replays = 0
@@ -89,66 +90,40 @@ class NewSignatures:
         return True
 
     def reason(self) -> Reason:
-        return self._reason or self._explain(self._recent[-2], self._recent[-1], is_full=False)
+        return self._reason or self._explain(self._change(self._recent[-2], self._recent[-1]), is_full=False)
 
     def crowding(self, is_full: bool, key: Any) -> Reason:
         """The reason for when signatures do repeat, but too briefly to pay for their captures."""
-        return self._reason or self._explain(self.last_observed, key, is_full)
+        old = self.last_observed
+        return self._reason or self._explain(self._change(old, key) if key != old else "so does its state", is_full)
 
-    def _explain(self, old: Any, new: Any, is_full: bool) -> Reason:
-        change = nearest_difference(self._facts(new), [self._facts(old)]) if new != old else "so does its state"
+    def _change(self, old: Any, new: Any) -> str:
+        return nearest_difference(self._facts(new), [self._facts(old)])
+
+    def _explain(self, change: str, is_full: bool) -> Reason:
         kind, message = "changing_signature", f"its signature keeps changing: {change}"
         if is_full:
             kind, message = "too_many_graphs", f"it needs more graphs than max_graphs allows, as {message}"
-        self._reason = reason_here(kind, message, _proposal(list(map(self._facts, self._recent))))
+        self._reason = self._proposals.reason(kind, message, self._recent)
         return self._reason
 
 
-def _proposal(calls: Sequence[Facts]) -> str | None:
-    """The `buckets=` or `dynamic=` for these calls. Only whole arguments and items of a dict argument can be named."""
-    if not calls:
-        return None
-    varying = {
-        fact: values
-        for fact in calls[-1]
-        if len(set(values := [call.get(fact, calls[-1][fact]) for call in calls])) > 1
-    }
-    numbers = tuple(
-        name for name, values in varying.items() if name.isidentifier() and all(map(_NUMBER.fullmatch, values))
-    )
-    shapes = {
-        fact.removesuffix(" shape"): list(map(ast.literal_eval, values))
-        for fact, values in varying.items()
-        if re.fullmatch(r"\w+((\.data)?\['\w+'\])? shape", fact)
-    }
-    options = [_buckets(shapes), f"dynamic={numbers!r}" if numbers else None]
-    return f"Give graphed {' and '.join(filter(None, options))}." if any(options) else None
+class Recaptures:
+    """Explains a run of captures, for the report to show if their graphs turn out to be wasted."""
 
+    def __init__(self, proposals: Proposals) -> None:
+        self._proposals, self.waste = proposals, Waste()
+        self._keys: deque[Any] = deque(maxlen=WASTED_RUN)
 
-def _buckets(shapes: dict[str, list[tuple[int, ...]]]) -> str | None:
-    names: dict[tuple[int, ...], str] = {}  # dimensions that change in step are one
-    inputs: dict[str, object] = {}
-    specs = []
-    for path, seen in shapes.items():
-        if len({len(shape) for shape in seen}) > 1:
-            return None
-        words = []
-        for axis, sizes in enumerate(zip(*seen, strict=True)):
-            if len(set(sizes)) > 1 and sizes not in names:
-                usual = "seq" if axis else "batch"
-                names[sizes] = f"size{len(names) + 1}" if usual in names.values() else usual
-            words.append(names.get(sizes, "_"))
-        specs.append(" ".join(words))
-        argument, *key = re.findall(r"^\w+|(?<=')\w+(?=')", path)
-        inputs[argument] = {**inputs.get(argument, {}), key[0]: specs[-1]} if key else specs[-1]  # type: ignore[dict-item]
-    if not names:
-        return None
-    ladders = {name: _ladder(min(seen), max(seen)) for seen, name in names.items()}
-    outputs = re.sub(r"( _)*$", " ...", specs[0], count=1)
-    return f"buckets=graphreplay.Buckets({ladders!r}, {inputs!r}, {outputs!r}), with the result's own dimensions last"
-
-
-def _ladder(smallest: int, largest: int) -> tuple[int, ...]:
-    """With one size to spare, since few calls have been seen."""
-    powers = range((max(smallest, 1) - 1).bit_length(), (largest - 1).bit_length() + 2)
-    return tuple(1 << power for power in powers)[-_MOST_SIZES:]
+    def note(self, key: Any, cache: SignatureCache, graph: CacheEntry, replays: int, is_full: bool) -> None:
+        self._keys.append(key)
+        if not self.waste.add(graph.count, replays):
+            return
+        message = f"keeps capturing graphs that replay only a few times, because {graph.cause}"
+        keys = list(self._keys)
+        if cache.replays == graph.count.replays:
+            self.waste.reason = self._proposals.reason("changing_signature", message, keys)
+        elif is_full and key not in keys[-3:-1]:
+            self.waste.reason = reason_here("too_many_graphs", message)
+        else:
+            self.waste.reason = blame("changing_state", message, cache.culprit, graph.codes)

@@ -12,9 +12,10 @@ from graphreplay.function.cache.entries import WarmupRecord
 from graphreplay.function.cache.probe import Probe
 from graphreplay.function.cache.signature_cache import SignatureCache
 from graphreplay.function.cache.table import SignatureTable
-from graphreplay.function.churn import FreshObjects, NewSignatures
+from graphreplay.function.churn import FreshObjects, NewSignatures, Recaptures
 from graphreplay.function.fallback import QuickTest
 from graphreplay.function.options import Options
+from graphreplay.function.proposals import Proposals
 from graphreplay.function.serving.buckets import count_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observer import can_observe
@@ -121,7 +122,11 @@ class Policy:
         self._warmup, self._backend, self._table, self._stats = options.warmup, backend, table, stats
         self.facts = functools.partial(facts_of_call, function, backend)
         self._budget = Budget(2 * options.max_graphs + 16)
-        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0, self.facts)
+        proposals = Proposals(self.facts, table.arguments.fixed)
+        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0, proposals)
+        self._recaptures = Recaptures(proposals)
+        stats.waste = self._recaptures.waste
+        self._unasked_capture: int | None = None  # the number that its graph would have
         self._fresh_objects = FreshObjects()
         self._families = Families(changing)
         # Under `strict` a reason raises, so it must be the signature's own.
@@ -141,6 +146,8 @@ class Policy:
         decision = self._decide_by_counts(key, flat, busy) if phase is None else self._obey(phase, key, flat, busy)
         cache = cache or self._table.caches.get(key)
         self._stats.subject = cache and cache.family
+        if type(decision) is Observation:
+            self._unasked_capture = self._stats.captures + 1 if is_real and phase is None else None
         return decision
 
     def without_signature(self, reason: Reason, phase: str | None) -> Reason:
@@ -234,6 +241,9 @@ class Policy:
             self._families.learn(cache)
         if cache.graphs:
             self._new_signatures.forget_reason()
+        for graph in (each for each in cache.graphs if each.number == self._unasked_capture):
+            key, self._unasked_capture = self._new_signatures.last_observed, None
+            self._recaptures.note(key, cache, graph, self._stats.replays, self._table.is_full())
 
     def _obey(self, phase: str, key: Any, flat: FlatArgs, busy: bool) -> Decision:
         """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""

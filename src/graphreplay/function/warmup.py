@@ -219,4 +219,6 @@ class _WarmupRun(ObservedRun):
         # not kept if a write seemed to be another thread's: it may be the call's own, which a capture would not undo.
         if interference is None if refusal is None else not changes.filled_a_cache:
             cache.add_warmup(record)
+            if idleness is None and not changes.filled_a_cache:
+                self._call.engine.stats.note_obstacles(cache.family, refusal, self.obstacles())
         return record

@@ -12,15 +12,17 @@ from graphreplay.reasons import Origin, Reason, origin_of_file
 from graphreplay.reporting.report import Report
 from graphreplay.reporting.summary import GraphSummary
 from graphreplay.reporting.text import code_at
+from graphreplay.reporting.waste import Waste
 
 log = logging.getLogger("graphreplay")
 
 _NO_BACKEND = "no backend"
-_MAX_REASONS = 100
+_MAX_REASONS, _MAX_WARMUPS = 100, 32
 # A reason leaves the report after this many replays in a row, unless it has come back after longer runs before.
 _REPLAYS_TO_FORGET = 32
 # Until this many plain calls, old reasons stay in the report, since they still explain most of its counts.
 _FEW_PLAIN_CALLS = 48
+_ABOUT_CHANGES = {"changing_state", "changing_signature", "too_many_graphs"}
 _ABOUT_ALL_SIGNATURES = ("changing_signature", "too_many_graphs", "no_gpu_work", "unsupported", "profiler")
 
 _Key = tuple[str, str, int]
@@ -48,6 +50,9 @@ class CallStats:
         self.subject: object = None  # the family of the latest call that fitted no graph
         self.pending: list[_Noted] = []  # those that a replay may yet overcome
         self._noted: dict[_Key, _Noted] = {}
+        # By the family of a warm-up, and by its refusal if it had one.
+        self._obstacles: dict[tuple[object, _Key | None], list[Reason]] = {}
+        self.waste = Waste()
         self._announced: set[_Key] = set()
         self._forward: CallStats | None = None
         self._home: Reason | None = None
@@ -86,6 +91,14 @@ class CallStats:
                 self.pending = [*self.pending[-_MAX_REASONS:], noted]
         return noted.reason
 
+    def note_obstacles(self, family: object, refusal: Reason | None, obstacles: list[Reason]) -> None:
+        """Those of one warm-up. They never warn, and are in the report only beside a reason of that family."""
+        key = family, _key_of(refusal) if refusal else None
+        others = [each for each in self._obstacles.items() if each[0] != key]
+        self._obstacles = dict([*others[1 - _MAX_WARMUPS :], (key, obstacles[:_MAX_REASONS])])
+        for each in obstacles[:_MAX_REASONS]:
+            code_at(each.file, each.line)
+
     def overcome(self, subject: object) -> None:
         """A signature of this family is about to replay."""
         for noted in self.pending:
@@ -101,8 +114,18 @@ class CallStats:
     def _present_reasons(self, passing: Iterable[Reason]) -> list[Reason]:
         """The passing ones, which may yet be overcome, are given only while most calls run plainly."""
         shown = {_key_of(each): self._worded(each) for each in passing}
-        present = {key: noted.reason for key, noted in list(self._noted.items()) if not self._is_past(noted)}
-        return list((present if self.replays > self.eager_calls else shown | present).values())
+        noted = {key: each for key, each in list(self._noted.items()) if not self._is_past(each)}
+        present = {key: each.reason for key, each in noted.items()}
+        reasons = list((present if self.replays > self.eager_calls else shown | present).values())
+        if (waste := self.waste.present_reason(self.replays)) and _ABOUT_CHANGES.isdisjoint(x.kind for x in reasons):
+            reasons.append(dataclasses.replace(waste, message=f"{self.name}() {waste.message}"))
+        lines, obstacles = {(each.file, each.line) for each in reasons}, self._obstacles
+        for key, each in noted.items():
+            for other in obstacles.get((each.subject, key), obstacles.get((each.subject, None), [])):
+                if (other.file, other.line) not in lines:
+                    lines.add((other.file, other.line))
+                    reasons.append(self._worded(other))
+        return reasons
 
     def report(
         self,

@@ -15,6 +15,8 @@ from graphreplay.ir.program import Buffer, Kind
 from graphreplay.reasons import Refusal, Refusals, reason_among, stack_places
 
 IN_BODY = "in a body of cond, switch or while_loop"
+_WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
+_STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
 
 
 class Checks:
@@ -27,7 +29,7 @@ class Checks:
         self._outside: dict[Buffer, tuple[torch.Tensor, list[tuple[str, int]]]] = {}
         self.left_in_bodies: set[Buffer] = set()  # a replay may skip the op that makes them
         self.parallel_modules: dict[int, Any] = {}
-        # Older memory that needs no guard: what PyTorch keeps in C++, such as their buckets, and the targets of uploads.
+        # Older memory that needs no guard: what PyTorch keeps in C++, such as their buckets, and uploads' targets.
         self.unguarded: list[torch.Tensor] = []
         self.changing: set[Buffer] = set()  # on the host, with other values in each replay
 
@@ -72,7 +74,7 @@ class Checks:
         if op.reads_on_host:
             self.host_read(step.tensors[0], "item() or a test of its truth" if "scalar" in op.name else op.name)
         if op.sizes_by_values(step.args, step.kwargs):
-            self._refuse("dynamic_shape", f"the shape that {op.name} works with depends on the values in a tensor")
+            self._refuse(*value_sized(op))
 
     def host_read(self, tensor: torch.Tensor, how: str) -> None:
         if tensor.device.type == self._recorder.device.type:
@@ -81,7 +83,7 @@ class Checks:
             self._refuse("cpu_tensor", f"it reads a CPU tensor with {how}, whose values a replay would freeze")
 
     def not_dense(self, op: OpInfo) -> None:
-        self._refuse("unsupported_tensor", f"{op.name} works on a sparse, nested or quantized tensor")
+        self._refuse(*not_dense(op))
 
     def handed_out(self, tensors: Sequence[torch.Tensor], verb: str) -> None:
         """For tensors that each replay must make anew."""
@@ -101,6 +103,28 @@ class Checks:
             if private.storage_id(tensor) not in guarded and tensor.numel() and not is_accounted_for(tensor):
                 message = f"it uses a tensor of shape {tuple(tensor.shape)} that is kept where no guard can see it"
                 raise Refusal(reason_among("unreachable_tensor", message, places))
+
+
+# A warm-up foresees these too. Each gives the kind and the message of a reason.
+
+
+def value_sized(op: OpInfo) -> tuple[str, str]:
+    return "dynamic_shape", f"the shape that {op.name} works with depends on the values in a tensor"
+
+
+def not_dense(op: OpInfo) -> tuple[str, str]:
+    return "unsupported_tensor", f"{op.name} works on a sparse, nested or quantized tensor"
+
+
+def host_draw(op: OpInfo) -> tuple[str, str]:
+    return "host_random", f"it draws random numbers on the CPU with {op.name}"
+
+
+def wait_in(builtin: Any) -> tuple[str, str] | None:
+    name, owner = builtin.__name__, type(builtin.__self__)
+    if name in _WAITS or (name in _STREAM_WAITS and issubclass(owner, torch.Stream | torch.Event | torch.cuda.Event)):
+        return "host_read", f"it waits for the device with {name.rpartition('_')[2]}()"
+    return None
 
 
 def _reshapes(step: Step, tensor: torch.Tensor) -> bool:

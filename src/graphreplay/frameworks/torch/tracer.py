@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from graphreplay.backend import call_observed
-from graphreplay.frameworks.torch import attention, checked_ops, fft_plans, private, recurrent, triton
+from graphreplay.frameworks.torch import attention, checked_ops, checks, fft_plans, private, recurrent, triton
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
 from graphreplay.frameworks.torch.interception import Interceptor, proceed
 from graphreplay.frameworks.torch.ops import OpInfo, Step, step_of, tensors_in
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.ir.source import site_here
-from graphreplay.reasons import Reason, Refusals, reason_here
+from graphreplay.reasons import Origin, Reason, Refusals, is_plumbing, origin_of_frame, reason_here
 from graphreplay.runtime.external.libraries import ExternalLibraries
 from graphreplay.runtime.hints import CaptureHints
 
@@ -29,6 +29,8 @@ _ARRAY_INTERFACES = ("__cuda_array_interface__", "__dlpack__")
 # These read settings, choose their ops by them, or enter compiled code, which may have done either.
 _CONSULTS_SETTINGS = re.compile("blas|cudnn|sdp|attention|precision|rnn|lstm|gru|eval_frame")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+# Their functions pass a call on in the same way in a capture.
+_THIN_MODULES = ("torch._tensor", "torch.functional", "torch._jit_internal", "torch.cuda", "torch.cuda.streams")
 _MOST_KEPT_VALUES = 1 << 16  # of a copy to the host, from which a capture guesses how the call goes on
 _STATISTICS_OUTSIDE = "Read or reset them outside the graphed function."
 
@@ -116,6 +118,8 @@ class OpTracer:
         if self.only_dense_math and _CONSULTS_SETTINGS.search(name):
             self.only_dense_math = False
         self.settings.note(name)
+        if self.device_type == "cuda" and (wait := checks.wait_in(builtin)) is not None:
+            self._foresee(*wait)
         self._in_constructor = is_constructor(builtin) or builtin is torch.from_numpy
         if issubclass(type(owner), torch.Tensor):
             self.before_method(owner, name)
@@ -234,7 +238,15 @@ class OpTracer:
             found.fft_plans_are_kept = found.fft_plans_are_kept or fft_plans.are_kept(step.args[0].get_device())
         if step.written and not op.changes_metadata:
             self._note_writes(step.written)
+        if op.sizes_by_values(step.args, step.kwargs) and any(x.device.type == self.device_type for x in step.tensors):
+            self._foresee(*checks.value_sized(op))
         if step.draws:
+            if (
+                self.device_type != "cpu"
+                and all(x.is_cpu for x in step.tensors)
+                and str(step.kwargs.get("device") or "cpu") == "cpu"
+            ):
+                self._foresee(*checks.host_draw(op))
             found.draws = True
             recurrent.note_dropout(step)
             generator = op.argument("generator", step.args, step.kwargs)
@@ -251,7 +263,12 @@ class OpTracer:
         self.found.makes_hidden_literals = True
 
     def refuse_tensor(self, op: OpInfo) -> None:
-        """Only a hint in a plain call: libraries take other paths under capture."""
+        self._foresee(*checks.not_dense(op))
+
+    def _foresee(self, kind: str, message: str) -> None:
+        """For what only a capture refuses. Libraries take other paths there, so only the user's own ops count."""
+        if not self.refuse.stop and _is_called_by_user():
+            self.refuse.foresee(kind, message)
 
     def execute(self, step: Step) -> Any:
         result = step.run()
@@ -294,6 +311,17 @@ def _caller() -> FrameType:
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("graphreplay."):
         frame = frame.f_back
     return frame
+
+
+def _is_called_by_user() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (
+        origin_of_frame(frame) is Origin.OURS
+        or is_plumbing(frame.f_code.co_filename)
+        or frame.f_globals.get("__name__") in _THIN_MODULES
+    ):
+        frame = frame.f_back
+    return frame is not None and origin_of_frame(frame) is Origin.USER
 
 
 def called_by_trusted_code() -> bool:

@@ -14,7 +14,7 @@ from graphreplay.function.cache.variables import VariableSlots
 from graphreplay.function.state.code import blame
 from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.places import Linked
-from graphreplay.function.state.watches import WHOLE, Change, Contents, spell
+from graphreplay.function.state.watches import WHOLE, Change, Contents, Path, spell
 from graphreplay.function.values.constants import is_constant_type, is_exact
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import ARRAY, FlatArgs, Roles, describe, differences, tokens_of, try_flatten
@@ -46,6 +46,7 @@ class SignatureCache:
         self.variables = VariableSlots(roles, has_variables)
         self.ignored: set[Any] = set()
         self.cause = ""  # why the latest call fitted no variant
+        self.culprit: Path = ""  # the state that this is about, if any
         self.last_reason: Reason | None = None  # the reason to give once the budget is spent
         self._change_counts: Counter[Any] = Counter()
         self._drift: _Directions = {}  # of the call's own writes
@@ -183,6 +184,9 @@ class SignatureCache:
             return False
         changes = variant.guards.changes()
         self.cause = self.why_no_fit(variant, changes)
+        self.culprit = changes[0].path if changes else next((each.path for each in self.variables.slots.values()), "")
+        if changes and (how := self.variables.how_fixed(changes[0], variant)):
+            self.cause += f", and {how}"
         if not changes:
             self.last_reason = blame("changing_state", f"its state keeps changing: {self.cause}", "", variant.codes)
             slot = variant.reshaped() if isinstance(variant, WarmupRecord) else None
@@ -308,7 +312,8 @@ class SignatureCache:
         after = tokens_of(tuple(slot.get() for slot in slots), self._roles)
         found = self._difference(before, after and after[1:], [spell(slot.path) for slot in slots])
         if not found and (variant.host if isinstance(variant, CacheEntry) else self.variables.slots):
-            return "a changing value took it another way"
+            names = " or ".join(spell(slot.path) for slot in list(self.variables.slots.values())[:3])
+            return "a changing value took it another way" + f" ({names})" * bool(names)
         return found or "its arguments share memory, with each other or with its state, in a new way"
 
     def _difference(self, before: list[Any] | None, after: list[Any] | None, names: list[str]) -> str:

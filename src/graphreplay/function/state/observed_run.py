@@ -1,7 +1,8 @@
 """One run of a function under the observer: what it changed in Python state, and undoing that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 from graphreplay.backend import Backend, Tracer
@@ -11,10 +12,11 @@ from graphreplay.function.state.ownership import Ownership
 from graphreplay.function.state.places import Place
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Memo, Path, spell
-from graphreplay.reasons import Reason
+from graphreplay.reasons import Origin, Reason, origin_of_file
 
 _BETWEEN = "Change that state between calls, or pass its value as an argument."
 _AFTER = "Return the value, and append it after the call."
+_MOST_PROBLEMS = 16
 
 
 class Write(NamedTuple):
@@ -103,17 +105,19 @@ class Changes:
                 return blame("changing_state", message, change.path, walk.codes, fix=_BETWEEN)
         return None
 
-    def refusal(self) -> Reason | None:
+    def refusals(self) -> Iterator[Reason]:
         for change in self.own:
             if change.watch.refusal_kind:
-                return blame(change.watch.refusal_kind, f"during the call {change}", change.path, self._walk.codes)
+                yield blame(change.watch.refusal_kind, f"during the call {change}", change.path, self._walk.codes)
         seeders = self._walk.reach.names & {"seed", "setstate", "set_state"}
         if seeders and any(each.refusal_kind == "host_random" for each in self._walk.unguarded):
-            return blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
+            yield blame("host_random", "it seeds a host generator", ("", "", min(seeders)), self._walk.codes)
         if self._ownership is not None and (queue := self._ownership.handed_over(self._walk)) is not None:
             message = f"it appends to {spell(queue)}, where another thread could take what a capture appends"
-            return blame("changing_state", message, queue, self._walk.codes, fix=_AFTER)
-        return None
+            yield blame("changing_state", message, queue, self._walk.codes, fix=_AFTER)
+
+    def refusal(self) -> Reason | None:
+        return next(self.refusals(), None)
 
     def undo(self, keep_caches: bool) -> None:
         for change in reversed(self.own):
@@ -146,15 +150,32 @@ class ObservedRun:
 
     def refusal_of_changes(self) -> Reason | None:
         """If it has changed something that a replay could not."""
-        if (refusal := self.changes.refusal()) is not None:
-            return refusal
+        return next(self._refusals_of_changes(), None)
+
+    def _refusals_of_changes(self) -> Iterator[Reason]:
+        yield from self.changes.refusals()
         for name, old, new in zip(self._backend.ambient_names, self._ambient, self._backend.ambient(), strict=True):
             if old != new:
-                return blame("ambient", f"it leaves the setting '{name}' changed", "", self.walk.codes)
-        return None
+                yield blame("ambient", f"it leaves the setting '{name}' changed", "", self.walk.codes)
+
+    def obstacles(self) -> list[Reason]:
+        """All that a capture of this call would be refused for, as far as a run that does not stop shows that."""
+        refuse, walk = self.tracer.refuse, self.walk
+        found = refuse.met + ([] if any(map(_asks_about_capture, walk.codes)) else refuse.foreseen)
+        # State shows the same causes again, and names their lines less exactly.
+        in_state = (
+            *(blame(*each, walk.codes) for each in walk.problems[:_MOST_PROBLEMS]),
+            *self._refusals_of_changes(),
+        )
+        return found + [each for each in in_state if all(each.kind != other.kind for other in found)]
 
     def undo(self, keep_caches: bool) -> None:
         """Undo its changes to Python state and to global settings. The tracer undoes its work on the device."""
         self.changes.undo(keep_caches)
         self.carried.restore(self.changes.others)
         self._backend.restore_ambient(self._ambient)
+
+
+def _asks_about_capture(code: CodeType) -> bool:
+    """Such code of the user's may take another path in a capture."""
+    return origin_of_file(code.co_filename) is Origin.USER and any("capturing" in name for name in code.co_names)

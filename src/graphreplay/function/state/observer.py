@@ -287,13 +287,16 @@ class Observer(Passthrough):
         return within(str(frame.f_globals.get("__name__")), self._arrays.framework_modules)
 
     def _refuse(self, kind: str, message: str, frame: FrameType) -> None:
-        self._refuse_with(self.refusal or reason_among(kind, message, stack_places(frame)))
+        reason = self._tracer.refuse.new_reason(kind, message, frame) or self.refusal
+        self._refuse_with(reason or reason_among(kind, message, stack_places(frame)))
 
     def _refuse_with(self, reason: Reason) -> None:
         # What a handler does about an earlier refusal is not the cause.
         self.refusal = self.refusal or (self._tracer.refuse.first if self._stop else None) or reason
         if self._stop:
             raise Refusal(self.refusal)
+        if reason not in (met := self._tracer.refuse.met):
+            met.append(reason)
 
     def _refuse_tool(self, message: str, frame: FrameType) -> None:
         self._refuse_with(dataclasses.replace(reason_among("profiler", message, stack_places(frame)), fix=_TOOL_FIX))

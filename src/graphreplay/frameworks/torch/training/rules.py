@@ -21,13 +21,12 @@ from graphreplay.frameworks.torch.training.autograd_graph import (
 )
 from graphreplay.frameworks.torch.training.differentiable import Differentiable, with_spent_history
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
-from graphreplay.reasons import refuse
+from graphreplay.reasons import WHOLE_STEP, refuse
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, Retry
 from graphreplay.runtime.inputs import StaticInputs
 
 _HOOK_SETTERS = {"register_hook", "register_prehook", "_register_hook_dict"}
-_WHOLE_STEP = "Graph the whole step, with its backward pass."
 _FORWARD_TOO = "Run the whole forward pass inside the function, or detach that tensor."
 
 
@@ -66,7 +65,7 @@ class AutogradRules:
         try:
             exits.enter_context(self._leaves)
         except RuntimeError as error:
-            _refuse(f"PyTorch holds on to one of its parameters ({error})", _WHOLE_STEP)
+            _refuse(f"PyTorch holds on to one of its parameters ({error})", WHOLE_STEP)
         if self._hints.keeps_history or self.saving.outer_hooks:
             exits.enter_context(self.saving.hooks())
 
@@ -89,7 +88,7 @@ class AutogradRules:
             self.is_backward = True
             return set()
         if self.is_backward or self.saving.outer_hooks:
-            _refuse("it runs a backward pass inside another, or inside a checkpoint", _WHOLE_STEP)
+            _refuse("it runs a backward pass inside another, or inside a checkpoint", WHOLE_STEP)
         if request.accumulates and not self._hints.accumulates:
             self._hints.accumulates, self._hints.keeps_history = True, False
             raise Retry
@@ -126,12 +125,12 @@ class AutogradRules:
     def _require_private(self, nodes: set[Any], leaves: Container[int], originals: Sequence[torch.Tensor]) -> None:
         """Tensors that the walk found only during the call were not swapped. Nor were those that C++ holds."""
         if any(id(each) in leaves for each in originals):
-            _refuse("it uses a parameter that native code holds, as TorchScript does", _WHOLE_STEP)
+            _refuse("it uses a parameter that native code holds, as TorchScript does", WHOLE_STEP)
         hints, swapped = self._hints, {id(each) for each in self._leaves.real}
         late = [each for each in self._reached if each.requires_grad and id(each) not in swapped]
         if not hints.accumulates and any(id(each) in leaves or each.grad_fn in nodes for each in late):
             if hints.builds_history and {id(each) for each in hints.trained}.issuperset(map(id, late)):
-                _refuse("it uses a kind of parameter that cannot be captured by itself", _WHOLE_STEP)
+                _refuse("it uses a kind of parameter that cannot be captured by itself", WHOLE_STEP)
             hints.trained, hints.builds_history = [*hints.trained, *late], True
             raise Retry
         self._check_older(nodes)
@@ -210,17 +209,17 @@ class AutogradRules:
         self._require_private(retained.nodes, reached, self._leaves.real)
         for node in filter(private.is_python_node, retained.nodes):
             if node.name() == private.COMPILED_NODE:
-                _refuse("a compiled backward pass can run only once for each forward pass", _WHOLE_STEP)
+                _refuse("a compiled backward pass can run only once for each forward pass", WHOLE_STEP)
             if {"autograd", "backward"} <= private.backward_names(node):
-                _refuse("its backward pass starts another", f"Checkpoint with use_reentrant=False. {_WHOLE_STEP}")
+                _refuse("its backward pass starts another", f"Checkpoint with use_reentrant=False. {WHOLE_STEP}")
             if "grad" in private.backward_names(node) or self.saving.drops_attributes:
-                _refuse(f"{node.name()} may use the attributes of a tensor that it saves", _WHOLE_STEP)
+                _refuse(f"{node.name()} may use the attributes of a tensor that it saves", WHOLE_STEP)
         if any(each.version != private.version_of(each.tensor) for each in self.saving.saved):
             _refuse("it overwrites a tensor that its backward pass needs", "Use an op that is not in place.")
         if len(retained.stages) > 1 and (self._has_hooks or (self._has_saving_hooks and self.saving.wrote)):
-            _refuse("it has several results, and hooks or checkpoints that could run once for each", _WHOLE_STEP)
+            _refuse("it has several results, and hooks or checkpoints that could run once for each", WHOLE_STEP)
         if self.saving.outer_hooks and self.saving.wrote_since_saving:
-            _refuse("a checkpoint would stop its recomputation before its last write", _WHOLE_STEP)
+            _refuse("a checkpoint would stop its recomputation before its last write", WHOLE_STEP)
 
     @property
     def backward_runs_python(self) -> bool:
