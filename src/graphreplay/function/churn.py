@@ -13,6 +13,7 @@ from graphreplay.function.state.code import blame
 from graphreplay.function.state.places import reference
 from graphreplay.function.values.signature import METHOD, NUMBER, STATE, FlatArgs, nearest_difference, owner_of
 from graphreplay.reasons import Reason, reason_here
+from graphreplay.reporting.stats import CallStats
 from graphreplay.reporting.waste import WASTED_RUN, Waste
 
 # Objects that die between calls are surely data. Those that live on may be caches, taking turns.
@@ -115,9 +116,9 @@ class Recaptures:
         self._proposals, self.waste = proposals, Waste()
         self._keys: deque[Any] = deque(maxlen=WASTED_RUN)
 
-    def note(self, key: Any, cache: SignatureCache, graph: CacheEntry, replays: int, is_full: bool) -> None:
+    def note(self, key: Any, cache: SignatureCache, graph: CacheEntry, stats: CallStats, is_full: bool) -> None:
         self._keys.append(key)
-        if not self.waste.add(graph.count, replays):
+        if not self.waste.add(graph.count, stats.replays, stats.eager_calls):
             return
         message = f"keeps capturing graphs that replay only a few times, because {graph.cause}"
         keys = list(self._keys)

@@ -243,7 +243,7 @@ class Policy:
             self._new_signatures.forget_reason()
         for graph in (each for each in cache.graphs if each.number == self._unasked_capture):
             key, self._unasked_capture = self._new_signatures.last_observed, None
-            self._recaptures.note(key, cache, graph, self._stats.replays, self._table.is_full())
+            self._recaptures.note(key, cache, graph, self._stats, self._table.is_full())
 
     def _obey(self, phase: str, key: Any, flat: FlatArgs, busy: bool) -> Decision:
         """In the phases "warmup" and "capture" the caller decides, instead of counts and budgets."""

@@ -59,11 +59,11 @@ def _fix(varying: dict[str, list[str]], uses: dict[str, str]) -> str | None:
     fixes = [f"Give graphed {options}."] if options else []
     for name, values in varying.items():
         if name in numbers and name in uses:
+            fixes.append(_FEW_VALUES)
             # A whole number may well be a size, even where an op is given it.
             is_real = not values[-1].lstrip("-").isdigit()
             if name.isidentifier() and is_real and not _AS_PLAIN.search(uses[name]):
-                fixes.append(f"If a 0-d tensor would do for that number, give graphed dynamic={(name,)!r}.")
-            fixes.append(_FEW_VALUES)
+                fixes.append(f"If a 0-d tensor would do there, give graphed dynamic={(name,)!r} instead.")
         elif values[-1].startswith("the ndarray "):
             fixes.append(_TO_TENSOR)
         elif values[-1].startswith("the Tensor "):
