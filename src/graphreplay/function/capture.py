@@ -29,7 +29,7 @@ from graphreplay.function.values.signature import FlatArgs, nearest_difference, 
 from graphreplay.function.warmup import ObservedCall, at_function, reason_for_error, warm_up
 from graphreplay.ir.expr import Epilogue
 from graphreplay.ir.host import HostProgram
-from graphreplay.reasons import Reason, Refusal, reason_here, refuse
+from graphreplay.reasons import WHOLE_STEP, Reason, Refusal, reason_here, refuse
 from graphreplay.reporting.stats import log
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest, NeedsWarmup, Retry
@@ -247,7 +247,7 @@ class _Attempt:
         is_backward = engine.backward_context is not None
         effects = builder.effects(writes)
         if any(effects) and is_backward:
-            raise refuse("gradients", "its Python stores a value", "Register that hook outside the function.")
+            raise refuse("gradients", "its Python stores a value", WHOLE_STEP)
         stored = len(outputs)
         epilogue = Epilogue(*effects, builder.expr(result))
         lasting = [index < stored or engine.options.outputs == "fresh" for index in range(len(outputs))]

@@ -233,7 +233,8 @@ class CaptureHandler(FlowHandler):
                 ]
             except Refusal as refusal:
                 message = refusal.reason.message.replace("returns or stores", "hands an eager function")
-                raise refuse("eager_call", message) from None
+                fix = refusal.reason.fix if refusal.reason.kind == "eager_call" else None
+                raise refuse("eager_call", message, fix) from None
             outcome = returned.outcome(self._arrays)
             given = arrays_given(call.args, call.kwargs, self._arrays)
         if len(given) != len(returned.kept):

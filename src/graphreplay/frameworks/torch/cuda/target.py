@@ -14,6 +14,7 @@ from graphreplay.driver import streams
 from graphreplay.frameworks.torch import compiled, fft_plans, private, triton
 from graphreplay.frameworks.torch.backups import save_tensor, whole_of
 from graphreplay.frameworks.torch.brancher import ConditionalNode
+from graphreplay.frameworks.torch.checks import host_draw, wait_in
 from graphreplay.frameworks.torch.cuda import accumulators, self_test
 from graphreplay.frameworks.torch.cuda.builder import GraphBuilder
 from graphreplay.frameworks.torch.cuda.captured import FinishedCudaCapture
@@ -40,9 +41,6 @@ from graphreplay.runtime.external.launch_monitor import explanation
 from graphreplay.runtime.hints import NeedsWarmup, Retry
 from graphreplay.runtime.memory import ArrayMemory
 from graphreplay.runtime.node_counter import COMPILED, FOREIGN
-
-_WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache"}
-_STREAM_WAITS = {"synchronize", "query", "elapsed_time"}
 
 
 class CudaTarget(CaptureTarget):
@@ -117,7 +115,7 @@ class CudaTarget(CaptureTarget):
         if not on_device and (wanted is None or wanted.type != "cuda"):
             # Host tensors made from constants are constants.
             if step.draws:
-                self._refuse("host_random", f"it draws random numbers on the CPU with {op.name}")
+                self._refuse(*host_draw(op))
             return False
 
         self._check_devices(step, on_device)
@@ -267,9 +265,8 @@ class CudaTarget(CaptureTarget):
 
     def before_builtin(self, builtin: Any) -> None:
         name, owner = builtin.__name__, builtin.__self__
-        is_stream_or_event = issubclass(type(owner), torch.Stream | torch.Event | torch.cuda.Event)
-        if name in _WAITS or (name in _STREAM_WAITS and is_stream_or_event):
-            self._refuse("host_read", f"it waits for the device with {name.rpartition('_')[2]}()")
+        if (wait := wait_in(builtin)) is not None:
+            self._refuse(*wait)
         if private.is_timing_event(owner):
             self._events.before_method(owner, name, self._builder)
         if builtin is gc.collect and not self._hints.collects_garbage:

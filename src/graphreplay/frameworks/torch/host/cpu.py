@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch.checks import host_draw
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tensors import has_attributes, layout_of
@@ -98,7 +99,7 @@ class CpuTensors:
         """An op that is all on the host. Returns its result, and the position of that."""
         op, host = step.op, self._host
         if step.draws:
-            self._parts.refuse("host_random", f"it draws random numbers on the CPU with {op.name}")
+            self._parts.refuse(*host_draw(op))
         if op.name == "_pin_memory" or step.kwargs.get("pin_memory"):
             self._parts.refuse("cpu_tensor", "it pins host memory")
         if op.is_foreign or op.is_collective or op.changes_metadata or "out" in step.kwargs or op.name == "as_strided":
