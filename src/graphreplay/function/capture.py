@@ -75,7 +75,7 @@ def capture(call: ObservedCall, record: WarmupRecord | None) -> CacheEntry | Fai
         if host.was_given_up:
             break
         if isinstance(outcome, Failure):
-            if host.follows_numbers or not host.met_numbers:
+            if host.has_stand_ins or not host.met_values:
                 return dataclasses.replace(outcome, conditions=host.program.conditions())
             comparison.note_plain_run(None)
             continue

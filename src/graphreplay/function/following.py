@@ -25,7 +25,7 @@ from graphreplay.ir.host import CONTAINERS, VARIABLES
 from graphreplay.runtime.hints import CaptureHints
 from graphreplay.runtime.host.functions import replacements
 from graphreplay.runtime.host.recorder import HostRecorder, HostValue, Origin
-from graphreplay.runtime.host.stand_ins import Log, Unread, is_host_array, is_number, stand_in_for
+from graphreplay.runtime.host.stand_ins import Log, UnreadDict, UnreadSequence, is_host_array, is_number, stand_in_for
 
 _ON_OTHER_THREADS = "another thread could see its stand-in"
 
@@ -35,13 +35,13 @@ class PlainRun(BaseException):
 
 
 class Course(NamedTuple):
-    """How a captured call went. An op is its place, its name and its numbers, or has no name if its place is exempt."""
+    """How a captured call went. An op is its place, name and arguments. With no name, its place is exempt."""
 
     ops: Sequence[Any]
     values: list[Any]
 
     def is_like(self, other: "Course") -> bool:
-        exempt = {place for place, name, _ in (*self.ops, *other.ops) if name is None}
+        exempt = {place for place, name, *_ in (*self.ops, *other.ops) if name is None}
         mine, theirs = ([op for op in each.ops if op[0] not in exempt] for each in (self, other))
         return mine == theirs and same(tuple(self.values), tuple(other.values))
 
@@ -111,7 +111,7 @@ class Following:
             self._log_leaves.append(position)
             return self._logs.setdefault(id(value), Log(host, position))
         if type(value) in (dict, tuple):
-            return Unread(host, position)
+            return (UnreadDict if type(value) is dict else UnreadSequence)(host, position)
         if not (is_constant(value) or value is MISSING):
             host.give_up([origin], f"it is sometimes a {type(value).__name__}")
         host.expect(functools.partial(same, value), position)
@@ -156,7 +156,7 @@ class Following:
     def compare(self, ops: Sequence[Any], values: Any, writes: Sequence[Write], walk: Walk) -> None:
         """After the call, with its result and arguments for `values`. Raises PlainRun if it had plain numbers."""
         host, comparison = self.host, self._comparison
-        if comparison.is_done or not host.met_numbers:
+        if comparison.is_done or not host.met_values:
             return
         stored = {spell(each.path): each.new for each in writes if not same(_plain(each.old), _plain(each.new))}
         roots = values, [(name, stored[name]) for name in sorted(stored)], [item for _, item in host.calls]
@@ -164,20 +164,20 @@ class Following:
         # Code that a compiler makes for a stand-in may hold its value.
         compiled = sum(walk.arrays.source_of(each) is not None for each in walk.codes)
         course = Course(ops, [compiled, *(each if is_constant(each) else type(each).__name__ for each in found)])
-        if not host.follows_numbers:
+        if not host.has_stand_ins:
             comparison.note_plain_run(course)
             comparison.ran = dict(walk.ran)
             raise PlainRun
         if comparison.course is None or not course.is_like(comparison.course):
-            host.give_up(host.origins, "the code can tell its stand-in from a number")
+            host.give_up(host.origins, "the code can tell its stand-in from the real value")
         comparison.is_done = True
 
     def blame_stand_ins(self, error: Exception) -> None:
         """Raises if they may have caused this error."""
         host, how = self.host, f"its stand-in leads to a {type(error).__name__}"
-        if host.follows_numbers and self._comparison.course is not None:
+        if host.has_stand_ins and self._comparison.course is not None:
             host.give_up(host.origins, how)
-        if not host.met_numbers and isinstance(error, TypeError | AttributeError):
+        if not host.met_values and isinstance(error, TypeError | AttributeError):
             host.give_up_variables(how)
 
 

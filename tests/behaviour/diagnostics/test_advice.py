@@ -150,7 +150,7 @@ def test_each_fix_has_a_program_or_a_reason_for_having_none():
 @pytest.mark.parametrize(
     ("use", "scale", "how"),
     [
-        (lambda x, n: x * x.new_ones(n).sum(), 1, "new_ones"),
+        (lambda x, n: x * x.new_ones(n).sum(), 1, "a size"),
         (lambda x, n: x[:n] * 2, 1, "n needs a graph for each value"),
         (lambda x, n: (x * 2, f"{n}"), 0.37, "it becomes text"),
         (lambda x, n: (x * 2, {n: x}), 0.37, "a key"),

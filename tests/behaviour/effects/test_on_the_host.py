@@ -1,5 +1,6 @@
 """Effects that a replay cannot repeat, such as I/O, clocks and host random numbers, fall back."""
 
+import contextlib
 import datetime
 import io
 import itertools
@@ -7,6 +8,7 @@ import logging
 import os
 import queue
 import random
+import sqlite3
 import time
 
 import numpy as np
@@ -120,3 +122,8 @@ def test_a_host_generator_in_a_module_that_is_held_as_a_value(pair, holder):
     box = type("Box", (), {"xp": numpy})()
     draws = {"cell": lambda x: x * numpy.random.rand(), "attribute": lambda x: x * box.xp.random.rand()}
     pair(draws[holder]).falls_back("host_random", blamed=False)
+
+
+def test_a_database_connection_is_not_taken_for_a_function(pair):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        pair(lambda x: x + database.total_changes).falls_back("opaque_state", blamed=False)

@@ -178,3 +178,22 @@ def test_an_eager_function_may_change_a_cpu_tensor_before_it_is_moved(stateful):
         for _ in range(8):
             pair.call()
     assert pair.report.replays or pair.report.reasons
+
+
+TELLING = {
+    "default_convert": lambda array: torch.is_tensor(torch.utils.data.default_convert(array)),
+    "interface": lambda array: hasattr(array, "__array_interface__"),
+    "identity": lambda array: np.asarray(array) is array,
+}
+
+
+@pytest.mark.parametrize("tell", TELLING.values(), ids=TELLING)
+def test_code_that_could_tell_a_stand_in_from_an_array_gets_the_array(twins, rand, tell):
+    pair = twins(lambda: (lambda x, array: x + tell(array), None), lambda: (rand(), observation()))
+    with expect_fallbacks(maybe=["changing_signature"]):
+        for _ in range(8):
+            pair.call()
+
+
+def test_a_vmap_over_single_numbers_replays(pair):
+    pair(lambda x: torch.vmap(lambda each: each * 0.5)(x[0])).replays()

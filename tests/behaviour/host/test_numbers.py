@@ -414,3 +414,94 @@ def test_an_eager_function_gets_this_calls_numbers(twins):
     pair = twins(build)
     pair.replays(calls=16)
     assert pair.state.n == 107
+
+
+def test_a_counter_indexes_tensors(stateful, device):
+    def step(state, x):
+        state.n += 1
+        state.rows[:, state.n % 20] = x * state.betas[-state.n] + state.on_cpu[state.n]
+        state.rows[0, state.n % 19, 0] = state.n
+
+    def make():
+        betas, rows = torch.rand(99), torch.zeros(4, 20, 8, device=device)
+        return {"n": 0, "betas": betas.to(device), "on_cpu": betas + 1, "rows": rows}
+
+    pair = stateful(step, make)
+    pair.replays(calls=24)
+    assert pair.report.captures == 1
+
+
+def test_an_index_out_of_range_raises_as_in_eager(graphed, rand):
+    table, fast = rand(12, 8), graphed(lambda x, n: x + table[n])
+    for n in range(12):
+        torch.testing.assert_close(fast(x := rand(), n), x + table[n])
+    assert gr.report(fast).replays
+    with pytest.raises(IndexError):
+        fast(rand(), 12)
+
+
+def written_after_it_is_indexed(state, x):
+    row = state.rows[state.n]
+    state.rows.add_(x[0])
+    return row + 1
+
+
+VIEWS = [written_after_it_is_indexed, lambda s, x: s.rows[s.n].add_(x[0]) + 1, lambda s, x: (x + 1, s.rows[s.n])]
+
+
+@pytest.mark.parametrize("use", VIEWS)
+def test_an_indexed_view_that_a_copy_could_not_stand_for_is_not_followed(stateful, rand, use):
+    def step(state, x):
+        state.n += 1
+        return use(state, x)
+
+    stateful(step, lambda: {"n": 0, "rows": rand(30, 8)}).falls_back("changing_state", calls=14, blamed=False)
+
+
+GRADIENTS = {
+    "vmap": lambda w, by: torch.vmap(lambda row: row * by)(w),
+    "lerp under vmap": lambda w, by: torch.vmap(lambda row: row.lerp(row.flip(0) * 2, by))(w),
+    "alpha before the tensor": lambda w, by: torch.add(w, by, w),
+    "grad": lambda w, by: torch.func.grad(lambda a: (a * a * by).sum())(w.detach()) * w,
+}
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+@pytest.mark.parametrize("use", GRADIENTS.values(), ids=GRADIENTS)
+def test_no_placeholder_reaches_a_gradient(graphed, rand, use):
+    fast = graphed(use)
+    with expect_fallbacks(maybe=["changing_signature"]):
+        for _ in range(12):
+            w, by = rand().requires_grad_(), random.random()
+            torch.testing.assert_close(*(torch.autograd.grad(f(w, by).sum(), w) for f in (fast, use)))
+
+
+def test_a_custom_op_is_not_taken_for_the_built_in_of_its_name(pair, rand):
+    with torch.library._scoped_library("named_alike", "DEF") as library:
+        library.define("mul(Tensor self, float other) -> Tensor")
+        library.impl("mul", lambda x, by: x * by + 100, "CompositeExplicitAutograd")
+        both = pair(lambda x, by: torch.ops.named_alike.mul(x, by))
+        with expect_fallbacks(maybe=["changing_signature"]):
+            for _ in range(12):
+                both.call(lambda: (rand(), random.random()))
+
+
+def test_few_values_that_are_assigned_before_a_break_get_a_graph_each(twins, rand):
+    values = itertools.cycle([1.0, 1.0, 2.0, 2.0, 3.0, 3.0])
+
+    def step(x, value):
+        y = assigning(x, value)
+        return y + 1 if x.abs().sum() > 0 else y
+
+    twins(lambda: (step, None), lambda: (rand(), next(values))).replays(calls=20)
+
+
+def test_state_that_is_used_under_a_lock_is_not_followed(stateful):
+    lock = threading.Lock()
+
+    def step(state, x):
+        with lock:
+            state.n += 1
+        return x + 1
+
+    stateful(step, lambda: {"n": 0}).falls_back("changing_state", calls=14, blamed=False, saying=["lock"])

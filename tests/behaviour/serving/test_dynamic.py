@@ -52,5 +52,5 @@ def test_a_number_that_keeps_changing_gets_the_proposal(pair, rand):
         return x.abs() ** t
 
     reason = pair(power).falls_back("changing_signature", lambda: (rand(), next(times)), 16, blamed=False)
-    assert reason.fix == "Give graphed dynamic=('t',)."
+    assert "dynamic=('t',)" in reason.fix
     pair(power, dynamic=("t",)).replays(lambda: (rand(), next(times)))

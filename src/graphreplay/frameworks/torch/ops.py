@@ -172,7 +172,8 @@ class Step(NamedTuple):
     @property
     def downloads(self) -> bool:
         """Whether it makes a CPU tensor from one on a GPU."""
-        return self.op.name == "_to_copy" and self.args[0].is_cuda and str(self.kwargs.get("device")) == "cpu"
+        is_to_cpu = self.op.name == "_to_copy" and str(self.kwargs.get("device")) == "cpu"
+        return is_to_cpu and any(each.is_cuda for each in self.tensors)
 
     def run(self) -> Any:
         if self.op.is_foreign:

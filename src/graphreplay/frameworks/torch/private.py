@@ -445,6 +445,10 @@ def blank_for(node: Any, slot: int, device: torch.device) -> torch.Tensor:
     return torch.empty((), dtype=like.dtype, device=device).expand(like.shape)
 
 
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     return bool(_C._functorch.is_legacy_batchedtensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor))
 

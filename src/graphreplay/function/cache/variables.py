@@ -139,15 +139,14 @@ def _marks_of(change: Change, is_own: bool, roles: Roles) -> tuple[Any, ...] | N
     if is_number(old) and is_number(new):
         return old, new
     if is_own and type(old) is type(new) and type(old) in (list, tuple, dict):
-        return (object(), object()) if _differ_in_numbers(tokens_of(old, roles), tokens_of(new, roles)) else None
+        return _numbers_in(tokens_of(old, roles) or [], tokens_of(new, roles) or [])
     return (object(), object()) if is_host_array(old) and is_host_array(new) else None
 
 
-def _differ_in_numbers(old: list[Any] | None, new: list[Any] | None) -> bool:
-    """And in nothing else."""
-    if old is None or new is None or len(old) != len(new) or old == new:
-        return False
-    return all(one == other or (_is_number(one) and _is_number(other)) for one, other in zip(old, new, strict=True))
+def _numbers_in(*containers: list[Any]) -> tuple[Any, ...] | None:
+    """Those among the tokens of each, if the rest is alike."""
+    old, new = ([token for token in each if not _is_number(token)] for each in containers)
+    return tuple(tuple(filter(_is_number, each)) for each in containers) if old == new else None
 
 
 def _is_in_place(change: Change) -> bool:

@@ -181,11 +181,17 @@ def _add_extension(walk: FoundState, value: Any, path: Path, inside: bool) -> bo
     elif type(inspect.getattr_static(cls, "__next__", None)) is types.WrapperDescriptorType:
         walk.problem("iterator", "it uses the iterator {}, which a replay would not advance", path)
     elif not _is_python_class(cls):
-        if callable(value):
+        if callable(value) and not _has_methods(cls):
             walk.push(getattr(value, "__self__", None), path, inside)  # a Cython method
         elif not (inside or walk.trust_extensions):
             walk.problem("opaque_state", f"it uses {{}}, a {cls.__name__} whose state no guard can see", path)
     return False
+
+
+def _has_methods(cls: type) -> bool:
+    """Then a callable object is more than a function, as a database connection is. Known libraries' are trusted."""
+    members = (each for name, each in vars(cls).items() if not name.startswith("_"))
+    return origin_of_module(cls.__module__) is Origin.STANDARD and types.MethodDescriptorType in map(type, members)
 
 
 def _add_own_attributes(walk: FoundState, value: Any, path: Path, inside: bool) -> None:

@@ -72,13 +72,13 @@ this_thread = _ThisThread()
 
 
 class HostRecorder:
-    """Unless it `is_on`, nothing is followed. Without `follows_numbers`, the call gets plain numbers for stand-ins."""
+    """Unless it `is_on`, nothing is followed. Without `has_stand_ins`, the call gets plain numbers for stand-ins."""
 
-    def __init__(self, is_on: bool, follows_numbers: bool, call_unobserved: Callable[..., Any]) -> None:
-        self.is_on, self.follows_numbers, self._unobserved = is_on, follows_numbers, call_unobserved
+    def __init__(self, is_on: bool, has_stand_ins: bool, call_unobserved: Callable[..., Any]) -> None:
+        self.is_on, self.has_stand_ins, self._unobserved = is_on, has_stand_ins, call_unobserved
         self.program, self.framework = HostProgram(), Framework()
         self.facts = [Facts(())] * (OUTPUTS + 1)
-        self.met_numbers = False
+        self.met_values = False
         self.origins: dict[Origin, None] = {}  # of all stand-ins
         self.variables: list[Origin] = []  # those of them that are arguments or state
         self.leaves: list[Origin] = []  # of what is read before the launch, and could change before its use

@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -51,8 +51,9 @@ _NUMPY = (
     *("item", "tolist", "norm"),
 )
 _DESCRIPTION = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize")
+_MAY_RAISE = "NumPy is set to raise on errors"
 _APPEND = operator.attrgetter("append")
-_AS_TEXT, _AS_INDEX = "it becomes text or a key", "it is used as an index, a size or a count"
+_AS_TEXT, AS_INDEX = "it becomes text or a key", "it is used as an index, a size or a count"
 
 
 def is_number(value: Any) -> bool:
@@ -73,16 +74,14 @@ def stand_in_for(host: HostRecorder, position: int) -> Any:
         whole = HostValue(host, position)
         items = (host.record(operator.getitem, (whole, index), can_fail=False) for index in range(len(example)))
         return type(example)(stand_in_for(host, each) for each in items)
-    if is_host_array(example) or type(example) is np.bool_:
-        host.origins |= dict.fromkeys(origins)
-        return (Array if type(example) is np.ndarray else Real)(host, position)
-    if not is_number(example):
+    if not (is_number(example) or is_host_array(example) or type(example) is np.bool_):
         return host.require(position, f"it becomes a {type(example).__name__}")
-    host.met_numbers = True
-    if not host.follows_numbers:
+    host.met_values = True
+    if not host.has_stand_ins:
         return example
     host.origins |= dict.fromkeys(origins)
-    return (Integer if hasattr(example, "__index__") else Real)(host, position)
+    cls = Array if type(example) is np.ndarray else Integer if isinstance(example, int | np.integer) else Real
+    return cls(host, position)
 
 
 def recorder_of(values: Iterable[Any]) -> HostRecorder | None:
@@ -96,6 +95,9 @@ def follow(function: Callable[..., Any], *args: Any, can_fail: bool = False, **k
     host = recorder_of((*args, *kwargs.values()))
     if host is None or not all(map(_is_operand, (*args, *kwargs.values()))) or kwargs.get("out") is not None:
         return function(*fixed(args), **fixed(kwargs))
+    is_python = all(type(each) in (int, float) for each in examples(args))
+    if not is_python and any(each in ("raise", "call") for each in np.geterr().values()):
+        return function(*fixed(args, _MAY_RAISE), **fixed(kwargs, _MAY_RAISE))
     position = host.record(function, args, kwargs, can_fail=can_fail, has_few_values=_has_few_values(function, args))
     example, _, origins, _ = host.facts[position]
     if type(example) is np.ndarray and any(example is each for each in examples(args[1:])):
@@ -131,7 +133,7 @@ def _operate(function: Callable[..., Any], left: Any, right: Any) -> Any:
     if other is None or type(other) is str:
         return function(*examples((left, right))) if function in (operator.eq, operator.ne) else NotImplemented
     if type(other) in (list, tuple) and Array not in (type(left), type(right)):
-        return function(*fixed((left, right), _AS_INDEX))
+        return function(*fixed((left, right), AS_INDEX))
     is_python = all(type(each) in (int, float, bool) for each in examples((left, right)))
     if is_python and function in _DIVISIONS and (host := recorder_of([right])) is not None:
         # This needs no graph break if the divisor is known before the launch.
@@ -143,7 +145,7 @@ def _numpy_call(function: Callable[..., Any], first: Any, /, *args: Any, **kwarg
     """Whole numbers among the options may be sizes or axes."""
 
     def option(each: HostValue) -> Any:
-        return fixed(each, _AS_INDEX) if type(each) is Integer else each
+        return fixed(each, AS_INDEX) if type(each) is Integer else each
 
     return follow(function, first, *replaced(args, option), **replaced(kwargs, option))
 
@@ -231,7 +233,7 @@ class Integer(Real):
     __slots__ = ()
 
     def __index__(self) -> int:
-        return operator.index(fixed(self, _AS_INDEX))
+        return operator.index(fixed(self, AS_INDEX))
 
 
 class Array(Numeric):
@@ -244,7 +246,7 @@ class Array(Numeric):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return follow(operator.getitem, self, fixed(key, _AS_INDEX))
+        return follow(operator.getitem, self, fixed(key, AS_INDEX))
 
     def __setitem__(self, *args: Any) -> NoReturn:
         fixed(self, "it is changed in place")
@@ -252,12 +254,22 @@ class Array(Numeric):
 
 
 class Unread(StandIn):
-    """A container that the call only replaces. Its example is the real one."""
+    """A container that the call only replaces. Its example is the real one. `match` looks at its registration."""
 
     __slots__ = ()
 
 
-class Log(Unread):
+@Mapping.register
+class UnreadDict(Unread):
+    __slots__ = ()
+
+
+@Sequence.register
+class UnreadSequence(Unread):
+    __slots__ = ()
+
+
+class Log(UnreadSequence):
     """A list or a deque, which the call may also append to."""
 
     __slots__ = ("_added",)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from graphreplay.ir.source import CallSite, site_here, source_here, tests_truth
 from graphreplay.reasons import reason_here, refuse
 from graphreplay.runtime.executable import Executable, Launch
 from graphreplay.runtime.hints import NeedsWarmup, Retry
+from graphreplay.runtime.host.recorder import Origin
 from graphreplay.runtime.inputs import StaticInputs
 
 _MOST_BREAKS = 256
@@ -46,7 +47,7 @@ class BreakRecorder:
         self._caches_casts = not (hints.has_breaks and autograd.hides_history)
         self._copied: set[Buffer | None] = set()  # of which an eager function holds a copy
         self.communicates = False
-        self._unlike_plain: str | None = None
+        self._unlike_plain: tuple[str, Collection[Origin]] | None = None
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         if not self._caches_casts:
@@ -69,11 +70,16 @@ class BreakRecorder:
             return "in a checkpoint or a graphed backward pass, where its graph cannot be cut"
         if self.count == _MOST_BREAKS:
             return f"after {_MOST_BREAKS} other stops"
-        return self._unlike_plain
+        if self._unlike_plain is None:
+            return None
+        what, origins = self._unlike_plain
+        if origins:
+            self._parts.request.host.give_up(origins, f"the graph breaks after the call has {what}")
+        return f"after it has {what}, where its graph cannot be cut"
 
-    def note_unlike_plain(self, what: str) -> None:
-        """From here on, the ops of a plain call that took over would not match the recorded ones."""
-        self._unlike_plain = f"after it has {what}, where its graph cannot be cut"
+    def note_unlike_plain(self, what: str, origins: Collection[Origin] = ()) -> None:
+        """From here on, the ops of a plain call that took over would not match, because of values from `origins`."""
+        self._unlike_plain = self._unlike_plain or (what, origins)
 
     def before_op(self, step: Step) -> None:
         self.communicates |= step.op.is_collective

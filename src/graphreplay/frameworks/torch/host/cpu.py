@@ -91,6 +91,15 @@ class CpuTensors:
         is_alone = value.untyped_storage().resizable() and not private.is_view(value)
         return self._host.record(torch.Tensor.clone, [value]) if is_alone else None
 
+    def element(self, tensor: torch.Tensor, index: HostValue) -> torch.Tensor | None:
+        """`tensor[index]`, for a tensor that is older than the call."""
+        if self._recorder.is_fresh(tensor):
+            return None
+        with private.untraced():
+            position = self._host.record(operator.getitem, [HostValue(self._host, self._position_of(tensor)), index])
+            self.adopt(result := self._host.facts[position].example.detach(), position)
+        return result  # type: ignore[no-any-return]
+
     def refuse_any(self, step: Step) -> None:
         if any(map(self.can_change, step.tensors)):
             self._parts.refuse("cpu_tensor", f"{step.op.name} uses a CPU tensor, whose values a replay would freeze")

@@ -7,6 +7,7 @@ pass, then show which of their arguments change.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -37,7 +38,13 @@ _KEEPS_NUMBER = ("mul", "multiply", "div", "divide", "truediv", "true_divide", "
 
 
 def name_of(function: Any) -> str:
-    name = str(getattr(function, "__name__", ""))
+    """Empty unless it is one of PyTorch's own functions or methods."""
+    is_native = type(function) in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+    name = (
+        function.__name__
+        if is_native or getattr(function, "__module__", None) == torch.Tensor.__rsub__.__module__
+        else ""
+    )
     stripped = name.strip("_")
     return stripped[1:] if name.startswith("__i") and stripped[1:] in _NUMBERS else stripped
 
@@ -56,7 +63,8 @@ class Placeholders:
 
     def given_to(self, name: str, arguments: dict[int | str, Any], needs_gradient: bool) -> dict[int | str, Any]:
         """Placeholders for those of the function's arguments that can have one."""
-        if needs_gradient and name.startswith(_NOT_DIFFERENTIABLE):
+        has_old_alpha = 2 in arguments and _NUMBERS.get(name, ())[:1] == (0,)  # as in `add(x, alpha, y)`
+        if has_old_alpha or (needs_gradient and name.startswith(_NOT_DIFFERENTIABLE)):
             return {}
         found = {key: arguments[key] for key in _NUMBERS.get(name, ()) if type(arguments.get(key)) in (Real, Integer)}
         return {key: self._placeholder(each) for key, each in found.items() if not self._is_truth(each)}

@@ -54,7 +54,8 @@ class Reads:
         tensor, options = step.args[0], step.kwargs
         example = self._guess(tensor, options.get("dtype"), options.get("memory_format"))
         is_usual = example.dtype is tensor.dtype and not (options.get("non_blocking") or options.get("memory_format"))
-        read = torch.Tensor.cpu if is_usual else functools.partial(step.overload, **options)
+        # It must block, since the plain call may have waited for it with a read that came later.
+        read = torch.Tensor.cpu if is_usual else functools.partial(step.overload, **options | {"non_blocking": False})
         position = self._copy_aside(tensor, read, example, origin_here("host_read", "a copy to the CPU"), step)
         with private.untraced():
             self._cpu.adopt(result := example.detach(), position)

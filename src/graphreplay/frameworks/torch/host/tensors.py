@@ -15,15 +15,17 @@ from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.host import numbers, operands
 from graphreplay.frameworks.torch.host.cpu import CpuTensors
+from graphreplay.frameworks.torch.host.indexing import changing_index
 from graphreplay.frameworks.torch.host.reads import PLAIN_TYPES, Reads
 from graphreplay.frameworks.torch.interception import proceed
 from graphreplay.frameworks.torch.ops import UPLOADERS, Step, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_memory, is_dense
 from graphreplay.frameworks.torch.training.rules import AutogradRules
+from graphreplay.ir.program import Buffer
 from graphreplay.ir.source import site_here
-from graphreplay.runtime.host.recorder import Framework, HostValue, examples, fixed, host_values_in
-from graphreplay.runtime.host.stand_ins import Array, is_number
+from graphreplay.runtime.host.recorder import Framework, HostValue, Origin, examples, fixed, host_values_in
+from graphreplay.runtime.host.stand_ins import AS_INDEX, Array, Integer, Real, is_number
 
 _IN_AN_OP = "it is given to {}, which takes no changing number"
 
@@ -43,6 +45,8 @@ class HostTensors(Framework):
         self.reads = Reads(parts, self._cpu, breaks, conditionals)
         self.ops_run: list[Any] = []
         self._is_replacing = False
+        # The buffers of tensors that a changing number has indexed, and of the copies. Each with that tensor.
+        self._indexed: dict[Buffer | None, tuple[torch.Tensor, frozenset[Origin]]] = {}
         # Of the function that is running: the placeholders that no op has shown yet, and the data for its new tensor.
         self._unmet: set[float] = set()
         self._data: list[Any] = []
@@ -51,6 +55,10 @@ class HostTensors(Framework):
         return self.reads.number_in(value)
 
     def position_of(self, value: Any) -> int | None:
+        if torch.is_tensor(value) and is_dense(value) and (self._indexed or self.reads.shared):
+            self._require_no_view([value], only_copies=True)
+            if self._recorder.find(value) in self.reads.shared:
+                self._parts.refuse("host_array", "it returns or stores a tensor that shares a NumPy array's memory")
         return self._cpu.handed_out(value)
 
     def graph_break(self, outcome: Callable[[], Hashable], expected: Hashable) -> None:
@@ -65,6 +73,8 @@ class HostTensors(Framework):
     def execute(self, step: Step, mode: AbstractContextManager[Any]) -> Any:
         """Runs other ops in the place of this one, under the dispatch mode. NotImplemented if it needs none."""
         self.reads.check_writes(step)
+        if self._indexed:
+            self._require_no_view(step.written)
         if not self._host.is_on or self._is_replacing:
             return NotImplemented
         self._log(step)
@@ -97,11 +107,19 @@ class HostTensors(Framework):
 
     def _log(self, step: Step) -> None:
         is_own = step.op.is_recorded and not (private.is_in_backward() or self._recorder.is_substituting)
-        if self._host.met_numbers and is_own:
+        if self._host.met_values and is_own:
             values = examples([self._with_values(each) for each in (*step.args, *step.kwargs.values())])
             # An argument that has its default, which is mostly 1, is left out of the op's.
-            found = [repr(float(each)) for each in values if is_number(each) and each != 1]
-            self.ops_run.append((site_here(), step.op.name, found))
+            found: list[Any] = [repr(float(each)) for each in values if is_number(each) and each != 1]
+            found += [each for each in values if type(each) in (bool, str)]
+            self.ops_run.append((site_here(), step.op.name, found, list(map(self._identity_of, step.tensors))))
+
+    def _identity_of(self, tensor: torch.Tensor) -> Any:
+        """The same in another capture of the call."""
+        base, _ = self._indexed.get(self._recorder.find(tensor), (tensor, None))
+        return tensor.shape, private.storage_id(base) if private.storage_id(
+            base
+        ) in self._parts.checks.reached else None
 
     def _with_values(self, value: Any) -> Any:
         position = self._placeholders.position_of(value)
@@ -148,7 +166,7 @@ class HostTensors(Framework):
         named = dict(zip(step.op.argument_names, step.args, strict=False)) | step.kwargs
         given = {name: operand(each) for name, each in named.items()}
         result, others = NotImplemented, tensors_in(x for x in given.values() if type(x) is not operands.Operand)
-        if positions and not any(map(self._cpu.can_change, others)):
+        if positions and step.overload.namespace == "aten" and not any(map(self._cpu.can_change, others)):
             with self._recorder.substituting():
                 result = operands.substitute(step.overload, step.op.name, given)
         if result is NotImplemented:
@@ -185,9 +203,13 @@ class HostTensors(Framework):
         tensors = tensors_in(each for each in arguments.values() if not issubclass(type(each), HostValue))
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         found: dict[int | str, Any] = {}
-        if all(type(each) in PLAIN_TYPES and is_dense(each) for each in tensors):
-            if name == "setitem" and issubclass(type(args[2]), HostValue) and type(args[2]) is not Array:
-                return self._assign(function, *args)
+        # A transform hides which tensors need gradients, and computes other numbers from the given one.
+        is_transformed = private.in_function_transform() or private.in_forward_mode()
+        if all(type(each) in PLAIN_TYPES and is_dense(each) for each in tensors) and not is_transformed:
+            if name == "setitem" and self._cpu.is_on_device(args[0]):
+                return self._assign(function, not needs_gradient, *args)
+            if name == "getitem" and not needs_gradient and (result := self._element(*args)) is not None:
+                return result
             if not (needs_gradient and self._parts.hints.keeps_history and numbers.keeps_number(name, arguments)):
                 found = self._placeholders.given_to(name, arguments, needs_gradient)
             elif not kwargs and (result := self._scaled(function, name, args)) is not None:
@@ -199,9 +221,10 @@ class HostTensors(Framework):
             self._host.give_up(self._host.origins, how)
         return result
 
-    def _unlike_plain(self, what: str) -> None:
-        self._breaks.note_unlike_plain(what)
-        self.ops_run.append((site_here(), None, None))
+    def _unlike_plain(self, what: str, values: Any) -> None:
+        origins = {x for each in host_values_in(values) for x in self._host.facts[each._position].origins}
+        self._breaks.note_unlike_plain(what, origins)
+        self.ops_run.append((site_here(), None))
 
     def _scaled(self, function: Any, name: str, args: Sequence[Any]) -> torch.Tensor | None:
         if function.__name__.startswith("__i") or function.__name__ == f"{name}_":
@@ -209,15 +232,38 @@ class HostTensors(Framework):
         if not all(self._cpu.is_on_device(each) for each in args if not issubclass(type(each), HostValue)):
             return None
         if (result := self._placeholders.scaled(name, args)) is not None:
-            self._unlike_plain("scaled a result that needs a gradient by a changing number")
+            self._unlike_plain("scaled a result that needs a gradient by a changing number", list(args))
         return result
 
-    def _assign(self, function: Any, tensor: torch.Tensor, key: Any, value: HostValue) -> None:
+    def _assign(self, function: Any, may_change_index: bool, tensor: torch.Tensor, key: Any, value: Any) -> None:
+        self._unlike_plain("assigned to a tensor with a changing number", [key, value])
+        if type(value) in (Real, Integer):
+            value = self._placeholders.operand(value._position, value._example).on_device(tensor.dtype)
+        if may_change_index and (index := changing_index(self._host, self._placeholders, tensor, key)) is not None:
+            index.set(fixed(value))
+        else:
+            proceed(function, tensor, fixed(key, AS_INDEX), fixed(value))
+
+    def _element(self, tensor: torch.Tensor, key: Any) -> torch.Tensor | None:
         if not self._cpu.is_on_device(tensor):
-            return proceed(function, tensor, fixed(key), fixed(value))  # type: ignore[no-any-return]
-        number = self._placeholders.operand(value._position, value._example).on_device(tensor.dtype)
-        self._unlike_plain("assigned a changing number to a tensor")
-        return proceed(function, tensor, fixed(key, "it is used as an index"), number)  # type: ignore[no-any-return]
+            return self._cpu.element(tensor, key) if type(key) is Integer and tensor.dim() else None
+        with self._recorder.substituting():
+            index = changing_index(self._host, self._placeholders, tensor, key)
+            if index is None or not index.view.select(index.axis, 0).is_contiguous():
+                return None
+            result = index.get()
+        # A call that resumes makes the view, so the tensor is kept.
+        self._indexed[self._recorder.buffer_of(tensor)] = self._indexed[self._recorder.buffer_of(result)] = (
+            tensor,
+            index.origins,
+        )
+        return result
+
+    def _require_no_view(self, tensors: Sequence[torch.Tensor], only_copies: bool = False) -> None:
+        for buffer in self._indexed.keys() & map(self._recorder.find, tensors):
+            tensor, origins = self._indexed[buffer]
+            if not (only_copies and buffer is self._recorder.find(tensor)):
+                self._host.give_up(origins, "it is the index of a view that is written, returned or stored")
 
     def _construct(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._data.append(args[0])
@@ -230,6 +276,9 @@ class HostTensors(Framework):
         return result
 
     def finish(self, reached: Sequence[Any], autograd: AutogradRules) -> None:
+        found = self._parts.found
+        if found.uses_foreign_code or found.runs_compiled_code or self._parts.hints.calls_eagerly:
+            self._require_no_view([tensor for tensor, _ in self._indexed.values()])
         tensors = [each for each in reached if issubclass(type(each), torch.Tensor) and has_memory(each)]
         self._cpu.finish(tensors, [each.tensor for each in autograd.saving.saved])
 
