@@ -14,9 +14,14 @@ from graphreplay.function.state.observed_run import Write
 from graphreplay.function.state.targets import stores_of
 from graphreplay.function.state.walk import Walk
 from graphreplay.function.state.watches import WHOLE, spell
-from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING, same
-from graphreplay.function.values.containers import ContainerLayout, ContainerType, container_type, referent_of
+from graphreplay.function.values.containers import (
+    IMMUTABLE_TYPE,
+    ContainerLayout,
+    ContainerType,
+    container_type,
+    referent_of,
+)
 from graphreplay.function.values.pytree import HiddenArgument
 from graphreplay.function.values.signature import ARRAY, CONSTANT, MAX_DEPTH, MAX_LEAVES, NUMBER, FlatArgs, Roles
 from graphreplay.ir.expr import Apply, Arg, Assign, Build, Call, Const, Expr, Made, Output, Refill, Rewrite

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ class RehearsalTarget(CaptureTarget):
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self._refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
+        if step.written and not step.written[0].dim() and private.counts_steps_on_host(sys._getframe()):
+            self._refuse("cpu_tensor", "an optimizer counts its steps in a tensor that beside a GPU is on the CPU")
         return step.op.is_recorded
 
     def record(self, step: Step) -> Any:

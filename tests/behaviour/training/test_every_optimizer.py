@@ -338,8 +338,8 @@ def test_a_stock_optimizer_replays_or_its_advice_works(graphed, device, rand, na
                 group[changing] = {"lr": value / 50, "momentum": value, "betas": (value, 0.999)}[changing]
             assert_same(fast(x := rand()), whole_step(twin, stock)(x), tolerance=tolerance_for(name))
 
-    # Most count their steps in CPU tensors, which rehearsal takes for device ones.
-    if changing == "betas" or (device == "cuda" and name not in ("SGD", "Muon")):
+    # The others count their steps in CPU tensors.
+    if name not in ("SGD", "Muon"):
         assert all("capturable(optimizer)" in fix for fix in advice_for(fast, partial(run, fast)))
     else:
         run(fast)

@@ -151,6 +151,7 @@ def replays(build, device):
     return gr.report(fast)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_both_replay_or_both_fall_back(name):
     rehearsed, real = (replays(PROGRAMS[name], device) for device in ("cpu", "cuda"))

@@ -530,6 +530,13 @@ def wait_for_work(boxed: Any) -> None:
         work.wait()
 
 
+def counts_steps_on_host(frame: FrameType | None) -> bool:
+    """Whether this frame is below the update of a stock optimizer that has counts of steps, and is not capturable."""
+    while frame is not None and not frame.f_code.co_name.startswith(("_single_tensor_", "_multi_tensor_")):
+        frame = frame.f_back
+    return frame is not None and "state_steps" in frame.f_locals and not frame.f_locals.get("capturable")
+
+
 def is_materializing(frame: FrameType) -> bool:
     return frame.f_code.co_qualname == "UninitializedTensorMixin.materialize"
 

@@ -9,9 +9,8 @@ from typing import Any
 from graphreplay.backend import Arrays
 from graphreplay.function.state import places
 from graphreplay.function.state.watches import Contents, MissingEntries, Path, Snapshot, Watch, spell
-from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import is_constant_type
-from graphreplay.function.values.containers import own_dict
+from graphreplay.function.values.containers import IMMUTABLE_TYPE, own_dict
 from graphreplay.reasons import Origin, origin_of_module
 
 Action = Callable[[], object]

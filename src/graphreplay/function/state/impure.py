@@ -15,8 +15,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from graphreplay.function.state.watches import LRU_CACHE
-from graphreplay.function.state.words import IMMUTABLE_TYPE
-from graphreplay.function.values.containers import class_cache
+from graphreplay.function.values.containers import IMMUTABLE_TYPE, class_cache
 from graphreplay.reasons import Origin, is_on_users_behalf, origin_of_frame
 
 Objection = tuple[str, str]  # the kind and message of a reason

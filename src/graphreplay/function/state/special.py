@@ -31,9 +31,8 @@ from graphreplay.function.state.found import FoundState
 from graphreplay.function.state.impure import impurity
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.watches import LRU_CACHE, LruCache, Memo, Path, Snapshot
-from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import VALUE_TYPES
-from graphreplay.function.values.containers import container_type, own_dict
+from graphreplay.function.values.containers import IMMUTABLE_TYPE, container_type, own_dict
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
 from graphreplay.reasons import Origin, origin_of_module, within

@@ -21,9 +21,8 @@ from graphreplay.function.state.found import MAX_WATCHED, Edge, FoundState, Reac
 from graphreplay.function.state.special import add_special
 from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Path, Placement
-from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING
-from graphreplay.function.values.containers import own_dict
+from graphreplay.function.values.containers import IMMUTABLE_TYPE, own_dict
 from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
 from graphreplay.runtime.host.recorder import HostValue
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from graphreplay.backend import Arrays, Words
 from graphreplay.function.state.places import Attributes, Names, Place
-from graphreplay.function.state.words import IMMUTABLE_TYPE
 from graphreplay.function.values.constants import MISSING, is_constant, same
+from graphreplay.function.values.containers import IMMUTABLE_TYPE
 
 # A name, or (parent, format, key). Only the few paths that reach a message are ever spelled out.
 Path = str | tuple[Any, str, Any]

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
+from graphreplay.function.values.containers import IMMUTABLE_TYPE
 from graphreplay.memory_words import READABLE, WORD, changed_offsets, offset_of, word_at
 
-IMMUTABLE_TYPE = 1 << 8
 _MANAGED_DICT = 1 << 4
 # Python 3.11 keeps the GIL in the runtime's state, and later versions in the interpreter's. Both are larger.
 _RUNTIME_BYTES, _INTERPRETER_BYTES = 2048, 16_384

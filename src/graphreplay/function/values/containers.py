@@ -13,7 +13,7 @@ from graphreplay.function.values.constants import MISSING
 
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
 _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
-_HEAP_TYPE, _MOST_CLASSES = 1 << 9, 1024
+IMMUTABLE_TYPE, _HEAP_TYPE, _MOST_CLASSES = 1 << 8, 1 << 9, 1024
 T = TypeVar("T")
 _ITS_OWN_DICT = "a dict whose items are its attributes"
 
@@ -195,6 +195,9 @@ def _find_container_type(cls: Any) -> ContainerType | None:
         try:
             base.__new__(cls)
         except TypeError:
+            return None
+        # An extension type with fields of its own need not have a `__new__`.
+        if any(each.__flags__ & IMMUTABLE_TYPE and each.__basicsize__ > base.__basicsize__ for each in cls.__mro__):
             return None
     return ContainerType(cls, base)
 

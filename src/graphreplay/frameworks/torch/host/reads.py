@@ -5,7 +5,6 @@ The graph copies such a tensor aside, and the host reads that copy at the next g
 
 import functools
 import operator
-import os
 from typing import Any
 
 import torch
@@ -24,8 +23,6 @@ from graphreplay.runtime.host.recorder import HostValue, Origin, origin_here
 from graphreplay.runtime.host.stand_ins import stand_in_for
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-# An optimizer reads its count of steps here. A GPU refuses that CPU tensor, so rehearsal must not follow it.
-_STEP_READERS = os.path.join(torch.__path__[0], "optim", "")
 
 
 class Reads:
@@ -95,8 +92,7 @@ class Reads:
     def number_in(self, value: Any) -> Any:
         if not (self._is_followed(value) and value.numel() == 1):
             return value
-        site = site_here()
-        is_plain = site in self._parts.hints.plain_reads or site[0].co_filename.startswith(_STEP_READERS)
+        is_plain = site_here() in self._parts.hints.plain_reads
         self.wants_number = not (is_plain or value.dtype is torch.bool or value.is_complex())
         try:
             # The profile hook does not announce what a partial calls, so this is not intercepted.
