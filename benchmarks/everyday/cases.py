@@ -36,7 +36,11 @@ class Case(NamedTuple):
 
 def by_hand(function, example):
     """Copies its argument in, and its result out. Without a GPU it is eager."""
-    return start_by_hand(function, [example] * 3, None).call if example.is_cuda else function
+    if not example.is_cuda:
+        return function
+    call = start_by_hand(function, [example] * 3, None).call
+    call.function = function  # The graph holds only the addresses of its optimizer's state.
+    return call
 
 
 def bookkeeping_step(device, graphed):

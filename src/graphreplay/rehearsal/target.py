@@ -30,13 +30,6 @@ from graphreplay.runtime.results import Results
 private.report_capturing_when(is_recording)
 
 
-def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """Only on the CPU does PyTorch read the indices to check them."""
-    if num_classes < 0:
-        return torch.nn.functional.one_hot(tensor)
-    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
-
-
 class RehearsalTarget(CaptureTarget):
     """Ops really run, since only that gives their shapes. What they write to older memory is put back."""
 
@@ -109,8 +102,14 @@ class RehearsalTarget(CaptureTarget):
         if is_extension_function(builtin):
             self.expect_foreign_code()
         if builtin is torch.nn.functional.one_hot:
-            self._rewrote_ops = True
-            self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: _one_hot(*args, **kwargs))
+            self._parts.interceptor.intercept(builtin, lambda function, args, kwargs: self._one_hot(*args, **kwargs))
+
+    def _one_hot(self, tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        """Only on the CPU does PyTorch read the indices to check them."""
+        if num_classes < 0:
+            return torch.nn.functional.one_hot(tensor)
+        self._rewrote_ops = True
+        return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name == "data_ptr" and not called_by_trusted_code():

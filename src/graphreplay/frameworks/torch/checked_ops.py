@@ -1,4 +1,4 @@
-"""Ops that check their arguments on the host inside C++, taken apart so that a graph can break at the check."""
+"""Ops that read an argument on the host inside C++, taken apart so that a graph breaks there or needs no break."""
 
 import functools
 from collections.abc import Callable
@@ -33,8 +33,17 @@ def _normal(mean: Any, deviation: torch.Tensor, generator: torch.Generator | Non
     return result.normal_(generator=generator).mul_(deviation).add_(mean)
 
 
+def _is_filler(tensor: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> bool:
+    return not value.dim() and value.dtype is tensor.dtype and mask.dtype is torch.bool
+
+
+def _masked_fill(tensor: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return torch.where(mask, value, tensor).contiguous()
+
+
 _CHECKS: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {
     _aten._linalg_check_errors.default: (lambda info, name: not info.any(), lambda *args, **kwargs: None),
+    _aten.masked_fill.Tensor: (_is_filler, _masked_fill),
     _aten.normal.Tensor_Tensor: (_is_deviation, _normal),
     _aten.normal.float_Tensor: (_is_deviation, _normal),
 }

@@ -17,7 +17,12 @@ _STATISTICS = ("running_mean", "running_var", "dropout_state")
 _HIDDEN_HOST_READS = {
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_eigvals", "linalg_lstsq"),
     *("normal.Tensor_Tensor", "normal.float_Tensor", "_nested_tensor_from_mask_left_aligned", "linalg_matrix_exp"),
-    *("_nested_tensor_from_mask", "cholesky", "cholesky_inverse"),
+    *("_nested_tensor_from_mask", "cholesky", "cholesky_inverse", "linalg_pinv"),
+    *(
+        f"{name}.{ends}"
+        for name in ("linspace", "logspace")
+        for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+    ),
 }
 # Families of ops known to touch only their arguments, their results, the allocator and cuBLAS's workspace.
 _NEVER_TRAP = re.compile(
@@ -95,6 +100,8 @@ class OpInfo:
             if not any(index.dtype in (torch.bool, torch.uint8) for index in indices):
                 return False
             return self.name == "index" or not self.is_masked_fill(args, kwargs)
+        if self.name == "histc":  # It takes equal limits for those of the data.
+            return bool(self.argument("min", args, kwargs, 0) == self.argument("max", args, kwargs, 0))
         return self.may_size_by_values and self.argument("output_size", args, kwargs) is None
 
     def is_masked_fill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

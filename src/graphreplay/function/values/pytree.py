@@ -127,24 +127,25 @@ def copy_containers(value: Any, roles: Roles, copies: dict[int, Any], in_mapping
 
 def with_leaves(values: Sequence[Any], roles: Roles, leaves: dict[int, Any]) -> list[Any]:
     """With other values at these positions among their tokens. Mutable containers are changed in place."""
-    positions, seen = itertools.count(), set()
+    return _with_leaves(values, roles, leaves, itertools.count(), set())
 
-    def visit(value: Any) -> Any:
-        if (position := next(positions)) in leaves:
-            return leaves[position]
-        if type(container := roles.of(value)) is not ContainerType or (container.mutable and id(value) in seen):
-            return value
-        seen.add(id(value))
-        layout, children = container.split(value)
-        new = list(map(visit, children))
-        if all(map(operator.is_, new, children)):
-            return value
-        if not container.mutable:
-            return container.make(layout, new)
-        container.fill(value, layout, new)
-        return value
 
-    return list(map(visit, values))
+def _with_leaves(
+    values: Sequence[Any], roles: Roles, leaves: dict[int, Any], positions: Iterator[int], seen: set[int]
+) -> list[Any]:
+    found = []
+    for value in values:
+        container = roles.of(value := leaves.get(next(positions), value))
+        if type(container) is ContainerType and not (container.mutable and id(value) in seen):
+            seen.add(id(value))
+            layout, children = container.split(value)
+            new = _with_leaves(children, roles, leaves, positions, seen)
+            if (has_changed := not all(map(operator.is_, new, children))) and container.mutable:
+                container.fill(value, layout, new)
+            elif has_changed:
+                value = container.make(layout, new)
+        found.append(value)
+    return found
 
 
 def descendants(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:

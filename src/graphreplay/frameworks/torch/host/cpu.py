@@ -28,6 +28,7 @@ class CpuTensors:
         self._arguments = {id(x): i for i, x in enumerate(parts.request.arguments) if torch.is_tensor(x) and x.is_cpu}
         self._positions: dict[int, tuple[torch.Tensor, int]] = {}  # by the tensor's id
         self._state: list[tuple[torch.Tensor, Refusal]] = []  # each with the refusal if no guard finds it
+        self._copied: dict[int, torch.Tensor] = {}  # constants that each replay returns a copy of, by their storage
         # The stage in which each buffer may still be written. Steps of different stages do not keep their order.
         self._writable: dict[Buffer, int] = {}
 
@@ -89,6 +90,7 @@ class CpuTensors:
         if self.can_change(value):
             return self._position_of(value)
         is_alone = value.untyped_storage().resizable() and not private.is_view(value)
+        is_alone &= self._copied.setdefault(private.storage_id(value), value) is value
         return self._host.record(torch.Tensor.clone, [value]) if is_alone else None
 
     def element(self, tensor: torch.Tensor, index: HostValue) -> torch.Tensor | None:

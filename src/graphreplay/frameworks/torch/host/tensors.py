@@ -39,7 +39,9 @@ class HostTensors(Framework):
     def __init__(
         self, parts: CaptureParts, target: CaptureTarget, breaks: BreakRecorder, conditionals: ConditionalRecorder
     ) -> None:
-        self._parts, self._target, self._breaks = parts, target, breaks
+        self._parts, self._breaks = parts, breaks
+        # A bound method would make a cycle, and keep the capture's memory until the next collection.
+        self._new_on_device = functools.partial(_new_on_device, parts, target)
         self._host, self._recorder = parts.request.host, parts.recorder
         self._cpu, self._placeholders = CpuTensors(parts), numbers.Placeholders(self._host, self._new_on_device)
         self.reads = Reads(parts, self._cpu, breaks, conditionals)
@@ -63,10 +65,6 @@ class HostTensors(Framework):
 
     def graph_break(self, outcome: Callable[[], Hashable], expected: Hashable) -> None:
         self._breaks.host_stage(outcome, expected)
-
-    def _new_on_device(self, example: torch.Tensor) -> torch.Tensor:
-        self._parts.checks.unguarded.append(tensor := self._target.upload(example))
-        return tensor
 
     # Ops
 
@@ -281,6 +279,11 @@ class HostTensors(Framework):
             self._require_no_view([tensor for tensor, _ in self._indexed.values()])
         tensors = [each for each in reached if issubclass(type(each), torch.Tensor) and has_memory(each)]
         self._cpu.finish(tensors, [each.tensor for each in autograd.saving.saved])
+
+
+def _new_on_device(parts: CaptureParts, target: CaptureTarget, example: torch.Tensor) -> torch.Tensor:
+    parts.checks.unguarded.append(tensor := target.upload(example))
+    return tensor
 
 
 def _send(destination: torch.Tensor, may_be_async: bool, source: torch.Tensor) -> None:
