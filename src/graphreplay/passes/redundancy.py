@@ -1,10 +1,10 @@
-"""Dropping ops whose results nothing uses, and ops that repeat an earlier one."""
+"""Dropping ops whose results nothing uses, ops that repeat an earlier one, and needless copies."""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable
 
-from graphreplay.ir.program import Block, Buffer, Instruction, Op, Program, mentions, walk
+from graphreplay.ir.program import Block, Buffer, Instruction, Kind, Op, Program, mentions, walk
 from graphreplay.passes.editing import aliased_buffers, key_of, with_blocks, with_views, written_by
 from graphreplay.passes.fold import LIBRARY_OR_EMPTY
 
@@ -53,6 +53,35 @@ def without_repeated_ops(program: Program) -> Program:
         return result
 
     return _with_body(program, shared(program.body))
+
+
+def without_host_copies(program: Program) -> Program:
+    """Ops can read an upload where it arrives, and make a value that the host reads where it is read."""
+    private, aliased = _private_buffers(program), aliased_buffers(program)
+    written = {view.buffer for each in walk(program.body) for view in each.writes} | aliased
+    renamed: dict[Buffer, Buffer] = {}
+    copies = set()
+    for op in program.body if all(each.is_understood or each.is_on_host for each in program.body) else ():
+        if not (isinstance(op, Op) and op.name in ("clone", "_to_copy") and len(op.operands) == len(op.makes) == 1):
+            continue
+        source, target = op.operands[0].buffer, op.makes[0]
+        is_whole = op.operands[0][1:] == op.results[1:] and source.nbytes == target.nbytes
+        if not (is_whole and written.isdisjoint((source, target))) or source in renamed:
+            continue
+        if source.kind is Kind.STATE and target in private:
+            renamed[target] = source
+        elif op.is_substitute and source in private:
+            renamed[source] = target
+        else:
+            continue
+        copies.add(op)
+
+    def moved(op: Instruction) -> Instruction:
+        if not isinstance(op, Op) or renamed.keys().isdisjoint(mentions([op])):
+            return op
+        return with_views(op, lambda view: view._replace(buffer=renamed.get(view.buffer, view.buffer)))
+
+    return _with_body(program, [moved(each) for each in program.body if each not in copies])
 
 
 def _private_buffers(program: Program) -> set[Buffer]:

@@ -197,3 +197,12 @@ def test_code_that_could_tell_a_stand_in_from_an_array_gets_the_array(twins, ran
 
 def test_a_vmap_over_single_numbers_replays(pair):
     pair(lambda x: torch.vmap(lambda each: each * 0.5)(x[0])).replays()
+
+
+def test_an_upload_and_a_read_need_no_copies_in_the_graph(twins, rand, device):
+    weight = rand(8, 8)
+    pair = twins(
+        lambda: (lambda x: (torch.as_tensor(x, device=device) @ weight).cpu().numpy(), None), lambda: (observation(),)
+    )
+    pair.replays()
+    assert pair.report.graphs[0].nodes == 1

@@ -266,6 +266,8 @@ class TorchCapture(OpTracer):
             outputs, lasting, reached, gradients, self.settings.conditions() | conditions, self.only_dense_math
         )
         target.attach(executable)
+        if self._host.reads_state:
+            executable.early = None  # Only the guards know that its memory is still there.
         has_other_code = found.uses_foreign_code or found.runs_compiled_code or self._hints.has_external
         is_seen = not (has_other_code or executable.has_flow or self._autograd.backward_runs_python)
         executable.stride_test = self._strides.test(outputs, is_seen)

@@ -13,7 +13,7 @@ from graphreplay.frameworks.torch.fusion.selection import Choose, approximate, l
 from graphreplay.ir.program import Block, Buffer, Fused, Instruction, Op, Program, View, walk
 from graphreplay.passes.fold import fold
 from graphreplay.passes.fusion import grouping
-from graphreplay.passes.redundancy import without_dead_ops, without_repeated_ops
+from graphreplay.passes.redundancy import without_dead_ops, without_host_copies, without_repeated_ops
 
 CHANNELS_LAST = "channels-last"  # starts its note
 FAST = "fast"  # the pass that optimize="fast" adds, and the start of its note
@@ -34,7 +34,7 @@ def rewrite(program: Program, passes: frozenset[str], trials: Trials) -> tuple[P
     """Returns the same program if no pass changed it, and notes for the report."""
     notes = []
     if "fusion" in passes:
-        program = without_repeated_ops(without_dead_ops(program))
+        program = without_host_copies(without_repeated_ops(without_dead_ops(program)))
     if "folding" in passes:
         unfolded, program = program, fold(program, _copy_op)
         count = len(set(unfolded.body) - set(program.body))

@@ -55,8 +55,7 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
     ambient_matches = backend.ambient_matcher(graph.executable.unused_settings)
     is_capturing, mutex = backend.is_capturing, engine.mutex
     guards, state_ids, executable, finish = graph.guards, graph.state_ids, graph.executable, graph.finish
-    early = executable.early if host is None else None
-    hold, accepts = guards.hold, executable.accepts if executable.checks_inputs else None
+    hold, early, accepts = guards.hold, executable.early, executable.accepts if executable.checks_inputs else None
     count, single = graph.count, host is None and not graph.epilogue.effects and graph.epilogue.result == Output(0)
     with_breaks = _with_breaks(weakref.ref(engine), weakref.ref(cache), weakref.ref(graph)) if graph.path else None
     phase, phase_key = phases.current, phases.current().key
@@ -91,6 +90,8 @@ def fast_path_for(engine: Engine, cache: SignatureCache, graph: CacheEntry, give
             if accepts and not accepts(arrays):
                 return MISS
             if early and wasted < _WASTED_LAUNCHES and not guards.failed_last_time and early():
+                if host is not None and not host.begin(varying and variables, arrays):
+                    return MISS
                 outputs = executable.run(arrays)
                 if not (ambient_matches() and hold()):
                     wasted += 1

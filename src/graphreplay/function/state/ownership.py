@@ -194,8 +194,9 @@ def _without(items: list[Any], appended: list[Any]) -> list[Any]:
 
 def is_named_by_other_threads(container: Any) -> bool:
     """Whether a frame of theirs has it in a variable, in a closure, or in an attribute of one that its code names."""
-    for thread, innermost in sys._current_frames().items():
-        frame = innermost if thread != threading.get_ident() else None
+    frames: dict[int, Any] = sys._current_frames()
+    del frames[threading.get_ident()]  # It would hold itself in a cycle.
+    for frame in frames.values():
         while frame is not None:
             names = frame.f_code.co_names
             values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]

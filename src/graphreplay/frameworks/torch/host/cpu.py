@@ -27,7 +27,7 @@ class CpuTensors:
         self._changing = parts.checks.changing
         self._arguments = {id(x): i for i, x in enumerate(parts.request.arguments) if torch.is_tensor(x) and x.is_cpu}
         self._positions: dict[int, tuple[torch.Tensor, int]] = {}  # by the tensor's id
-        self._state: list[tuple[torch.Tensor, Refusal]] = []  # each with the refusal if no guard finds it
+        self.state: list[tuple[torch.Tensor, Refusal]] = []  # each with the refusal if no guard finds it
         self._copied: dict[int, torch.Tensor] = {}  # constants that each replay returns a copy of, by their storage
         # The stage in which each buffer may still be written. Steps of different stages do not keep their order.
         self._writable: dict[Buffer, int] = {}
@@ -69,7 +69,7 @@ class CpuTensors:
             return self._host.leaf(operator.itemgetter(self._arguments[id(tensor)]), ARRAYS, example, origin)
         if is_older and not indices:
             message = "it uses a CPU tensor that is kept where no guard can see it"
-            self._state.append((tensor, Refusal(reason_here("unreachable_tensor", message))))
+            self.state.append((tensor, Refusal(reason_here("unreachable_tensor", message))))
             return self._host.leaf(lambda: example, None, example, origin)
         known = [*(arguments[i] for i in indices), *(each for each, _ in self._positions.values())]
         twins = [each for each in known if (private.storage_id(each), layout_of(each)) == place]
@@ -170,10 +170,10 @@ class CpuTensors:
     def finish(self, reached: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> None:
         """`saved` are the tensors that a later backward pass needs."""
         guarded = {private.storage_id(each) for each in reached if each.is_cpu}
-        for tensor, refusal in self._state:
+        for tensor, refusal in self.state:
             if private.storage_id(tensor) not in guarded:
                 raise refusal
-        state = {private.storage_id(each) for each, _ in self._state}
+        state = {private.storage_id(each) for each, _ in self.state}
         if any(self.can_change(each) and private.storage_id(each) not in state for each in saved):
             self._parts.refuse("cpu_tensor", "its backward pass needs a CPU tensor, whose values a replay would freeze")
 

@@ -53,6 +53,11 @@ class HostTensors(Framework):
         self._unmet: set[float] = set()
         self._data: list[Any] = []
 
+    @property
+    def reads_state(self) -> bool:
+        """Whether the host program reads a CPU tensor in the state."""
+        return bool(self._cpu.state)
+
     def number_in(self, value: Any) -> Any:
         return self.reads.number_in(value)
 
