@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from graphreplay.ir.expr import Expr, Made
+from graphreplay.ir.expr import Epilogue, Expr, Made
 
 # The positions of the values that each replay brings.
 VARIABLES, ARRAYS, CONTAINERS, OUTPUTS = range(4)
@@ -85,15 +85,16 @@ class HostProgram:
             return RAISES
         return None if position is None else self.values[position]
 
-    def around(self, finish: Callable[[Sequence[Any], Sequence[Any]], Any]) -> Callable[..., Any]:
-        """For the epilogue, which uses the values of the last stage."""
-        steps = self.stages[-1].steps
+    def around(self, epilogue: Epilogue) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        """Runs the last stage, and then the epilogue, which uses its values."""
+        steps, finish, result = self.stages[-1].steps, epilogue.compile(), epilogue.result
+        only = result.position if isinstance(result, Computed) and not epilogue.effects else None
 
         def finish_with_values(args: Sequence[Any], outputs: Sequence[Any]) -> Any:
             self.values[OUTPUTS] = outputs
             try:
                 _run(steps, self.values)
-                return finish(args, outputs)
+                return finish(args, outputs) if only is None else self.values[only]
             finally:
                 self.values = []
 

@@ -70,7 +70,7 @@ def without_host_copies(program: Program) -> Program:
             continue
         if source.kind is Kind.STATE and target in private:
             renamed[target] = source
-        elif op.is_substitute and source in private:
+        elif op.is_substitute and source.kind is Kind.TEMPORARY and source in private:
             renamed[source] = target
         else:
             continue

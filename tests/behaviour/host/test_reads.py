@@ -28,6 +28,7 @@ READS = {
     "cpu and item": lambda x: x.sum().detach().cpu().item(),
     "numpy": lambda x: (x * 2).cpu().numpy(),
     "numpy with ops": lambda x: ((x * 2).cpu().numpy()[0].clip(-1, 1) * 3, (x + 1).cpu().numpy().argmax()),
+    "of the argument": lambda x: (x.to("cpu", non_blocking=True), x.sum().item()),
     "changed after the read": changed_after_the_read,
     "larger of two": lambda x: max(x[0].sum().item(), x[1].sum().item()),
 }
@@ -39,6 +40,11 @@ def test_a_read_that_ends_in_the_result_needs_no_break(pair, read):
     twins.replays()
     assert twins.report.captures == 1
     assert "pieces" not in str(twins.report)
+
+
+def test_a_read_of_a_whole_argument_or_state_tensor_is_of_its_values(stateful, rand):
+    pair = stateful(lambda state, x: (x.item(), state.scale.item(), x * state.scale), lambda: {"scale": rand(1)})
+    pair.follows(lambda state: state.scale.add_(1), lambda: (rand(1),))
 
 
 USES = {

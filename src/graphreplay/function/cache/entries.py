@@ -164,10 +164,9 @@ class CacheEntry(Variant):
         self._pinned = [value if id(value) in self.state_ids else None for value in whole.objects]
         self.state_arrays = walk.reached_arrays
         self.has_pins = any(value is not None for value in self._pinned)
-        self.executable, self.epilogue, self.finish = executable, epilogue, epilogue.compile()
+        self.executable, self.epilogue = executable, epilogue
         self.host, self.variable_positions = host or None, flat.variable_positions
-        if host:
-            self.finish = host.around(self.finish)
+        self.finish = host.around(epilogue) if host else epilogue.compile()
         self.drops_its_slots = False  # it replaces all its carried state without reading it, as a step does gradients
         self.number = 0
         self.count = ReplayCount()
