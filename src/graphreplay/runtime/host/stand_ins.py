@@ -27,19 +27,8 @@ from graphreplay.runtime.host.recorder import (
 _MOST_VALUES, _MOST_ITEMS = 16, 4096  # that count as few, and of a list of numbers
 _LEAST_STEP = 32  # of a quotient that changes seldom enough
 _ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("lshift", "rshift", "and", "or", "xor"),
 )
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod, divmod)

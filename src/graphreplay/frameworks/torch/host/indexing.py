@@ -4,11 +4,14 @@ The plain call makes a view there, and a graph can only make a copy. So neither 
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from graphreplay.frameworks.torch.host.numbers import Placeholders
+from graphreplay.frameworks.torch.recorder import Recorder
+from graphreplay.ir.program import Buffer
 from graphreplay.runtime.host.recorder import HostRecorder, Origin, host_values_in
 from graphreplay.runtime.host.stand_ins import Integer
 
@@ -26,6 +29,33 @@ class ChangingIndex(NamedTuple):
         row = torch.empty_like(self.view.select(self.axis, 0))
         row[...] = value
         self.view.index_copy_(self.axis, self.number, row.unsqueeze(self.axis))
+
+
+class IndexedViews:
+    """The copies that stand for such views. Their tensors are kept, since a call that resumes makes the views."""
+
+    def __init__(self, host: HostRecorder, recorder: Recorder) -> None:
+        self._host, self._recorder = host, recorder
+        # By the buffers of both the tensor and the copy.
+        self._bases: dict[Buffer | None, tuple[torch.Tensor, frozenset[Origin]]] = {}
+
+    def add(self, tensor: torch.Tensor, copy: torch.Tensor, origins: frozenset[Origin]) -> None:
+        self._bases |= dict.fromkeys(map(self._recorder.buffer_of, (tensor, copy)), (tensor, origins))
+
+    def base_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._bases.get(self._recorder.find(tensor), (tensor, None))[0]
+
+    def check_writes(self, tensors: Iterable[torch.Tensor]) -> None:
+        for buffer in self._bases.keys() & map(self._recorder.find, tensors) if self._bases else ():
+            self._host.give_up(self._bases[buffer][1], "it is the index of a view that is written, returned or stored")
+
+    def check_unseen_writes(self) -> None:
+        """For a call with code that may write to any tensor."""
+        self.check_writes(tensor for tensor, _ in self._bases.values())
+
+    def check_handed_out(self, tensor: torch.Tensor) -> None:
+        if self._recorder.find(tensor) is not self._recorder.find(self.base_of(tensor)):
+            self.check_writes([tensor])
 
 
 def changing_index(

@@ -1,6 +1,6 @@
 """Following values between the host and the device during a capture.
 
-This takes the ops and functions that meet them. What goes to the device is copied into memory that the graph reads.
+This takes the ops that meet them. What goes to the device is copied into memory that the graph reads.
 """
 
 import functools
@@ -15,26 +15,20 @@ from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.host import numbers, operands
 from graphreplay.frameworks.torch.host.cpu import CpuTensors
-from graphreplay.frameworks.torch.host.indexing import changing_index
-from graphreplay.frameworks.torch.host.reads import PLAIN_TYPES, Reads
-from graphreplay.frameworks.torch.interception import proceed
+from graphreplay.frameworks.torch.host.functions import CONSTRUCTORS, IN_AN_OP, Functions
+from graphreplay.frameworks.torch.host.indexing import IndexedViews
+from graphreplay.frameworks.torch.host.reads import Reads
 from graphreplay.frameworks.torch.ops import UPLOADERS, Step, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_memory, is_dense
 from graphreplay.frameworks.torch.training.rules import AutogradRules
-from graphreplay.ir.program import Buffer
 from graphreplay.ir.source import site_here
-from graphreplay.runtime.host.recorder import Framework, HostValue, Origin, examples, fixed, host_values_in
-from graphreplay.runtime.host.stand_ins import AS_INDEX, Array, Integer, Real, is_number
-
-_IN_AN_OP = "it is given to {}, which takes no changing number"
+from graphreplay.runtime.host.recorder import Framework, HostValue, examples
+from graphreplay.runtime.host.stand_ins import Array, is_number
 
 
 class HostTensors(Framework):
-    constructors = (
-        *(torch.tensor, torch.as_tensor, torch.asarray, torch.from_numpy, torch.Tensor),
-        *(torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor, torch.BoolTensor),
-    )
+    constructors = CONSTRUCTORS
 
     def __init__(
         self, parts: CaptureParts, target: CaptureTarget, breaks: BreakRecorder, conditionals: ConditionalRecorder
@@ -46,12 +40,12 @@ class HostTensors(Framework):
         self._cpu, self._placeholders = CpuTensors(parts), numbers.Placeholders(self._host, self._new_on_device)
         self.reads = Reads(parts, self._cpu, breaks, conditionals)
         self.ops_run: list[Any] = []
+        self._views = IndexedViews(self._host, self._recorder)
+        self._functions = Functions(parts, self._cpu, self._placeholders, self._views, breaks, self.ops_run)
         self._is_replacing = False
-        # The buffers of tensors that a changing number has indexed, and of the copies. Each with that tensor.
-        self._indexed: dict[Buffer | None, tuple[torch.Tensor, frozenset[Origin]]] = {}
-        # Of the function that is running: the placeholders that no op has shown yet, and the data for its new tensor.
-        self._unmet: set[float] = set()
-        self._data: list[Any] = []
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._functions.call(function, args, kwargs)
 
     @property
     def reads_state(self) -> bool:
@@ -62,8 +56,8 @@ class HostTensors(Framework):
         return self.reads.number_in(value)
 
     def position_of(self, value: Any) -> int | None:
-        if torch.is_tensor(value) and is_dense(value) and (self._indexed or self.reads.shared):
-            self._require_no_view([value], only_copies=True)
+        if torch.is_tensor(value) and is_dense(value):
+            self._views.check_handed_out(value)
             if self._recorder.find(value) in self.reads.shared:
                 self._parts.refuse("host_array", "it returns or stores a tensor that shares a NumPy array's memory")
         return self._cpu.handed_out(value)
@@ -71,13 +65,10 @@ class HostTensors(Framework):
     def graph_break(self, outcome: Callable[[], Hashable], expected: Hashable) -> None:
         self._breaks.host_stage(outcome, expected)
 
-    # Ops
-
     def execute(self, step: Step, mode: AbstractContextManager[Any]) -> Any:
         """Runs other ops in the place of this one, under the dispatch mode. NotImplemented if it needs none."""
         self.reads.check_writes(step)
-        if self._indexed:
-            self._require_no_view(step.written)
+        self._views.check_writes(step.written)
         if not self._host.is_on or self._is_replacing:
             return NotImplemented
         self._log(step)
@@ -92,9 +83,9 @@ class HostTensors(Framework):
 
     def _substitute_for(self, step: Step) -> Callable[[], Any] | None:
         if (name := step.op.name) == "lift_fresh":
-            return functools.partial(self._literal, step) if self._data else None
+            return functools.partial(self._literal, step) if self._functions.data else None
         numbers = [each for each in (*step.args, *step.kwargs.values()) if self._placeholders.position_of(each)]
-        self._unmet.difference_update(numbers)
+        self._functions.unmet.difference_update(numbers)
         is_on_device = any(map(self._cpu.is_on_device, (*step.tensors, step.kwargs.get("device"))))
         if step.downloads:
             return functools.partial(self.reads.download, step)
@@ -119,10 +110,8 @@ class HostTensors(Framework):
 
     def _identity_of(self, tensor: torch.Tensor) -> Any:
         """The same in another capture of the call."""
-        base, _ = self._indexed.get(self._recorder.find(tensor), (tensor, None))
-        return tensor.shape, private.storage_id(base) if private.storage_id(
-            base
-        ) in self._parts.checks.reached else None
+        storage = private.storage_id(self._views.base_of(tensor))
+        return tensor.shape, storage if storage in self._parts.checks.reached else None
 
     def _with_values(self, value: Any) -> Any:
         position = self._placeholders.position_of(value)
@@ -174,14 +163,14 @@ class HostTensors(Framework):
                 result = operands.substitute(step.overload, step.op.name, given)
         if result is NotImplemented:
             self._cpu.refuse_any(step)
-            host.give_up({x for each in positions for x in host.facts[each].origins}, _IN_AN_OP.format(step.op.name))
+            host.give_up({x for each in positions for x in host.facts[each].origins}, IN_AN_OP.format(step.op.name))
         with private.untraced():
             self._recorder.add_replaced(step, result)
         return result
 
     def _literal(self, step: Step) -> torch.Tensor:
         """The tensor that a constructor has just made from data with stand-ins."""
-        data, tensor, host = self._data.pop(), step.args[0], self._host
+        data, tensor, host = self._functions.data.pop(), step.args[0], self._host
         make = torch.from_numpy if type(data) is Array and not tensor.untyped_storage().resizable() else None
         make = make or functools.partial(torch.tensor, dtype=tensor.dtype, device="cpu")
         with private.untraced():
@@ -196,92 +185,10 @@ class HostTensors(Framework):
         self._recorder.add_host_op(step)
         return tensor  # type: ignore[no-any-return]
 
-    # Functions that are given a stand-in
-
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, how = numbers.name_of(function), _IN_AN_OP.format(getattr(function, "__name__", function))
-        if any(function is each for each in self.constructors) and args and not host_values_in([args[1:], kwargs]):
-            return self._construct(function, args, kwargs)
-        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        tensors = tensors_in(each for each in arguments.values() if not issubclass(type(each), HostValue))
-        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        found: dict[int | str, Any] = {}
-        # A transform hides which tensors need gradients, and computes other numbers from the given one.
-        is_transformed = private.in_function_transform() or private.in_forward_mode()
-        if all(type(each) in PLAIN_TYPES and is_dense(each) for each in tensors) and not is_transformed:
-            if name == "setitem" and self._cpu.is_on_device(args[0]):
-                return self._assign(function, not needs_gradient, *args)
-            if name == "getitem" and not needs_gradient and (result := self._element(*args)) is not None:
-                return result
-            if not (needs_gradient and self._parts.hints.keeps_history and numbers.keeps_number(name, arguments)):
-                found = self._placeholders.given_to(name, arguments, needs_gradient)
-            elif not kwargs and (result := self._scaled(function, name, args)) is not None:
-                return result
-        arguments = fixed({key: each for key, each in arguments.items() if key not in found}, how) | found
-        self._unmet.update(found.values())
-        result = proceed(function, *(arguments[i] for i in range(len(args))), **{key: arguments[key] for key in kwargs})
-        if self._unmet:  # PyTorch has used a placeholder where no op shows it.
-            self._host.give_up(self._host.origins, how)
-        return result
-
-    def _unlike_plain(self, what: str, values: Any) -> None:
-        origins = {x for each in host_values_in(values) for x in self._host.facts[each._position].origins}
-        self._breaks.note_unlike_plain(what, origins)
-        self.ops_run.append((site_here(), None))
-
-    def _scaled(self, function: Any, name: str, args: Sequence[Any]) -> torch.Tensor | None:
-        if function.__name__.startswith("__i") or function.__name__ == f"{name}_":
-            return None
-        if not all(self._cpu.is_on_device(each) for each in args if not issubclass(type(each), HostValue)):
-            return None
-        if (result := self._placeholders.scaled(name, args)) is not None:
-            self._unlike_plain("scaled a result that needs a gradient by a changing number", list(args))
-        return result
-
-    def _assign(self, function: Any, may_change_index: bool, tensor: torch.Tensor, key: Any, value: Any) -> None:
-        self._unlike_plain("assigned to a tensor with a changing number", [key, value])
-        if type(value) in (Real, Integer):
-            value = self._placeholders.operand(value._position, value._example).on_device(tensor.dtype)
-        if may_change_index and (index := changing_index(self._host, self._placeholders, tensor, key)) is not None:
-            index.set(fixed(value))
-        else:
-            proceed(function, tensor, fixed(key, AS_INDEX), fixed(value))
-
-    def _element(self, tensor: torch.Tensor, key: Any) -> torch.Tensor | None:
-        if not self._cpu.is_on_device(tensor):
-            return self._cpu.element(tensor, key) if type(key) is Integer and tensor.dim() else None
-        with self._recorder.substituting():
-            index = changing_index(self._host, self._placeholders, tensor, key)
-            if index is None or not index.view.select(index.axis, 0).is_contiguous():
-                return None
-            result = index.get()
-        # A call that resumes makes the view, so the tensor is kept.
-        self._indexed[self._recorder.buffer_of(tensor)] = self._indexed[self._recorder.buffer_of(result)] = (
-            tensor,
-            index.origins,
-        )
-        return result
-
-    def _require_no_view(self, tensors: Sequence[torch.Tensor], only_copies: bool = False) -> None:
-        for buffer in self._indexed.keys() & map(self._recorder.find, tensors):
-            tensor, origins = self._indexed[buffer]
-            if not (only_copies and buffer is self._recorder.find(tensor)):
-                self._host.give_up(origins, "it is the index of a view that is written, returned or stored")
-
-    def _construct(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._data.append(args[0])
-        try:
-            result = function(examples(args[0]), *args[1:], **kwargs)
-        finally:
-            unused, self._data = self._data, []
-        # As in `torch.Tensor(size)`.
-        fixed(unused, _IN_AN_OP.format(function.__name__))
-        return result
-
     def finish(self, reached: Sequence[Any], autograd: AutogradRules) -> None:
         found = self._parts.found
         if found.uses_foreign_code or found.runs_compiled_code or self._parts.hints.calls_eagerly:
-            self._require_no_view([tensor for tensor, _ in self._indexed.values()])
+            self._views.check_unseen_writes()
         tensors = [each for each in reached if issubclass(type(each), torch.Tensor) and has_memory(each)]
         self._cpu.finish(tensors, [each.tensor for each in autograd.saving.saved])
 
