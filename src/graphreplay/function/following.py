@@ -31,7 +31,7 @@ _ON_OTHER_THREADS = "another thread could see its stand-in"
 
 
 class PlainRun(BaseException):
-    """The attempt only showed how the call goes with plain numbers."""
+    """The attempt only showed how the call goes with plain values."""
 
 
 class Course(NamedTuple):
@@ -47,7 +47,7 @@ class Course(NamedTuple):
 
 
 class Comparison:
-    """Kept over the attempts at one capture. A call with changing numbers gets plain ones in its first attempt."""
+    """Kept over the attempts at one capture. A call with changing values gets plain ones in its first attempt."""
 
     def __init__(self) -> None:
         self.has_plain_run = self.is_done = False
@@ -154,7 +154,7 @@ class Following:
             host.expect(functools.partial(_are_as_apart, sharing, frozenset(walk.reached)), CONTAINERS, *logs)
 
     def compare(self, ops: Sequence[Any], values: Any, writes: Sequence[Write], walk: Walk) -> None:
-        """After the call, with its result and arguments for `values`. Raises PlainRun if it had plain numbers."""
+        """After the call, with its result and arguments for `values`. Raises PlainRun if it had plain values."""
         host, comparison = self.host, self._comparison
         if comparison.is_done or not host.met_values:
             return

@@ -505,3 +505,12 @@ def test_state_that_is_used_under_a_lock_is_not_followed(stateful):
         return x + 1
 
     stateful(step, lambda: {"n": 0}).falls_back("changing_state", calls=14, blamed=False, saying=["lock"])
+
+
+@pytest.mark.parametrize("cls", [float, np.float32, np.float64, np.int64, np.uint8])
+def test_an_argument_keeps_its_type_and_its_zero(twins, rand, cls):
+    values = itertools.chain(range(1, 9), [0, -0.0], itertools.count(9))
+    pair = twins(lambda: (lambda x, n: (x * n, n), None))
+    for value in itertools.islice(values, 12):
+        pair.call(lambda value=value: (rand(), cls(value)))
+    assert pair.report.replays == 7

@@ -7,15 +7,13 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
 from graphreplay.function.cache.entries import Variant, WarmupRecord
 from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.places import Exposed, Fields, Instance, Items
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Snapshot
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
-from graphreplay.runtime.host.stand_ins import is_host_array, is_number
+from graphreplay.runtime.host.stand_ins import is_host_array, is_number, is_number_type
 
 # Two values may be modes, such as on and off, for which two graphs are quicker.
 _VALUES = 3
@@ -77,11 +75,7 @@ class VariableArguments:
 
 
 def _is_number(token: Any) -> bool:
-    if token[0] is not CONSTANT and token[0] is not NUMBER:
-        return False
-    return token[1] in (int, float) or (
-        token[1].__module__ == "numpy" and issubclass(token[1], np.integer | np.floating)
-    )
+    return (token[0] is CONSTANT or token[0] is NUMBER) and is_number_type(token[1])
 
 
 class VariableSlots:

@@ -163,7 +163,7 @@ class FlatArgs:
             elif role is CONSTANT:
                 tokens.append((CONSTANT, cls, value))
             elif role is NUMBER:
-                tokens.append((NUMBER, cls, value if value and value == value else repr(value)))
+                tokens.append((NUMBER, cls, value if value and value == value else str(value)))
             elif in_mapping and is_hidden(value, roles):
                 tokens.append((HIDDEN, cls))
             elif type(role) is ContainerType:

@@ -72,13 +72,13 @@ this_thread = _ThisThread()
 
 
 class HostRecorder:
-    """Unless it `is_on`, nothing is followed. Without `has_stand_ins`, the call gets plain numbers for stand-ins."""
+    """Unless it `is_on`, nothing is followed. Without `has_stand_ins`, numbers and arrays stay plain."""
 
     def __init__(self, is_on: bool, has_stand_ins: bool, call_unobserved: Callable[..., Any]) -> None:
         self.is_on, self.has_stand_ins, self._unobserved = is_on, has_stand_ins, call_unobserved
         self.program, self.framework = HostProgram(), Framework()
         self.facts = [Facts(())] * (OUTPUTS + 1)
-        self.met_values = False
+        self.met_values = False  # numbers or arrays that are to have stand-ins
         self.origins: dict[Origin, None] = {}  # of all stand-ins
         self.variables: list[Origin] = []  # those of them that are arguments or state
         self.leaves: list[Origin] = []  # of what is read before the launch, and could change before its use

@@ -25,6 +25,7 @@ from graphreplay.runtime.host.recorder import (
 )
 
 _MOST_VALUES, _MOST_ITEMS = 16, 4096  # that count as few, and of a list of numbers
+_NUMBER_TYPES = {id(each) for each in (int, float, *(np.dtype(code).type for code in "bhilqBHILQefd"))}
 _LEAST_STEP = 32  # of a quotient that changes seldom enough
 _ARITHMETIC = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -45,9 +46,12 @@ _APPEND = operator.attrgetter("append")
 _AS_TEXT, AS_INDEX = "it becomes text or a key", "it is used as an index, a size or a count"
 
 
+def is_number_type(cls: type) -> bool:
+    return id(cls) in _NUMBER_TYPES
+
+
 def is_number(value: Any) -> bool:
-    cls = type(value)
-    return cls is int or cls is float or (cls.__module__ == "numpy" and issubclass(cls, np.integer | np.floating))
+    return is_number_type(type(value))
 
 
 def is_host_array(value: Any) -> bool:
