@@ -150,8 +150,8 @@ def test_the_host_cannot_take_part(function, kind):
 def test_a_capture_that_cuda_rejects_leaves_everything_usable(either_capture, draws):
     def hidden_wait(x):
         y = x + 0 * torch.rand_like(x) if draws else x + 0
-        # Reads the largest index on the host, inside C++.
-        return y + torch.histc(y.long() * 0).sum()
+        # Reads the value to fill with on the host, inside C++.
+        return y.index_fill(0, y.new_zeros(1, dtype=torch.long), y.flatten()[0] * 0)
 
     falls_back_and_recovers(hidden_wait, "capture_failed")
 

@@ -95,7 +95,7 @@ def test_a_body_that_invalidates_the_capture():
 import gc, warnings, torch, graphreplay as gr
 warnings.simplefilter("ignore")
 def waits(x):
-    return gr.cond(x.sum() > 0, lambda y: y * torch.histc(y, 4), torch.sin, x)
+    return gr.cond(x.sum() > 0, lambda y: y.index_fill(0, y.new_zeros(1, dtype=torch.long), y.mean()), torch.sin, x)
 def healthy(x):
     return gr.cond(x.sum() > 0, torch.cos, torch.sin, x)
 def draws_and_waits(x):
