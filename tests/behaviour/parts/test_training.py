@@ -1,5 +1,6 @@
 """Parts under autograd, and beside PyTorch's other ways to run a module."""
 
+import gc
 import random
 
 import pytest
@@ -125,5 +126,9 @@ def test_the_module_inside_distributed_data_parallel(tmp_path):
         build = training(lambda: nn.parallel.DistributedDataParallel(trainable("cpu")), plain_loss)
         both = Twins(build, lambda: (randn("cpu"),), device="cpu", backend="rehearsal")
         assert twins_replay_in_part(both) == ["DistributedDataParallel.module"]
+        # A reducer that outlives the group ends it while holding the GIL, which Gloo's thread may be waiting for.
+        del both
+        gc.collect()
+        assert not any(type(each) is nn.parallel.DistributedDataParallel for each in gc.get_objects())
     finally:
         torch.distributed.destroy_process_group()
