@@ -8,7 +8,7 @@ import sys
 
 import graphreplay as gr
 from benchmarks import table
-from benchmarks.timing import FULL, Timer
+from benchmarks.timing import FULL, Timer, run_rounds
 
 INPUTS = 16
 
@@ -84,9 +84,7 @@ def run(part):
     peers = {"eager": step, "by hand": by_hand, **graphed}
     is_right = all(bool((call(x) == step(x)).all()) for call in peers.values() for x in inputs)
     timers = {name: Timer(call, inputs, synchronize, FULL) for name, call in peers.items()}
-    for _ in range(FULL.rounds):
-        for timer in timers.values():
-            timer.run_round()
+    run_rounds(timers.values(), FULL)
 
     print(
         part.__doc__, table.line(["peer", "latency us", "back-to-back us"]), table.line(["---", "--:", "--:"]), sep="\n"

@@ -66,3 +66,10 @@ class Timer:
             "latency_us_by_round": [1e6 * statistics.median(latencies) for latencies in self.latencies],
             "back_to_back_us_by_round": [1e6 * seconds for seconds in self.back_to_back_times],
         }
+
+
+def run_rounds(timers, effort):
+    """The peers take turns, so that a slow spell of the host reaches them all."""
+    for _ in range(effort.rounds):
+        for timer in timers:
+            timer.run_round()

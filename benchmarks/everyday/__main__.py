@@ -16,7 +16,7 @@ from benchmarks.accuracy import relative_error, variation
 from benchmarks.devices import DEVICES
 from benchmarks.everyday.cases import CASES
 from benchmarks.results import installed_versions
-from benchmarks.timing import FULL, SMOKE, Timer
+from benchmarks.timing import FULL, SMOKE, Timer, run_rounds
 
 # Each level of modules takes a few calls to find that it cannot replay, or to be captured and timed.
 SETTLING_CALLS, CHECKED_CALLS = 24, 4
@@ -49,9 +49,7 @@ def faults_of(case):
 def latencies_of(case, device, effort):
     inputs = [case.make_input() for _ in range(8)]
     timers = {name: Timer(peer.call, inputs, device.synchronize, effort) for name, peer in case.peers.items()}
-    for _ in range(effort.rounds):
-        for timer in timers.values():
-            timer.run_round()
+    run_rounds(timers.values(), effort)
     return {name: timer.summary()["latency_us"] for name, timer in timers.items()}
 
 

@@ -6,7 +6,7 @@ import torch
 
 import graphreplay as gr
 from benchmarks import table
-from benchmarks.timing import FULL, SMOKE, Timer
+from benchmarks.timing import FULL, SMOKE, Timer, run_rounds
 
 CUTS = 8
 nothing = gr.eager(lambda *given: None)
@@ -47,9 +47,7 @@ def run(name, device):
         fast = gr.graphed(plain := program(cut), backend=device.graphreplay_backend, strict=True)
         is_right &= all(torch.equal(fast(x), plain(x)) for x in inputs) and gr.report(fast).eager_calls == 2
         timers[kind] = Timer(fast, inputs, device.synchronize, effort)
-    for _ in range(effort.rounds):
-        for timer in timers.values():
-            timer.run_round()
+    run_rounds(timers.values(), effort)
 
     latencies = {kind: timer.summary()["latency_us"] for kind, timer in timers.items()}
     print(table.line([f"{CUTS} times", "latency us", "for each cut us"]), table.line(["---", "--:", "--:"]), sep="\n")
