@@ -53,6 +53,7 @@ FIXES = {
     "padding": "Mask the padding out inside the function, choose a neutral fill, or do not pad that dimension.",
     "beyond_buckets": "Add a larger bucket if such calls are common.",
     "too_many_graphs": "Raise max_graphs, or pad shapes to fewer sizes.",
+    "generation": "Call generate() with its default options, on a model that you have not compiled.",
     "limit": "Give the function only the objects that it needs.",
     "profiler": "Let the function capture before the profiler starts.",
     "out_of_memory": "Free device memory, or release() other graphed functions.",
@@ -255,6 +256,11 @@ def stack_places(frame: FrameType | None) -> list[tuple[str, int]]:
 def reason_here(kind: str, message: str, fix: str | None = None) -> Reason:
     reason = reason_among(kind, message, stack_places(sys._getframe(1)))
     return dataclasses.replace(reason, fix=fix) if fix else reason
+
+
+def reason_at_caller(kind: str, message: str, fix: str | None = None) -> Reason:
+    """For a cause that has nothing to do with the library code that is running."""
+    return dataclasses.replace(reason_here(kind, message, fix), message=message)
 
 
 def refuse(kind: str, message: str, fix: str | None = None) -> Refusal:

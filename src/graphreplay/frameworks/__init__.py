@@ -1,7 +1,7 @@
 """The entry points into each framework. Its code is imported only once the user has imported the framework."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from graphreplay.backend import Brancher
@@ -49,7 +49,7 @@ def is_symbolic(values: Sequence[Any]) -> bool:
     return fx is not None and any(issubclass(type(each), fx.Proxy) for each in values)
 
 
-def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
+def wrap_module(target: Any, wrap_forward: Any) -> Any:
     """A proxy for `target` whose forward pass is wrapped, or None if it is no framework's module."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(target, torch.nn.Module):
@@ -57,6 +57,12 @@ def wrap_module(target: Any, wrap_forward: Callable[[Any, Any], Any]) -> Any:
     from graphreplay.frameworks.torch import module
 
     return module.wrap(target, wrap_forward) if module.calls_forward(target) else None
+
+
+def generate_of(proxy: Any) -> Any:
+    """The wrapper of its module's `generate`, if this is a proxy that has one."""
+    module = sys.modules.get("graphreplay.frameworks.torch.module")
+    return None if module is None else module.generate_of(proxy)
 
 
 def module_calls() -> ModuleCalls | None:

@@ -11,11 +11,13 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from graphreplay import frameworks
 from graphreplay.errors import InputError
+from graphreplay.frameworks import transformers
 from graphreplay.function import methods
 from graphreplay.function.cache.entries import EntryPoint
 from graphreplay.function.dispatch import dispatch
 from graphreplay.function.engine import Engine
 from graphreplay.function.frontend import Frontend
+from graphreplay.function.generation import GenerateEngine
 from graphreplay.function.options import Options
 from graphreplay.function.parts import Parts
 from graphreplay.function.serving.buckets import Buckets
@@ -30,6 +32,23 @@ from graphreplay.reporting.stats import CallStats
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_GIVEN: Any = object()
+
+
+def _serves_generate(function: object, options: Options) -> bool:
+    """A key is a function of the arguments of whole calls."""
+    return options.key is None and transformers.is_generate(function)
+
+
+def _engine_for(function: Callable[..., Any], options: Options, stats: CallStats) -> tuple[Engine, EntryPoint]:
+    if _serves_generate(function, options):
+        generating = GenerateEngine(function, options, stats)
+        return generating, generating.generate
+    engine = Engine(function, options, stats)
+    # A key stands for state that no guard sees, which a module may read. Padding is checked against plain calls.
+    if not (options.strict or options.key or options.buckets):
+        engine.parts = parts = Parts(options, engine.stats)
+        engine.plain.open_router = parts.open_router
+    return engine, Frontend(engine).call if options.buckets or options.dynamic else MethodType(dispatch, engine)
 
 
 class Graphed(Transparent):
@@ -52,13 +71,8 @@ class Graphed(Transparent):
         if type(options) is not Options:
             return  # `__new__` found the wrapper
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
-        engine = Engine(function, options, stats or CallStats(name, options.strict))
-        # A key stands for state that no guard sees, which a module may read. Padding is checked against plain calls.
-        if not (options.strict or options.key or options.buckets):
-            engine.parts = parts = Parts(options, engine.stats)
-            engine.plain.open_router = parts.open_router
+        engine, entry = _engine_for(function, options, stats or CallStats(name, options.strict))
         at_exit.remember(engine.stats, engine.report)
-        entry = Frontend(engine).call if options.buckets or options.dynamic else MethodType(dispatch, engine)
         object.__setattr__(self, "_engine", engine)
         object.__setattr__(self, "_entry", entry)
         object.__setattr__(self, "_slotted", {})
@@ -149,6 +163,12 @@ class _ForwardWrapper:
         stats = previous._engine.stats if previous else CallStats(self.name, self.options.strict)
         wrapper = Graphed(forward, self.options, stats)
         return wrapper, wrapper._entry
+
+    def generate(self, method: object) -> Graphed | None:
+        """None unless the module's `generate` needs more than a graphed `forward`."""
+        if not (callable(method) and _serves_generate(method, self.options)):
+            return None
+        return Graphed(method, self.options, CallStats(self.name.replace(".forward", ".generate"), self.options.strict))
 
 
 class _Keywords(TypedDict, total=False):
@@ -244,9 +264,12 @@ def required_engine(wrapper: Any) -> Engine:
 
 
 def _engines_of(wrapper: Any) -> list[Engine]:
-    """Its own, and for a class's method those of the instances."""
+    """Its own, for a class's method those of the instances, and for a model that of its `generate`."""
     found = _required(wrapper)
-    return [each._engine for each in (found, *methods.bound_wrappers(found._engine), *list(found._slotted.values()))]
+    wrappers = [found, *methods.bound_wrappers(found._engine), *list(found._slotted.values())]
+    if (generate := frameworks.generate_of(wrapper)) is not None and generate._engine.is_connected:
+        wrappers.insert(0, generate)
+    return [each._engine for each in wrappers]
 
 
 def report(wrapper: Callable[..., Any]) -> Report:

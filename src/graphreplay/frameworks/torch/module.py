@@ -1,23 +1,28 @@
 """A proxy for an `nn.Module` whose forward pass is graphed.
 
 It shares the module's `__dict__`, so parameters, hooks and modes are the same objects seen from either side.
-Its class derives from the module's, so inherited methods such as `generate` call the graphed `forward`.
+Its class derives from the module's, so inherited methods call the graphed `forward`.
 """
 
 import copy
 import operator
 import weakref
-from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphreplay.frameworks.torch import private
 
-# From a plain `forward` and the previous wrapper: a new wrapper, and its entry, which takes a tuple and a dict.
-WrapForward = Callable[[Any, Any], tuple[Any, Any]]
+
+class WrapForward(Protocol):
+    def __call__(self, forward: Any, previous: Any) -> tuple[Any, Any]:
+        """A new wrapper, and its entry, which takes a tuple and a dict."""
+
+    def generate(self, method: object) -> Any:
+        """A wrapper, or None if this method needs none."""
+
 
 _LINK = "_graphreplay_link"
 _hooks_of = operator.itemgetter(*private.MODULE_HOOKS)
@@ -37,6 +42,7 @@ class _Wrapped:
         self.graphed: Any = None
         self.entry: Any = None
         self.forward()
+        self.generate = wrap_forward.generate(getattr(module, "generate", None))
 
     def attach(self, proxy: object) -> None:
         self._proxy = weakref.ref(proxy, lambda _: vars(self).clear())
@@ -66,6 +72,26 @@ class _Forward:
 
     def __delete__(self, proxy: Any) -> None:
         del vars(proxy)["forward"]
+
+
+class _Generate:
+    """A `generate` that is assigned to the module wins over this."""
+
+    def __init__(self, base: Any, link: _Wrapped) -> None:
+        self._base, self._link = base, link
+
+    def __get__(self, proxy: Any, owner: type | None = None) -> Any:
+        if proxy is None:
+            return self._base.generate
+        link = self._link
+        if (plain := link.module.generate) != link.generate.__wrapped__:  # the class was patched
+            link.generate = link.wrap_forward.generate(plain) or link.generate
+        return link.generate if plain == link.generate.__wrapped__ else plain
+
+
+def generate_of(proxy: Any) -> Any:
+    link = vars(type(proxy)).get(_LINK)
+    return link and link.generate
 
 
 class _Unregistered:
@@ -114,6 +140,8 @@ def _class_for(link: _Wrapped) -> type:
         "__deepcopy__": lambda self, memo: wrap(copy.deepcopy(link.module, memo), link.wrap_forward),
         "forward": _Forward(base, link),
     }
+    if link.generate is not None:
+        namespace["generate"] = _Generate(base, link)
     if base.__eq__ is object.__eq__:
         # Hooks are handed the proxy, and often look their module up in a dict.
         namespace["__eq__"] = lambda self, other: other is self or other is link.module or NotImplemented

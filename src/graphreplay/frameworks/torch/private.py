@@ -330,6 +330,18 @@ def bytes_freed(device: int) -> int:
     return int(_C._cuda_memoryStats(device)["requested_bytes"]["all"]["freed"])
 
 
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The global ones too."""
+    own, shared = vars(module), _modules
+    kinds = (
+        own["_forward_hooks"],
+        own["_forward_pre_hooks"],
+        shared._global_forward_hooks,
+        shared._global_forward_pre_hooks,
+    )
+    return [hook for hooks in kinds for hook in hooks.values()] if any(kinds) else []
+
+
 def module_call_is_plain(cls: Any) -> bool:
     """Whether calling such a module runs only hooks and `forward`."""
     module = torch.nn.Module

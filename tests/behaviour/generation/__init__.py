@@ -1,0 +1,1 @@
+"""The stock `generate` of transformers, through a graphed model."""

@@ -1,0 +1,157 @@
+"""What cannot be served runs as it does plainly and says why. Following the fix makes it replay."""
+
+import pytest
+import torch
+from helpers import assert_same, expect_fallbacks
+
+import graphreplay as gr
+from behaviour.generation.shared import CACHE, DETAILS, TOLERANCE, agree, decoder, prompt, serves, transformers
+from graphreplay.frameworks.transformers import steps
+from graphreplay.function import generation
+
+
+def runs_plainly(fast, model, request, fix, kind="generation", **options):
+    with expect_fallbacks(kind):
+        assert agree(fast, model, request, **options) == 0
+    (reason,) = gr.report(fast).reasons
+    assert reason.fix.startswith(fix)
+    assert reason.file.endswith("shared.py")
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"use_cache": False}, "Leave that option out"),
+        ({"prompt_lookup_num_tokens": 2}, "Leave that option out"),
+        ({"output_attentions": True}, "Leave output_attentions off"),
+        ({"logits_to_keep": torch.tensor([0, -1])}, "Leave that argument out"),
+        ({"num_beams": 2, "cache_implementation": "static", "disable_compile": True}, "Leave the choice of cache"),
+    ],
+    ids=lambda each: next(iter(each)) if isinstance(each, dict) else "",
+)
+def test_options(graphed, device, options, fix):
+    model = decoder(device, attn_implementation="eager")
+    runs_plainly(fast := graphed(model), model, prompt(device), fix, **options)
+    serves(fast, model, device)
+
+
+def test_strict_raises(graphed, device):
+    with pytest.raises(gr.CaptureError, match="use_cache=False"):
+        graphed(decoder(device), strict=True).generate(**prompt(device), use_cache=False)
+
+
+def test_a_cache_of_the_users_own_class(graphed, device):
+    class Halved(transformers.DynamicCache):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys, values / 2, *args, **kwargs)
+
+    model, request = decoder(device), prompt(device) | DETAILS
+    fast = graphed(model)
+    with pytest.warns(gr.FallbackWarning, match="is a Halved. Use the default cache"):
+        got = fast.generate(**request, **{CACHE: Halved()})
+    assert_same(got.logits, model.generate(**request, **{CACHE: Halved()}).logits)
+    serves(fast, model, device)
+
+
+def hook_attention(model, monkeypatch):
+    model.model.layers[0].self_attn.register_forward_hook(lambda module, args, output: (output[0] * 2, output[1]))
+
+
+def undeclare(model, monkeypatch):
+    monkeypatch.setattr(type(model), "_can_compile_fullgraph", False)
+
+
+def upgrade(model, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "6.0.0.dev0")
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "fix"),
+    [
+        (hook_attention, "generation", "Remove that hook"),
+        (undeclare, "generation", "If it does"),
+        (upgrade, "version", "Use a release of transformers"),
+    ],
+)
+def test_a_static_cache_of_the_users_replays_where_ours_may_not(graphed, device, monkeypatch, change, kind, fix):
+    model, request = decoder(device), prompt(device) | DETAILS
+    change(model, monkeypatch)
+    runs_plainly(fast := graphed(model), model, prompt(device), fix, kind)
+    got = fast.generate(**request, **{CACHE: transformers.StaticCache(model.config, max_cache_len=32)})
+    assert_same(got.logits, model.generate(**request).logits, tolerance=TOLERANCE)
+    assert gr.report(fast).replays >= 6
+
+
+def test_a_hook_that_cannot_see_the_cache_replays(graphed, device):
+    model, seen = decoder(device), []
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.append(output.sum(-1)))
+    fast = graphed(model)
+    for _ in range(3):
+        seen.clear()
+        replays = agree(fast, model, prompt(device))
+        assert_same(seen[:10], seen[10:], tolerance=TOLERANCE)
+    assert replays > 5
+
+
+def test_another_attention_function(graphed, device):
+    transformers.AttentionInterface.register("other", transformers.AttentionInterface()["sdpa"])
+    model = decoder(device, attn_implementation="other")
+    runs_plainly(fast := graphed(model), model, prompt(device), "Load the model with attn_implementation")
+    model.set_attn_implementation("sdpa")
+    serves(fast, model, device)
+
+
+def test_a_compiled_model(graphed, device):
+    model = decoder(device)
+    model._compiled_call_impl = model._call_impl  # what `compile()` sets, without the wait
+    runs_plainly(fast := graphed(model), model, prompt(device), "Call generate() with its default options")
+    del model._compiled_call_impl
+    serves(fast, model, device)
+
+
+def test_too_many_batch_sizes(graphed, device):
+    model = decoder(device)
+    fast = graphed(model, max_graphs=1)
+    serves(fast, model, device)
+    runs_plainly(fast, model, prompt(device, batch=2), "Use fewer batch sizes", "too_many_graphs")
+    serves(fast, model, device)
+
+
+def test_a_cache_is_replaced_once_it_has_paid(graphed, device, monkeypatch):
+    monkeypatch.setattr(generation, "_REPLAYS_PER_REPLACEMENT", 20)
+    model = decoder(device)
+    fast = graphed(model, max_graphs=1)
+    for batch in (1, 2):
+        serves(fast, model, device, batch)
+    assert len(gr.report(fast).graphs) == 1
+
+
+def test_steps_that_cannot_be_captured_go_back_to_the_plain_cache(graphed, device, capsys):
+    model = decoder(device)
+    model.lm_head.register_forward_hook(lambda *_: print("step"))
+    fast = graphed(model)
+    with expect_fallbacks("io"):
+        agree(fast, model, prompt(device, new=30))
+    assert capsys.readouterr().out.count("step") == 60
+    assert gr.report(fast).bytes_held == 0
+
+
+def test_no_memory_for_a_static_cache(graphed, device, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model = decoder(device)
+    monkeypatch.setattr(steps.caches, "static_like", fail)
+    runs_plainly(graphed(model), model, prompt(device), "Free device memory", "out_of_memory")
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_large_cache_is_timed_against_plain_steps(graphed, device, monkeypatch, is_kept):
+    monkeypatch.setattr(generation, "_TIMED_BYTES", 0)
+    monkeypatch.setattr(generation, "times_parts", lambda backend: True)
+    monkeypatch.setattr("graphreplay.function.cache.speed_check._loses", lambda *_: not is_kept)
+    model = decoder(device)
+    fast = graphed(model)
+    with expect_fallbacks(*(() if is_kept else ["slower"])):
+        assert agree(fast, model, prompt(device, new=20)) == (15 if is_kept else 5)
+    assert bool(gr.report(fast).graphs) == is_kept
