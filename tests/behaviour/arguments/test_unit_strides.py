@@ -32,9 +32,12 @@ def test_a_write_reaches_only_the_window(graphed, rand):
     assert counts(fast) == (1, 8, 2)
 
 
+SCRIPT = torch.jit.CompilationUnit("def scaled(x):\n    return x * x.stride(0)\n")
 SEEING = {
     "view": lambda x: (x * 2, x[:, 1:]),
     "transpose": lambda x: (x * 2, x.t()),
+    "empty view": lambda x: (x * 2, x[1:]),
+    "TorchScript": lambda x: (x * 2, SCRIPT.scaled(x)),
     "copy": lambda x: (x * 2, x.clone()),
     "stride": lambda x: (x * 2, x * x.stride(0)),
     "stride of a view": lambda x: (x * 2, x * x[:, ::3].stride(0)),

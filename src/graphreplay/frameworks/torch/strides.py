@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 
 # These raise unless every stride is a multiple of some number.
@@ -33,11 +34,13 @@ class StrideUses:
         self._are_used = False
 
     def note_read(self, tensor: torch.Tensor) -> None:
-        self._are_used |= bool(self._strides) and (tensor.is_nested or 1 in tensor.shape)
+        self._are_used |= bool(self._strides) and (tensor.is_nested or _has_idle_stride(tensor))
 
     def before_op(self, step: Step) -> None:
         if step.overload in _REINTERPRETING:
             self.note_read(step.args[0])
+        # TorchScript reads strides with no call that could be seen.
+        self._are_used = self._are_used or (bool(self._strides) and private.is_in_torchscript())
 
     def test(self, outputs: Sequence[Any], is_all_seen: bool) -> Callable[[Sequence[Any]], bool] | None:
         """Whether other arguments have the same strides. None if they need not. Not all code is seen to read them."""
@@ -47,11 +50,15 @@ class StrideUses:
         return lambda arrays: all(arrays[i].stride() == each for i, each in strides.items() if i < len(arrays))
 
 
+def _has_idle_stride(tensor: torch.Tensor) -> bool:
+    return any(size <= 1 for size in tensor.shape)
+
+
 def _may_inherit(result: torch.Tensor) -> bool:
     """Views and copies do. In a new row-major tensor, the stride of such a dimension follows from the others."""
     step = 1
     for size, stride in zip(reversed(result.shape), reversed(result.stride()), strict=True):
         if stride != step:
-            return 1 in result.shape
+            return _has_idle_stride(result)
         step *= size
     return False
