@@ -50,13 +50,13 @@ def test_with_the_backward_pass_left_to_the_caller(graphed, device, rand, name):
     replays_both_passes(graphed, loop, 1e-4)
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_attention_with_dropout(graphed, device, rand, whole):
+@pytest.mark.parametrize(("whole", "reentrant"), [(False, False), (True, False), (True, True)])
+def test_attention_with_dropout(graphed, device, rand, whole, reentrant):
     def loop(wrap):
         layer = nn.TransformerEncoderLayer(16, 2, 16, 0.2, batch_first=True).to(device)
 
         def run(x):
-            loss = checkpoint(layer, x, use_reentrant=False).sin().sum()
+            loss = checkpoint(layer, x.clone().requires_grad_(reentrant), use_reentrant=reentrant).sin().sum()
             return loss.backward() if whole else loss
 
         fast = wrap(run)
@@ -85,6 +85,21 @@ def test_numbers_that_are_drawn_anew(graphed, device, rand, options):
             yield step(rand()), gradients(model)
 
     replays(graphed, loop, 1e-4)
+
+
+def test_a_recomputation_that_draws_in_another_way_falls_back(graphed, device, rand):
+    def loop(wrap):
+        model = trainable(device)
+
+        def noisy(x):
+            return (model(x) * torch.rand(x.shape if torch.is_grad_enabled() else 4, device=device)).sin()
+
+        fast = wrap(lambda x: checkpoint(noisy, model(x), use_reentrant=True).sum().backward())
+        for _ in range(STEPS):
+            model.zero_grad()
+            yield fast(rand()), gradients(model)
+
+    falls_back(graphed, loop, "generator_state", "dropout")
 
 
 def test_a_selective_checkpoint_falls_back(graphed, device, rand):

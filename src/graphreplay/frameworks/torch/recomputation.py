@@ -25,11 +25,16 @@ from graphreplay.reasons import reason_here
 Dispatch = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _aten = torch.ops.aten
+# Their fifth argument is `compute_log_sumexp`.
+_OPTIONAL_STATISTICS = (
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+)
 _FIX = "Set the dropout inside the checkpoint to 0, or do not checkpoint that part."
 
 
 class _Draw(NamedTuple):
-    overload: Any
+    call: tuple[Any, ...]  # from `_call_of`
     values: list[Any]  # of the tensors that it wrote, and then of its other results
     places: list[int | None]  # for each result, which of the written tensors it is
     is_mask: bool = False  # dropout keeps only its mask, which is smaller than its result
@@ -49,6 +54,7 @@ class KeptDraws:
         self._device, self._found, self._refuse = parts.device, parts.found, parts.refuse
         self._draws: weakref.WeakKeyDictionary[Any, _Draws] = weakref.WeakKeyDictionary()  # by checkpoint
         self._obstacle: str | None = None
+        self._is_finished = False
 
     def before_builtin(self, name: str, frame: FrameType) -> None:
         if name == "get_state" and private.is_starting_unseen_checkpoint(frame):
@@ -63,7 +69,9 @@ class KeptDraws:
         generator = step.op.argument("generator", args, kwargs)
         if step.op.is_composite or not (generator is None or is_among(generator, [default_generator(self._device)])):
             return run(overload, args, kwargs)
-        checkpoints = list(private.running_checkpoints())
+        if checkpoints := list(private.running_checkpoints()):
+            args = _with_statistics(overload, args)
+            step = step_of(overload, args, kwargs, kind)
         draw = next((self._next(each, step) for each in checkpoints if each.recomputation is not None), None)
         result = run(overload, args, kwargs) if draw is None else _repeat(run, step, draw)
         for each in checkpoints:
@@ -81,12 +89,16 @@ class KeptDraws:
         if draws.recomputation != run.recomputation:
             draws.recomputation, draws.used = run.recomputation, 0
         draws.used += 1
-        if draws.used > len(draws.kept) or draws.kept[draws.used - 1].overload is not step.overload:
-            raise RuntimeError(f"A checkpoint's recomputation calls {step.op.name} where its first run did not.")
-        return draws.kept[draws.used - 1]
+        if draws.used <= len(draws.kept) and draws.kept[draws.used - 1].call == _call_of(step):
+            return draws.kept[draws.used - 1]
+        if self._is_finished:
+            raise RuntimeError(f"A checkpoint's recomputation calls {step.op.name} as its first run did not.")
+        self._obstacle = "draws in another way when it is recomputed"
+        return None
 
     def finish(self, outer: AroundBackward, has_flow: bool) -> AroundBackward:
         """After a call that has checkpoints. Returns the context for a backward pass through its autograd graph."""
+        self._is_finished = True
         obstacle = self._obstacle and f"it draws random numbers, and has a checkpoint that {self._obstacle}"
         # Other kernels may draw where no op shows it, and a call that resumes after a break skips its first draws.
         if has_flow or self._found.uses_foreign_code:
@@ -130,6 +142,24 @@ def _run(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return overload(*args, **kwargs)
 
 
+def _with_statistics(overload: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A reentrant checkpoint first runs without gradients, where attention leaves out what its backward pass reads."""
+    return (*args[:4], True, *args[5:]) if overload in _OPTIONAL_STATISTICS else args
+
+
+def _call_of(step: Step) -> tuple[Any, ...]:
+    """What two calls must share for the result of one to stand for the other's."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(describe, value))
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.dtype
+        return None if isinstance(value, torch.Generator) else value
+
+    return step.overload, describe(step.args), describe(list(step.kwargs.items()))
+
+
 def _copies(run: Dispatch, step: Step, values: Any) -> list[Any]:
     """Other ops' results may be written to afterwards. Attention's own backward pass forbids that."""
     copy = _aten.detach.default if "attention" in step.op.name else _aten.clone.default
@@ -139,11 +169,11 @@ def _copies(run: Dispatch, step: Step, values: Any) -> list[Any]:
 def _keep(run: Dispatch, step: Step, result: Any) -> _Draw:
     is_dropout = step.overload is _aten.native_dropout.default and step.args[1] < 1 and step.args[2] is not False
     if is_dropout and step.args[0].is_contiguous():
-        return _Draw(step.overload, [run(_aten.detach.default, (result[1],), {})], [], is_mask=True)
+        return _Draw(_call_of(step), [run(_aten.detach.default, (result[1],), {})], [], is_mask=True)
     results = result if isinstance(result, tuple) else [result]
     places = [next((i for i, each in enumerate(step.written) if each is x), None) for x in results]
     made = [each for each, place in zip(results, places, strict=True) if place is None]
-    return _Draw(step.overload, _copies(run, step, [*step.written, *made]), places)
+    return _Draw(_call_of(step), _copies(run, step, [*step.written, *made]), places)
 
 
 def _repeat(run: Dispatch, step: Step, draw: _Draw) -> Any:
