@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 
+import numpy as np
 import pytest
 import torch
 from helpers.loops import STEPS, replays, unwrapped, whole_step
@@ -42,6 +43,11 @@ SCHEDULES = {
     "one cycle": lambda o: schedules.OneCycleLR(o, 0.05, 99, cycle_momentum=False),
     "plateau": lambda o: schedules.ReduceLROnPlateau(o, patience=2),
 }
+
+
+def as_ours(wrap, optimizer):
+    """The eager run keeps the stock optimizer."""
+    return optimizer if wrap is unwrapped else gr.capturable(optimizer)
 
 
 def scheduled(device, rand, make, schedule, prepare=gr.capturable, steps=STEPS + 4):
@@ -142,6 +148,104 @@ def test_fused_steps_take_what_stock_ones_do(device, rand, name):
             scaler.update()
         weights.append(twin.state_dict())
     torch.testing.assert_close(*weights)
+
+
+def test_the_latest_assignment_to_a_group_or_to_its_old_dict_wins(graphed, device, rand):
+    def loop(wrap):
+        model = trainable(device)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        (held,) = optimizer.param_groups
+        step = wrap(whole_step(model, as_ours(wrap, optimizer)))
+        for number in range(3 * STEPS):
+            if number % STEPS == STEPS - 1:
+                held["lr"] = 1 / number
+            if number == STEPS - 1:
+                optimizer.param_groups[0]["lr"] = 0.01
+            yield optimizer.param_groups[0]["lr"], step(rand()), model.state_dict()
+
+    replays(graphed, loop, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["SGD with momentum", "AdamW"])
+@pytest.mark.parametrize("layout", ["gaps", "transposed buffer", "channels last"])
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+def test_layouts_that_a_fused_kernel_cannot_walk(graphed, device, rand, name, layout):
+    def loop(wrap):
+        weight = torch.nn.Parameter(rand(2, 4, 3, 8)[..., ::2] if layout == "gaps" else rand(2, 4, 3, 4))
+        optimizer, buffer = as_ours(wrap, OPTIMIZERS[name]([weight])), torch.zeros(4, 3, 4, 2, device=device)
+        if layout == "transposed buffer":
+            weight.grad = buffer.permute(3, 2, 1, 0)
+
+        def step(x):
+            buffer.zero_() if layout == "transposed buffer" else optimizer.zero_grad()
+            (weight * x).sin().sum().backward()
+            optimizer.step()
+
+        step(rand())
+        if layout == "channels last":
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        fast = wrap(step)
+        for _ in range(STEPS):
+            yield fast(rand()), weight, buffer
+
+    replays(graphed, loop, 1e-4)
+
+
+@pytest.mark.parametrize("number_type", [float, np.array, torch.tensor])
+def test_assigning_a_rate_leaves_a_shared_tensor_alone(graphed, device, rand, number_type):
+    def loop(wrap):
+        model, rate = trainable(device), torch.tensor(0.1, device=device)
+        optimizer = optim.SGD([{"params": model[index].parameters()} for index in (0, 2)], rate)
+        step = wrap(whole_step(model, as_ours(wrap, optimizer)))
+        for number in range(STEPS):
+            optimizer.param_groups[0]["lr"] = (float if wrap is unwrapped else number_type)(number / 100)
+            yield step(rand()), model.state_dict(), rate
+            rate.mul_(0.9)
+
+    assert replays(graphed, loop, 1e-4).captures == 1
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RMSprop with momentum"])
+def test_a_group_added_between_replays(graphed, device, rand, name):
+    def loop(wrap):
+        model = trainable(device)
+        optimizer = as_ours(wrap, OPTIMIZERS[name](model[0].parameters()))
+        step = whole_step(model, optimizer)
+        fast = wrap(lambda x: (model.zero_grad(), step(x)))
+        for number in range(2 * STEPS):
+            if number == STEPS:
+                optimizer.add_param_group({"params": model[2].parameters()})
+            optimizer.param_groups[-1]["lr"] *= 0.9
+            yield fast(rand()), model.state_dict()
+
+    assert replays(graphed, loop, 1e-4).captures == 2
+
+
+@pytest.mark.parametrize(("first", "second"), [(optim.NAdam, "SGD with momentum"), (optim.Adagrad, "AdamW")])
+def test_another_kind_of_optimizer_takes_over_the_groups(graphed, device, rand, first, second):
+    def loop(wrap):
+        model = trainable(device)
+        earlier = as_ours(wrap, first(model.parameters(), 0.01))
+        optimizer = OPTIMIZERS[second](earlier.param_groups, **({"momentum": 0.5} if "SGD" in second else {}))
+        step = wrap(whole_step(model, as_ours(wrap, optimizer)))
+        for _ in range(STEPS):
+            optimizer.param_groups[0]["lr"] *= 0.9
+            yield step(rand()), model.state_dict()
+
+    replays(graphed, loop, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RMSprop with momentum"])
+def test_a_model_moved_afterwards(graphed, device, rand, name):
+    def loop(wrap):
+        model = trainable("cpu")
+        optimizer = as_ours(wrap, OPTIMIZERS[name](model.parameters()))
+        step = wrap(whole_step(model.to(device), optimizer))
+        for _ in range(STEPS):
+            optimizer.param_groups[0]["lr"] *= 0.7
+            yield step(rand()), model.state_dict()
+
+    assert replays(graphed, loop, 1e-4).captures == 1
 
 
 def test_sparse_gradients_get_a_clear_error():

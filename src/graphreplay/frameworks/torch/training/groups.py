@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.training.updates import UPDATES
 from graphreplay.reasons import refuse
+from graphreplay.runtime.hints import NeedsWarmup
 from graphreplay.runtime.host.recorder import HostRecorder, origin_here, this_thread
 from graphreplay.runtime.host.stand_ins import stand_in_for
 
@@ -97,7 +99,7 @@ class ParameterGroup(dict[str, Any]):
 
     def __init__(self, group: dict[str, Any], stock_flags: dict[str, Any]) -> None:
         super().__init__(group)
-        # Whoever still holds that dict may assign to it. Guards notice, and the eager step that follows catches up.
+        # Whoever still holds that dict may assign to it. Guards notice, and the next use of that entry catches up.
         self._original, self._original_items = group, dict(group)
         self.stock_flags, rate, device = stock_flags, group["lr"], device_of(group)
         if isinstance(rate, torch.Tensor) and rate.device == device and rate.dtype is torch.float32:
@@ -115,24 +117,58 @@ class ParameterGroup(dict[str, Any]):
 
     def adopt(self, momentum_key: str | None, is_fused: bool) -> None:
         """Fused kernels take the momentum as a float, so for them it stays on the host until it changes."""
+        if not self.is_beside_parameters():
+            self._keep_rate(self._rate.read())
+            if self._momentum is not None:
+                self._keep_momentum(self._momentum.read())
+        if self.is_adopted:
+            return
         self.is_adopted, self._momentum_key = True, momentum_key
         if momentum_key and not is_fused:
             self._write_momentum(momentum_key, self[momentum_key], must_move=True)
 
+    def is_beside_parameters(self) -> bool:
+        """They may have been moved since, or put into a group that was empty."""
+        return self._rate.tensor.device == device_of(self)
+
+    def _keep_rate(self, value: float) -> None:
+        self._rate = _new_number(value, torch.float32, device_of(self))
+        super().__setitem__("lr", self._rate.tensor)
+
+    def _keep_momentum(self, value: float) -> None:
+        self._momentum = _new_number(value, torch.float64, device_of(self))
+        self.momentum = self._momentum.tensor
+
     def catch_up(self) -> None:
         for key, value in self._original.items():
             if self._original_items.get(key) is not value:
-                self[key] = self._original_items[key] = value
+                self._catch_up_on(key)
+
+    def _catch_up_on(self, key: str) -> None:
+        if key in self._original and self._original_items.get(key) is not (value := self._original[key]):
+            self._original_items[key] = value
+            self._write(key, value)
 
     def options(self) -> dict[str, Any]:
         """The dict's own entries."""
         return dict(super().items())
 
-    def rate_and_momentum(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        rate, momentum = self._rate.tensor.double().reshape(()), self.momentum
-        if momentum is None and self._momentum_key:
-            momentum = torch.as_tensor(_first(self[self._momentum_key]), dtype=rate.dtype).to(rate.device).reshape(())
+    def rate_and_momentum(self, key: str | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The key is the stepping optimizer's, which may have been given the groups of another kind of optimizer."""
+        rate, momentum = self._rate.tensor.double().reshape(()), self.momentum if key == self._momentum_key else None
+        if momentum is None and key:
+            momentum = torch.as_tensor(_first(self[key]), dtype=rate.dtype).to(rate.device).reshape(())
         return rate, momentum
+
+    def _write_rate(self, value: Any) -> None:
+        if value is self._rate.tensor:
+            return
+        if self._rate.is_users:
+            # An assignment lets go of the user's tensor, which other groups may share.
+            if is_recording():
+                raise NeedsWarmup
+            self._keep_rate(0.0)
+        self._rate.write(value.item() if isinstance(value, np.ndarray) else value)
 
     def _write_momentum(self, key: str, entry: Any, must_move: bool = False) -> None:
         old, value = super().__getitem__(key), _first(entry)
@@ -141,13 +177,14 @@ class ParameterGroup(dict[str, Any]):
         elif self._momentum is not None:
             self._momentum.write(value)
         elif (must_move or value != _first(old)) and not is_recording():
-            self._momentum = _new_number(value, torch.float64, device_of(self))
-            self.momentum = self._momentum.tensor
+            self._keep_momentum(value)
         if self._momentum is None or bool(value) != bool(_first(old)) or _parts(entry)[1:] != _parts(old)[1:]:
             super().__setitem__(key, entry)
 
     def __getitem__(self, key: str) -> Any:
-        entry = super().__getitem__(key)
+        if self._original.get(key) is not self._original_items.get(key):
+            self._catch_up_on(key)
+        entry: Any = dict.__getitem__(self, key)
         if key == "lr" and not is_stock_step(sys._getframe(1)):
             return self._rate.read()
         if key != self._momentum_key or self._momentum is None:
@@ -159,8 +196,12 @@ class ParameterGroup(dict[str, Any]):
         return (value, *_parts(entry)[1:]) if key == "betas" else value
 
     def __setitem__(self, key: str, value: Any) -> None:
+        self._catch_up_on(key)  # or an earlier assignment to the old dict would win
+        self._write(key, value)
+
+    def _write(self, key: str, value: Any) -> None:
         if key == "lr":
-            self._rate.write(value)
+            self._write_rate(value)
         elif key == self._momentum_key:
             self._write_momentum(key, value)
         else:
@@ -201,7 +242,11 @@ class ParameterGroup(dict[str, Any]):
 
 
 def device_of(group: dict[str, Any]) -> torch.device:
-    return group["params"][0].device if group["params"] else torch.device("cpu")
+    return parameters[0].device if (parameters := group["params"]) else torch.device("cpu")
+
+
+def momentum_key_of(optimizer: Any) -> str | None:
+    return next((name for name in ("betas", "momentum") if name in optimizer.defaults), None)
 
 
 def is_stock_step(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Stepping one parameter group of a capturable optimizer, with PyTorch's fused kernel or with our own update."""
 
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from torch import optim
 
 from graphreplay.errors import InputError
 from graphreplay.frameworks.torch import private
-from graphreplay.frameworks.torch.training.groups import ParameterGroup, is_stock_step
+from graphreplay.frameworks.torch.training.groups import ParameterGroup, is_stock_step, momentum_key_of
 from graphreplay.frameworks.torch.training.updates import UPDATES, Batch, Tensors
 
 FUSED = (optim.SGD, optim.Adam)
@@ -26,19 +27,47 @@ def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list
     optimizer = reference()
     if type(group) is not ParameterGroup:
         return private.list_group(optimizer, group, lists)
-    trained, options = [each for each in group["params"] if each.grad is not None], group.options()
-    if any(each.grad.is_sparse for each in trained):
+    if any((gradient := each.grad) is not None and gradient.is_sparse for each in group["params"]):
         raise InputError("A capturable optimizer cannot take sparse gradients. Give those another optimizer.")
+    options, is_stock = group.options(), is_stock_step(sys._getframe(1))
+    is_fused = isinstance(optimizer, FUSED) and options.get("fused") and group.momentum is None
+    if is_fused and is_stock:
+        # Most steps end here, so all that is rare comes after.
+        result = private.list_group(optimizer, group, lists)
+        if _suit_fused_kernel(*lists):
+            return result
+        _clear(lists)
     if isinstance(optimizer, optim.SGD) and options["momentum"] and not options["dampening"]:
         _start_buffers(optimizer, group["params"])
-    is_fused = isinstance(optimizer, FUSED) and group.momentum is None and not _is_starting(optimizer, options, trained)
+    trained = [each for each in group["params"] if each.grad is not None]
     # A subclass that asks for the lists itself has its own arithmetic.
-    if is_fused or not is_stock_step(sys._getframe(1)):
+    if is_fused or not is_stock:
         _match_strides(optimizer, trained if options.get("fused") else [])
-        return private.list_group(optimizer, group, lists)
+        result = private.list_group(optimizer, group, lists)
+        if not is_stock and options.get("fused"):
+            lists[1][:] = map(_with_strides_of, lists[1], lists[0])
+        if not is_stock or _suit_fused_kernel(*lists):
+            return result
+        _clear(lists)
     if trained:
-        _update(optimizer, group, trained, [[] for _ in lists])
+        _update(optimizer, group, options, trained, [[] for _ in lists])
     return private.list_group(optimizer, options | {"params": []}, lists)
+
+
+def _clear(lists: Iterable[list[Any]]) -> None:
+    for each in lists:
+        each.clear()
+
+
+def _suit_fused_kernel(weights: list[torch.Tensor], *others: list[Any]) -> bool:
+    """It walks the memory of all these tensors in step, and does not always check that it can."""
+    # SGD lists None for a buffer that it has yet to make.
+    if type(None) in map(type, others[-1]):
+        return False
+    if all(map(torch.Tensor.is_contiguous, itertools.chain(weights, *others))):
+        return True
+    pairs = (pair for each in others for pair in zip(each, weights, strict=False))
+    return not (any(map(_has_gaps, weights)) or any(itertools.starmap(_has_other_strides, pairs)))
 
 
 def _is_starting(optimizer: Any, options: dict[str, Any], trained: list[Any]) -> bool:
@@ -48,31 +77,31 @@ def _is_starting(optimizer: Any, options: dict[str, Any], trained: list[Any]) ->
     return is_seeded and not all(map(optimizer.state.get, trained))
 
 
-def _update(optimizer: Any, group: ParameterGroup, trained: list[Any], listed: list[list[Any]]) -> None:
-    options, device = group.options(), trained[0].device
+def _update(
+    optimizer: Any, group: ParameterGroup, options: dict[str, Any], trained: list[Any], listed: list[list[Any]]
+) -> None:
+    device = trained[0].device
     scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     if scale is not None:
         Tensors(each.grad for each in trained).mul_(scale.to(device).reshape(()).reciprocal())
     if overflow is not None and _is_starting(optimizer, options, trained) and overflow:
         return
     private.list_group(optimizer, group, listed)
-    move_counts(optimizer, trained)
     update = next(UPDATES[cls] for cls in type(optimizer).__mro__ if cls in UPDATES)
     for weights, gradients in _batches(*listed[:2]):
         states = [optimizer.state.get(each, {}) for each in weights]
-        batch = Batch(weights, gradients, states, options, *group.rate_and_momentum())
+        move_counts(states, device)
+        batch = Batch(weights, gradients, states, options, *group.rate_and_momentum(momentum_key_of(optimizer)))
         if overflow is None:
             update(batch)
         else:
             _update_unless(overflow.to(device).reshape(()) != 0, update, batch)
 
 
-def move_counts(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
-    for parameter in parameters:
-        state = optimizer.state.get(parameter, {})
-        for name in COUNTS:
-            if name in state and getattr(state[name], "device", None) != parameter.device:
-                state[name] = torch.as_tensor(state[name]).to(parameter.device)
+def move_counts(states: Iterable[dict[str, Any]], device: torch.device) -> None:
+    for state, name in itertools.product(states, COUNTS):
+        if name in state and getattr(state[name], "device", None) != device:
+            state[name] = torch.as_tensor(state[name]).to(device)
 
 
 def _batches(weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> Iterable[tuple[Tensors, Tensors]]:
@@ -103,22 +132,31 @@ def _start_buffers(optimizer: Any, parameters: list[torch.Tensor]) -> None:
 
 
 def _match_strides(optimizer: Any, parameters: list[Any]) -> None:
-    """Fused kernels need this, and do not always say so."""
+    """Only the state is replaced. A gradient may be a view of the user's buffer."""
     for parameter in parameters:
-        if _has_other_strides(parameter.grad, parameter):
-            parameter.grad = _with_strides_of(parameter.grad, parameter)
         state = optimizer.state.get(parameter, {})
-        for name, value in state.items() if parameter.dim() > 1 else ():
-            if isinstance(value, torch.Tensor) and value.dim() and _has_other_strides(value, parameter):
-                state[name] = _with_strides_of(value, parameter)
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and (matched := _with_strides_of(value, parameter)) is not value:
+                state[name] = matched
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != reach:
+            return True
+        reach *= size
+    return False
 
 
 def _has_other_strides(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
-    if tensor.stride() == parameter.stride():
+    if tensor.stride() == parameter.stride() or tensor.shape != parameter.shape:
         return False
     steps = zip(tensor.shape, tensor.stride(), parameter.stride(), strict=True)
     return any(size > 1 and first != second for size, first, second in steps)
 
 
 def _with_strides_of(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    if not _has_other_strides(tensor, parameter) or _has_gaps(parameter):
+        return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
