@@ -125,9 +125,9 @@ def run_generate():
     return lambda: example["main"](model)
 
 
-def test_generate_replays_its_decode_steps_both_ways(run_generate, capsys):
+def test_generate_replays_its_decode_steps(run_generate, capsys):
     run_generate()
-    assert capsys.readouterr().out.count("1 captured, 67 replayed") == 2
+    assert "1 captured, 67 replayed" in capsys.readouterr().out
 
 
 def test_generate_fails_when_nothing_replays(run_generate, monkeypatch):

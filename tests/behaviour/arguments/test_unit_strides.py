@@ -54,6 +54,13 @@ def test_a_call_that_can_see_the_stride_gets_a_graph_for_each(graphed, rand, nam
     assert captures == 3 and replays >= 15
 
 
+@pytest.mark.falls_back("tensor_metadata")
+def test_the_size_of_an_arguments_storage_is_not_frozen(graphed, rand):
+    fast = graphed(lambda x: x * x.untyped_storage().nbytes())
+    for x in windows(rand, range(5, 15)):
+        assert torch.equal(fast(x), x * x.untyped_storage().nbytes())
+
+
 def test_strides_that_choose_a_memory_format_stay_apart(graphed, device, rand):
     convolution = nn.Conv2d(1, 4, 3).to(device).requires_grad_(False)
     fast = graphed(convolution)

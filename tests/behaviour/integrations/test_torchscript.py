@@ -75,6 +75,27 @@ def test_literals_inside_a_scripted_function(pair, rand, function, optimized):
             both.replays(lambda count=count: (rand(), count))
 
 
+def writes_a_list(x: torch.Tensor):
+    values = torch.tensor([1.0, float(x.size(0))])
+    values += 1
+    return x * 2, values * 2
+
+
+def returns_a_list(x: torch.Tensor):
+    return x * 2, torch.tensor([1.0, float(x.size(0))])[1:]
+
+
+@needs_torchscript
+@pytest.mark.parametrize("function", [writes_a_list, returns_a_list])
+@pytest.mark.falls_back(maybe=["unreachable_tensor", "cpu_tensor", "result"])
+def test_a_list_that_is_written_or_returned_keeps_its_values(graphed, rand, function):
+    scripted = torch.jit.script(function)
+    fast = graphed(lambda x: scripted(x))
+    for _ in range(CALLS):
+        x = rand()
+        torch.testing.assert_close(fast(x), function(x))
+
+
 @needs_torchscript
 @pytest.mark.parametrize("shape", [(), (4,)])
 def test_a_tensor_that_tracing_made_a_constant(twins, device, rand, shape):

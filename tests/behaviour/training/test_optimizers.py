@@ -206,14 +206,17 @@ def test_assigning_a_rate_leaves_a_shared_tensor_alone(graphed, device, rand, nu
 
 
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop with momentum"])
-def test_a_group_added_between_replays(graphed, device, rand, name):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_group_added_between_replays(graphed, device, rand, name, by_hand):
     def loop(wrap):
         model = trainable(device)
         optimizer = as_ours(wrap, OPTIMIZERS[name](model[0].parameters()))
         step = whole_step(model, optimizer)
         fast = wrap(lambda x: (model.zero_grad(), step(x)))
         for number in range(2 * STEPS):
-            if number == STEPS:
+            if number == STEPS and by_hand:
+                optimizer.param_groups.append({**optimizer.param_groups[0], "params": list(model[2].parameters())})
+            elif number == STEPS:
                 optimizer.add_param_group({"params": model[2].parameters()})
             optimizer.param_groups[-1]["lr"] *= 0.9
             yield fast(rand()), model.state_dict()

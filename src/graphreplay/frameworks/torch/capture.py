@@ -135,12 +135,13 @@ class TorchCapture(OpTracer):
 
     def execute(self, step: Step) -> Any:
         op, recorder = step.op, self._recorder
-        if op.name != "lift_fresh":
+        is_literal = op.name == "lift_fresh"
+        if not is_literal:
             self._native.before_op(step)
             self._strides.before_op(step)
         if (result := self._host.execute(step, self._mode)) is not NotImplemented:
             return result
-        if op.name != "lift_fresh":
+        if not is_literal:
             self._checks.before_op(step)
         elif step.args[0].is_cpu and not step.args[0].untyped_storage().resizable():
             recorder.buffer_of(step.args[0], Kind.HOST)  # on NumPy's memory
@@ -198,9 +199,13 @@ class TorchCapture(OpTracer):
         super().before_method(tensor, name)
         if name in ("apply_", "map_", "map2_"):
             self._checks.host_read(tensor, f"{name}()")
-        elif name == "stride":
+        elif name in ("stride", "is_set_to"):
             self._strides.note_read(tensor)
-        elif name == "storage_offset" and is_dense(tensor) and self._recorder.kind_of(tensor) is Kind.INPUT:
+        elif (
+            name in ("storage_offset", "untyped_storage")
+            and is_dense(tensor)
+            and self._recorder.kind_of(tensor) is Kind.INPUT
+        ):
             self.refuse("tensor_metadata", "it asks where an argument lies in its storage")
         self._target.before_method(tensor, name)
 

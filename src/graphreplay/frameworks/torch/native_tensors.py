@@ -64,7 +64,7 @@ class NativeTensors:
 
     def note_made(self, tensors: Sequence[torch.Tensor]) -> None:
         if self._makes_blank:
-            self._blanks.update(map(self._recorder.buffer_of, tensors))
+            self._blanks.update(self._recorder.buffer_of(each) for each in tensors if each.numel())
 
     def _note_unknown(self, tensors: list[torch.Tensor]) -> None:
         parts, recorder = self._parts, self._recorder
@@ -82,13 +82,16 @@ class NativeTensors:
 
     def _note_filled(self, step: Step) -> None:
         """For `torch.tensor([...])`, TorchScript fills an empty tensor with no op. Only rehearsal records that one."""
-        self._blanks.difference_update(map(self._recorder.buffer_of, step.written))
+        if "self" not in step.op.written or step.op.is_seeded or step.op.name in ("fill_", "zero_", "copy_"):
+            self._blanks.difference_update(map(self._recorder.buffer_of, step.written))
         for buffer in self._blanks.intersection(map(self._recorder.find, step.tensors)):
             self._blanks.remove(buffer)
             buffer.kind, self._literals[buffer] = Kind.HOST, lambda: None
 
     def finish(self) -> dict[str, Test]:
         """After the call. Adds them to its state, and returns the conditions for a replay."""
+        if self._blanks:
+            raise refuse("unreachable_tensor", "TorchScript makes a literal that no op uses", _NO_WRITE)
         # A literal that is gone was made by the call. Any other tensor must be one that TorchScript holds.
         literals = [tensor for each in self._literals.values() if (tensor := each()) is not None]
         constants = [each for each in self._constants if private.use_count(each) > 1]

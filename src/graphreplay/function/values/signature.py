@@ -55,7 +55,7 @@ class Roles(dict[type, Role | ContainerType]):
 
     def treat_as_data(self, cls: type) -> None:
         """From now on take such objects apart, as dataclasses are, if that can be done."""
-        if self[cls] is STATE and container_type(cls) is not None and not issubclass(cls, self.arrays.state_types):
+        if self[cls] is STATE and container_type(cls) is not None:
             self._data.add(cls)
             del self[cls]
 
@@ -85,6 +85,8 @@ class Roles(dict[type, Role | ContainerType]):
             return CONSTANT
         if cls in (MethodType, BuiltinMethodType):
             return METHOD
+        if issubclass(cls, self.arrays.state_types):
+            return STATE
         container = container_type(cls)
         if container is None:
             return STATE if "__call__" in dir(cls) else EXTENSION
