@@ -5,6 +5,7 @@ A setup is named after its page. It fills the page's namespace before the first 
 
 import types
 
+import pytest
 import torch
 from torch import nn
 
@@ -36,6 +37,20 @@ def control_flow(page, device):
             torch.testing.assert_close(function(*arguments), function.__wrapped__(*arguments))
         page.evaluate(x)
     assert len(page.history) == CALLS
+
+
+def language_model(page, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, initializer_range=0.2, eos_token_id=None, **sizes)
+    page.model = transformers.LlamaForCausalLM(config).to(device).eval()
+    page.inputs = {"input_ids": torch.randint(64, (1, 5), device=device)}
+
+
+def generate(page, device):
+    language_model(page, device)
+    yield
+    assert torch.equal(page.tokens, page.model.generate(**page.inputs, max_new_tokens=32))
 
 
 def guarantees(page, device):
@@ -91,5 +106,5 @@ def training(page, device):
 
 SETUPS = {
     setup.__name__: setup
-    for setup in (api, control_flow, guarantees, host_values, manual, rehearsal, serving, training)
+    for setup in (api, control_flow, generate, guarantees, host_values, manual, rehearsal, serving, training)
 }

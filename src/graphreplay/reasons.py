@@ -60,7 +60,7 @@ FIXES = {
     "slower": 'Graph more work per call, pass fewer or smaller tensors, or use outputs="borrowed".',
     "raises": "Nothing needs fixing if that is meant: calls that return are graphed as usual.",
     "not_called": (
-        "Call what graphed() returned. If a method such as generate() calls the original or a module inside it, graph "
+        "Call what graphed() returned. If a method such as predict() calls the original or a module inside it, graph "
         "that method, or put the graphed module in that one's place."
     ),
     "capture_failed": "Move that operation out of the graphed function.",
@@ -95,6 +95,11 @@ _CURES = [
     (_STATE, r"\['betas'\]", f"{_CAPTURABLE} Keep the second beta fixed."),
     (_STATE, r"\.state\[.*\['(old_dirs|old_stps|ro|al|func_evals|n_iter|prev_loss)'\]", _LBFGS),
     (_STATE, r"\.state\[.*\['step'\] went|\.grad was replaced", _DENSE),
+    (
+        _STATE,
+        r"\.layers\[\d+\]\.(keys|values) shape",
+        "Pass it a StaticCache, or call generate() on the graphed model.",
+    ),
     (_STATE, r"\.(last_epoch|_step_count)\b", _SCHEDULER),
 ]
 # Frames that only pass an op on.

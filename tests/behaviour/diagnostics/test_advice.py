@@ -33,6 +33,7 @@ WITHOUT_A_PROGRAM = {
         "Use a release of transformers",
         "Load the model with attn_implementation",
         "Use fewer batch sizes",
+        "Pass it a StaticCache",
         "Call generate() with its default options",
     ],
     "there is no GPU at all, or the installation is broken": [

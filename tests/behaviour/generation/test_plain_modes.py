@@ -109,6 +109,15 @@ def test_a_compiled_model(graphed, device):
     serves(fast, model, device)
 
 
+def test_graphing_only_forward(graphed, device):
+    model = decoder(device)
+    model.forward = graphed(model.forward)
+    with pytest.warns(gr.FallbackWarning, match=r"call generate\(\) on the graphed model"):
+        model.generate(**prompt(device))
+    del model.forward
+    serves(graphed(model), model, device)
+
+
 def test_too_many_batch_sizes(graphed, device):
     model = decoder(device)
     fast = graphed(model, max_graphs=1)
