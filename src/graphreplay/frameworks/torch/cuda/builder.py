@@ -50,7 +50,7 @@ class GraphBuilder:
         self.launches: list[Launch] = []
         self._counters: list[NodeCounter] = []  # of all pieces and bodies
         self.opaque: list[Opaque] = []
-        self.collectives: list[HostCall] = []
+        self.host_calls: list[HostCall] = []  # collectives and records of events, between its nodes
         self.history: AllocationHistory | None = None
         self.workspaces: list[Span] = []
         self.fault: str | None = None  # why it can get no trial
@@ -162,7 +162,7 @@ class GraphBuilder:
         if step.op.is_collective:
             kwargs = {name: frozen(value) for name, value in step.kwargs.items()}
             call = functools.partial(collectives.communicate, step.overload, frozen(step.args), kwargs)
-            self.collectives.append((self._counter.count, call))
+            self.host_calls.append((self._counter.count, call))
             self.fault = self.fault or "a trial launch could not run its collectives"
             return collectives.completed_result(step)
         self.is_in_op = True
@@ -278,10 +278,10 @@ class GraphBuilder:
         return [each for counter in self._counters for each in counter.handles(is_wanted)]
 
     def last_launch(self) -> Launch:
-        if not self.collectives:
+        if not self.host_calls:
             return self.launches[-1]
         try:
-            return self.seeded(in_pieces(self.graphs[-1].graph, self.collectives, self.graphs[-1].closers))
+            return self.seeded(in_pieces(self.graphs[-1].graph, self.host_calls, self.graphs[-1].closers))
         except RuntimeError as error:
             raise refuse("capture_failed", f"its graph cannot be cut at its collectives: {error}") from None
 

@@ -165,7 +165,7 @@ class FinishedCudaCapture(FinishedCapture):
             self._unfused = self._first_graph()
         if self._is_recaptured:
             self.builder.note_kernels()
-            calls = [call for _, call in self.builder.collectives]
+            calls = [call for _, call in self.builder.host_calls]
             self.builder = GraphBuilder(self.parts, self.queue, self.pool)
             vars(self).pop("_segments", None)
             try:
@@ -177,7 +177,7 @@ class FinishedCudaCapture(FinishedCapture):
                 self.parts.hints.recapture_fault = fault
                 raise Retry from None
             # Their tensors have escaped, and so now have the second capture's memory.
-            self.builder.collectives = [(at, x) for (at, _), x in zip(self.builder.collectives, calls, strict=True)]
+            self.builder.host_calls = [(at, x) for (at, _), x in zip(self.builder.host_calls, calls, strict=True)]
         return self.builder.launches
 
     def _first_graph(self) -> Unfused:
@@ -235,7 +235,7 @@ class FinishedCudaCapture(FinishedCapture):
         builder, device, inputs, foreign = self.builder, self.queue.device, executable.inputs, self._foreign
         body = foreign.split(self._program.body)
         # The time of a collective says more about the other ranks than about the graph.
-        executable.kernel_seconds = None if builder.collectives else 0.0
+        executable.kernel_seconds = None if builder.host_calls else 0.0
         guarded = set(map(id, state))
         older = {buffer for buffer, x in self._storages.items() if buffer.kind is Kind.STATE and id(x) in guarded}
         views = {View(*view[:5]): None for each in body for view in each.writes if view.buffer in older}

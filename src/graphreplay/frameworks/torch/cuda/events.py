@@ -48,7 +48,7 @@ class TimingEvents:
             if position in (0, end):
                 (self._last if position else self._first).append(event)
             else:
-                builder.collectives = sorted([*builder.collectives, (position, event.record)], key=lambda call: call[0])
+                builder.host_calls = sorted([*builder.host_calls, (position, event.record)], key=lambda call: call[0])
                 builder.fault, self._hints.recapture_fault = builder.fault or _CUT, _CUT
 
     def attach(self, executable: Executable) -> None:
