@@ -141,6 +141,7 @@ _LIBRARIES = (
     *("torch", "torchvision", "torchaudio", "functorch", "torchgen", "triton", "numpy", "scipy", "einops"),
     *("cupy", "cupyx", "cupy_backends", "numba", "numba.cuda", "numba_cuda", "pycuda", "warp", "jax", "jaxlib"),
     *("cuda.bindings", "cuda.core", "cuda.pathfinder"),
+    "sentence_transformers",
     *("transformers", "diffusers", "peft", "accelerate", "timm", "huggingface_hub"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
     # What those call while they compile and load kernels.
