@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private, triton
+from graphreplay.frameworks.torch import indices, private, triton
 from graphreplay.frameworks.torch.backups import save_for, save_tensor, whole_of
 from graphreplay.frameworks.torch.memory import adapter_for
 from graphreplay.frameworks.torch.ops import OpInfo, Step
@@ -86,6 +86,9 @@ class TorchDryRun(OpTracer):
         self._reads += step.op.reads_on_host
         if self.refuse.stop and self._reads > _MOST_READS:
             raise refuse("host_read", "a loop goes on and on in a dry run", REAL_CALLS)
+        if self.refuse.stop:
+            # Its arguments may be padded or made up, so a bad index need not be the caller's mistake.
+            indices.require_in_range(step)
         if step.op.is_collective:
             self._stop_at("collective", f"it communicates with {step.op.name}")
         for tensor in step.written:
