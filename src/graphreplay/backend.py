@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from graphreplay.graph.adapters import Objection
 from graphreplay.graph.pool import Pool
+from graphreplay.ir.program import Program
 from graphreplay.reasons import Reason, Refusals
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest
@@ -220,6 +221,14 @@ class PaddingOps(Protocol):
         """A copy that is padded or shortened at the end of these axes."""
 
     def narrowed(self, array: Any, sizes: Mapping[int, int]) -> Any: ...
+
+    def fills_of(self, program: Program) -> dict[int, Any]:
+        """The value that marks padding, by the number of each input whose use shows it."""
+        return {}
+
+    def without_plans(self, program: Program) -> AbstractContextManager[Any] | None:
+        """Under this, the program's eager call builds no slow plan for a new shape, but may round differently."""
+        return None
 
     def before_writes(self, padded: Any, sizes: Mapping[int, int]) -> Any:
         """What `write` needs to leave alone the elements that have not changed since. None if it cannot."""

@@ -12,7 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
-from graphreplay.frameworks.torch import compiled, private, resizing, strides, tensor_words
+from graphreplay.frameworks.torch import compiled, fills, private, resizing, strides, tensor_words, unplanned_attention
 from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, has_memory, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
@@ -59,6 +59,8 @@ class TorchArrays(Arrays):
     attributes_of = staticmethod(compiled.attributes_of)
     resized = staticmethod(resizing.resized)
     narrowed = staticmethod(resizing.narrowed)
+    fills_of = staticmethod(fills.fills_of)
+    without_plans = staticmethod(unplanned_attention.without_plans)
     constants_of = staticmethod(compiled.constants_of)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
