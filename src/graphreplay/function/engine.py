@@ -14,6 +14,7 @@ from graphreplay.function.cache.table import SignatureTable
 from graphreplay.function.fallback import PATIENCE_SECONDS, PlainRunner, Skipping
 from graphreplay.function.options import Options
 from graphreplay.function.policy import Changing, Policy
+from graphreplay.function.serving.automatic import AutomaticBuckets
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.state.places import reference
 from graphreplay.function.values.constants import constant_types
@@ -122,6 +123,7 @@ class Engine:
         with self.mutex:
             self.changing.clear()
             self.table = SignatureTable(self.options.max_graphs, self._instance, self.follows_host_values)
+            self.automatic = AutomaticBuckets(self.function) if self.options.buckets == "auto" else None
             self.fast_path: EntryPoint | None = None
             self.plain.skipping = Skipping()
             if self.is_connected:
@@ -146,7 +148,9 @@ class Engine:
             parts = self.parts.replays(self._instance()) if self.parts else {}
             graphs = sorted((graph for _, graph in self.table.graphs()), key=lambda graph: graph.number)
             passing = filter(None, (each.paths.reason for each in list(self.table.caches.values())))
-            return self.stats.report(map(CacheEntry.summary, graphs), sum(self.holdings().values()), passing, parts)
+            buckets = self.automatic.equivalents() if self.automatic else []
+            summaries = map(CacheEntry.summary, graphs)
+            return self.stats.report(summaries, sum(self.holdings().values()), passing, parts, buckets)
 
     def needs_label(self) -> bool:
         """For the profiler. A call inside an observed one is only a part of that."""

@@ -11,8 +11,9 @@ from graphreplay.frameworks.adapted.numbers import NumberPlacer
 from graphreplay.function import phases
 from graphreplay.function.dispatch import connect, dispatch, look_up
 from graphreplay.function.engine import Engine
-from graphreplay.function.serving.buckets import bucket_for
-from graphreplay.function.serving.padded import PaddedCall
+from graphreplay.function.padded.call import PaddedCall
+from graphreplay.function.padded.learning import call_and_learn
+from graphreplay.function.serving.buckets import Buckets, bucket_for
 from graphreplay.function.serving.padding import NamedArguments, Padding
 from graphreplay.function.state.observer import this_thread
 from graphreplay.function.values.signature import Arguments
@@ -23,7 +24,8 @@ _NUMBERS = (numbers.Number, np.bool_)
 
 class Frontend:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._buckets = engine, engine.options.buckets
+        self.engine = engine
+        self._buckets = engine.options.buckets if isinstance(engine.options.buckets, Buckets) else None
         self._numbers = NamedArguments(engine.function, engine.options.dynamic, "dynamic")
         self._written: set[str] = set()
         self._placer = NumberPlacer(engine.function)
@@ -50,8 +52,10 @@ class Frontend:
         if self.engine.needs_label():
             return self.engine.labelled(self.call, args, kwargs)
         engine, arguments = self.engine, self.with_numbers_on_device(args, kwargs)
-        if self._buckets is None or not self.can_substitute():
+        if engine.options.buckets is None or not self.can_substitute():
             return dispatch(engine, *arguments)
+        if self._buckets is None:
+            return call_and_learn(engine, arguments, self._written)
         padding, bucket = self.padding_for(arguments), {}
         for name, size in padding.sizes.items():
             if (fitting := bucket_for(self._buckets, name, size)) is None:
@@ -64,8 +68,7 @@ class Frontend:
             return dispatch(engine, *arguments)
         if 0 in padding.sizes.values():
             return self._call_plainly(arguments)
-        substitute = PaddedCall(engine.function, padding, bucket, engine.plain, engine.backend)
-        return look_up(engine, padding.resized(bucket), substitute)
+        return look_up(engine, padding.resized(bucket), PaddedCall(engine, padding, bucket))
 
     def can_substitute(self) -> bool:
         """False if calls must now go as they are: with no backend, off, or inside a capture or a checkpoint."""

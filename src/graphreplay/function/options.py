@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from graphreplay.errors import InputError
-from graphreplay.function.serving.buckets import Buckets
+from graphreplay.function.serving.buckets import Buckets, count_of
 from graphreplay.graph.pool import Pool
 from graphreplay.runtime.hints import Optimize
 
 BACKENDS = ("auto", "cuda", "rehearsal", "off")
+_USUAL_BUCKETS = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Options:
     optimize: Optimize = True
     backend: str = "auto"
     dot_path: Path | None = None  # each new graph is written there
-    buckets: Buckets | None = None
+    buckets: Buckets | Literal["auto"] | None = None
     dynamic: tuple[str, ...] = ()
     pool: Pool | None = None
 
@@ -38,7 +40,10 @@ class Options:
                 type(self.optimize) in (bool, str) and self.optimize in (True, False, "fast"),
                 "True, False or 'fast'",
             ),
-            "buckets": (self.buckets is None or isinstance(self.buckets, Buckets), "a Buckets, or None"),
+            "buckets": (
+                isinstance(self.buckets, Buckets | None) or (type(self.buckets) is str and self.buckets == "auto"),
+                "'auto', a Buckets, or None",
+            ),
             "dynamic": (
                 isinstance(self.dynamic, tuple | list) and all(isinstance(each, str) for each in self.dynamic),
                 "a tuple of the names of arguments",
@@ -50,6 +55,12 @@ class Options:
             if not valid:
                 raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
         self.chosen_backend()
+
+    def expected_graphs(self) -> int:
+        """So many new signatures in a row are no sign of trouble."""
+        if isinstance(self.buckets, Buckets):
+            return count_of(self.buckets)
+        return _USUAL_BUCKETS if self.buckets else 0
 
     def chosen_backend(self) -> str:
         if self.backend != "auto":

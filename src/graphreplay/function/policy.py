@@ -16,7 +16,6 @@ from graphreplay.function.churn import FreshObjects, NewSignatures, Recaptures
 from graphreplay.function.fallback import QuickTest
 from graphreplay.function.options import Options
 from graphreplay.function.proposals import Proposals
-from graphreplay.function.serving.buckets import count_of
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.values.signature import (
@@ -122,8 +121,8 @@ class Policy:
         self._warmup, self._backend, self._table, self._stats = options.warmup, backend, table, stats
         self.facts = functools.partial(facts_of_call, function, backend)
         self._budget = Budget(2 * options.max_graphs + 16)
-        proposals = Proposals(self.facts, table.arguments.fixed)
-        self._new_signatures = NewSignatures(count_of(options.buckets) if options.buckets else 0, proposals)
+        proposals = Proposals(self.facts, table.arguments.fixed, options.buckets is not None)
+        self._new_signatures = NewSignatures(options.expected_graphs(), proposals)
         self._recaptures = Recaptures(proposals)
         stats.waste = self._recaptures.waste
         self._unasked_capture: int | None = None  # the number that its graph would have

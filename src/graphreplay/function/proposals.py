@@ -9,8 +9,7 @@ from graphreplay.function.values.signature import CONSTANT, NUMBER, STATE, Facts
 from graphreplay.reasons import Reason, reason_here
 
 _NUMBER = re.compile(r"-?(\d[\d.e+-]*|inf|nan)")
-_MOST_SIZES = 6
-_PAD = "Pad that argument to a few shapes before the call."
+_PAD = "Pad that argument to a few shapes before the call, as a tokenizer's pad_to_multiple_of does."
 _DENSE = "Pass a dense tensor: convert that argument before the call."
 _TO_TENSOR = "Do that to the array before the call, or pass a tensor in its place."
 _FEW_VALUES = "Move that use of the number out of the graphed function, or keep the number to a few values."
@@ -21,8 +20,8 @@ _AS_PLAIN = re.compile("it becomes|as an index")
 class Proposals:
     """`fixed` says, by its token's position, how a capture used each argument that it could not follow."""
 
-    def __init__(self, facts: Callable[[Any], Facts], fixed: dict[int, str]) -> None:
-        self.facts, self._fixed = facts, fixed
+    def __init__(self, facts: Callable[[Any], Facts], fixed: dict[int, str], has_buckets: bool) -> None:
+        self.facts, self._fixed, self._has_buckets = facts, fixed, has_buckets
 
     def reason(self, kind: str, message: str, keys: Sequence[Any]) -> Reason:
         """`keys` are the signatures of some recent calls."""
@@ -33,7 +32,7 @@ class Proposals:
         varying = varying or {fact: values for fact, values in seen.items() if values[-1].startswith("the ")}
         uses = {name: how for name, how in (self._uses(keys[-1]) if keys else {}).items() if name in varying}
         message += "".join(f"; {name} needs a graph for each value, since {how}" for name, how in [*uses.items()][:1])
-        return reason_here(kind, message, _fix(varying, uses))
+        return reason_here(kind, message, _fix(varying, uses, self._has_buckets))
 
     def _uses(self, key: Any) -> dict[str, str]:
         """By the argument's name, which is that of the fact that changes with its token."""
@@ -45,16 +44,13 @@ class Proposals:
         return uses
 
 
-def _fix(varying: dict[str, list[str]], uses: dict[str, str]) -> str | None:
-    """Options can name only whole arguments, and the items of a dict argument."""
+def _fix(varying: dict[str, list[str]], uses: dict[str, str], has_buckets: bool) -> str | None:
+    """`dynamic` can name only whole arguments."""
     numbers = [name for name, values in varying.items() if _NUMBER.fullmatch(values[-1])]
-    shapes = {
-        fact.removesuffix(" shape"): list(map(ast.literal_eval, values))
-        for fact, values in varying.items()
-        if re.fullmatch(r"\w+((\.data)?\['\w+'\])? shape", fact)
-    }
+    shapes = [values for fact, values in varying.items() if fact.endswith(" shape")]
+    can_pad = shapes and not has_buckets and all(len({len(ast.literal_eval(x)) for x in each}) == 1 for each in shapes)
     dynamic = tuple(name for name in numbers if name.isidentifier() and name not in uses)
-    buckets = _buckets(shapes)
+    buckets = 'buckets="auto"' if can_pad else None
     options = " and ".join(filter(None, [buckets, f"dynamic={dynamic!r}" if dynamic else None]))
     fixes = [f"Give graphed {options}."] if options else []
     for name, values in varying.items():
@@ -71,32 +67,3 @@ def _fix(varying: dict[str, list[str]], uses: dict[str, str]) -> str | None:
         elif values[-1].startswith("any ndarray ") or (name.endswith(" shape") and not buckets):
             fixes.append(_PAD)
     return " ".join(dict.fromkeys(fixes)) or None
-
-
-def _buckets(shapes: dict[str, list[tuple[int, ...]]]) -> str | None:
-    names: dict[tuple[int, ...], str] = {}  # dimensions that change in step are one
-    inputs: dict[str, object] = {}
-    specs = []
-    for path, seen in shapes.items():
-        if len({len(shape) for shape in seen}) > 1:
-            return None
-        words = []
-        for axis, sizes in enumerate(zip(*seen, strict=True)):
-            if len(set(sizes)) > 1 and sizes not in names:
-                usual = "seq" if axis else "batch"
-                names[sizes] = f"size{len(names) + 1}" if usual in names.values() else usual
-            words.append(names.get(sizes, "_"))
-        specs.append(" ".join(words))
-        argument, *key = re.findall(r"^\w+|(?<=')\w+(?=')", path)
-        inputs[argument] = {**inputs.get(argument, {}), key[0]: specs[-1]} if key else specs[-1]  # type: ignore[dict-item]
-    if not names:
-        return None
-    ladders = {name: _ladder(min(seen), max(seen)) for seen, name in names.items()}
-    outputs = re.sub(r"( _)*$", " ...", specs[0], count=1)
-    return f"buckets=graphreplay.Buckets({ladders!r}, {inputs!r}, {outputs!r}), with the result's own dimensions last"
-
-
-def _ladder(smallest: int, largest: int) -> tuple[int, ...]:
-    """With one size to spare, since few calls have been seen."""
-    powers = range((max(smallest, 1) - 1).bit_length(), (largest - 1).bit_length() + 2)
-    return tuple(1 << power for power in powers)[-_MOST_SIZES:]

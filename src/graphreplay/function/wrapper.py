@@ -161,7 +161,7 @@ class _Keywords(TypedDict, total=False):
     outputs: Literal["fresh", "borrowed"]
     optimize: bool | Literal["fast"]
     backend: str
-    buckets: Buckets | None
+    buckets: Buckets | Literal["auto"] | None
     dynamic: tuple[str, ...]
     pool: Pool | None
 
@@ -183,7 +183,7 @@ def graphed(
     outputs: Literal["fresh", "borrowed"] = "fresh",
     optimize: bool | Literal["fast"] = True,
     backend: str = "auto",
-    buckets: Buckets | None = None,
+    buckets: Buckets | Literal["auto"] | None = None,
     dynamic: tuple[str, ...] = (),
     pool: Pool | None = None,
 ) -> Any:
@@ -197,7 +197,7 @@ def graphed(
         outputs: "borrowed" returns the graph's own buffers, which are valid until the next call.
         optimize: False launches each graph exactly as it was captured. "fast" may also change how results are rounded.
         backend: "cuda", "rehearsal" or "off". GRAPHREPLAY_BACKEND sets what "auto" means.
-        buckets: Pads varying sizes up to a few, each with one graph.
+        buckets: Pads varying sizes up to a few, each with one graph. "auto" learns them from the calls.
         dynamic: Names of number arguments that arrive as 0-d device arrays, so that a new value needs no new graph.
         pool: Memory to share with other graphed functions.
     """

@@ -62,4 +62,5 @@ def combined(reports: Sequence[Report]) -> Report:
         sum(each.bytes_held for each in reports),
         sum(each.partial_calls for each in reports),
         dict(sum((Counter(each.parts) for each in reports), Counter())),
+        list(dict.fromkeys(text for each in reports for text in each.buckets)),
     )

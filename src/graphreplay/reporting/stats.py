@@ -133,10 +133,11 @@ class CallStats:
         bytes_held: int = 0,
         passing: Iterable[Reason] = (),
         parts: dict[str, int] | None = None,
+        buckets: Iterable[str] = (),
     ) -> Report:
         counts = self.captures, self.replays, self.eager_calls
         found = self._present_reasons(passing), list(graphs), bytes_held
-        return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {})
+        return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {}, list(buckets))
 
     def _worded(self, reason: Reason) -> Reason:
         return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")

@@ -35,6 +35,7 @@ class FunctionSummary:
     bytes_held: int = 0
     partial_calls: int = 0  # of the `eager_calls`
     parts: dict[str, int] = dataclasses.field(default_factory=dict)  # the replays of each, by its name
+    buckets: list[str] = dataclasses.field(default_factory=list)  # what "auto" has come to, as Python
 
     def __str__(self) -> str:
         lines = [
@@ -45,6 +46,7 @@ class FunctionSummary:
             lines[0] += f" ({self.partial_calls} with parts replayed)"
         if self.graphs or self.parts:
             lines[0] += f"; {self.bytes_held / 2**20:,.1f} MiB held"
+        lines.extend(f"  buckets={each}" for each in self.buckets)
         for graph in self.graphs:
             lines.append(f"  graph {graph.number}: {graph.signature}; {graph.nodes} nodes, {graph.replays} replays")
             if graph.backward_replays:

@@ -184,8 +184,7 @@ class CacheEntry(Variant):
         self.next_path: WarmupRecord | None = None
         self.eager_breaks, self.is_likeliest = eager_breaks, False
         self.containers = [index for index, each in enumerate(whole.objects) if flat.roles.of(each) is not ARRAY]
-        # By the dimensions that were padded: what the checks of that padding have found.
-        self.paddings: dict[frozenset[tuple[str, bool]], Any] = {}
+        self.paddings: dict[str, Any] = {}  # what the checks of its padding have found, by the specs that they used
         self.facts: dict[str, str] = {}
         self.cause = ""
 

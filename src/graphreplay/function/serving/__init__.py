@@ -1,1 +1,1 @@
-"""Pads changing shapes up to a few sizes, and checks that this changes no result."""
+"""Chooses a few sizes for changing shapes, pads arguments up to them, and cuts results back."""

@@ -1,26 +1,33 @@
 """One call's arguments found by name and padded up to their bucket, and its result cut back."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
-from graphreplay.function.serving.specs import Mapper, Spec
+from graphreplay.function.serving.specs import Contents, Mapper, Spec
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import ARRAY, Arguments, Roles
 
 
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **keywords: None).parameters
+
+
 class NamedArguments:
-    """Finds the arguments that an option names, however they were passed."""
+    """Finds the arguments that an option names, however they were passed. `*args` is one argument, a tuple."""
 
     def __init__(self, function: Callable[..., Any], names: Iterable[str], option: str) -> None:
-        try:
-            declared = inspect.signature(function).parameters
-        except (TypeError, ValueError):
-            declared = inspect.signature(lambda **keywords: None).parameters
+        declared = _parameters_of(function)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
-        positional = [name for name, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        positional = [name for name, each in declared.items() if each.kind <= each.VAR_POSITIONAL]
+        self._rest = next((name for name, each in declared.items() if each.kind is each.VAR_POSITIONAL), None)
         self._positions = {name: positional.index(name) if name in positional else None for name in names}
         if unknown := [name for name in self._positions if name not in declared and not takes_any]:
             raise InputError(f"{option} names the argument '{unknown[0]}', but the function takes {list(declared)}.")
@@ -30,21 +37,47 @@ class NamedArguments:
             if declared[name].kind is not inspect.Parameter.POSITIONAL_ONLY
         }
 
+    @classmethod
+    def of_call(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        """For all the arguments that the function has a place for."""
+        declared = _parameters_of(function)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
+        return cls(function, [*declared, *(kwargs if takes_any else ())], "buckets")
+
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: kwargs[name] if position is None or position >= len(args) else args[position]
-            for name, position in self._positions.items()
-            if name in kwargs or (position is not None and position < len(args))
-        }
+        found = {}
+        for name, position in self._positions.items():
+            if position is not None and position < len(args):
+                found[name] = args[position:] if name == self._rest else args[position]
+            elif name in kwargs:
+                found[name] = kwargs[name]
+        return found
 
     def replaced(self, args: tuple[Any, ...], kwargs: dict[str, Any], values: dict[str, Any]) -> Arguments:
         positional, keywords = list(args), dict(kwargs)
         for name, value in values.items():
-            if (position := self._positions[name]) is not None and position < len(args):
-                positional[position] = value
-            else:
+            if (position := self._positions[name]) is None or position >= len(args):
                 keywords[name] = value
+            elif name == self._rest:
+                positional[position:] = value
+            else:
+                positional[position] = value
         return tuple(positional), keywords
+
+
+class _Container(NamedTuple):
+    """An argument's mutable container, which was copied to hold padded arrays."""
+
+    original: Any
+    padded: Any
+    kind: ContainerType
+    spec: Any
+    path: str
+    contents: Contents  # of the copy, before the call
+
+
+def _is_same(first: Contents, second: Contents) -> bool:
+    return first[0] == second[0] and all(map(operator.is_, first[1], second[1]))
 
 
 class _Copy(NamedTuple):
@@ -58,18 +91,28 @@ class _Copy(NamedTuple):
 class Padding:
     """`sizes` has the true size of each named dimension that the arguments have.
 
-    `written` has the paths of the arrays that calls of this function have written, and is added to.
+    `written` has the paths of the arrays that calls of this function have written, and is added to. If the specs are a
+    guess, a result that they do not fit is left as it is, for the check to find.
     """
 
     def __init__(
-        self, buckets: Buckets, parameters: NamedArguments, roles: Roles, written: set[str], arguments: Arguments
+        self,
+        buckets: Buckets,
+        parameters: NamedArguments,
+        roles: Roles,
+        written: set[str],
+        arguments: Arguments,
+        is_guess: bool = False,
     ) -> None:
-        self._written = written
+        self._written, self._is_guess = written, is_guess
         self._buckets, self._parameters, self._roles, self.arguments = buckets, parameters, roles, arguments
-        self._given = {name: value for name, value in parameters.given(*arguments).items() if value is not None}
+        given = parameters.given(*arguments)
+        self._given = {name: value for name, value in given.items() if value is not None and name in buckets._inputs}
         self.sizes: dict[str, int] = {}
         self.paths: dict[str, str] = {}  # where each dimension was first seen
         self._copies: list[_Copy] = []
+        self._containers: list[_Container] = []
+        self._originals: dict[int, Any] = {}  # by the ids of the copies, which `_copies` and `_remade` keep alive
         self._expected: set[str] = set()  # the paths of the arrays that the graph may write
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
@@ -80,12 +123,13 @@ class Padding:
             raise InputError(f"The buckets pad {list(buckets._inputs)}, but the call has no array by such a name.")
 
     def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
-        other = Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs))
+        other = Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs), self._is_guess)
         other._expected = self._expected
         return other
 
     def _map(self, change: Any) -> dict[str, Any]:
         mapper = Mapper(self._roles, change)
+        self._remade = mapper.remade
         return {name: mapper(self._buckets._inputs[name], value, name) for name, value in self._given.items()}
 
     def _measure(self, array: Any, spec: Spec, path: str) -> Any:
@@ -115,7 +159,31 @@ class Padding:
             self._copies.append(_Copy(array, copy, arrays.write_count(copy), path, before))
             return copy
 
-        return self._parameters.replaced(*self.arguments, self._map(resize))
+        values, self._containers = self._map(resize), []
+        self._originals = {id(each.padded): each.original for each in self._copies}
+        for original, copy, spec, path in self._remade:
+            self._originals[id(copy)] = original
+            if type(kind := self._roles.of(copy)) is ContainerType and kind.mutable:
+                self._containers.append(_Container(original, copy, kind, spec, path, kind.split(copy)))
+        return self._parameters.replaced(*self.arguments, values)
+
+    def is_copy(self, value: Any) -> bool:
+        return id(value) in self._originals
+
+    def containers(self) -> list[Any]:
+        """The mutable ones that were copied."""
+        return [each.original for each in self._containers]
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that gives those containers back what they hold now."""
+        saved = [(each.kind, each.original, each.kind.split(each.original)) for each in self._containers]
+
+        def restore() -> None:
+            for kind, container, contents in saved:
+                if not _is_same(kind.split(container), contents):
+                    kind.fill(container, *contents)
+
+        return restore
 
     def _before_writes(self, copy: Any, array: Any) -> Any:
         return self._roles.arrays.before_writes(copy, dict(enumerate(array.shape)))
@@ -134,8 +202,7 @@ class Padding:
         return [each.original for each in self._copies]
 
     def unpadded(self, arrays: Sequence[Any]) -> list[Any]:
-        originals = {id(each.padded): each.original for each in self._copies}
-        return [originals.get(id(each), each) for each in arrays]
+        return [self._originals.get(id(each), each) for each in arrays]
 
     def finish(self, result: Any) -> Any:
         """After a call on the resized arguments: hands its writes to the true ones, and cuts its result."""
@@ -145,12 +212,32 @@ class Padding:
                 write = arrays.write if is_counted else arrays.write_uncounted
                 write(array, arrays.narrowed(copy, dict(enumerate(array.shape))), before)
                 self._written.add(path)
-        return Mapper(self._roles, self._cut)(self._buckets._outputs, result, "the result")
+        is_lenient = True
+
+        def cut(array: Any, spec: Spec, path: str) -> Any:
+            try:
+                return self._cut(array, spec, path)
+            except InputError:
+                if is_lenient:
+                    return array
+                raise
+
+        # One mapper, so that an array that is both stored and returned stays one.
+        mapper = Mapper(self._roles, cut, self._originals)
+        for original, copy, kind, spec, path, before in self._containers:
+            if not _is_same(contents := kind.split(copy), before):
+                # The spec was written for what the container held before, so it need not fit.
+                with contextlib.suppress(InputError):
+                    kind.fill(original, contents[0], mapper.children(spec, copy, kind, contents, path))
+        is_lenient = self._is_guess
+        try:
+            return mapper(self._buckets._outputs, result, "the result")
+        except InputError:
+            if is_lenient:
+                return result
+            raise
 
     def _cut(self, array: Any, spec: Spec, path: str) -> Any:
-        for each in self._copies:
-            if array is each.padded:
-                return each.original
         sizes = {}
         for axis, name in spec.axes(array.shape, path):
             if array.shape[axis] != self._bucket.get(name):

@@ -1,15 +1,19 @@
 """Specs such as "batch seq ...", and finding the arrays that they describe."""
 
 import operator
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from graphreplay.errors import InputError
-from graphreplay.function.values.containers import ContainerType
+from graphreplay.function.values.containers import ContainerLayout, ContainerType
 from graphreplay.function.values.signature import ARRAY, MAX_DEPTH, Roles
 
 _ONE, _ANY = "_", "..."
+# The key of the attribute in which a mapping class keeps its items. It has the mapping's own spec.
+SAME = object()
+
+Contents = tuple[ContainerLayout, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,29 @@ def parse(spec: Any, fill: Any, names: Container[str], path: str) -> Any:
     return Spec(words, fill)
 
 
+def keys_of(value: Any, container: ContainerType, layout: ContainerLayout, children: Sequence[Any]) -> list[Any]:
+    """The key by which a dict of specs names each child."""
+    fields: Any = getattr(value, "_fields", range(layout.length))
+    keys = [*(layout.keys or fields), *layout.attributes]
+    if container.is_mapping and layout.keys is None:
+        return [SAME if isinstance(each, Mapping) else key for key, each in zip(keys, children, strict=False)]
+    return keys
+
+
 class Mapper:
     """Replaces each array that a spec describes. A string stands for all the arrays inside a container."""
 
-    def __init__(self, roles: Roles, change: Callable[[Any, Spec, str], Any]) -> None:
-        self._roles, self._change = roles, change
+    def __init__(
+        self, roles: Roles, change: Callable[[Any, Spec, str], Any], known: Mapping[int, Any] | None = None
+    ) -> None:
+        """`known` has replacements by id, which need no spec."""
+        self._roles, self._change, self._known = roles, change, known or {}
         self._done: dict[tuple[int, int], Any] = {}
+        self.remade: list[tuple[Any, Any, Any, str]] = []  # each container with its copy, its spec and its path
 
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
+        if id(value) in self._known:
+            return self._known[id(value)]
         role = self._roles.of(value)
         if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is ContainerType):
             return value
@@ -79,23 +98,26 @@ class Mapper:
 
     def _container(self, spec: Any, value: Any, container: ContainerType, path: str, depth: int) -> Any:
         layout, children = container.split(value)
-        fields: Any = getattr(value, "_fields", range(layout.length))
-        keys = [*(layout.keys or fields), *layout.attributes]
+        changed = self.children(spec, value, container, (layout, children), path, depth)
+        if all(map(operator.is_, changed, children)):
+            return value
+        self.remade.append((value, copy := container.make(layout, changed), spec, path))
+        return copy
+
+    def children(
+        self, spec: Any, value: Any, container: ContainerType, contents: Contents, path: str, depth: int = 0
+    ) -> list[Any]:
+        layout, children = contents
         specs: list[Any]
         if type(spec) is Spec:
             specs = [spec] * len(children)
         elif type(spec) is dict:
-            # A mapping class may keep its items in an attribute.
-            inner = container.is_mapping and layout.keys is None
-            specs = [
-                spec if inner and isinstance(each, Mapping) else spec.get(key)
-                for key, each in zip(keys, children, strict=False)
-            ]
+            keys = keys_of(value, container, layout, children)[: len(children)]
+            specs = [spec if key is SAME else spec.get(key) for key in keys]
         elif len(spec) == layout.length:
             by_identity = dict(zip(map(id, children), spec, strict=False))
             specs = [*spec, *(by_identity.get(id(each)) for each in children[layout.length :])]
         else:
             raise InputError(f"The buckets have {len(spec)} specs for {path}, which has {layout.length} items.")
         paths = (path + label for label in layout.labels())
-        changed = [self(*each, depth) for each in zip(specs, children, paths, strict=True)]
-        return value if all(map(operator.is_, changed, children)) else container.make(layout, changed)
+        return [self(*each, depth) for each in zip(specs, children, paths, strict=True)]

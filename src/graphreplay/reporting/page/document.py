@@ -27,7 +27,7 @@ def page_of(report: FunctionSummary) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{name}() - graphreplay</title><style>{STYLE}</style></head>\n"
         f"<body><h1><code>{name}()</code> <small>on {escaped(report.backend)}</small></h1>\n"
-        f"{_counts(report)}\n{_reasons(report)}{_parts(report)}\n"
+        f"{_counts(report)}\n{_reasons(report)}{_parts(report)}{_buckets(report)}\n"
         f"{_graphs(report.graphs)}\n<script>{SCRIPT}</script></body></html>\n"
     )
 
@@ -60,6 +60,11 @@ def _reason(reason: Reason) -> str:
         f"<pre><i>{escaped(reason.file)}:{reason.line}</i>  {escaped(code)}</pre>"
         f"<p><b>Fix:</b> {escaped(reason.fix)}</p></article>"
     )
+
+
+def _buckets(report: FunctionSummary) -> str:
+    lines = "".join(f"<p><code>buckets={escaped(each)}</code></p>" for each in report.buckets)
+    return lines and f'<h2>Buckets</h2><p class="hint">This can take the place of "auto".</p>{lines}'
 
 
 def _parts(report: FunctionSummary) -> str:

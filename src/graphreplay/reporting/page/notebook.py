@@ -18,6 +18,7 @@ def fragment_of(report: FunctionSummary) -> str:
         f"<div>part <code>{escaped(name)}</code>: {counted(replays, 'replay')}</div>"
         for name, replays in report.parts.items()
     )
+    buckets = "".join(f"<div><code>buckets={escaped(each)}</code></div>" for each in report.buckets)
     graphs = ""
     if report.graphs:
         heads = "".join(f"<th {_CELL}>{name}</th>" for name in ("graph", "signature", "nodes", "replays", "notes"))
@@ -26,7 +27,7 @@ def fragment_of(report: FunctionSummary) -> str:
     # The classes keep MathJax from reading the text between two dollar signs as a formula.
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
-        f"<div><code>{escaped(report.name)}()</code> on {escaped(report.backend)}: {counts}</div>"
+        f"<div><code>{escaped(report.name)}()</code> on {escaped(report.backend)}: {counts}</div>{buckets}"
         f"{_folded(graphs, len(report.graphs), 'graph')}{_folded(parts, len(report.parts), 'part')}"
         f"{_folded(reasons, len(report.reasons), 'reason')}</div>"
     )

@@ -2,34 +2,31 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from graphreplay.backend import Backend
 from graphreplay.errors import InputError
 from graphreplay.function.cache.entries import CacheEntry
-from graphreplay.function.fallback import PlainRunner
+from graphreplay.function.engine import Engine
+from graphreplay.function.padded.checks import new_checks
+from graphreplay.function.phases import phase
 from graphreplay.function.serving.padding import Padding
 from graphreplay.function.state.observed_run import CarriedState
 from graphreplay.function.state.outcome import ComparableCall, Outcome, difference, outcome_of
 from graphreplay.function.state.ownership import signals_postponed
 from graphreplay.function.values.pytree import copy_containers
-from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Function, Roles, flatten
+from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Roles, flatten
 from graphreplay.reasons import Reason, Refusal, reason_here
 
 # A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
 _SHARE_OF_EARLIER_SCALE = 0.1
-# A little padding can change a result by less than the tolerance, so this much more is checked again.
-_MORE_PADDING = 4
-_GROWTH = 4
-# A function may return zeros for ever.
-_MOST_BLANK_CHECKS = 32
 _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
 _LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
 _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
-_NO_FLOW = "Pad the arguments yourself, or graph only the parts without control flow."
+PAD_IT_YOURSELF = "Pad the arguments to a few sizes before the call, as a tokenizer's pad_to_multiple_of does."
+_NO_FLOW = f"{PAD_IT_YOURSELF} Or graph only the parts without control flow."
 
 
 class ComparesGradients(Protocol):
@@ -46,93 +43,95 @@ class ComparesGradients(Protocol):
     def difference(self, got: Any, want: Any, tolerance: float) -> str | None: ...
 
 
-class CheckSchedule:
-    """When to check a padding again. Early values can hide a fault, so checks recur, but they grow rarer."""
-
-    def __init__(self) -> None:
-        self.has_passed = False
-        self.scales: dict[str, float] = {}  # the largest that each compared value has had, by its path
-        self._added: dict[str, int] = {}
-        self._wait = self._interval = self._blank_checks = 0
-
-    def skips(self, added: Mapping[str, int]) -> bool:
-        """Whether this call, which adds so much to each dimension, goes unchecked. It is counted if so."""
-        if self._wait and all(count <= _MORE_PADDING * self._added[name] for name, count in added.items()):
-            self._wait -= 1
-            return True
-        return False
-
-    def note_pass(self, added: Mapping[str, int], is_blank: bool) -> None:
-        """A blank check saw only zeros, which show little."""
-        self.has_passed = True
-        self._added = {name: max(count, self._added.get(name, 0)) for name, count in added.items()}
-        if is_blank and self._blank_checks < _MOST_BLANK_CHECKS:
-            self._blank_checks += 1
-            self._wait = 0
-        elif not self._wait:
-            self._wait, self._interval = self._interval, _GROWTH * (self._interval or 1)
-
-
 class PaddedCall:
     """Until its graph is there and has passed, the true call runs plainly."""
 
-    is_example = False
+    is_example = checks_each_size = False
+    usual_fix: str | None = None
 
-    def __init__(
-        self, function: Function, padding: Padding, bucket: dict[str, int], plain: PlainRunner, backend: Backend
-    ) -> None:
-        self._function, self._padding, self._bucket = function, padding, bucket
-        self._plain, self._backend, self._arrays = plain, backend, backend.arrays
+    def __init__(self, engine: Engine, padding: Padding, bucket: dict[str, int], specs: str = "") -> None:
+        """`specs` tells apart the ways in which one function's calls are padded, if there are several."""
+        self._engine, self._padding, self._bucket, self._specs = engine, padding, bucket, specs
+        self._function, self._plain = engine.function, engine.plain
+        self._backend, self._arrays = engine.backend, engine.backend.arrays
         self._is_blank = False  # whether the check saw only zeros
         self._scales: dict[str, float] = {}
-        self._added = {name: bucket[name] - size for name, size in padding.sizes.items() if size != bucket[name]}
+        self._sizes = {name: (size, bucket[name]) for name, size in padding.sizes.items()}
 
     def plainly(self) -> Any:
         return self._plain.run(*self._padding.arguments)
 
     def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
-        # A graph that suits a padded batch may not suit a padded length, and squeeze() treats a size of 1 apart.
-        padded = frozenset((name, self._padding.sizes[name] == 1) for name in self._added)
-        known = graph.paddings.get(padded) or CheckSchedule()
-        if graph.executable.has_flow:
-            known = reason_here("padding", "padding could change the path that it takes", _NO_FLOW)
-        elif not graph.executable.inputs.accepts_unpadded(self._padding.unpadded(flat.arrays)):
-            known = reason_here("padding", "a padded argument shares memory that the call writes", _APART)
-        if isinstance(known, Reason):
-            self._plain.report(known)
+        if (checks := graph.paddings.get(self._specs)) is None:
+            others = (each for _, each in self._engine.table.graphs())
+            checks = graph.paddings[self._specs] = new_checks(graph, self._specs, others)
+        if (refusal := self._obstacle(graph, flat) or checks.refusal(self._sizes)) is not None:
+            self._refuse(graph, refusal)
             return self.plainly()
         if written := graph.executable.inputs.written:
             self._padding.expect_writes([flat.arrays[index] for index in written])
-        if known.skips(self._added):
+        if checks.skips(self._sizes, self.checks_each_size):
             return self._padding.finish(replay())
 
-        self._scales = known.scales
-        if graph.is_pure and graph.executable.backward is None:
+        self._scales = checks.scales
+        if self._changes_only_copies(graph, flat):
             result, refusal = self._compare_results(graph, flat)
         elif self._plain.others_finish():
             result, refusal = self._compare_dry_runs(graph, flat, replay)
         else:
             return self.plainly()
         if refusal is None:
-            known.note_pass(self._added, self._is_blank)
-        elif known.has_passed:
-            refusal = dataclasses.replace(refusal, message=refusal.message + _LATE)
-        graph.paddings[padded] = refusal or known
-        if refusal is not None:
-            self._plain.report(refusal)
+            checks.note_pass(self._sizes, self._is_blank)
+            self._note_pass()
+        else:
+            if checks.has_passed(self._sizes):
+                refusal = dataclasses.replace(refusal, message=refusal.message + _LATE)
+            checks.note_failure(self._sizes, refusal)
+            self._refuse(graph, refusal)
         return self.plainly() if result is _NOT_MADE else result
+
+    def _obstacle(self, graph: CacheEntry, flat: FlatArgs) -> Reason | None:
+        if graph.executable.has_flow:
+            return reason_here("padding", "padding could change the path that it takes", _NO_FLOW)
+        if not graph.executable.inputs.accepts_unpadded(self._padding.unpadded(flat.arrays)):
+            return reason_here("padding", "a padded argument shares memory that the call writes", _APART)
+        return None
+
+    def _note_pass(self) -> None:
+        pass
+
+    def _refuse(self, graph: CacheEntry, reason: Reason) -> None:
+        self._plain.report(reason)
+
+    def _changes_only_copies(self, graph: CacheEntry, flat: FlatArgs) -> bool:
+        """Whether a replay has no effect, except on the containers that were made for its padded arguments."""
+        epilogue, given = graph.epilogue, flat.arguments()
+        own = [each for each in epilogue.refills if self._padding.is_copy(given[each.target.position])]
+        is_pure = graph.executable.is_pure and graph.executable.backward is None and not graph.eager_breaks
+        return is_pure and len(own) == len(epilogue.effects)
 
     def _compare_results(self, graph: CacheEntry, flat: FlatArgs) -> tuple[Any, Reason | None]:
         """The graph has no effect, so the unpadded call can be the real one."""
-        arrays, roles = self._backend.arrays, Roles(self._backend.arrays)
-        given = self._padding.unpadded(flat.arrays)
-        counts = list(map(arrays.write_count, given))
-        result = self.plainly()
+        arrays, roles, padding = self._arrays, Roles(self._arrays), self._padding
+        given = padding.unpadded(flat.arrays)
+        counts, as_given = list(map(arrays.write_count, given)), padding.snapshot()
+        if (without_plans := arrays.without_plans(graph.executable.program)) is None:
+            result = self.plainly()
+        else:
+            # Graphed functions inside this one would take the mode for a reason to fall back.
+            with without_plans, phase("off"):
+                result = self.plainly()
         if not graph.guards.hold() or list(map(arrays.write_count, given)) != counts:
             return result, reason_here("padding", "without padding it has an effect that the padded call lacks")
-        want, replayed = outcome_of({"the result": result}, roles, set()), self._padding.finish(graph.run(flat))
-        if refusal := self._verdict(graph, want, outcome_of({"the result": replayed}, roles, set())):
-            return result, refusal
+        want = outcome_of({"the result": result, "its arguments": padding.containers()}, roles, set())
+        with contextlib.ExitStack() as unless_passed:
+            unless_passed.callback(padding.snapshot())
+            as_given()
+            replayed = padding.finish(graph.run(flat))
+            got = outcome_of({"the result": replayed, "its arguments": padding.containers()}, roles, set())
+            if refusal := self._verdict(graph, want, got):
+                return result, refusal
+            unless_passed.pop_all()
         self._plain.count_as_replay(graph)
         return replayed, None
 
@@ -149,7 +148,8 @@ class PaddedCall:
                 (want, got), (want_gradients, got_gradients) = self._dry_runs(graph, comparison)
             except Refusal as refusal:
                 message = f"padding cannot be checked without an effect: {refusal.reason.message}"
-                return _NOT_MADE, dataclasses.replace(refusal.reason, message=message)
+                fix = f"{refusal.reason.fix} Or else: {PAD_IT_YOURSELF}"
+                return _NOT_MADE, dataclasses.replace(refusal.reason, message=message, fix=fix)
             except InputError:
                 raise
             except Exception as error:
@@ -204,10 +204,11 @@ class PaddedCall:
         return None if found is None else self._reason(graph, found)
 
     def _reason(self, graph: CacheEntry, found: str, fix: str | None = None) -> Reason:
-        sizes = self._padding.sizes
-        change = " and ".join(f"'{name}' from {sizes[name]} to {self._bucket[name]}" for name in self._added)
-        cause = ", and its random numbers depend on the shape" * graph.executable.draws
-        return reason_here("padding", f"padding {change} changes {found.rstrip('.')}{cause}", fix)
+        change = " and ".join(f"'{name}' from {old} to {new}" for name, (old, new) in self._sizes.items() if old != new)
+        message = f"padding {change} changes {found.rstrip('.')}"
+        if graph.executable.draws:
+            return reason_here("padding", f"{message}, and its random numbers depend on the shape", PAD_IT_YOURSELF)
+        return reason_here("padding", message, fix or self.usual_fix)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,218 @@
+"""What `buckets="auto"` has learned about a function, and the `Buckets` that follow from it."""
+
+import contextlib
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphreplay.backend import Backend
+from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.serving.buckets import Buckets
+from graphreplay.function.serving.dimensions import (
+    Axis,
+    Dimensions,
+    Path,
+    Sample,
+    Shapes,
+    arrays_among,
+    leaves_of,
+    shapes_of,
+)
+from graphreplay.function.serving.ladder import Ladder
+from graphreplay.function.serving.padding import NamedArguments
+from graphreplay.function.values.signature import Arguments, Function, Roles
+from graphreplay.reasons import Reason, reason_here
+
+_MOST_FORMS, _MOST_REFUSALS = 32, 16
+_CALLS_TO_CAPTURE = 3
+_FLAGS = (bool, str, type(None))  # these often choose what a function returns
+_ONLY_WHOLE_NUMBERS = "its results are all whole numbers, in which a check could miss what padding changes"
+_RETURN_SCORES = "Return the scores and pick from them after the call, or give graphed a Buckets of your own."
+
+
+class _Refusal(NamedTuple):
+    """Padding these axes together failed. That may be so only in one state, such as a module's training mode."""
+
+    axes: frozenset[Axis]
+    reason: Reason
+    graph: Callable[[], CacheEntry | None]  # its guards know the state
+    ambient: Any
+
+    def applies(self, backend: Backend) -> bool:
+        graph = self.graph()
+        return self.ambient in (None, backend.ambient()) and (graph is None or graph.guards.hold())
+
+
+class Guess(NamedTuple):
+    buckets: Buckets  # only its specs count
+    specs: str  # as text. A check holds only for the specs that it was made with.
+
+
+class Form:
+    """The calls whose arguments have one structure. Hold the engine's mutex to use it."""
+
+    def __init__(self, parameters: NamedArguments) -> None:
+        self.parameters = parameters
+        self.dimensions = Dimensions([])
+        self.tried: set[Hashable] = set()  # paddings that have been through a dry run
+        self.failed_tries = 0
+        self._ladders: dict[Axis, Ladder] = {}
+        self._fills: dict[Path, Any] = {}
+        self._refusals: list[_Refusal] = []
+        self._passed: set[Axis] = set()
+        self._guesses: dict[tuple[str, ...], Guess] = {}
+        self._padded: tuple[str, ...] = ()  # in the latest call
+        self._calls = 0  # since the latest sample
+        self._has_floats = False
+
+    def axis(self, name: str) -> Axis:
+        """It identifies the dimension, whose name can change as more is learned."""
+        return self.dimensions.axes[name][0]
+
+    def ladder(self, name: str) -> Ladder:
+        return self._ladders.setdefault(self.axis(name), Ladder())
+
+    def sizes_in(self, shapes: Shapes) -> dict[str, int] | None:
+        """Counts the call. None if it should run unpadded, and become a sample."""
+        sizes = self.dimensions.sizes_in(shapes)
+        self._calls += sizes is not None
+        return sizes
+
+    def learn(self, sample: Sample, has_floats: bool) -> None:
+        before = self.dimensions
+        if before.sizes_in(sample.given) is not None:
+            return  # Another thread was quicker.
+        self.dimensions, self._guesses = Dimensions([*before.samples, sample]), {}
+        self._has_floats |= has_floats
+        for name in self.dimensions.axes:
+            (path, index), ladder = self.axis(name), self.ladder(name)
+            ladder.largest_seen = max(ladder.largest_seen, *(x.given[path][index] for x in self.dimensions.samples))
+            if (path, index) in before.fixed and self._calls >= _CALLS_TO_CAPTURE:
+                ladder.add(before.fixed[path, index])  # It has graphs, and is likely to stay the usual size.
+        self._calls = 0
+
+    def expect(self, examples: Sequence[Shapes]) -> Buckets | None:
+        """Buckets for all sizes between those of the examples, if they differ. It cuts no result."""
+        dimensions, sizes = Dimensions([Sample(each, {}, {}) for each in examples]), {}
+        for name, axes in dimensions.axes.items():
+            seen = [each[axes[0][0]][axes[0][1]] for each in examples]
+            ladder = self._ladders.setdefault(axes[0], Ladder())
+            ladder.cover(max(min(seen), 1), max(seen))
+            sizes[name] = ladder.sizes
+        return Buckets(sizes, *dimensions.specs(sizes, self._fills)) if sizes else None
+
+    def unpadded(self, backend: Backend) -> dict[str, Reason]:
+        """The dimensions that must now keep their true sizes."""
+        names = {self.axis(name): name for name in self.dimensions.axes}
+        if names and not self._has_floats:
+            return dict.fromkeys(names.values(), reason_here("padding", _ONLY_WHOLE_NUMBERS, _RETURN_SCORES))
+        found: dict[Axis, Reason] = {}
+        for each in sorted(self._refusals, key=lambda each: len(each.axes)):
+            if each.axes.isdisjoint(found) and each.axes <= names.keys() and each.applies(backend):
+                # Of several, blame the one that costs the fewest graphs. If that is wrong, the other fails alone.
+                blamed = min(each.axes, key=lambda x: (x in self._passed, self._ladders[x].largest_seen, names[x]))
+                found[blamed] = each.reason
+        return {names[axis]: reason for axis, reason in found.items()}
+
+    def bucket_for(self, sizes: Mapping[str, int], most_graphs: int) -> dict[str, int]:
+        self._padded, ladders = tuple(sizes), {name: self.ladder(name) for name in sizes}
+        graphs = math.prod(len(each.sizes) for each in ladders.values())
+        return {
+            name: each.bucket_for(sizes[name], graphs + graphs // max(len(each.sizes), 1) <= most_graphs)
+            for name, each in ladders.items()
+        }
+
+    def guess(self, padded: tuple[str, ...]) -> Guess:
+        if padded not in self._guesses:
+            specs = self.dimensions.specs(padded, self._fills)
+            self._guesses[padded] = Guess(Buckets(dict.fromkeys(padded, (1,)), *specs), repr(specs))
+        return self._guesses[padded]
+
+    def learn_fills(self, fills: Mapping[Path, Any]) -> bool:
+        """Whether any was new."""
+        if new := {path: fill for path, fill in fills.items() if fill and path not in self._fills}:
+            self._fills, self._guesses = self._fills | new, {}
+        return bool(new)
+
+    def note_pass(self, axes: Collection[Axis]) -> None:
+        self._passed.update(axes)
+
+    def note_refusal(self, axes: Collection[Axis], reason: Reason, graph: CacheEntry | None, ambient: Any) -> None:
+        """Without a graph, it holds in every state."""
+        refusal = _Refusal(frozenset(axes), reason, weakref.ref(graph) if graph else lambda: None, ambient)
+        self._refusals = [*self._refusals[1 - _MOST_REFUSALS :], refusal]
+
+    def arguments_of_buckets(self) -> list[Any] | None:
+        padded = [name for name in self._padded if name in self.dimensions.axes and self.ladder(name).sizes]
+        sizes = {name: tuple(self.ladder(name).sizes) for name in padded}
+        return [sizes, *self.dimensions.specs(padded, self._fills)] if padded else None
+
+
+class AutomaticBuckets:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._parameters: dict[Hashable, NamedArguments] = {}
+        self._forms: dict[Hashable, Form] = {}
+
+    def form_of(self, arguments: Arguments, roles: Roles) -> tuple[Form, dict[Path, Any]]:
+        """With the call's arrays."""
+        args, kwargs = arguments
+        if (parameters := self._parameters.get(passing := (len(args), *kwargs))) is None:
+            parameters = _put(self._parameters, passing, NamedArguments.of_call(self._function, args, kwargs))
+        leaves = dict(leaves_of(parameters.given(args, kwargs), roles))
+        arrays = arrays_among(leaves, roles)
+        ranks = frozenset((path, len(each.shape)) for path, each in arrays.items())
+        key = ranks, frozenset(leaf for leaf in leaves.items() if type(leaf[1]) in _FLAGS)
+        return self._forms.get(key) or _put(self._forms, key, Form(parameters)), arrays
+
+    def equivalents(self) -> list[str]:
+        """As Python. Forms share one `Buckets` where their specs agree."""
+        merged: list[list[Any]] = []
+        for found in filter(None, (form.arguments_of_buckets() for form in self._forms.values())):
+            for index, other in enumerate(merged):
+                with contextlib.suppress(_Conflict):
+                    merged[index] = [_merged(*pair) for pair in zip(other, found, strict=True)]
+                    break
+            else:
+                merged.append(found)
+        return [f"gr.{Buckets(*each)!r}" for each in merged]
+
+
+def sample_of(form: Form, given: Shapes, arguments: Arguments, result: Any, roles: Roles) -> tuple[Sample, bool]:
+    """After a call. With whether a check would have real numbers to compare, or else no result at all."""
+    named = form.parameters.given(*arguments)
+    left = {path: x for path, x in arrays_among(dict(leaves_of(named, roles)), roles).items() if path not in given}
+    is_an_argument = roles.of(result) is not roles.of(None) and any(result is each for each in named.values())
+    returned = {} if is_an_argument else arrays_among(dict(leaves_of(result, roles)), roles)
+    dtypes = Counter(_is_real(each, roles) for each in (*left.values(), *returned.values()))
+    return Sample(given, shapes_of(left), shapes_of(returned)), bool(dtypes[True] or not dtypes)
+
+
+def _is_real(array: Any, roles: Roles) -> bool:
+    dtype = roles.arrays.format(roles.describe(array) or ())["dtype"]
+    return "float" in dtype or "complex" in dtype
+
+
+def _put(table: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    if len(table) >= _MOST_FORMS:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+class _Conflict(Exception):
+    pass
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if type(first) is type(second) is dict:
+        return first | {key: _merged(first[key], each) if key in first else each for key, each in second.items()}
+    if type(first) is type(second) is tuple:
+        return tuple(sorted({*first, *second}))
+    if (first is None and type(second) is dict) or (second is None and type(first) is dict):
+        return first or second
+    if first != second:
+        raise _Conflict
+    return first
