@@ -28,6 +28,12 @@ def obstacle(footprints: Sequence[Footprint], noun: str) -> str | None:
     return nodes.edge_data_fault() or (f"no two of its {noun} are independent" if is_chain else None)
 
 
+def _last_written(contents: bytearray) -> int:
+    """Where the last grain with more than canaries starts. `rstrip` would take 0.1 s for a workspace."""
+    grains, untouched = range(0, len(contents), _SLICE_GRAIN), bytes([_CANARY]) * _SLICE_GRAIN
+    return next((at for at in reversed(grains) if not untouched.startswith(contents[at : at + _SLICE_GRAIN])), 0)
+
+
 @dataclasses.dataclass
 class Rewiring:
     new_clone: Callable[[], GraphClone]
@@ -103,6 +109,6 @@ class Rewiring:
         device_memory.fill(start, _CANARY, end - start, trials.stream)
         trials.outcome(self.chain.launch)
         streams.synchronize(trials.stream)
-        written = len(device_memory.read(start, end - start).rstrip(bytes([_CANARY])))
+        written = _last_written(device_memory.read(start, end - start))
         used = max(written, *(site.offset for _, sites in users for site in sites))
         return min((used // _SLICE_GRAIN + 2) * _SLICE_GRAIN, end - start)
