@@ -53,7 +53,8 @@ class Rewiring:
         required, costs = dependencies.predecessors(footprints), [len(each.nodes) for each in footprints]
         urgent = [node for index in dependencies.critical_path(required, costs) for node in footprints[index].nodes]
         candidates = {}
-        for branches, prioritized in TUNING.rewiring_candidates:
+        # Short trials could hardly tell them apart, and each costs a clone and its instantiation.
+        for branches, prioritized in TUNING.rewiring_candidates[: 1 if trials.is_short else None]:
             order = required if branches is None else dependencies.limited_to(branches, required, costs)
             note = f", {branches} branches at most" * (branches is not None) + ", critical path first" * prioritized
             candidates[self._rewired_clone(order, captured, urgent if prioritized else ())] = note
