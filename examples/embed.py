@@ -17,7 +17,7 @@ import graphreplay as gr
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZES = (1, 3, 2, 5, 7)
 LONGEST = 64
-BUCKETS = gr.Buckets({"batch": (2, 8), "seq": (16, LONGEST)}, {"batch": "batch seq"}, "batch ...")
+PASSES = 3  # The first shows which dimensions vary, and warms up.
 TOLERANCES = {torch.float16: 5e-3, torch.float32: 1e-5}
 SENTENCES = [
     "The cat fell asleep on the warm windowsill.",
@@ -71,12 +71,13 @@ def main(model_name):
         mean = (tokens * mask).sum(dim=1) / mask.sum(dim=1)
         return torch.nn.functional.normalize(mean, dim=-1)
 
-    fast_embed = gr.graphed(embed, backend=backend, buckets=BUCKETS)
+    fast_embed = gr.graphed(embed, backend=backend, buckets="auto")
 
     batches = tokenize_in_batches(tokenizer, device)
     with torch.no_grad():
-        gr.precapture(fast_embed, [(batches[0],)])
-        embeddings = torch.cat([fast_embed(batch) for batch in batches])
+        for _ in range(PASSES):
+            replays = gr.report(fast_embed).replays
+            embeddings = torch.cat([fast_embed(batch) for batch in batches])
         expected = torch.cat([embed(batch) for batch in batches])
 
     report = gr.report(fast_embed)
@@ -85,7 +86,7 @@ def main(model_name):
     print(f"\n{report}\n\nLargest difference from eager: {difference:.1e}")
     if not difference <= TOLERANCES[dtype]:
         sys.exit("FAILED: the embeddings differ from eager's.")
-    if report.replays < len(batches):
+    if report.replays - replays < len(batches):
         sys.exit("FAILED: some batches did not replay; the report says why.")
 
 

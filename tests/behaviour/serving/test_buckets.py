@@ -229,7 +229,7 @@ def test_the_proposed_buckets_work(graphed, rand):
         return gr.report(fast)
 
     (reason,) = calls(graphed(function)).reasons
-    proposed = eval(reason.fix.partition("buckets=")[2].rpartition(", with")[0], {"graphreplay": gr})
+    proposed = eval(reason.fix.partition("buckets=")[2].removesuffix("."))
     assert calls(graphed(function, buckets=proposed)).replays > 20
 
 

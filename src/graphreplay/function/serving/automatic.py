@@ -1,9 +1,7 @@
 """What `buckets="auto"` has learned about a function, and the `Buckets` that follow from it."""
 
-import contextlib
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from graphreplay.function.serving.dimensions import (
     Path,
     Sample,
     Shapes,
+    Specs,
     arrays_among,
     leaves_of,
     shapes_of,
@@ -101,7 +100,7 @@ class Form:
             ladder = self._ladders.setdefault(axes[0], Ladder())
             ladder.cover(max(min(seen), 1), max(seen))
             sizes[name] = ladder.sizes
-        return Buckets(sizes, *dimensions.specs(sizes, self._fills)) if sizes else None
+        return Buckets(sizes, *dimensions.specs(sizes, self._fills).nested()) if sizes else None
 
     def unpadded(self, backend: Backend) -> dict[str, Reason]:
         """The dimensions that must now keep their true sizes."""
@@ -126,7 +125,7 @@ class Form:
 
     def guess(self, padded: tuple[str, ...]) -> Guess:
         if padded not in self._guesses:
-            specs = self.dimensions.specs(padded, self._fills)
+            specs = self.dimensions.specs(padded, self._fills).nested()
             self._guesses[padded] = Guess(Buckets(dict.fromkeys(padded, (1,)), *specs), repr(specs))
         return self._guesses[padded]
 
@@ -144,10 +143,11 @@ class Form:
         refusal = _Refusal(frozenset(axes), reason, weakref.ref(graph) if graph else lambda: None, ambient)
         self._refusals = [*self._refusals[1 - _MOST_REFUSALS :], refusal]
 
-    def arguments_of_buckets(self) -> list[Any] | None:
-        padded = [name for name in self._padded if name in self.dimensions.axes and self.ladder(name).sizes]
-        sizes = {name: tuple(self.ladder(name).sizes) for name in padded}
-        return [sizes, *self.dimensions.specs(padded, self._fills)] if padded else None
+    def equivalent(self) -> tuple[dict[str, list[int]], Specs] | None:
+        """What the latest call went by."""
+        sizes = {name: self.ladder(name).sizes for name in self._padded if name in self.dimensions.axes}
+        sizes = {name: each for name, each in sizes.items() if each}
+        return (sizes, self.dimensions.specs(sizes, self._fills)) if sizes else None
 
 
 class AutomaticBuckets:
@@ -169,25 +169,25 @@ class AutomaticBuckets:
 
     def equivalents(self) -> list[str]:
         """As Python. Forms share one `Buckets` where their specs agree."""
-        merged: list[list[Any]] = []
-        for found in filter(None, (form.arguments_of_buckets() for form in self._forms.values())):
-            for index, other in enumerate(merged):
-                with contextlib.suppress(_Conflict):
-                    merged[index] = [_merged(*pair) for pair in zip(other, found, strict=True)]
+        found: list[tuple[dict[str, list[int]], Specs]] = []
+        for sizes, specs in filter(None, map(Form.equivalent, self._forms.values())):
+            for index, (known, other) in enumerate(found):
+                if merged := other.merged(specs):
+                    found[index] = known | {name: known.get(name, []) + each for name, each in sizes.items()}, merged
                     break
             else:
-                merged.append(found)
-        return [f"gr.{Buckets(*each)!r}" for each in merged]
+                found.append((sizes, specs))
+        return [f"gr.{Buckets(sizes, *specs.nested())!r}" for sizes, specs in found]
 
 
 def sample_of(form: Form, given: Shapes, arguments: Arguments, result: Any, roles: Roles) -> tuple[Sample, bool]:
     """After a call. With whether a check would have real numbers to compare, or else no result at all."""
     named = form.parameters.given(*arguments)
     left = {path: x for path, x in arrays_among(dict(leaves_of(named, roles)), roles).items() if path not in given}
-    is_an_argument = roles.of(result) is not roles.of(None) and any(result is each for each in named.values())
+    is_an_argument = any(result is each for each in named.values())
     returned = {} if is_an_argument else arrays_among(dict(leaves_of(result, roles)), roles)
-    dtypes = Counter(_is_real(each, roles) for each in (*left.values(), *returned.values()))
-    return Sample(given, shapes_of(left), shapes_of(returned)), bool(dtypes[True] or not dtypes)
+    results = [*left.values(), *returned.values()]
+    return Sample(given, shapes_of(left), shapes_of(returned)), not results or any(_is_real(x, roles) for x in results)
 
 
 def _is_real(array: Any, roles: Roles) -> bool:
@@ -200,19 +200,3 @@ def _put(table: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
         del table[next(iter(table))]
     table[key] = value
     return value
-
-
-class _Conflict(Exception):
-    pass
-
-
-def _merged(first: Any, second: Any) -> Any:
-    if type(first) is type(second) is dict:
-        return first | {key: _merged(first[key], each) if key in first else each for key, each in second.items()}
-    if type(first) is type(second) is tuple:
-        return tuple(sorted({*first, *second}))
-    if (first is None and type(second) is dict) or (second is None and type(first) is dict):
-        return first or second
-    if first != second:
-        raise _Conflict
-    return first

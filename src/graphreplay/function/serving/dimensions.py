@@ -1,5 +1,6 @@
 """Working out from a few calls which dimensions vary, and which of the results' follow them."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,27 @@ class Sample(NamedTuple):
     result: Shapes
 
 
+class Specs(NamedTuple):
+    """By each array's path, with None for one that is left alone or padded with zeros."""
+
+    inputs: dict[Path, str | None]
+    outputs: dict[Path, str | None]
+    fills: dict[Path, Any]
+
+    def nested(self) -> tuple[Any, Any, Any]:
+        """As `Buckets` takes them."""
+        return _nested(self.inputs), _shortened(_nested(self.outputs, keeps_none=True)), _nested(self.fills)
+
+    def merged(self, other: "Specs") -> "Specs | None":
+        """None if they disagree about any path."""
+        for ours, theirs in zip(self, other, strict=True):
+            for first, second in itertools.product(ours, theirs):
+                is_on_the_way = first[: len(second)] == second[: len(first)]
+                if is_on_the_way and (first != second or ours[first] != theirs[second]):
+                    return None
+        return Specs(self.inputs | other.inputs, self.outputs | other.outputs, self.fills | other.fills)
+
+
 class Dimensions:
     """Axes that have had the same size in every sample are one dimension. It is a guess, which later calls can undo."""
 
@@ -69,11 +91,10 @@ class Dimensions:
         sizes = {name: {shapes[path][index] for path, index in axes} for name, axes in self.axes.items()}
         return {name: min(each) for name, each in sizes.items()} if all(len(x) == 1 for x in sizes.values()) else None
 
-    def specs(self, padded: Collection[str], fills: Mapping[Path, Any]) -> tuple[Any, Any, Any]:
-        """The inputs, outputs and fill of a `Buckets` that pads these dimensions."""
+    def specs(self, padded: Collection[str], fills: Mapping[Path, Any]) -> Specs:
+        """For padding these dimensions."""
         given, left, result = (self._specs_of(each, padded) for each in zip(*self.samples, strict=True))
-        fill = _nested({path: value for path, value in fills.items() if value and given.get(path)})
-        return _nested(given | left), _shortened(_nested(result, keeps_none=True)), fill
+        return Specs(given | left, result, {path: fills.get(path) for path, spec in given.items() if spec})
 
     def _specs_of(self, seen: Sequence[Shapes], padded: Collection[str]) -> dict[Path, str | None]:
         """An axis that follows no dimension is left as it is. If it changes all the same, the check finds that."""

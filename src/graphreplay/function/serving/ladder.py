@@ -50,10 +50,11 @@ class Ladder:
         """Counts the call."""
         self._counts[size] += 1
         self.largest_seen = max(self.largest_seen, size)
-        if size >= self._ceiling:
+        if self.largest_seen >= self._ceiling:
             self._ceiling = math.inf
-        if not self.sizes or size > self.sizes[-1]:
-            self.add(next(each for each in (_first_bucket(size), _round_number(size), size) if each < self._ceiling))
+        if not self.sizes or self.largest_seen > self.sizes[-1]:
+            choices = (rounded(self.largest_seen) for rounded in (_first_bucket, _round_number, int))
+            self.add(next(each for each in choices if each < self._ceiling))
         self._until_review -= 1
         if not self._until_review:
             self._until_review = _CALLS_BETWEEN_REVIEWS
