@@ -196,8 +196,7 @@ def number_beside_buckets(run):
 
 @gets("Give graphed ", calls=30)
 def changing_shape(run):
-    buckets = gr.Buckets({"batch": (16, 32, 64)}, {"x": "batch _"}, "batch ...") if run.followed else None
-    fast = run.graphed(lambda x: x * 2, buckets=buckets)
+    fast = run.graphed(lambda x: x * 2, buckets="auto" if run.followed else None)
     return lambda n: fast(run.rand(n + 1, 4))
 
 
@@ -207,10 +206,10 @@ def changing_shape_of_numpy(run):
     return lambda n: fast(np.pad(np.ones(n + 1), (0, 31 - n if run.followed else 0)))
 
 
-@gets("Pad that argument to a few shapes", calls=30)
+@gets("Give graphed ", calls=30)
 def changing_shape_in_a_list(run):
-    fast = run.graphed(lambda pair: pair[0].sum())
-    return lambda n: fast([nn.functional.pad(run.rand(n + 1), (0, 31 - n if run.followed else 0))])
+    fast = run.graphed(lambda pair: pair[0].sum(), buckets="auto" if run.followed else None)
+    return lambda n: fast([run.rand(n + 1)])
 
 
 @gets("Pass a dense tensor")
@@ -651,6 +650,12 @@ def padded(run, function, sizes=(4,), **options):
 def padding_that_counts(run):
     fast = padded(run, lambda x: x - x.amax(0), fill={"x": -99.0 if run.followed else 99.0})
     return lambda n: fast(run.rand())
+
+
+@gets("Return the scores")
+def automatic_padding_of_whole_numbers(run):
+    fast = run.graphed(lambda x: x.cos() if run.followed else x.cos().argmax(1), buckets="auto")
+    return lambda n: fast(run.rand(n + 17, 4)).argmax(1) if run.followed else fast(run.rand(n + 17, 4))
 
 
 @gets("Add a larger bucket")

@@ -25,8 +25,8 @@ _NOT_MADE = object()
 _APART = "Pass a clone() of that argument."
 _LATE = " (earlier checks passed, so the padded calls since the last one may have differed)"
 _NO_GRADIENTS = "Choose a fill whose derivatives are finite, mask the padding out, or use torch.no_grad()."
-PAD_IT_YOURSELF = "Pad the arguments to a few sizes before the call, as a tokenizer's pad_to_multiple_of does."
-_NO_FLOW = f"{PAD_IT_YOURSELF} Or graph only the parts without control flow."
+PAD_IT_YOURSELF = "Pad the arguments yourself to a few sizes, as a tokenizer's pad_to_multiple_of does."
+_NO_FLOW = "Pad the arguments yourself, as pad_to_multiple_of does, or graph only the parts without control flow."
 
 
 class ComparesGradients(Protocol):
@@ -148,7 +148,7 @@ class PaddedCall:
                 (want, got), (want_gradients, got_gradients) = self._dry_runs(graph, comparison)
             except Refusal as refusal:
                 message = f"padding cannot be checked without an effect: {refusal.reason.message}"
-                fix = f"{refusal.reason.fix} Or else: {PAD_IT_YOURSELF}"
+                fix = f"{refusal.reason.fix} {PAD_IT_YOURSELF}"
                 return _NOT_MADE, dataclasses.replace(refusal.reason, message=message, fix=fix)
             except InputError:
                 raise

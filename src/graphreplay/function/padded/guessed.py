@@ -12,7 +12,7 @@ from graphreplay.function.serving.padding import Padding
 from graphreplay.function.values.signature import FlatArgs
 from graphreplay.reasons import Reason, reason_here
 
-_MASK = f"Pass a mask, and have the function leave out what is masked. Or else: {PAD_IT_YOURSELF}"
+_MASK = "Mask the padding out inside the function, or pad to a few sizes yourself, as pad_to_multiple_of does."
 
 
 class GuessedCall(PaddedCall):
