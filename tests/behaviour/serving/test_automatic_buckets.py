@@ -270,6 +270,25 @@ def test_effects_happen_once(twins, device, rand):
     assert both.report.replays > 10 and both.report.buckets
 
 
+def test_a_training_step_with_labels(twins, device, rand):
+    def build():
+        model = nn.Linear(3, 4).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x, labels):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), labels)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step, list(model.parameters())
+
+    both = twins(build, buckets="auto", tolerance=1e-4)
+    for (rows,) in shapes(25, (4,)):
+        both.call(lambda rows=rows: (rand(4 + rows, 3), rand(4 + rows, 4).argmax(1)))
+    assert both.report.replays > 15 and both.report.buckets[0].endswith("{'labels': -100})")
+
+
 def test_a_function_that_prints_does_so_once_for_each_call(graphed, rand, capsys):
     fast = graphed(lambda x: (print("called"), x * 2)[1], buckets="auto")
     with expect_fallbacks("io"):

@@ -47,12 +47,15 @@ def test_attention_in_float32_is_the_same_attention(device, rand, kind):
         with Float32Attention():
             got = F.scaled_dot_product_attention(query, key, value, **options)
     torch.testing.assert_close(got, want, rtol=3e-2, atol=3e-2)
+    if kind == "plain":
+        assert torch.equal(got, F.scaled_dot_product_attention(query.float(), key.float(), value.float()).to(dtype))
 
 
 def test_a_check_under_that_mode_passes_and_leaves_inner_functions_alone(graphed, rand, monkeypatch):
     monkeypatch.setattr(TorchArrays, "without_plans", staticmethod(lambda program: Float32Attention()))
     inner = graphed(lambda x: F.scaled_dot_product_attention(x, x, x))
     fast = graphed(lambda x: inner(x) * 2, buckets=gr.Buckets({"n": (4,)}, {"x": "n ..."}, "n ..."))
+    F.scaled_dot_product_attention(*[rand(3, 2, 8, 8).bfloat16()] * 3)  # a process's first one may change a setting
     for _ in range(8):
         x = rand(3, 2, 8, 8).bfloat16()
         torch.testing.assert_close(fast(x), F.scaled_dot_product_attention(x, x, x) * 2, rtol=5e-2, atol=5e-2)

@@ -31,6 +31,7 @@ class GuessedCall(PaddedCall):
     ) -> None:
         super().__init__(engine, padding, bucket, guess.specs)
         self._form, self._given = form, arrays
+        self._all_axes = list(map(form.axis, bucket))
         self._axes = [form.axis(name) for name, size in padding.sizes.items() if size != bucket[name]]
 
     def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
@@ -55,5 +56,8 @@ class GuessedCall(PaddedCall):
         self._form.note_pass(self._axes)
 
     def _refuse(self, graph: CacheEntry, reason: Reason) -> None:
-        self._form.note_refusal(self._axes, reason, graph, self._backend.ambient())
+        # Then no dimension is worth a capture to try it alone.
+        is_general = graph.executable.draws or graph.executable.has_flow
+        for axes in [[each] for each in self._all_axes] if is_general else [self._axes]:
+            self._form.note_refusal(axes, reason, graph, self._backend.ambient())
         super()._refuse(graph, reason)
