@@ -17,7 +17,7 @@ from benchmarks.serving.costs import broken_down
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 WORDS = ["".join(letters) for letters in itertools.product("bdfgklmnprst", "aeiou", "bdfgklmnprst", "aeiou")]
-BATCH, ROUNDS = 8, 3
+BATCH, WARM_UPS, ROUNDS = 8, 4, 3
 
 
 def make_model(sizes, device):
@@ -54,7 +54,7 @@ def run(name, device, shows_costs=False):
     model = make_model(MINILM if on_gpu else TINY, name)
     fast = gr.graphed(model, buckets="auto", backend=device.graphreplay_backend)
     # Each pass has new sentences, and a last batch that is short.
-    passes = [make_sentences(1003 if on_gpu else 83, seed) for seed in range(2 + ROUNDS)]
+    passes = [make_sentences(1003 if on_gpu else 83, seed) for seed in range(WARM_UPS + ROUNDS)]
     times, worst = {"eager": [], "graphreplay": []}, 0.0
     for number, sentences in enumerate(passes):
         want, eager = timed(model, sentences)
@@ -65,7 +65,7 @@ def run(name, device, shows_costs=False):
         worst = max(worst, relative_error(got, want))
 
     later = {peer: statistics.median(each[-ROUNDS:]) for peer, each in times.items()}
-    print(table.line(["peer", "first pass us", "second pass us", "later passes us", "speed-up"]))
+    print(table.line(["peer", "first pass us", "second pass us", f"after {WARM_UPS} passes us", "speed-up"]))
     print(table.line(["---", *["--:"] * 4]))
     for peer, (first, second, *_) in times.items():
         cells = [f"{each:,.0f}" for each in (first, second, later[peer])]
