@@ -18,7 +18,7 @@ from graphreplay.function.state.redirects import redirected
 from graphreplay.function.state.walk import Ran, Walk
 from graphreplay.function.state.watches import spell
 from graphreplay.function.values.constants import MISSING, is_constant, same
-from graphreplay.function.values.pytree import descendants, with_leaves
+from graphreplay.function.values.pytree import descendants, with_leaf
 from graphreplay.function.values.signature import ARRAY, FlatArgs
 from graphreplay.function.warmup import ObservedCall
 from graphreplay.ir.host import CONTAINERS, VARIABLES
@@ -75,13 +75,15 @@ class Following:
 
     def arguments(self, values: list[Any], pinned: Container[int]) -> list[Any]:
         """The capture's copies of the arguments, with stand-ins among them."""
-        flat, stand_ins = self._call.flat, {}
+        flat, stand_ins = self._call.flat, []
         for index, (position, value) in enumerate(zip(flat.variable_positions, flat.variables, strict=True)):
             origin = functools.partial(self._call.fix_argument, position)
-            stand_ins[position] = self._stand_in(operator.itemgetter(index), VARIABLES, value, origin)
+            stand_ins.append(self._stand_in(operator.itemgetter(index), VARIABLES, value, origin))
         if stand_ins and any(id(each) in pinned and flat.roles.of(each) is not ARRAY for each in flat.objects):
             self.host.give_up_variables("it is passed beside a container that is also state")
-        return with_leaves(values, flat.roles, stand_ins) if stand_ins else values
+        for route, stand_in in zip(flat.variable_routes(), stand_ins, strict=True):
+            values = with_leaf(values, route, stand_in)
+        return values
 
     def state(self, values: Sequence[Any]) -> list[Any]:
         """What the slots hold during the capture."""

@@ -11,8 +11,7 @@ from graphreplay.function.cache.entries import Variant, WarmupRecord
 from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.places import Exposed, Fields, Instance, Items
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Snapshot
-from graphreplay.function.values.containers import ContainerType
-from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
+from graphreplay.function.values.signature import CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
 from graphreplay.runtime.host.stand_ins import is_host_array, is_number, is_number_type
 
 # Two values may be modes, such as on and off, for which two graphs are quicker.
@@ -45,9 +44,7 @@ class VariableArguments:
 
     def _note_lists(self, flat: FlatArgs) -> None:
         """One that is passed again and again, each time with more items, may only be appended to."""
-        positions = (i for i, token in enumerate(flat.tokens) if type(token[0]) is ContainerType and token[0].mutable)
-        containers = (each for each in flat.objects if flat.roles.of(each) is not ARRAY)
-        for position, value in zip(positions, containers, strict=True):
+        for position, value in flat.mutable_containers():
             if type(value) in (list, deque) and position not in self.fixed:
                 identity, *lengths = self._lengths.get(position, (0, 0))
                 lengths = [*lengths, len(value)] if identity == id(value) and lengths[-1] < len(value) else [len(value)]

@@ -1,7 +1,5 @@
 """Walks over nested containers: splitting them into arrays and a structure, joining, copying and listing them."""
 
-import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -125,27 +123,18 @@ def copy_containers(value: Any, roles: Roles, copies: dict[int, Any], in_mapping
     return copies[id(value)]
 
 
-def with_leaves(values: Sequence[Any], roles: Roles, leaves: dict[int, Any]) -> list[Any]:
-    """With other values at these positions among their tokens. Mutable containers are changed in place."""
-    return _with_leaves(values, roles, leaves, itertools.count(), set())
-
-
-def _with_leaves(
-    values: Sequence[Any], roles: Roles, leaves: dict[int, Any], positions: Iterator[int], seen: set[int]
-) -> list[Any]:
-    found = []
-    for value in values:
-        container = roles.of(value := leaves.get(next(positions), value))
-        if type(container) is ContainerType and not (container.mutable and id(value) in seen):
-            seen.add(id(value))
-            layout, children = container.split(value)
-            new = _with_leaves(children, roles, leaves, positions, seen)
-            if (has_changed := not all(map(operator.is_, new, children))) and container.mutable:
-                container.fill(value, layout, new)
-            elif has_changed:
-                value = container.make(layout, new)
-        found.append(value)
-    return found
+def with_leaf(values: Sequence[Any], route: Sequence[int], leaf: Any) -> list[Any]:
+    """With `leaf` in the place that these indices lead to. A mutable container is changed in place."""
+    index, *rest = route
+    if rest:
+        value, container = values[index], container_type(type(values[index]))
+        assert container is not None
+        layout, children = container.split(value)
+        children = with_leaf(children, rest, leaf)
+        if container.mutable:
+            container.fill(value, layout, children)
+        leaf = value if container.mutable else container.make(layout, children)
+    return [*values[:index], leaf, *values[index + 1 :]]
 
 
 def descendants(value: Any, path: str, roles: Roles, seen: set[int]) -> Iterator[tuple[str, Any]]:

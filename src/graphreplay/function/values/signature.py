@@ -15,7 +15,13 @@ import numpy as np
 
 from graphreplay.backend import Arrays, Backend
 from graphreplay.function.values.constants import EXACT_TYPES, INEXACT_TYPES, is_constant_type
-from graphreplay.function.values.containers import ContainerType, container_type, is_lasting, referent_of
+from graphreplay.function.values.containers import (
+    ContainerLayout,
+    ContainerType,
+    container_type,
+    is_lasting,
+    referent_of,
+)
 from graphreplay.reasons import Refusal, refuse
 from graphreplay.runtime.host.recorder import HostValue
 
@@ -137,6 +143,17 @@ class FlatArgs:
         taken = set(map(id, variables))
         self.states = [each for each in self.states if id(each) not in taken]
         self.variables, self.variable_positions = variables, positions
+
+    def variable_routes(self) -> list[tuple[int, ...]]:
+        """Where each variable is: the index of its argument, and then its index in each container on the way."""
+        roots = [(index,) for index in range(_count_values(self.tokens))]
+        routes = [route for route, _ in _located(self.tokens, roots, _indices_in)]
+        return [routes[position] for position in self.variable_positions]
+
+    def mutable_containers(self) -> Iterator[tuple[int, Any]]:
+        """Each with the position of its token."""
+        positions = (i for i, token in enumerate(self.tokens) if type(token[0]) is ContainerType and token[0].mutable)
+        return zip(positions, (each for each in self.objects if self.roles.of(each) is not ARRAY), strict=True)
 
     def arguments(self) -> list[Any]:
         """All that a result or an effect can refer to."""
@@ -280,18 +297,24 @@ def argument_names(function: Callable[..., Any], positional: int, keywords: Iter
     return [*names[:positional], *(f"args[{index}]" for index in range(len(names), positional)), *keywords]
 
 
-def _paths(tokens: Iterable[Any], names: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Each token with the way to its value from the arguments, which have these names."""
-    pending = list(names)[::-1]
+def _located(
+    tokens: Iterable[Any], roots: Iterable[Any], steps: Callable[[ContainerLayout], list[Any]] = ContainerLayout.labels
+) -> Iterator[tuple[Any, Any]]:
+    """Each token with the way to its value: its argument's root, with a step added for each container."""
+    pending = list(roots)[::-1]
     for token in tokens:
         path = pending.pop()
         yield path, token
         if type(token[0]) is ContainerType:
-            pending.extend(path + label for label in reversed(token[1].labels()))
+            pending.extend(path + step for step in reversed(steps(token[1])))
+
+
+def _indices_in(layout: ContainerLayout) -> list[tuple[int]]:
+    return [(index,) for index in range(layout.length + len(layout.attributes))]
 
 
 def state_paths(flat: FlatArgs, names: Iterable[str]) -> list[str]:
-    return [path for path, token in _paths(flat.tokens, names) if token[0] is STATE or token[0] is METHOD]
+    return [path for path, token in _located(flat.tokens, names) if token[0] is STATE or token[0] is METHOD]
 
 
 def facts_of_call(function: Function, backend: Backend, key: Any) -> Facts:
@@ -342,7 +365,7 @@ def _count_values(tokens: Iterable[Any]) -> int:
 def describe(tokens: Iterable[Any], names: Iterable[str], arrays: Arrays) -> Facts:
     """The tokens of the values with these names, as text: {'batch["ids"] shape': '(4, 128)', ...}."""
     facts: Facts = {}
-    for path, token in _paths(tokens, names):
+    for path, token in _located(tokens, names):
         _describe_token(token, path, arrays, facts)
     return facts
 

@@ -127,6 +127,9 @@ class HostRecorder:
         # The call may go on to change it.
         return self.constant(value.copy() if type(value) in (list, np.ndarray) else value)
 
+    def origins_of(self, positions: Iterable[int]) -> frozenset[Origin]:
+        return frozenset().union(*(self.facts[each].origins for each in positions))
+
     def leaf(self, get: Callable[..., Any], source: int | None, example: Any, origin: Origin) -> int:
         """Each replay gets it by calling `get`, with the value at `source` if there is one."""
         position = self._add(Facts(example, 0, frozenset([origin])))
@@ -158,7 +161,7 @@ class HostRecorder:
         if (key := (function, operands)) in self._known:
             return self._known[key]
         given = [self.facts[each] for each in operands]
-        stage, origins = max(each.stage for each in given), frozenset().union(*(each.origins for each in given))
+        stage, origins = max(each.stage for each in given), self.origins_of(operands)
         if self.before_use is not None:
             self._unobserved(self.before_use, origins)
         try:

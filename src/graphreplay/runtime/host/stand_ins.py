@@ -32,6 +32,7 @@ _ARITHMETIC = (
     *("lshift", "rshift", "and", "or", "xor"),
 )
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ON_CONTAINERS = ("len", "iter", "reversed", "contains", "getitem", "setitem", "delitem", "add", "mul", "hash", "or")
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod, divmod)
 _FALLIBLE = (operator.pow, operator.lshift, operator.rshift, np.power)
 # The shapes of their results do not depend on the values of arrays.
@@ -318,9 +319,7 @@ def _define_operators() -> None:
         define(Numeric, function.__name__, lambda self, function=function: follow(function, self))
     for function in (math.floor, math.ceil, math.trunc):
         define(Real, function.__name__, lambda self, function=function: follow(function, self, can_fail=True))
-    for name in ("len", "iter", "reversed", "contains", "getitem", "setitem", "delitem", "add", "mul", *_COMPARISONS):
-        define(Unread, name, reading(name))
-    for name in ("hash", "or"):
+    for name in (*_ON_CONTAINERS, *_COMPARISONS):
         define(Unread, name, reading(name))
     define(Array, "hash", None)  # type: ignore[arg-type]
 

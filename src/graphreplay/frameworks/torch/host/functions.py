@@ -70,7 +70,7 @@ class Functions:
         return result
 
     def _unlike_plain(self, what: str, values: Any) -> None:
-        origins = {x for each in host_values_in(values) for x in self._host.facts[each._position].origins}
+        origins = self._host.origins_of(each._position for each in host_values_in(values))
         self._breaks.note_unlike_plain(what, origins)
         self._ops_run.append((site_here(), None))
 

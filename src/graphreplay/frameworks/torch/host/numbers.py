@@ -6,6 +6,7 @@ pass, then show which of their arguments change.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -85,7 +86,7 @@ class Placeholders:
         host = self._host
         if type(host.facts[position].example) not in (int, float):
             with private.untraced():
-                position = host.record(_plain, [HostValue(host, position)], can_fail=False)
+                position = host.record(operator.methodcaller("item"), [HostValue(host, position)], can_fail=False)
         if first is not None:
             position = host.record(first, [HostValue(host, position)], can_fail=False)
         if (position, dtype) not in self._on_device:
@@ -113,10 +114,6 @@ class Placeholders:
 def keeps_number(name: str, arguments: dict[int | str, Any]) -> bool:
     """Whether the function's backward pass uses it."""
     return name.startswith(_KEEPS_NUMBER) or "alpha" in arguments
-
-
-def _plain(number: Any) -> Any:
-    return number.item()
 
 
 def _range_of(dtype: torch.dtype) -> tuple[float, float]:

@@ -4,6 +4,7 @@ PyTorch computes with a number in float32 even if the tensors are 16-bit floats,
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def _arithmetic(name: str) -> Rule:
         if type(alpha) is Operand:
             if not (torch.is_tensor(left) and torch.is_tensor(right) and dtype.is_floating_point):
                 return None
-            scale = alpha.on_device(wide, None if name == "add" else _negative)
+            scale = alpha.on_device(wide, None if name == "add" else operator.neg)
             return torch.addcmul(left.to(dtype).to(wide), right.to(dtype).to(wide), scale).to(dtype)
         if alpha != 1 or not (torch.is_tensor(left) or torch.is_tensor(right)):
             return None
@@ -65,10 +66,6 @@ def _arithmetic(name: str) -> Rule:
         return function(left, right).to(dtype)  # type: ignore[no-any-return]
 
     return rule
-
-
-def _negative(number: float) -> float:
-    return -number
 
 
 def _comparison(name: str) -> Rule:

@@ -163,7 +163,7 @@ class HostTensors(Framework):
                 result = operands.substitute(step.overload, step.op.name, given)
         if result is NotImplemented:
             self._cpu.refuse_any(step)
-            host.give_up({x for each in positions for x in host.facts[each].origins}, IN_AN_OP.format(step.op.name))
+            host.give_up(host.origins_of(positions), IN_AN_OP.format(step.op.name))
         with private.untraced():
             self._recorder.add_replaced(step, result)
         return result
