@@ -20,11 +20,12 @@ from graphreplay.function.state.walk import Transparent
 from graphreplay.function.values.signature import Function
 from graphreplay.graph.pool import Pool
 from graphreplay.reporting.stats import CallStats
+from graphreplay.reporting.waste import PAYING_REPLAYS
 
 # Under autograd each graph keeps its activations, and the user has not asked for these.
 _MOST_GRAPHS = 8
 # Enough to warm up and capture that many graphs. Each further slow call must be paid for by replays.
-_SLOW_CALLS, _REPLAYS_PER_SLOW_CALL = 20, 64
+_SLOW_CALLS = 20
 _MOST_IDLE_CALLS, _IDLE_WITHOUT_MODULES = 64, 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 256, 16_384
 
@@ -75,7 +76,7 @@ class _Part(Held):
     def _judge(self, gains: int, has_new_parts: bool) -> None:
         engine = self.engine
         self.gains += gains
-        self._affordable = min(self._affordable + gains / _REPLAYS_PER_SLOW_CALL, engine.observed_calls + _SLOW_CALLS)
+        self._affordable = min(self._affordable + gains / PAYING_REPLAYS, engine.observed_calls + _SLOW_CALLS)
         is_wasteful = engine.observed_calls > self._affordable
         if self._pauses.begins_after(_MOST_IDLE_CALLS if is_wasteful else int(not (gains or has_new_parts))):
             engine.release()
@@ -163,7 +164,7 @@ class Parts:
     def forget(self, part: _Part) -> None:
         """If modules die before their graphs have paid, new ones must last longer to get any."""
         self._parts.pop(id(part.instance), None)
-        has_paid = part.gains >= _REPLAYS_PER_SLOW_CALL
+        has_paid = part.gains >= PAYING_REPLAYS
         self._least_age = 1 if has_paid else min(2 * self._least_age, _FIRST_PAUSE)
 
     def holdings(self) -> dict[int, int]:

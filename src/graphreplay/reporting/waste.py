@@ -6,7 +6,7 @@ from typing import Protocol
 from graphreplay.reasons import Reason
 
 WASTED_RUN = 7  # graphs in a row
-_PAYING_REPLAYS = 64  # as many as earn back the credits for a warm-up and a capture
+PAYING_REPLAYS = 64  # as many as earn back the credits for a warm-up and a capture
 _PAUSE = 64  # plain calls between two captures end a run, since those have a reason of their own
 
 
@@ -32,7 +32,7 @@ class Waste:
     def present_reason(self, replays: int) -> Reason | None:
         """Judged for each report, since a graph may have come back into use, or the captures may have ended."""
         recent = list(self._recent)
-        if len(recent) < WASTED_RUN or any(count.replays >= _PAYING_REPLAYS for count, _ in recent):
+        if len(recent) < WASTED_RUN or any(count.replays >= PAYING_REPLAYS for count, _ in recent):
             return None
         if any(count.last_used > later for (count, _), (_, later) in zip(recent, recent[2:], strict=False)):
             return None
