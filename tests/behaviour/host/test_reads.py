@@ -163,6 +163,19 @@ def test_a_normal_sample_is_the_one_that_pytorch_draws(twins, rand):
     ).replays()
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+def test_bincount_checks_that_its_values_fit(twins, rand, dtype):
+    pair = twins(lambda: (lambda x: x.bincount(minlength=8), None), lambda: (rand(9, 8).argmax(1).to(dtype),))
+    pair.replays()
+    assert len(pair.call(lambda: (rand(9, 8).argmax(1).to(dtype) + 8,))[0]) > 8
+    pair.replays()
+
+
+def test_bincount_raises_for_a_negative_value(graphed, rand):
+    inputs = [(rand(9, 8).argmax(1) - 8 * (i == 10),) for i in range(16)]
+    raises_alike(graphed, lambda: (lambda x: x.bincount(minlength=8), None), inputs, RuntimeError)
+
+
 @pytest.mark.parametrize(
     "solve", [torch.linalg.inv, torch.linalg.cholesky, lambda a: torch.linalg.solve(a, a[:, :1] + 1)]
 )

@@ -10,6 +10,7 @@ import torch
 from graphreplay.frameworks.torch.ops import Step
 
 _aten = torch.ops.aten
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def passing(step: Step, mode: AbstractContextManager[Any], device_type: str) -> Callable[[], Any] | None:
@@ -41,8 +42,23 @@ def _masked_fill(tensor: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) 
     return torch.where(mask, value, tensor).contiguous()
 
 
+def _fits_bins(values: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> bool:
+    # Weights would be summed in another order.
+    if weights is not None or values.dim() != 1 or values.dtype not in _INTEGERS or minlength <= 0:
+        return False
+    values = values.long()
+    return bool(((values >= 0) & (values < minlength)).all())
+
+
+def _bincount(values: torch.Tensor, weights: None, minlength: int) -> torch.Tensor:
+    # A capture may guess wrongly that they fit, and an index out of range would end the CUDA context.
+    values = values.long().clamp(0, minlength - 1)
+    return values.new_zeros(minlength).scatter_add_(0, values, torch.ones_like(values))
+
+
 _CHECKS: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {
     _aten._linalg_check_errors.default: (lambda info, name: not info.any(), lambda *args, **kwargs: None),
+    _aten.bincount.default: (_fits_bins, _bincount),
     _aten.masked_fill.Tensor: (_is_filler, _masked_fill),
     _aten.normal.Tensor_Tensor: (_is_deviation, _normal),
     _aten.normal.float_Tensor: (_is_deviation, _normal),
