@@ -116,6 +116,9 @@ class _Attempt:
         whole = self._whole = flat.extended(data) if call.slots else flat
         for state in whole.states if call.slots else ():
             walk.add(state, type(state).__name__)
+        for partial in (each for each in whole.objects if type(each) is functools.partial):
+            # It was taken apart, but the walk must still judge a C function that it calls unobserved.
+            walk.add(functools.partial(partial.func), "a partial")
         if record is not None:
             walk.preload(record.ran, record.reach)
         # An argument that is also state is used as it is.

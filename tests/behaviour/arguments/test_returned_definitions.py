@@ -67,7 +67,7 @@ HOLDERS = {
     "enum": (lambda y: enum.Enum("Output", {"ONLY": Box(y)}).ONLY, lambda made: made.value.content),
     "factory": (lambda y: collections.defaultdict(lambda: y), lambda made: made["any"]),
     "closure": (lambda y: lambda: y, call),
-    "partial": (lambda y: functools.partial(operator.pos, y), call),
+    "partial": (lambda y: functools.partial(lambda: y), call),
     "bound builtin": (lambda y: y.clone, call),
     "bound closure": (lambda y: types.MethodType(lambda self: y, Box(None)), call),
     "generator": (generator, next),

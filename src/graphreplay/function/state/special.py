@@ -113,7 +113,7 @@ def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
             walk.add_place(places.Fields(value, ["args"]), path, inside)
         elif issubclass(cls, decimal.Decimal) and not inside:
             process.add_decimal_context(walk)
-        return container_type(cls) is None and _add_extension(walk, value, path, inside)
+        return (cls is functools.partial or container_type(cls) is None) and _add_extension(walk, value, path, inside)
     return True
 
 

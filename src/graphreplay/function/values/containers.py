@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from graphreplay.function.values.constants import MISSING
 
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, slice, MappingProxyType, SimpleNamespace)
+_OBJECT_BASES = (object, SimpleNamespace, functools.partial)
 _IMMUTABLE_BASES = (tuple, frozenset, slice, MappingProxyType)
 IMMUTABLE_TYPE, _HEAP_TYPE, _MOST_CLASSES = 1 << 8, 1 << 9, 1024
 T = TypeVar("T")
@@ -92,7 +93,7 @@ class ContainerType:
         self.mutable = base not in _IMMUTABLE_BASES
         self.is_mapping = issubclass(cls, Mapping)
         # Arguments of other classes are state: they are guarded, not copied.
-        self.is_container = base not in (object, SimpleNamespace) or self.is_mapping or dataclasses.is_dataclass(cls)
+        self.is_container = base not in _OBJECT_BASES or self.is_mapping or dataclasses.is_dataclass(cls)
 
     def split(self, value: Any) -> tuple[ContainerLayout, list[Any]]:
         base, keys, setting = self._base, None, None
@@ -104,6 +105,8 @@ class ContainerType:
             setting = value.default_factory if base is defaultdict else None
         elif base in (set, frozenset):
             keys, children = tuple(base.__iter__(value)), []
+        elif base is functools.partial:
+            children = [value.func, value.args, value.keywords]
         else:
             children = [value.start, value.stop, value.step] if base is slice else []
         length = len(children)
@@ -134,7 +137,7 @@ class ContainerType:
 
     def blank(self, layout: ContainerLayout) -> Any:
         """An empty instance of a mutable class. It can be referred to before it is filled."""
-        value = self._base.__new__(self.cls)
+        value = functools.partial(_unfilled) if self._base is functools.partial else self._base.__new__(self.cls)
         if layout.setting is _ITS_OWN_DICT:
             object.__setattr__(value, "__dict__", value)
         elif self._base in (deque, defaultdict):
@@ -150,6 +153,8 @@ class ContainerType:
         elif base is set:
             set.clear(value)
             set.update(value, layout.keys or ())
+        elif base is functools.partial:
+            value.__setstate__((*children[: layout.length], own_dict(value)))
         elif layout.keys is not None:
             base.clear(value)
             for key, child in zip(layout.keys, children, strict=False):
@@ -186,8 +191,14 @@ class ContainerType:
         return value
 
 
+def _unfilled() -> None:
+    """A partial needs a function from the start."""
+
+
 def _find_container_type(cls: Any) -> ContainerType | None:
     """None for a class whose instances hold more than Python can see, or do something as they die."""
+    if cls is functools.partial:
+        return ContainerType(cls, cls)
     if hasattr(cls, "__del__"):
         return None
     base: Any = next((base for base in _BASES if issubclass(cls, base)), object)
