@@ -45,9 +45,11 @@ class TorchModuleCalls:
         if vars(nn.Module)[private.COMPILED_CALL] is None:
             setattr(nn.Module, private.COMPILED_CALL, _DEFAULT)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # This module's globals may be gone.
+            return
         _DEFAULT.users.discard(id(self))
-        if _DEFAULT.users or _DEFAULT.removals >= _MOST_REMOVALS or sys.is_finalizing():
+        if _DEFAULT.users or _DEFAULT.removals >= _MOST_REMOVALS:
             return
         if vars(nn.Module)[private.COMPILED_CALL] is _DEFAULT:
             _DEFAULT.removals += 1
