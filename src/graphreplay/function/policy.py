@@ -215,6 +215,8 @@ class Policy:
             if not self._budget.allows(stats.replays, stats.eager_calls, cache.token):
                 return self._new_signatures.crowding(self._table.is_full(), key)
             if cache.learn_from_miss():
+                if any(graph.guards.hold() for graph in cache.graphs):
+                    return None  # That graph serves the next call.
                 record = cache.matching_warmup(flat)
         return self._observe(key, flat, cache, record, record is not None or not (self._warmup or cache.failures))
 

@@ -51,13 +51,12 @@ class Variant(Holder):
     """One Python state of a signature, with the guards that recognize it."""
 
     def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], quick: bool) -> None:
-        self._unread: dict[Watch, set[Any]] = {}
+        self._unread: dict[Contents, set[Any]] = {}
         for watch in walk.watches:
             if isinstance(watch, Contents) and (unread := walk.unread(watch)):
                 self._unread[watch] = unread
-                if ignored:
-                    watch.loose.update(key for key in unread if (watch.identity, key) in ignored)
         self.guards = Guards([] if walk.overflowed else walk.watches, quick)
+        self.ignore(ignored)
         self._held = walk.held
         # The signature has their ids, which only mean something while they live.
         self._states = [reference(owner_of(state)) for state in flat.states]
@@ -93,8 +92,14 @@ class Variant(Holder):
         names = self.argument_names()
         return [watch for watch in self.guards.watches if _root_of(watch.path) not in names]
 
+    def ignore(self, slots: set[Any]) -> None:
+        """Stop comparing those of these attributes that its code cannot read."""
+        for watch, unread in self._unread.items() if slots else ():
+            watch.loose.update(key for key in unread if (watch.identity, key) in slots)
+        self.guards.reset()
+
     def is_unread(self, change: Change) -> bool:
-        return change.key in self._unread.get(change.watch, ())
+        return isinstance(change.watch, Contents) and change.key in self._unread.get(change.watch, ())
 
     def _states_live(self) -> bool:
         return all(state() is not None for state in self._states)
@@ -126,6 +131,17 @@ class WarmupRecord(Variant):
 
     def carry(self, slot: Slot, value: Any) -> None:
         self.carried.append((slot, tokens_of(value, self._roles)))
+
+    def changes_foreseen(self, slots: set[Any]) -> list[Change]:
+        """One for each of these slots that its guards compare, with the value that the call found on both sides."""
+        places = {identity for identity, _ in slots}
+        return [
+            Change(watch, key, value, value)
+            for watch in self.guards.watches
+            if isinstance(watch, Contents) and watch.identity in places
+            for key, value in watch.expected.items()
+            if key not in watch.loose and (watch.identity, key) in slots
+        ]
 
     def matches(self, flat: FlatArgs) -> bool:
         if self._states and not self._states_live():

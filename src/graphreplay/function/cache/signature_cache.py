@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphreplay.function.cache.budget import Budget, PathBudget
 from graphreplay.function.cache.entries import CacheEntry, Variant, WarmupRecord
@@ -22,14 +22,30 @@ from graphreplay.reasons import Reason
 
 _SLOW_CALLS = 16
 _WARMUPS_KEPT = 5
+_DEEPEST_NEW_OBJECT = 4
 _CHANGES_TO_LOOSEN, _MOST_CHANGE_COUNTS = 3, 10_000
 
-_Directions = dict[Any, bool]  # by slot, whether its value grew or shrank
+
+class _Move(NamedTuple):
+    """Of a number, or of the size of a container or of carried data."""
+
+    end: float
+    grew: bool
+
+    def follows(self, earlier: "_Move | None") -> bool:
+        """A counter that is reset between the calls ends in the same place."""
+        return earlier is not None and self.grew == earlier.grew and self.end != earlier.end
+
+
+_Directions = dict[Any, _Move]  # by slot
 
 
 class SignatureCache:
-    def __init__(self, roles: Roles, family: int, instance: Callable[[], Any], has_variables: bool) -> None:
-        self._roles, self.family, self._instance = roles, family, instance
+    def __init__(
+        self, roles: Roles, family: int, instance: Callable[[], Any], has_variables: bool, volatile: set[Any]
+    ) -> None:
+        """`volatile` has the slots that keep changing between calls. All signatures of a function share it."""
+        self._roles, self.family, self._instance, self._volatile = roles, family, instance, volatile
         self.budget = Budget(_SLOW_CALLS, cycle=_WARMUPS_KEPT)
         self.token = object()  # stands for the signature where it must not be kept alive
         self.probe: Probe | None = None  # reads the state that keeps changing
@@ -40,10 +56,11 @@ class SignatureCache:
         self.failures = 0
         self.has_run_plainly = False
         self._has_lost_objects = False  # its state once held an object that it no longer does
+        self._lost_before: set[Any] = set()  # the slots for which its latest variant was last forgotten
         self.paths = PathBudget()
         self.obstacle: Reason | None = None
         self.carried: dict[Any, Slot] = {}
-        self.variables = VariableSlots(roles, has_variables)
+        self.variables = VariableSlots(roles, has_variables, volatile)
         self.ignored: set[Any] = set()
         self.cause = ""  # why the latest call fitted no variant
         self.culprit: Path = ""  # the state that this is about, if any
@@ -52,6 +69,7 @@ class SignatureCache:
         self._drift: _Directions = {}  # of the call's own writes
         self._outside_drift: _Directions = {}  # of the changes between calls
         self._unsettled_calls = 0
+        self._reset_by_caller: frozenset[Any] = frozenset()  # slots that the call writes, and then finds as they were
 
     @property
     def is_untried(self) -> bool:
@@ -87,8 +105,16 @@ class SignatureCache:
         self.budget.start_spent(patience)
 
     def add_warmup(self, record: WarmupRecord) -> None:
+        self._expect_changes(record)
         self.warmups = [record, *self.warmups[: _WARMUPS_KEPT - 1]]
         self.latest = record
+
+    def _expect_changes(self, record: WarmupRecord) -> None:
+        """A rare signature, such as an epoch's last batch, would take many epochs to learn what others know."""
+        for change in record.changes_foreseen(self._volatile):
+            if record.is_unread(change) or not self.variables.take(change, record, is_own=False):
+                self._loosen(change, record)
+        record.ignore(self.ignored)
 
     def matching_warmup(self, flat: FlatArgs) -> WarmupRecord | None:
         for record in self.warmups:
@@ -120,7 +146,10 @@ class SignatureCache:
             self.drop(variant)
         self.warmups = [each for each in self.warmups if each is not variant]
         if self.latest is variant:
-            self.latest = None
+            # No miss will show what has changed since. For a rare signature, that may be so each time.
+            lost = {change.slot for change in variant.guards.changes() if lost_objects(change)}
+            self._volatile |= lost & self._lost_before
+            self.latest, self._lost_before = None, lost
 
     def drop(self, graph: CacheEntry) -> None:
         if graph not in self.graphs:
@@ -151,8 +180,8 @@ class SignatureCache:
                 kept = set(map(id, self.carried.values()))
                 variant.carried = [each for each in variant.carried if id(each[0]) in kept]
         for change in writes:
-            if type(change.old) is type(change.new) and change.key is not WHOLE and id(change.new) not in older:
-                self._roles.treat_as_data(type(change.new))
+            if type(change.old) is type(change.new) and change.key is not WHOLE:
+                self._note_new_objects(change.old, change.new, older)
         writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
         for name in self.carried.keys() & self.variables.slots.keys():
             slot = self.carried.pop(name)
@@ -163,11 +192,12 @@ class SignatureCache:
         if any(id(change.new) not in older for change in rebound):
             for change in rebound:
                 self._carry(change, variant)
-        lasting = [change for change in writes if change.slot not in self.carried]
+        lasting = [each for each in writes if each.slot not in self.carried and each.slot not in self._reset_by_caller]
         drifting, self._drift = self._drifting(writes, self._drift)
         if not drifting and self.has_run_plainly:
             # What grows only once has done so by now.
-            drifting = [change for change in writes if self._drift.get(change.slot) and self._was_extended(change)]
+            grown = {slot for slot, move in self._drift.items() if move.grew}
+            drifting = [change for change in writes if change.slot in grown and self._was_extended(change)]
         if drifting or lasting:
             self._blame((drifting or lasting)[0], variant, "each call changes state that it depends on")
         if drifting:
@@ -177,12 +207,23 @@ class SignatureCache:
         if drifting or self._unsettled_calls > _WARMUPS_KEPT:
             self.budget.exhaust()
 
+    def _note_new_objects(self, old: Any, new: Any, older: set[int]) -> None:
+        """An object that the call made in the place of another of its class is data, and so are such objects in it."""
+        for _ in range(_DEEPEST_NEW_OBJECT):
+            before, after = (try_flatten([each], self._roles) for each in (old, new))
+            pairs = zip(before.states, after.states, strict=False) if before and after else ()
+            classes = {type(b) for a, b in pairs if type(a) is type(b) and a is not b and id(b) not in older}
+            if not [cls for cls in classes if self._roles.treat_as_data(cls)]:
+                break
+
     def learn_from_miss(self) -> bool:
-        """See what changed since the latest variant. True if a warm-up record was loosened, and may match now."""
+        """See what changed since the latest variant. True if a variant was loosened, and may match now."""
         variant = self.latest
         if variant is None:
             return False
         changes = variant.guards.changes()
+        if isinstance(variant, WarmupRecord):
+            self._reset_by_caller = variant.written - {change.slot for change in changes}
         self.cause = self.why_no_fit(variant, changes)
         self.culprit = changes[0].path if changes else next((each.path for each in self.variables.slots.values()), "")
         if changes and (how := self.variables.how_fixed(changes[0], variant)):
@@ -198,20 +239,25 @@ class SignatureCache:
         self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
         if len(self._change_counts) > _MOST_CHANGE_COUNTS:
             self._change_counts.clear()
+        if len(self._volatile) > _MOST_CHANGE_COUNTS:
+            self._volatile.clear()
         varying = [
             each for each in outside if not variant.is_unread(each) and self.variables.take(each, variant, False)
         ]
         loosened = bool(varying) and isinstance(variant, WarmupRecord)
         outside = [change for change in outside if all(change is not each for each in varying)] if varying else outside
+        ignored = len(self.ignored)
         for change in outside:
             # Changing twice in a row is proof enough that it will go on.
-            self._change_counts[change.slot] += (
-                _CHANGES_TO_LOOSEN if self._unsettled_calls or self._is_gradient(change) else 1
-            )
+            is_proved = self._unsettled_calls or self._is_gradient(change) or self._is_equal_copy(change)
+            self._change_counts[change.slot] += _CHANGES_TO_LOOSEN if is_proved else 1
             if self._change_counts[change.slot] >= _CHANGES_TO_LOOSEN and self._loosen(change, variant):
                 loosened = True
             elif change is outside[0]:
                 self._blame(change, variant, "state that it depends on keeps changing")
+        if len(self.ignored) > ignored:
+            for each in {variant, *self.graphs, *self.warmups}:
+                each.ignore(self.ignored)
         drifting, self._outside_drift = self._drifting(outside, self._outside_drift)
         if read := [change for change in drifting if not variant.is_unread(change)]:
             self._blame(read[0], variant, "state that it depends on keeps changing")
@@ -220,19 +266,18 @@ class SignatureCache:
 
     def _drifting(self, changes: list[Change], before: _Directions) -> tuple[list[Change], _Directions]:
         """The changes that go the same way as last time, as a counter's do, and the directions of all."""
-        now = {change.slot: grew for change in changes if (grew := self._direction(change)) is not None}
-        return [change for change in changes if change.slot in now and now[change.slot] == before.get(change.slot)], now
+        now = {change.slot: move for change in changes if (move := self._move(change)) is not None}
+        return [each for each in changes if each.slot in now and now[each.slot].follows(before.get(each.slot))], now
 
     def _loosen(self, change: Change, variant: Variant) -> bool:
-        if variant.is_unread(change):
+        if is_unread := variant.is_unread(change):
             self.ignored.add(change.slot)
-            assert isinstance(change.watch, Contents)
-            change.watch.loose.add(change.key)
-            return True
-        if self._can_carry(change):
+        elif self._can_carry(change):
             self._carry(change, variant)
-            return isinstance(variant, WarmupRecord)
-        return False
+        else:
+            return False
+        self._volatile.add(change.slot)
+        return is_unread or isinstance(variant, WarmupRecord)
 
     def _can_carry(self, change: Change) -> bool:
         if change.key is WHOLE or change.key in ("__dict__", "__class__"):
@@ -245,6 +290,13 @@ class SignatureCache:
         """A gradient is None or an array, in turns."""
         values = [each for each in (change.old, change.new) if each is not None]
         return _is_linked(change) and all(self._roles.of(each) is ARRAY and self._is_data(each) for each in values)
+
+    def _is_equal_copy(self, change: Change) -> bool:
+        """Whether plain values were replaced by equal ones, as `names = list(names)` does. Carrying those is cheap."""
+        if not self._can_carry(change):
+            return False
+        old, new = (try_flatten([each], self._roles) for each in (change.old, change.new))
+        return bool(old and new and not new.arrays and old.tokens == new.tokens)
 
     def _is_data(self, value: Any) -> bool:
         role = self._roles.of(value)
@@ -274,8 +326,7 @@ class SignatureCache:
         elif is_lasting and (change.key is not WHOLE or _changes_its_end(change)):
             self.probe = probe_for(variant, self._instance(), change.path, watch.place, change.key)
 
-    def _direction(self, change: Change) -> bool | None:
-        """Whether a number, a container or carried data grew; None for any other change."""
+    def _move(self, change: Change) -> _Move | None:
         if change.key is WHOLE:
             old, new = (0, 0) if change.old is None else (len(change.old), len(change.new))
         elif type(change.old) in (int, float) and type(change.new) in (int, float):
@@ -284,7 +335,7 @@ class SignatureCache:
             old, new = self._size(change.old), self._size(change.new)
         else:
             return None
-        return None if old == new else new > old
+        return None if old == new else _Move(new, new > old)
 
     def _was_extended(self, change: Change) -> bool:
         """Whether a carried array grew along one axis, as a cache does."""

@@ -25,6 +25,7 @@ class SignatureTable:
         self.caches: dict[Hashable, SignatureCache] = {}
         self._calls: dict[Hashable, int] = {}
         self._outdated_in_use = 0
+        self._volatile: set[Any] = set()
         self._watchers: dict[Hashable, list[Any]] = {}
 
     def count_call(self, key: Hashable, flat: FlatArgs) -> int:
@@ -41,7 +42,7 @@ class SignatureTable:
     def cache(self, key: Hashable, roles: Roles) -> SignatureCache:
         known = self.caches.get(key)
         return known or self.caches.setdefault(
-            key, SignatureCache(roles, family_of(key), self._instance, self._has_variables)
+            key, SignatureCache(roles, family_of(key), self._instance, self._has_variables, self._volatile)
         )
 
     def graphs(self) -> list[tuple[SignatureCache, CacheEntry]]:

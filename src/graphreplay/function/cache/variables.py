@@ -78,8 +78,8 @@ def _is_number(token: Any) -> bool:
 class VariableSlots:
     """Those in the state of one signature."""
 
-    def __init__(self, roles: Roles, is_on: bool) -> None:
-        self._roles, self._is_on = roles, is_on
+    def __init__(self, roles: Roles, is_on: bool, volatile: set[Any]) -> None:
+        self._roles, self._is_on, self._volatile = roles, is_on, volatile
         self.slots: dict[Any, Slot] = {}
         self.fixed: dict[Any, str] = {}
         self._seen: dict[Any, set[Any]] = {}
@@ -87,6 +87,7 @@ class VariableSlots:
     def fix(self, name: Any, how: str) -> None:
         self.slots.pop(name, None)
         self.fixed[name] = how
+        self._volatile.discard(name)
 
     def how_fixed(self, change: Change, variant: Variant) -> str | None:
         return next(filter(None, map(self.fixed.get, dict(_slots_of(change, variant)))), None) if self.fixed else None
@@ -101,11 +102,13 @@ class VariableSlots:
             self._seen.clear()
         if len(seen := self._seen.setdefault(change.slot, set())) < _VALUES:
             seen.update(marks)
-        if len(seen) < _VALUES:
+        if len(seen) < _VALUES and change.slot not in self._volatile:
             return False
         slots = dict(_slots_of(change, variant))
         if not slots or not self.fixed.keys().isdisjoint(slots):
             return False
+        if not is_own:
+            self._volatile.add(change.slot)
         for name, (watch, slot) in slots.items():
             self.slots[name] = slot
             if isinstance(variant, WarmupRecord):

@@ -80,8 +80,12 @@ class Guards:
 
     def hold_anew(self) -> bool:
         """Like `hold`, for when a watch has been told to ignore more keys."""
-        self._still_fails = None
+        self.reset()
         return self._arm()
+
+    def reset(self) -> None:
+        """The next check asks every watch."""
+        self._armed, self._still_fails = False, None
 
     @property
     def failed_last_time(self) -> bool:
@@ -92,7 +96,7 @@ class Guards:
 
     def forget(self, watch: Watch) -> None:
         self.watches = [each for each in self.watches if each is not watch]
-        self._armed, self._still_fails = False, None
+        self.reset()
 
     def speed_up(self) -> None:
         """Worth it once the guards are known to be checked often."""

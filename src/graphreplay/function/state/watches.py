@@ -135,12 +135,10 @@ class Contents(Watch):
 
     def holds(self) -> bool:
         expected, current = self.expected, self.place.read()
-        if (
-            len(current) == len(expected)
-            and all(map(operator.is_, current.values(), expected.values()))
-            and all(map(operator.is_, current, expected))
-        ):
-            return True
+        if len(current) == len(expected) and all(map(operator.is_, current, expected)):
+            replaced = map(operator.is_not, current.values(), expected.values())
+            if self.loose.issuperset(itertools.compress(expected, replaced)) if self.loose else not any(replaced):
+                return True
         return all(change.key in self.loose for change in self._changes(current))
 
     def changes(self) -> list[Change]:

@@ -59,11 +59,13 @@ class Roles(dict[type, Role | ContainerType]):
         self.describe = arrays.describe
         self._data: set[type] = set()
 
-    def treat_as_data(self, cls: type) -> None:
-        """From now on take such objects apart, as dataclasses are, if that can be done."""
-        if self[cls] is STATE and container_type(cls) is not None and not issubclass(cls, self.arrays.state_types):
-            self._data.add(cls)
-            del self[cls]
+    def treat_as_data(self, cls: type) -> bool:
+        """From now on take such objects apart, as dataclasses are. False if that cannot be done, or already is."""
+        if self[cls] is not STATE or container_type(cls) is None or issubclass(cls, self.arrays.state_types):
+            return False
+        self._data.add(cls)
+        del self[cls]
+        return True
 
     def of(self, value: Any) -> Role | ContainerType:
         """Unlike a lookup, it does not keep alive a class that was made for this object."""
