@@ -1,4 +1,4 @@
-"""What the tests share. Only `pytorch`, `loops`, `sources` and `later_torch` import PyTorch.
+"""What the tests share. Only `pytorch`, `loops`, `sources`, `whole_runs` and `later_torch` import PyTorch.
 
 A test of a graphed function states its outcome: `Twins.replays`, `Twins.falls_back`, or an assertion on the report.
 A FallbackWarning that the test did not ask for is an error.
