@@ -1,0 +1,1 @@
+"""Other libraries' training and sampling loops, plainly and with one line added."""
