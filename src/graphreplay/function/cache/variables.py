@@ -11,8 +11,7 @@ from graphreplay.function.cache.entries import Variant, WarmupRecord
 from graphreplay.function.state.observed_run import Slot
 from graphreplay.function.state.places import Exposed, Fields, Instance, Items
 from graphreplay.function.state.watches import WHOLE, Change, Contents, Snapshot
-from graphreplay.function.values.containers import ContainerType
-from graphreplay.function.values.signature import ARRAY, CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
+from graphreplay.function.values.signature import CONSTANT, NUMBER, STATE, FlatArgs, Roles, tokens_of
 from graphreplay.runtime.host.stand_ins import is_host_array, is_number, is_number_type
 
 # Two values may be modes, such as on and off, for which two graphs are quicker.
@@ -45,9 +44,7 @@ class VariableArguments:
 
     def _note_lists(self, flat: FlatArgs) -> None:
         """One that is passed again and again, each time with more items, may only be appended to."""
-        positions = (i for i, token in enumerate(flat.tokens) if type(token[0]) is ContainerType and token[0].mutable)
-        containers = (each for each in flat.objects if flat.roles.of(each) is not ARRAY)
-        for position, value in zip(positions, containers, strict=True):
+        for position, value in flat.mutable_containers():
             if type(value) in (list, deque) and position not in self.fixed:
                 identity, *lengths = self._lengths.get(position, (0, 0))
                 lengths = [*lengths, len(value)] if identity == id(value) and lengths[-1] < len(value) else [len(value)]
@@ -81,8 +78,8 @@ def _is_number(token: Any) -> bool:
 class VariableSlots:
     """Those in the state of one signature."""
 
-    def __init__(self, roles: Roles, is_on: bool) -> None:
-        self._roles, self._is_on = roles, is_on
+    def __init__(self, roles: Roles, is_on: bool, volatile: set[Any]) -> None:
+        self._roles, self._is_on, self._volatile = roles, is_on, volatile
         self.slots: dict[Any, Slot] = {}
         self.fixed: dict[Any, str] = {}
         self._seen: dict[Any, set[Any]] = {}
@@ -90,6 +87,7 @@ class VariableSlots:
     def fix(self, name: Any, how: str) -> None:
         self.slots.pop(name, None)
         self.fixed[name] = how
+        self._volatile.discard(name)
 
     def how_fixed(self, change: Change, variant: Variant) -> str | None:
         return next(filter(None, map(self.fixed.get, dict(_slots_of(change, variant)))), None) if self.fixed else None
@@ -104,11 +102,13 @@ class VariableSlots:
             self._seen.clear()
         if len(seen := self._seen.setdefault(change.slot, set())) < _VALUES:
             seen.update(marks)
-        if len(seen) < _VALUES:
+        if len(seen) < _VALUES and change.slot not in self._volatile:
             return False
         slots = dict(_slots_of(change, variant))
         if not slots or not self.fixed.keys().isdisjoint(slots):
             return False
+        if not is_own:
+            self._volatile.add(change.slot)
         for name, (watch, slot) in slots.items():
             self.slots[name] = slot
             if isinstance(variant, WarmupRecord):
