@@ -35,6 +35,7 @@ _MOST_IDLE_STEPS, _PAUSE = 16, 8192
 # A replay reads all of its cache, so with a large one it may lose.
 _TIMED_BYTES = 256 << 20
 _TOO_MANY = "Use fewer batch sizes, or serve fewer requests at once."
+_USED_IN_STEP = "Use the cache in a logits processor, and not in a hook."
 
 
 class _Decoder:
@@ -53,7 +54,7 @@ class GenerateEngine(Engine):
 
     def __init__(self, function: Any, options: Options, stats: CallStats) -> None:
         self._lock = threading.Lock()
-        self.has_own_loop = origin_of_module(function.__module__) is Origin.USER  # such as a diffusion model's
+        self._has_own_loop = origin_of_module(function.__module__) is Origin.USER  # such as a diffusion model's
         super().__init__(function, options, stats)
 
     def release(self) -> None:
@@ -90,9 +91,10 @@ class GenerateEngine(Engine):
         models = transformers.decoders_for(request, self.backend.name)
         modules = self._modules = self._modules or frameworks.module_calls()
         assert modules is not None
+        has_own_loop = self._has_own_loop or request.has_custom_loop()
         if not isinstance(models, Reason):
-            router: _Router = _Decoding(self, modules, models)
-        elif request.has_static_cache() or self.has_own_loop:
+            router: _Router = _Decoding(self, modules, models, has_own_loop)
+        elif request.has_static_cache() or has_own_loop:
             router = _Router(self, modules, request.models())
         else:
             return self.plain.fall_back((args, kwargs), models)
@@ -105,7 +107,8 @@ class GenerateEngine(Engine):
             router.close()
         if not router.is_used:
             self.stats.eager_calls += 1
-            self.stats.warn(reason_at_caller("generation", "it never calls the model in the usual way"))
+            fix = "Call the model itself in that loop, and not its forward()." if has_own_loop else None
+            self.stats.warn(reason_at_caller("generation", "it never calls the model in the usual way", fix))
         return result
 
     def call_as_it_is(self, model: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -174,16 +177,18 @@ class _Router:
 class _Decoding(_Router):
     """Takes a request's steps on static caches. It holds one at a time."""
 
-    def __init__(self, owner: GenerateEngine, modules: routing.ModuleCalls, models: list[Any]) -> None:
+    def __init__(
+        self, owner: GenerateEngine, modules: routing.ModuleCalls, models: list[Any], has_own_loop: bool
+    ) -> None:
         from graphreplay.frameworks.transformers import steps
 
         super().__init__(owner, modules, models)
-        self._steps = steps
+        self._steps, self._has_own_loop = steps, has_own_loop
         self._decoder: _Decoder | None = None
         self._stop_expecting: Callable[[], None] | None = None
 
     def _call(self, model: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._owner.has_own_loop and self._steps.cache_among(kwargs) is None:
+        if self._has_own_loop and self._steps.cache_among(kwargs) is None:
             self.close()
             return super()._call(model, call, args, kwargs)
         step, decoder = self._steps.step_of(model, args, kwargs), self._decoder
@@ -203,7 +208,11 @@ class _Decoding(_Router):
         stats = self._owner.stats
         replays, output = stats.replays, decoder.inputs.run(step, decoder.graphed)
         decoder.idle_steps = decoder.idle_steps + 1 if stats.replays == replays else 0
-        if decoder.idle_steps >= _MOST_IDLE_STEPS and (reason := decoder.engine.plain.last_reported) is not None:
+        if not decoder.inputs.is_loaded:
+            message = "something used its cache in the middle of a step, and found it one token short"
+            self._owner.give_up(decoder, reason_at_caller("generation", message, _USED_IN_STEP))
+            self.close()
+        elif decoder.idle_steps >= _MOST_IDLE_STEPS and (reason := decoder.engine.plain.last_reported) is not None:
             self._owner.give_up(decoder, reason)
             self.close()
         return output

@@ -1,11 +1,24 @@
 """What cannot be served runs as it does plainly and says why. Following the fix makes it replay."""
 
+import functools
+import re
+
 import pytest
 import torch
 from helpers import assert_same, expect_fallbacks
 
 import graphreplay as gr
-from behaviour.generation.shared import CACHE, DETAILS, TOLERANCE, agree, decoder, prompt, serves, transformers
+from behaviour.generation.shared import (
+    CACHE,
+    DETAILS,
+    TOLERANCE,
+    agree,
+    decoder,
+    plain_data,
+    prompt,
+    serves,
+    transformers,
+)
 from graphreplay.frameworks.transformers import steps
 from graphreplay.function import generation
 
@@ -164,3 +177,96 @@ def test_a_large_cache_is_timed_against_plain_steps(graphed, device, monkeypatch
     with expect_fallbacks(*(() if is_kept else ["slower"])):
         assert agree(fast, model, prompt(device, new=20)) == (15 if is_kept else 5)
     assert bool(gr.report(fast).graphs) == is_kept
+
+
+def forget_the_middle(forward):
+    @functools.wraps(forward)
+    def patched(*args, attention_mask, **kwargs):
+        attention_mask = attention_mask.clone()
+        attention_mask[:, 2:-3] = 0
+        return forward(*args, attention_mask=attention_mask, **kwargs)
+
+    return patched
+
+
+@pytest.mark.parametrize("where", ["instance", "class", "subclass"])
+def test_a_forward_of_the_users_keeps_the_plain_mask(graphed, device, monkeypatch, where):
+    model = decoder(device)
+    if where == "subclass":
+        model.__class__ = type("Windowed", (type(model),), {})
+    owner = model.model if where == "instance" else type(model)
+    monkeypatch.setattr(owner, "forward", forget_the_middle(owner.forward))
+    runs_plainly(graphed(model), model, prompt(device, batch=2), "If it works with a static cache")
+
+
+def test_a_forward_of_the_users_can_be_vouched_for(graphed, device):
+    class Louder(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, **kwargs)
+            output.logits = output.logits * 2
+            return output
+
+    model = Louder(decoder(device).config).to(device).eval()
+    runs_plainly(fast := graphed(model), model, prompt(device), "If it works with a static cache")
+    model._can_compile_fullgraph = True
+    serves(fast, model, device)
+
+
+def test_dropout_in_attention(graphed, device):
+    model = decoder(device, attention_dropout=0.5).train()
+    runs_plainly(fast := graphed(model), model, prompt(device), "Call model.eval()")
+    serves(fast, model.eval(), device)
+
+
+def test_a_model_that_counts_positions_in_its_mask(graphed, device):
+    model = decoder(device, "OPT", ffn_dim=32, init_std=0.2)
+    with expect_fallbacks("generation"):
+        assert agree(graphed(model), model, prompt(device), guidance_scale=2.0) == 7
+
+
+@pytest.mark.parametrize("fix", ["Leave that argument out", "Take the steps under torch.no_grad()"])
+def test_steps_in_a_loop_of_the_users(graphed, device, fix):
+    class Own(transformers.LlamaForCausalLM):
+        def generate(self, ids, options, has_gradients):
+            cache = transformers.DynamicCache()
+            with torch.set_grad_enabled(has_gradients):
+                total = sum(self(each, **{CACHE: cache}, **options)[0] for each in ids.split(1, 1))
+            return torch.autograd.grad(total.sum(), [*self.parameters()]) if has_gradients else total
+
+    model, ids = Own(decoder(device).config).to(device).eval(), prompt(device, 8)["input_ids"]
+    fast, how = graphed(model), ({}, True) if "no_grad" in fix else ({"return_dict": False}, False)
+    with pytest.warns(gr.FallbackWarning, match=re.escape(fix)):
+        assert_same(fast.generate(ids, *how), model.generate(ids, *how), tolerance=TOLERANCE)
+    assert_same(fast.generate(ids, {}, False), model.generate(ids, {}, False), tolerance=TOLERANCE)
+    assert gr.report(fast).replays == 5
+
+
+def test_a_loop_that_calls_forward_itself(graphed, device):
+    class Own(transformers.LlamaForCausalLM):
+        @torch.no_grad()
+        def generate(self, ids, is_direct):
+            return [(self.forward if is_direct else self)(ids, use_cache=False).logits for _ in range(5)]
+
+    fast, ids = graphed(Own(decoder(device).config).to(device).eval()), prompt(device)["input_ids"]
+    with pytest.warns(gr.FallbackWarning, match="Call the model itself"):
+        want = fast.generate(ids, True)
+    assert_same(fast.generate(ids, False), want, tolerance=TOLERANCE)
+    assert gr.report(fast).replays
+
+
+def test_a_hook_that_reaches_the_cache_by_another_way(graphed, device):
+    model, request, caches = decoder(device), prompt(device) | DETAILS, []
+    hook = model.lm_head.register_forward_hook(
+        lambda module, args, output: output + caches[-1].layers[0].keys[:, :, 0].sum()
+    )
+
+    def run(model, **options):
+        caches.append(transformers.DynamicCache())
+        return plain_data(model.generate(**request, **{CACHE: caches[-1]}, **options))
+
+    with pytest.warns(gr.FallbackWarning, match="Use the cache in a logits processor"):
+        assert_same(run(graphed(model)), run(model), tolerance=TOLERANCE)
+    hook.remove()
+    options = {"logits_processor": [lambda ids, scores: scores + caches[-1].layers[0].keys.sum()]}
+    assert_same(run(fast := graphed(model), **options), run(model, **options), tolerance=TOLERANCE)
+    assert gr.report(fast).replays == 7

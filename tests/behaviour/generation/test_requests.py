@@ -11,7 +11,18 @@ from helpers import assert_same
 from helpers.pytorch import inputs
 
 import graphreplay as gr
-from behaviour.generation.shared import DETAILS, TOLERANCE, VOCABULARY, agree, decoder, prompt, serves, t5, transformers
+from behaviour.generation.shared import (
+    DETAILS,
+    TOLERANCE,
+    VOCABULARY,
+    agree,
+    decoder,
+    plain_data,
+    prompt,
+    serves,
+    t5,
+    transformers,
+)
 
 MODELS = {
     "llama": decoder,
@@ -191,3 +202,24 @@ def test_a_loop_of_the_users_own_reaches_the_graphed_forward(graphed, device):
     model, ids = Refiner(decoder(device).config).to(device).eval(), prompt(device)["input_ids"]
     assert_same((fast := graphed(model)).generate(ids), model.generate(ids))
     assert gr.report(fast).replays >= 6
+
+
+def test_a_custom_loop_reaches_the_graphed_forward(graphed, device):
+    @torch.no_grad()
+    def loop(model, input_ids, **_):
+        for _ in range(10):
+            input_ids = model(input_ids, use_cache=False).logits.argmax(-1)
+        return input_ids
+
+    model = decoder(device)
+    assert agree(graphed(model), model, prompt(device), custom_generate=loop) >= 6
+
+
+def test_autocast(graphed, device):
+    model, request = decoder(device), prompt(device) | DETAILS
+    fast = graphed(model)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        options = {"prefix_allowed_tokens_fn": lambda row, ids: [len(ids)]}  # so that no near tie matters
+        got, want = (each.generate(**request, **options) for each in (fast, model))
+    assert_same(plain_data(got), plain_data(want), tolerance=0.2)
+    assert gr.report(fast).replays == 7

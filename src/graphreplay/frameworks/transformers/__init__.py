@@ -53,6 +53,9 @@ class Request:
             return "use_cache=False"
         return next((name for name in _SEVERAL_TOKENS if self._setting(name) is not None), None)
 
+    def has_custom_loop(self) -> bool:
+        return self._kwargs.get("custom_generate") is not None
+
     def has_static_cache(self) -> bool:
         """One that the user passed. It is not asked anything else, since its type may be unknown."""
         return any(getattr(each, "is_compileable", None) is True for each in self._kwargs.values())

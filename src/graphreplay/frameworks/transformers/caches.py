@@ -75,11 +75,21 @@ def tensors_of(layers: Sequence[Any]) -> list[torch.Tensor]:
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
 
+class _Layer(StaticLayer):  # type: ignore[misc]
+    __module__ = StaticLayer.__module__  # Guards do not look inside graphreplay's own objects.
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Under autocast a dynamic layer may be wider than what it is given, which its `cat` then promotes.
+        if keys.dtype != self.keys.dtype or values.dtype != self.values.dtype:
+            keys, values = keys.to(self.keys.dtype), values.to(self.values.dtype)
+        return super().update(keys, values, *args, **kwargs)
+
+
 def _static_layer(layer: Any, length: int) -> Any:
     """A sliding layer gets the full length too, and its mask hides the rest. So no step has to shift its contents."""
     if type(layer) is _RECURRENT:
         return copy.deepcopy(layer)
-    static = StaticLayer(max_cache_len=length)
+    static = _Layer(max_cache_len=length)
     static.lazy_initialization(layer.keys, layer.values)
     static.is_sliding = layer.is_sliding
     return static

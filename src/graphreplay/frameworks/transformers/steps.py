@@ -46,6 +46,11 @@ class Step:
     def obstacle(self) -> Reason | None:
         if self.inputs.get("output_attentions") or self.model.config.output_attentions:
             return _reason("attention weights have a new shape on each step", "Leave output_attentions off.")
+        if torch.is_grad_enabled():
+            return _reason("gradients cannot flow through a static cache", "Take the steps under torch.no_grad().")
+        for name in ("return_dict", "use_cache"):
+            if self.inputs.get(name) is False:
+                return _reason(f"a step is passed {name}=False", "Leave that argument out.")
         if self.encoded is not None and not {_ENCODED, "hidden_states", "attentions"}.issuperset(self.encoded):
             return _reason("its encoder returns more than hidden states")
         for name, value in self.inputs.items():
@@ -72,6 +77,8 @@ class Step:
             return None
         if not _fits(self.mask, batch, length + 1) or not _fits(self.source_mask, batch, source):
             return _reason("its attention mask is built outside the model", "Leave the choice of cache to generate().")
+        if self.inputs.get("position_ids") is None and _counts_positions_in_mask(self.model):
+            return _reason("it is passed no position_ids, and would take them from the mask's length")
         if cross and (self.encoded is None or self.encoded[_ENCODED].shape[:2] != (batch, source)):
             return _reason("its encoder's results do not match its cache")
         shapes = tuple(
@@ -110,6 +117,11 @@ def expect_steps(kwargs: dict[str, Any]) -> Callable[[], None] | None:
         return None
     length = caches.filled_length(caches.layers_of(cache)[0])
     return caches.Watch(cache, length, lambda: None).end if length else None
+
+
+def _counts_positions_in_mask(model: Any) -> bool:
+    """Others ask the cache. Guidance and PEFT's prompt tuning pass no positions."""
+    return hasattr(model.base_model, "rope_deltas") or model.config.model_type == "opt"
 
 
 def _fits(mask: Any, *shape: int) -> bool:
@@ -191,20 +203,27 @@ class StaticInputs:
         return is_same and step.source_mask is first.source_mask and _fits(step.mask, len(self._mask), watch.length + 1)
 
     def run(self, step: Step, graphed: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Any:
-        assert self._watch is not None
-        columns = self._mask.narrow(1, 0, self._watch.length + 1)
+        watch = self._watch
+        assert watch is not None
+        columns = self._mask.narrow(1, 0, watch.length + 1)
         if step.mask is None:
             columns.fill_(1)
         else:
             columns.copy_(step.mask)
         output = graphed((), step.inputs)
-        self._watch.length += 1
+        watch.length += 1
+        if self._watch is None:  # A hook used the library's cache during the step, so it lacks this token.
+            self._append(step.cache, watch.length - 1, watch.length)
         for name, value in list(output.items()):
             if value is self._cache:
                 output[name] = step.cache
             elif value is self._encoded:
                 output[name] = step.encoded[_ENCODED]
         return output
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._watch is not None
 
     def unload(self) -> None:
         if self._watch is not None:
@@ -213,6 +232,9 @@ class StaticInputs:
     def _write_back(self) -> None:
         assert self._first is not None and self._watch is not None
         cache, length, self._first, self._watch = self._first.cache, self._watch.length, None, None
-        if length > self._start:
-            caches.append_to(caches.layers_of(cache)[0], self._own, self._start, length)
+        self._append(cache, self._start, length)
+
+    def _append(self, cache: Any, start: int, stop: int) -> None:
+        if stop > start:
+            caches.append_to(caches.layers_of(cache)[0], self._own, start, stop)
             caches.copy_states(caches.recurrent_layers(cache), self._recurrent)
