@@ -83,6 +83,36 @@ def manual(page, device):
     torch.testing.assert_close(page.loss, page.step(page.batches[-1]))
 
 
+def recipes(page, device):
+    modules = ("transformers", "lightning", "diffusers", "accelerate", "torchmetrics", "stable_baselines3")
+    modules += ("sentence_transformers",)
+    transformers, lightning, diffusers, *_ = map(pytest.importorskip, modules)
+
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(8, 1)
+
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    page.bert = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=32, **sizes))
+    page.training_arguments = transformers.TrainingArguments("out", use_cpu=device == "cpu", report_to=[])
+    page.dataset = [{"input_ids": torch.randint(32, (8,)), "labels": i % 2} for i in range(24)]
+    page.module, page.loader = Regression(), torch.utils.data.DataLoader(torch.randn(48, 8), batch_size=4)
+    page.predictions = [(torch.randn(8, 4, device=device), torch.randint(4, (8,), device=device)) for _ in range(CALLS)]
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
+    unet = diffusers.UNet2DModel(sample_size=8, norm_num_groups=4, layers_per_block=1, **blocks)
+    page.diffusion = diffusers.DDPMPipeline(unet.eval(), diffusers.DDPMScheduler()).to(device)
+    language_model(page, device)
+    yield
+
+
 def rehearsal(page, device):
     page.step, page.batches = nn.Linear(8, 8).requires_grad_(False), torch.randn(CALLS, 4, 8).unbind()
     yield
@@ -106,5 +136,5 @@ def training(page, device):
 
 SETUPS = {
     setup.__name__: setup
-    for setup in (api, control_flow, generate, guarantees, host_values, manual, rehearsal, serving, training)
+    for setup in (api, control_flow, generate, guarantees, host_values, manual, recipes, rehearsal, serving, training)
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from graphreplay.frameworks.torch import private, tensor_words
+from graphreplay.frameworks.torch import private, private_autograd, tensor_words
 from graphreplay.memory_words import READABLE, word_at
 
 
@@ -16,15 +16,15 @@ def leaf():
 
 def test_a_swap_exchanges_histories_and_keeps_objects():
     first, second = leaf(), leaf() * 2
-    private.swap_tensors(first, second)
+    private_autograd.swap_tensors(first, second)
     assert first.grad_fn is not None and second.grad_fn is None
 
 
 def test_nodes_are_numbered_and_described():
-    number = private.next_node_number()
+    number = private_autograd.next_node_number()
     node = leaf().double().grad_fn
-    blank = private.blank_for(node, 0, torch.device("cpu"))
-    assert private.node_number(node) == number and not private.is_python_node(node)
+    blank = private_autograd.blank_for(node, 0, torch.device("cpu"))
+    assert private_autograd.node_number(node) == number and not private_autograd.is_python_node(node)
     assert (blank.shape, blank.dtype) == ((2,), torch.float64)
 
 
@@ -33,8 +33,8 @@ def test_a_backward_pass_shows_its_request():
 
     def hook(frame, event, builtin):
         if event == "c_call" and builtin.__name__ == "run_backward":
-            assert private.BACKWARD_TRIGGER in frame.f_code.co_names
-            requests.append(private.backward_request(frame))
+            assert private_autograd.BACKWARD_TRIGGER in frame.f_code.co_names
+            requests.append(private_autograd.backward_request(frame))
 
     y = x.square().sum()
     sys.setprofile(hook)
@@ -52,25 +52,32 @@ def test_a_backward_pass_shows_its_request():
 def test_our_backward_pass_retains_the_graph():
     x, seen = leaf(), []
     y = x.square()
-    y.register_hook(lambda _: seen.append((private.is_in_backward(), private.backward_retains_graph())))
-    assert private.run_backward((y,), (torch.ones(2),), (x,), False)[0].tolist() == [2, 2]
+    y.register_hook(
+        lambda _: seen.append((private_autograd.is_in_backward(), private_autograd.backward_retains_graph()))
+    )
+    assert private_autograd.run_backward((y,), (torch.ones(2),), (x,), False)[0].tolist() == [2, 2]
     y.sum().backward()
-    assert seen == [(True, True), (True, False)] and not private.is_in_backward()
+    assert seen == [(True, True), (True, False)] and not private_autograd.is_in_backward()
 
 
 def test_a_checkpoint_and_its_recomputation_have_one_record():
     seen = []
-    square = lambda x: (seen.append((private.saved_tensor_hooks_kind(), *private.checkpoint_frame())), x * x)[1]  # noqa: E731
+    square = lambda x: (
+        seen.append((private_autograd.saved_tensor_hooks_kind(), *private_autograd.checkpoint_frame())),
+        x * x,
+    )[1]
     checkpoint(square, leaf(), use_reentrant=False).sum().backward()
     (kind, region, first), (_, same_region, second) = seen
     assert (kind, first) == ("checkpoint", None) and region is same_region and second is not None
     with torch.autograd.graph.save_on_cpu():
-        assert private.saved_tensor_hooks_kind() == "other"
-    assert private.saved_tensor_hooks_kind() is None
+        assert private_autograd.saved_tensor_hooks_kind() == "other"
+    assert private_autograd.saved_tensor_hooks_kind() is None
 
 
 def test_a_reentrant_checkpoint_names_its_backward_pass():
-    assert {"autograd", "backward"} <= private.backward_names(checkpoint(torch.sin, leaf(), use_reentrant=True).grad_fn)
+    assert {"autograd", "backward"} <= private_autograd.backward_names(
+        checkpoint(torch.sin, leaf(), use_reentrant=True).grad_fn
+    )
 
 
 def test_parts_of_a_block_are_no_views_and_clones_are_exact():
@@ -85,8 +92,8 @@ def test_parts_of_a_block_are_no_views_and_clones_are_exact():
     ("name", "change"),
     [
         ("grad", lambda x: x.sum().backward()),
-        (private.GRADIENT_HOOKS[0], lambda x: x.register_hook(torch.neg)),
-        (private.GRADIENT_HOOKS[1], lambda x: x.register_post_accumulate_grad_hook(print)),
+        (private_autograd.GRADIENT_HOOKS[0], lambda x: x.register_hook(torch.neg)),
+        (private_autograd.GRADIENT_HOOKS[1], lambda x: x.register_post_accumulate_grad_hook(print)),
     ],
 )
 def test_a_word_changes_with_each_linked_attribute(name, change):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_training
 from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.backups import save_for
 from graphreplay.frameworks.torch.brancher import ConditionalNode
@@ -54,7 +54,7 @@ class RehearsalTarget(CaptureTarget):
         wanted = step.kwargs.get("device")
         if not all(tensor.is_cpu for tensor in step.tensors) or (wanted is not None and wanted.type != "cpu"):
             self._refuse("several_devices", "it leaves the CPU, and rehearsal records only CPU tensors")
-        if step.written and not step.written[0].dim() and private.counts_steps_on_host(sys._getframe()):
+        if step.written and not step.written[0].dim() and private_training.counts_steps_on_host(sys._getframe()):
             self._refuse("cpu_tensor", "an optimizer counts its steps in a tensor that beside a GPU is on the CPU")
         return step.op.is_recorded
 

@@ -38,6 +38,7 @@ WITHOUT_A_PROGRAM = {
         "Use a release of transformers",
         "Load the model with attn_implementation",
         "Use fewer batch sizes",
+        "Leave that row out",
         "Pass it a StaticCache",
         "Call generate() with its default options",
     ],

@@ -17,6 +17,7 @@ from behaviour.generation.shared import (
     plain_data,
     prompt,
     serves,
+    t5,
     transformers,
 )
 from graphreplay.frameworks.transformers import steps
@@ -122,13 +123,20 @@ def test_a_compiled_model(graphed, device):
     serves(fast, model, device)
 
 
-def test_graphing_only_forward(graphed, device):
+def test_a_growing_cache_in_the_users_loop(graphed, device):
     model = decoder(device)
-    model.forward = graphed(model.forward)
-    with pytest.warns(gr.FallbackWarning, match=r"call generate\(\) on the graphed model"):
-        model.generate(**prompt(device))
-    del model.forward
-    serves(graphed(model), model, device)
+    fast, cache = graphed(model), transformers.DynamicCache(config=model.config)
+    with pytest.warns(gr.FallbackWarning, match=r"call generate\(\) on the graphed model"), torch.no_grad():
+        for _ in range(10):
+            fast(prompt(device, 1)["input_ids"], **{CACHE: cache})
+    serves(fast, model, device)
+
+
+def test_a_source_with_no_token(graphed, device):
+    model, request = t5(device), prompt(device, batch=2)
+    request["attention_mask"][1] = 0
+    runs_plainly(fast := graphed(model), model, request, "Leave that row out")
+    serves(fast, model, device)
 
 
 def test_too_many_batch_sizes(graphed, device):

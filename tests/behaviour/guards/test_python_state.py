@@ -237,6 +237,17 @@ def test_flipping_between_two_states_reuses_both_graphs(twins):
     assert both.report.captures == 2
 
 
+@pytest.mark.parametrize("use", [lambda a, b: len(repr(a)), lambda a, b: len(f"{a}"), lambda a, b: a == b])
+@pytest.mark.falls_back(maybe=["changing_state"])
+def test_a_namespace_that_is_compared_or_shown_has_no_unread_attribute(graphed, rand, use):
+    first, second = types.SimpleNamespace(name=""), types.SimpleNamespace(name="x")
+    fast = graphed(lambda x: x + use(first, second))
+    for count in [*range(2, 12), *[1] * 30]:
+        first.name, x = "x" * count, rand()
+        assert torch.equal(fast(x), x + use(first, second))
+    assert gr.report(fast).replays
+
+
 def test_an_unread_attribute_that_keeps_changing_does_not_stop_replays(twins):
     both = twins(scaled)
     for step in range(3 * CALLS):

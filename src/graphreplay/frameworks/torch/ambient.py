@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private, private_settings
+from graphreplay.frameworks.torch import private, private_autograd, private_settings
 from graphreplay.reasons import Reason, reason_here, refuse
 
 
@@ -34,7 +34,7 @@ class Ambient:
             "JIT tracing": (private.is_jit_tracing, None),
             "forward AD level": (private.forward_ad_level, None),
             "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-            "saved-tensor hooks": (private.saved_tensor_hooks_kind, None),
+            "saved-tensor hooks": (private_autograd.saved_tensor_hooks_kind, None),
             **private_settings.KERNEL_SETTINGS,
         }
         # PyTorch changes this itself, once, in a process's first attention op. Undoing that would last for good.
@@ -56,7 +56,7 @@ class Ambient:
 
     def matcher(self, unused: frozenset[str] = frozenset()) -> Callable[[], bool]:
         """A quicker test than `read` that the settings, but for the unused ones, are as they are now."""
-        quicker = private_settings.QUICKER_READERS | {"saved-tensor hooks": private.saved_tensor_hooks}
+        quicker = private_settings.QUICKER_READERS | {"saved-tensor hooks": private_autograd.saved_tensor_hooks}
         if not private.function_mode_count():
             quicker["default device"] = private.function_mode_count
         readers = [

@@ -12,7 +12,16 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
-from graphreplay.frameworks.torch import compiled, fills, private, resizing, strides, tensor_words, unplanned_attention
+from graphreplay.frameworks.torch import (
+    compiled,
+    fills,
+    private,
+    private_autograd,
+    resizing,
+    strides,
+    tensor_words,
+    unplanned_attention,
+)
 from graphreplay.frameworks.torch.tensors import collapsed, has_attributes, has_memory, is_dense, on_storage
 from graphreplay.frameworks.torch.training.comparison import GradientComparison
 from graphreplay.frameworks.torch.training.groups import ParameterGroup
@@ -110,11 +119,11 @@ class TorchArrays(Arrays):
         def link(name: str, *triggers: str) -> Link:
             return Link(name, triggers, True, functools.partial(tensor_words.attribute_words, array, name))
 
-        version, backward = private.VERSION_NAME, private.BACKWARD_TRIGGER
+        version, backward = private.VERSION_NAME, private_autograd.BACKWARD_TRIGGER
         with private.unobserved():
             links = [] if array.is_inference() else [Link(version, (version,), False, lambda: None)]
             if array.is_leaf and array.requires_grad:
-                hooks = [link(name, backward, RemovableHandle.__name__) for name in private.GRADIENT_HOOKS]
+                hooks = [link(name, backward, RemovableHandle.__name__) for name in private_autograd.GRADIENT_HOOKS]
                 return [*links, link("grad", "grad", backward), *hooks]
             return [*links, link("grad", "grad")] if array.is_leaf else links
 
@@ -150,7 +159,7 @@ class TorchArrays(Arrays):
         handles = [each.register_hook(reached.append) for each in tracked]
 
         def state() -> tuple[list[int], list[tuple[int, bool]]]:
-            hooks = [(len(private.gradient_hooks(each)), each.retains_grad) for each in tracked]
+            hooks = [(len(private_autograd.gradient_hooks(each)), each.retains_grad) for each in tracked]
             return [sys.getrefcount(each) + private.storage_holders(each) for each in arrays], hooks
 
         before = state()

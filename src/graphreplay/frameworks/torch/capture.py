@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import attention, private, triton
+from graphreplay.frameworks.torch import attention, private, private_autograd, private_training, triton
 from graphreplay.frameworks.torch.ambient import this_thread
 from graphreplay.frameworks.torch.attention_calls import ATTENTION
 from graphreplay.frameworks.torch.checks import Checks
@@ -177,7 +177,7 @@ class TorchCapture(OpTracer):
         self._draws.before_builtin(builtin.__name__, frame)
         if private.is_materializing(frame):
             raise NeedsWarmup
-        module, modules = private.parallel_module_of(frame), self._checks.parallel_modules
+        module, modules = private_training.parallel_module_of(frame), self._checks.parallel_modules
         if module is not None and id(module) not in modules:
             collectives.prepare_reducer(module, None if self._hints.device is None else self._hints.accumulates)
             modules[id(module)] = module
@@ -210,7 +210,7 @@ class TorchCapture(OpTracer):
         self._target.before_method(tensor, name)
 
     def before_backward(self, frame: FrameType) -> None:
-        request, kind_of = private.backward_request(frame), self._recorder.kind_of
+        request, kind_of = private_autograd.backward_request(frame), self._recorder.kind_of
         self._target.before_backward(self._autograd.before_backward(request, lambda x: kind_of(x) is not Kind.STATE))
 
     def note_libraries(self) -> None:

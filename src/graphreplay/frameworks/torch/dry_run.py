@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import indices, private, triton
+from graphreplay.frameworks.torch import indices, private, private_autograd, private_training, triton
 from graphreplay.frameworks.torch.backups import save_for, save_tensor, whole_of
 from graphreplay.frameworks.torch.memory import adapter_for
 from graphreplay.frameworks.torch.ops import OpInfo, Step
@@ -28,7 +28,7 @@ class TorchDryRun(OpTracer):
         self._backups = Backups()
         self._written: dict[int, torch.Tensor] = {}  # by storage
         self._external: dict[str, Any] = {}  # all that other libraries' kernels could write
-        self._first_node = private.next_node_number()
+        self._first_node = private_autograd.next_node_number()
         self._reads = 0
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
         self._without_gradients: list[torch.Tensor] = []
@@ -50,7 +50,7 @@ class TorchDryRun(OpTracer):
             self._stop_at("unsupported_tensor", f"{op.name} writes to a sparse, nested or quantized tensor")
 
     def before_builtin(self, builtin: Any, frame: FrameType) -> None:
-        if private.parallel_module_of(frame) is not None:
+        if private_training.parallel_module_of(frame) is not None:
             self._stop_at("collective", "it uses DistributedDataParallel")
         if private.is_materializing(frame):
             self._stop_at("tensor_metadata", "it sets up a lazy module")
@@ -58,9 +58,9 @@ class TorchDryRun(OpTracer):
 
     def before_backward(self, frame: FrameType) -> None:
         super().before_backward(frame)
-        request = private.backward_request(frame)
+        request = private_autograd.backward_request(frame)
         history = history_of_pass(request.roots if request else ())
-        if any(private.node_number(node) < self._first_node for node in history.nodes):
+        if any(private_autograd.node_number(node) < self._first_node for node in history.nodes):
             self._stop_at("gradients", "its backward pass goes on into history from before the call")
         self._without_gradients += [node.variable for node in history.accumulators if node.variable.grad is None]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.tensors import collapsed, layout_of, on_storage
 from graphreplay.frameworks.torch.training import collectives
 from graphreplay.ir.program import (
@@ -136,7 +136,7 @@ class Interpreter:
         self._tensors.pop(buffer, None)
 
     def _run_op(self, op: Op) -> None:
-        private.set_grad_enabled(op.grad_mode)
+        private_autograd.set_grad_enabled(op.grad_mode)
         if op.default_dtype not in (None, torch.get_default_dtype()):
             self._changed_dtype = True
             torch.set_default_dtype(op.default_dtype)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from graphreplay.frameworks.routing import current
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 
 # Python 3.13 stops caching a class's attributes, for good, once the class has changed 1,000 times.
 _MOST_REMOVALS = 100
@@ -60,7 +60,7 @@ class TorchModuleCalls:
         if _is_single_layer(module) or private.FSDP_MARK in vars(module):
             return None
         # A checkpoint must save the same tensors when it recomputes, which may be after the call or on another thread.
-        if private.saved_tensor_hooks() or private.is_in_backward():
+        if private_autograd.saved_tensor_hooks() or private_autograd.is_in_backward():
             return None
         return private.own_call_of(module)
 

@@ -1,21 +1,18 @@
-"""Every private PyTorch call that the adapter makes, but for its settings, and every difference between versions."""
+"""Private PyTorch calls, and every difference between versions. The `private_*` files have those on one subject."""
 
 import contextlib
 import ctypes
 import functools
-import inspect
 import operator
 import re
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from graphreplay.backend import Checkpoint
 
 _C: Any = torch._C
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -391,208 +388,12 @@ def script_attributes(module: Any) -> list[tuple[str, Any]]:
     return list(_C._jit_debug_module_iterators(module)["named_attributes_r"])
 
 
-set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
-swap_tensors: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
-gradient_hooks: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
-backward_retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-backward_id: Callable[[], int] = _C._current_graph_task_id
-# False in a pass that was given `inputs`, as that of `autograd.grad` is.
-backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
-saved_tensor_hooks: Callable[[], Any] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
-PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
-GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-BACKWARD_TRIGGER = "_execution_engine"  # named by the code that starts every backward pass
-
-
-class BackwardRequest(NamedTuple):
-    roots: Sequence[Any]
-    retains_graph: bool
-    inputs: Sequence[Any]
-    accumulates: bool
-
-
-def backward_request(frame: FrameType) -> BackwardRequest | None:
-    """For a frame that is calling the autograd engine. None if it is not PyTorch's own."""
-    if frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
-        return None
-    variables = frame.f_locals
-    _, retains_graph, _, inputs, *_ = variables["args"]
-    return BackwardRequest(variables["t_outputs"], retains_graph, inputs, variables["kwargs"]["accumulate_grad"])
-
-
-def run_backward(roots: Any, gradients: Any, wanted: Any, create_graph: bool) -> tuple[torch.Tensor | None, ...]:
-    """`torch.autograd.grad` that retains the graph, with no Python that an observer would take for the user's."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    return engine.run_backward(roots, gradients, True, create_graph, wanted, True, False)  # type: ignore[no-any-return]
-
-
-def is_in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """The running pass holds it, and calls it at its end unless it fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def before_node_hooks(function: Any, notice: Callable[[Any], None]) -> None:
-    """Call `notice(node)` when a node of this custom function, or a tensor that it made, gets a hook."""
-
-    def noticing(register: Callable[..., Any]) -> Callable[..., Any]:
-        def method(node: Any, hook: Any) -> Any:
-            notice(node)
-            return register(node, hook)
-
-        return method
-
-    for name in ("register_hook", "register_prehook", "_register_hook_dict"):
-        setattr(function._backward_cls, name, noticing(getattr(function._backward_cls, name)))
-
-
-def blank_for(node: Any, slot: int, device: torch.device) -> torch.Tensor:
-    """A tensor with no memory to speak of, like the one whose gradient the node takes there."""
-    like = node._input_metadata[slot]
-    return torch.empty((), dtype=like.dtype, device=device).expand(like.shape)
-
-
-def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    return bool(_C._functorch.is_legacy_batchedtensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor))
-
-
-def is_python_node(node: Any) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
-
-
-def backward_names(node: Any) -> set[str]:
-    """What the backward method of a custom function names."""
-    code = is_python_node(node) and getattr(node._forward_cls.backward, "__code__", None)
-    return set(code.co_names if code else ())
-
-
-COMPILED_NODE = "CompiledFunctionBackward"
-
-
-def quick_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply` without the Python that serves torch.func, which costs time for each argument."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
-
-
-def checkpoint_frame() -> Checkpoint | None:
-    """Inside a checkpoint that is not reentrant: its record, and in a recomputation, an object made for that."""
-    pack = (saved_tensor_hooks() or [None])[0]
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-        return None
-    cells = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
-    return Checkpoint(cells["frame"], None) if "frame" in cells else Checkpoint(cells["target_frame_ref"](), pack)
-
-
-def saved_tensor_hooks_kind() -> str | None:
-    return saved_tensor_hooks() and ("checkpoint" if checkpoint_frame() else "other")
-
-
-def has_step_hook(optimizer: Any, hook: Any) -> bool:
-    return hook in optimizer._optimizer_step_pre_hooks.values()
-
-
-def declare_capturable(optimizer: Any, list_group: Callable[..., Any], unscales: bool) -> None:
-    """Warm-up steps are meant to run outside a capture, and GradScaler leaves the skipping to a step that unscales."""
-    optimizer._warned_capturable_if_run_uncaptured = True
-    if unscales:
-        optimizer._step_supports_amp_scaling = True
-    optimizer._need_device_dtype_check_for_fused = False  # 2.11 has no fused Adagrad for CUDA, and we launch none
-    optimizer._init_group = list_group
-
-
-def list_group(optimizer: Any, group: dict[str, Any], lists: Iterable[list[Any]]) -> Any:
-    """Create missing state, and fill the lists: parameters that have gradients, those gradients, and then state."""
-    return type(optimizer)._init_group(optimizer, group, *lists)
-
-
 def op_for_lists(name: str) -> Any:
     return getattr(torch, f"_foreach_{name}")
 
 
-def orthogonalize_as_muon(matrix: torch.Tensor, group: dict[str, Any]) -> tuple[torch.Tensor, float]:
-    """Also the factor on the learning rate for a matrix of that shape."""
-    muon = sys.modules["torch.optim._muon"]
-    result = muon._zeropower_via_newtonschulz(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
-    return result, muon._adjust_lr(1.0, group["adjust_lr_fn"], matrix.shape)
-
-
-def allow_capturable_on_cpu(module: Any) -> None:
-    """For rehearsal. This only lifts an assertion, about code that works on any device."""
-    devices = module._get_capturable_supported_devices
-    if "cpu" not in devices():
-        module._get_capturable_supported_devices = lambda *args, **kwargs: [*devices(*args, **kwargs), "cpu"]
-
-
-def work_from(future: Any) -> Any:
-    return _C._distributed_c10d._create_work_from_future(future).boxed()
-
-
-def wait_for_work(boxed: Any) -> None:
-    work = None if boxed is None else _C._distributed_c10d.Work.unbox(boxed)
-    if work is not None:
-        work.wait()
-
-
-def counts_steps_on_host(frame: FrameType | None) -> bool:
-    """Whether this frame is below the update of a stock optimizer that has counts of steps, and is not capturable."""
-    while frame is not None and not frame.f_code.co_name.startswith(("_single_tensor_", "_multi_tensor_")):
-        frame = frame.f_back
-    return frame is not None and "state_steps" in frame.f_locals and not frame.f_locals.get("capturable")
-
-
 def is_materializing(frame: FrameType) -> bool:
     return frame.f_code.co_qualname == "UninitializedTensorMixin.materialize"
-
-
-def parallel_module_of(frame: FrameType) -> Any:
-    """The DistributedDataParallel that is about to use its reducer in this frame, or None."""
-    is_starting = frame.f_code.co_qualname == "DistributedDataParallel._pre_forward"
-    return frame.f_locals["self"] if is_starting and torch.is_grad_enabled() else None
-
-
-def unsteady_parallel_option(module: Any) -> str | None:
-    options = {
-        "static_graph": module.static_graph,
-        "find_unused_parameters": module.find_unused_parameters,
-        "join()": module._join_config.enable,
-        "mixed_precision": module.mixed_precision is not None,
-    }
-    return next((name for name, chosen in options.items() if chosen), None)
-
-
-def has_final_buckets(module: Any) -> bool:
-    return bool(module._has_rebuilt_buckets)
-
-
-def stop_timing(module: Any) -> None:
-    """A reducer times its first ten steps, and a sample of the rest, with events that a capture would spoil."""
-    module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
-    for _ in range(11):
-        module.reducer.prepare_for_forward()
-
-
-def is_reducing(module: Any) -> bool:
-    try:
-        module.reducer._check_reducer_finalized()
-    except RuntimeError:
-        return True
-    return False
-
-
-def report_all_gradients(module: Any) -> None:
-    """For use inside a backward pass. `_reset_state` would have this rank alone send its buckets' layout."""
-    module.reducer.prepare_for_backward([])
-    for index in range(len(module.reducer.get_backward_stats())):
-        module.reducer._autograd_hook(index)
 
 
 def use_count(tensor: torch.Tensor) -> int:
@@ -626,46 +427,6 @@ def without_own_history(tensor: torch.Tensor) -> torch.Tensor:
     """For a tensor of a `torch.func` transform. Unlike `detach`, it keeps what is tracked outside that transform."""
     functorch = _C._functorch
     return functorch._wrap_for_grad(functorch.get_unwrapped(tensor), functorch.maybe_get_level(tensor))  # type: ignore[no-any-return]
-
-
-class CheckpointRun(NamedTuple):
-    record: Any  # PyTorch's, which lasts for as long as the checkpoint can be recomputed
-    recomputation: Hashable  # tells one from the next, and is None in the first run
-    # For a first run: the GPUs whose generators a recomputation rewinds with the CPU's, or None if it rewinds none.
-    devices: Sequence[int] | None = None
-    is_selective: bool = False
-
-
-def _is_of_checkpoints(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
-
-
-def is_starting_unseen_checkpoint(frame: FrameType) -> bool:
-    """Whether other code, such as a module's hooks, is starting one that `running_checkpoints` will not find."""
-    frames = (each for each, _ in traceback.walk_stack(frame) if _is_of_checkpoints(each))
-    return any(each.f_code.co_flags & inspect.CO_GENERATOR and not _is_of_checkpoints(each.f_back) for each in frames)
-
-
-def running_checkpoints() -> Iterator[CheckpointRun]:
-    """The activation checkpoints around the caller, from the innermost to the first that is being recomputed."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
-        name = frame.f_code.co_qualname
-        variables = frame.f_locals if _is_of_checkpoints(frame) else {}
-        if variables and name in ("CheckpointFunction.backward", "_checkpoint_hook.__init__.<locals>.unpack_hook"):
-            yield CheckpointRun(
-                variables["frame" if "gid" in variables else "ctx"], variables.get("gid", backward_id())
-            )
-            return
-        if variables and name == "CheckpointFunction.forward":
-            record = variables["ctx"]
-            yield CheckpointRun(record, None, getattr(record, "fwd_devices", ()) if record.preserve_rng_state else None)
-        elif getattr(variables.get("gen"), "gi_frame", None) is not None:
-            inner = variables["gen"].gi_frame.f_locals
-            devices = inner.get("fwd_devices", ()) if inner["preserve_rng_state"] else None
-            is_selective = inner["context_fn"] is not frame.f_globals["noop_context_fn"]
-            yield CheckpointRun(inner["new_frame"], None, devices, is_selective)
-        frame = frame.f_back
 
 
 def stream_of_record() -> Any:

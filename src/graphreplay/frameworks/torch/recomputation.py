@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.ops import Step, op_of, step_of
 from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tracer import default_generator, is_among
@@ -57,7 +57,7 @@ class KeptDraws:
         self._is_finished = False
 
     def before_builtin(self, name: str, frame: FrameType) -> None:
-        if name == "get_state" and private.is_starting_unseen_checkpoint(frame):
+        if name == "get_state" and private_autograd.is_starting_unseen_checkpoint(frame):
             self._obstacle = "is not made by torch.utils.checkpoint.checkpoint"
 
     def dispatch(self, run: Dispatch, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -69,7 +69,7 @@ class KeptDraws:
         generator = step.op.argument("generator", args, kwargs)
         if step.op.is_composite or not (generator is None or is_among(generator, [default_generator(self._device)])):
             return run(overload, args, kwargs)
-        if checkpoints := list(private.running_checkpoints()):
+        if checkpoints := list(private_autograd.running_checkpoints()):
             args = _with_statistics(overload, args)
             step = step_of(overload, args, kwargs, kind)
         draw = next((self._next(each, step) for each in checkpoints if each.recomputation is not None), None)
@@ -82,7 +82,7 @@ class KeptDraws:
                 self._draws.setdefault(each.record, _Draws()).kept.append(draw)
         return result
 
-    def _next(self, run: private.CheckpointRun, step: Step) -> _Draw | None:
+    def _next(self, run: private_autograd.CheckpointRun, step: Step) -> _Draw | None:
         if (draws := self._draws.get(run.record)) is None or self._obstacle:
             return None
         # A checkpoint can be recomputed several times, and can stop early.
@@ -122,10 +122,10 @@ def _can_follow_checkpoints() -> bool:
     """A checkpoint that went unseen would give wrong gradients, so both kinds are tried once."""
     from torch.utils.checkpoint import checkpoint  # slow to import, and by now the call has done so
 
-    runs: list[private.CheckpointRun | None] = []
+    runs: list[private_autograd.CheckpointRun | None] = []
 
     def note(x: torch.Tensor) -> torch.Tensor:
-        runs.append(next(private.running_checkpoints(), None))
+        runs.append(next(private_autograd.running_checkpoints(), None))
         return x.sin()
 
     with torch.inference_mode(False), torch.enable_grad():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private, private_settings
+from graphreplay.frameworks.torch import private, private_autograd, private_settings
 from graphreplay.frameworks.torch.ops import Step, tensors_in
 from graphreplay.frameworks.torch.tensors import layout_of
 from graphreplay.ir.program import Block, Break, Buffer, Instruction, Kind, Op, Program, Read, View, buffers_of
@@ -117,7 +117,7 @@ class Recorder:
         op.reads = () if info.name.endswith("_like") or info.name.startswith("new_") else operands
         op.is_understood = info.is_understood or info.name == "lift_fresh"
         op.draws, op.can_trap, op.calls_library = step.draws, info.can_trap, not info.is_simple
-        op.grad_mode, op.is_in_backward = torch.is_grad_enabled(), private.is_in_backward()
+        op.grad_mode, op.is_in_backward = torch.is_grad_enabled(), private_autograd.is_in_backward()
         op.default_dtype = torch.get_default_dtype()
         op.settings = private_settings.convolution_settings() if info.name == "convolution" else None
         self.add(op)

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 
 from graphreplay.backend import call_observed
-from graphreplay.frameworks.torch import attention, checked_ops, checks, fft_plans, private, recurrent, triton
+from graphreplay.frameworks.torch import (
+    attention,
+    checked_ops,
+    checks,
+    fft_plans,
+    private,
+    private_autograd,
+    recurrent,
+    triton,
+)
 from graphreplay.frameworks.torch.ambient import AskedSettings
 from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
 from graphreplay.frameworks.torch.interception import Interceptor, proceed
@@ -149,14 +158,14 @@ class OpTracer:
         return proceed(function, *args, **kwargs)
 
     def before_backward(self, frame: FrameType) -> None:
-        request = private.backward_request(frame)
+        request = private_autograd.backward_request(frame)
         self.found.accumulates |= request is not None and request.accumulates
 
     def before_method(self, tensor: torch.Tensor, name: str) -> None:
         if name in ("tolist", "numpy"):
             self.found.reads_on_host = True
             # In rehearsal, no op shows such a read.
-            if self.device_type == "cpu" and is_dense(tensor) and not private.is_batched(tensor):
+            if self.device_type == "cpu" and is_dense(tensor) and not private_autograd.is_batched(tensor):
                 self._note_read(tensor)
         if name == "data_ptr" and not called_by_trusted_code():
             self.found.uses_foreign_code = True

@@ -77,6 +77,8 @@ class Step:
             return None
         if not _fits(self.mask, batch, length + 1) or not _fits(self.source_mask, batch, source):
             return _reason("its attention mask is built outside the model", "Leave the choice of cache to generate().")
+        if self.source_mask is not None and not self.source_mask.any(1).all():
+            return _reason("one of its rows has no token, and would attend to the padding", "Leave that row out.")
         if self.inputs.get("position_ids") is None and _counts_positions_in_mask(self.model):
             return _reason("it is passed no position_ids, and would take them from the mask's length")
         if cross and (self.encoded is None or self.encoded[_ENCODED].shape[:2] != (batch, source)):

@@ -26,6 +26,9 @@ _NAMING = {
     *(*_GLOBAL_LOADS, "LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_NAME", "IMPORT_FROM"),
     *(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "NAME")),
 }
+# With how many operands they have.
+_WHOLE_USES = {"COMPARE_OP": 2, "CONTAINS_OP": 2, "FORMAT_VALUE": 1, "FORMAT_SIMPLE": 1, "CONVERT_VALUE": 1}
+_SHOWING = {"repr", "str", "ascii", "format"}
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 
 
@@ -60,6 +63,15 @@ def facts_of(code: CodeType) -> CodeFacts:
     if "modules" in code.co_names:
         facts.module_keys = [_at_entry(key, code) for key in _find_module_keys(code)]
     return facts
+
+
+@functools.lru_cache(maxsize=1024)
+def compared_or_shown(code: CodeType) -> list[Operand]:
+    """What it compares or turns into text, where that has its value when the code starts."""
+    found = [x.operand for each in instructions_of(code) for x in each.top(_WHOLE_USES.get(each.operation, 0))]
+    if not _SHOWING.isdisjoint(code.co_names):
+        found += [argument for site in call_sites(code).values() for argument in site.arguments]
+    return [each for each in dict.fromkeys(x for x in found if type(x) is Route) if _at_entry(each, code)]
 
 
 def words_in(text: str) -> list[str]:

@@ -15,7 +15,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,15 @@ import numpy as np
 from graphreplay.backend import Arrays
 from graphreplay.function.state import process
 from graphreplay.function.state.bytecode import Constant, Operand, Route
-from graphreplay.function.state.code import BY_ARGUMENT, REFLECTION, CallSite, call_sites, facts_of, words_in
+from graphreplay.function.state.code import (
+    BY_ARGUMENT,
+    REFLECTION,
+    CallSite,
+    call_sites,
+    compared_or_shown,
+    facts_of,
+    words_in,
+)
 from graphreplay.function.state.impure import OBJECTIONS_TO_USERS
 from graphreplay.function.state.variables import is_module
 from graphreplay.function.state.walk import FUNCTION_PARTS, Walk
@@ -155,7 +163,12 @@ def _note_start(frame: FrameType, walk: Walk) -> bool:
         # The standard library looks up the modules of classes only to read their annotations.
         if (name := _resolve(key, frame, walk)) is not MISSING or origin_of_frame(frame) is Origin.USER:
             walk.add_imported(name)
-    return bool(lookups or keys)
+    wholes = compared_or_shown(frame.f_code) if origin_of_frame(frame) is Origin.USER else ()
+    for operand in wholes:
+        # Its `==` and `repr` read all its attributes, in C.
+        if issubclass(type(value := _resolve(operand, frame, walk)), SimpleNamespace):
+            walk.open(value)
+    return bool(lookups or keys or wholes)
 
 
 def _note_reflection(function: str, site: CallSite, frame: FrameType, walk: Walk) -> None:

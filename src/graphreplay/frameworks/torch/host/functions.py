@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.host import numbers
 from graphreplay.frameworks.torch.host.cpu import CpuTensors
@@ -52,7 +52,7 @@ class Functions:
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         found: dict[int | str, Any] = {}
         # A transform hides which tensors need gradients, and computes other numbers from the given one.
-        is_transformed = private.in_function_transform() or private.in_forward_mode()
+        is_transformed = private.in_function_transform() or private_autograd.in_forward_mode()
         if all(type(each) in PLAIN_TYPES and is_dense(each) for each in tensors) and not is_transformed:
             if name == "setitem" and self._cpu.is_on_device(args[0]):
                 return self._assign(function, not needs_gradient, *args)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.host.cpu import CpuTensors
@@ -102,7 +102,9 @@ class Reads:
         return number if position is None else stand_in_for(self._host, position)
 
     def _is_followed(self, value: Any) -> bool:
-        if not (self._host.is_on and type(value) in PLAIN_TYPES and is_dense(value)) or private.is_batched(value):
+        if not (self._host.is_on and type(value) in PLAIN_TYPES and is_dense(value)) or private_autograd.is_batched(
+            value
+        ):
             return False
         return self._cpu.is_on_device(value) or self._cpu.can_change(value)
 

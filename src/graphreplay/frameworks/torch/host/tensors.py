@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.host import numbers, operands
@@ -100,7 +100,7 @@ class HostTensors(Framework):
         return functools.partial(self._with_operands, step)
 
     def _log(self, step: Step) -> None:
-        is_own = step.op.is_recorded and not (private.is_in_backward() or self._recorder.is_substituting)
+        is_own = step.op.is_recorded and not (private_autograd.is_in_backward() or self._recorder.is_substituting)
         if self._host.met_values and is_own:
             values = examples([self._with_values(each) for each in (*step.args, *step.kwargs.values())])
             # An argument that has its default, which is mostly 1, is left out of the op's.

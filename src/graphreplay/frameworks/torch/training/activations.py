@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.tensors import has_attributes, is_dense, on_storage
 from graphreplay.frameworks.torch.training.deferral import ResultUses
 from graphreplay.reasons import refuse
@@ -30,7 +30,7 @@ class SavedTensors:
     """Under saved-tensor hooks autograd checks no versions, so its graph outlives the updates of the weights."""
 
     def __init__(self) -> None:
-        self.outer_hooks = private.saved_tensor_hooks_kind()
+        self.outer_hooks = private_autograd.saved_tensor_hooks_kind()
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self.wrote = self.wrote_since_saving = False
         self.drops_attributes = self._are_paused = False
@@ -42,7 +42,7 @@ class SavedTensors:
 
     def pause_hooks(self) -> None:
         """For the moment in which a `torch.func` transform makes sure that there are none. These do it no harm."""
-        if (private.saved_tensor_hooks() or [None])[0] == self._pack:
+        if (private_autograd.saved_tensor_hooks() or [None])[0] == self._pack:
             self.hooks().__exit__()
             self._are_paused = True
 
@@ -61,7 +61,7 @@ class SavedTensors:
         if not is_dense(tensor):
             raise refuse("unsupported_tensor", "it saves a sparse, nested or quantized tensor for its backward pass")
         with private.unobserved():
-            saved = SavedTensor(tensor.detach(), private.version_of(tensor), private.next_node_number() - 1)
+            saved = SavedTensor(tensor.detach(), private.version_of(tensor), private_autograd.next_node_number() - 1)
         if not private.is_zero_tensor(tensor):
             self.saved.add(saved)
         self.drops_attributes |= has_attributes(tensor)

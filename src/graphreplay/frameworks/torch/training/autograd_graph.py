@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.tensors import is_dense
 
 Edge = tuple[Any, int]  # a node, and which of its incoming gradients
@@ -147,7 +147,9 @@ class RetainedGraph:
         self.stages, self.edges = stages_of(ends, [edge_of(each) for each in self.leaves])
         numbers = {edge: number for number, edge in enumerate(self.edges)}
         self.result_numbers = [numbers[each] for each in ends]
-        self._contexts = [(vars(node), dict(vars(node))) for node in self.nodes if private.is_python_node(node)]
+        self._contexts = [
+            (vars(node), dict(vars(node))) for node in self.nodes if private_autograd.is_python_node(node)
+        ]
 
     def backward(self, stages: int, *gradients: torch.Tensor | None) -> Gradients:
         return self.run(*self.ends_of(stages), gradients, create_graph=False)
@@ -177,12 +179,12 @@ class RetainedGraph:
             for node, slot in breaks:
                 exits.enter_context(node.register_prehook(functools.partial(_without, slot)))
             starts, seeds = zip(*given, strict=True)
-            found = private.run_backward(starts, seeds, tuple(wanted), create_graph)
+            found = private_autograd.run_backward(starts, seeds, tuple(wanted), create_graph)
         # A sparse gradient shares its indices with the forward pass, and a custom function may return what it saved.
         return tuple(each.clone() if each is not None and self._is_reused(each) else each for each in found)
 
     def _is_reused(self, gradient: torch.Tensor) -> bool:
-        if private.is_batched(gradient):
+        if private_autograd.is_batched(gradient):
             return False
         return not is_dense(gradient) or private.storage_id(gradient) in self.reused_storages
 

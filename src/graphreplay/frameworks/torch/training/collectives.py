@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd, private_training
 from graphreplay.frameworks.torch.ops import Step, step_of
 from graphreplay.reasons import refuse
 from graphreplay.runtime.hints import NeedsWarmup
@@ -19,14 +19,14 @@ from graphreplay.runtime.hints import NeedsWarmup
 
 def communicate(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     result = overload(*args, **kwargs)
-    private.wait_for_work(result[-1] if isinstance(result, tuple) else result)
+    private_training.wait_for_work(result[-1] if isinstance(result, tuple) else result)
 
 
 def completed_result(step: Step) -> Any:
     """What the op would return once it had finished."""
     done: torch.futures.Future[Any] = torch.futures.Future()
     done.set_result(step.written)
-    work = private.work_from(done)
+    work = private_training.work_from(done)
     return (step.args[0], work) if len(private.schema_of(step.overload).returns) == 2 else work
 
 
@@ -38,19 +38,19 @@ def prepare_reducer(module: Any, accumulates: bool | None) -> None:
             "DistributedDataParallel must see the backward pass that follows its forward pass",
             "Graph the whole step, or the module inside: DistributedDataParallel(graphed(module)).",
         )
-    if (option := private.unsteady_parallel_option(module)) is not None:
+    if (option := private_training.unsteady_parallel_option(module)) is not None:
         raise refuse(
             "collective",
             f"DistributedDataParallel with {option} decides on the host what to send",
             "Drop that option, or graph the module inside: DistributedDataParallel(graphed(module)).",
         )
-    if accumulates is None or not private.has_final_buckets(module):
+    if accumulates is None or not private_training.has_final_buckets(module):
         raise NeedsWarmup
-    private.stop_timing(module)
+    private_training.stop_timing(module)
 
 
 def finish_reducers(modules: Iterable[Any]) -> None:
-    for module in filter(private.is_reducing, modules):
+    for module in filter(private_training.is_reducing, modules):
         _finish_reducer(module)
 
 
@@ -58,7 +58,7 @@ def _finish_reducer(module: Any) -> None:
     """A capture that stopped in the backward pass left the reducer waiting. This finishes it, with no effect."""
     gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
     trigger = torch.zeros((), device="cpu", requires_grad=True)
-    trigger.register_hook(lambda _: private.report_all_gradients(module))
+    trigger.register_hook(lambda _: private_training.report_all_gradients(module))
     with private.DispatchMode(_without_effect):
         torch.autograd.grad(trigger, trigger, trigger.detach())
     for parameter, gradient in gradients:
@@ -77,4 +77,4 @@ def is_reducer_at_work() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("graphreplay.", "torch._dynamo")):
         frame = frame.f_back
-    return frame is not None and private.backward_request(frame) is not None
+    return frame is not None and private_autograd.backward_request(frame) is not None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private_autograd
 from graphreplay.frameworks.torch.tensors import is_dense
 from graphreplay.frameworks.torch.training.leaves import PrivateLeaves
 
@@ -73,7 +73,7 @@ class GradientComparison:
         roots, seeds = zip(*pairs, strict=True)
         try:
             with torch.autocast(roots[0].device.type, enabled=False):
-                return private.run_backward(roots, seeds, tuple(self._leaves), False)
+                return private_autograd.run_backward(roots, seeds, tuple(self._leaves), False)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or torch.is_anomaly_enabled():
                 raise

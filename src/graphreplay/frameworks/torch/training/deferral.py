@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private_autograd
 from graphreplay.frameworks.torch.training.autograd_graph import BackwardStage, Gradients, RetainedGraph
 from graphreplay.reasons import reason_here
 
@@ -111,10 +111,10 @@ class Deferral:
         stages = [self._stages[index] for index in deferred.hooked.union(asked) if index < len(self._stages)]
         observed = {*deferred.retaining(), *(number for stage in stages for number in stage.makes)}
         stops = sum(not observed.isdisjoint(stage.takes) for stage in self._stages) if observed else 0
-        current = deferred.passes[private.backward_id()] = BackwardPass(observed, stops >= _MOST_GRAPHS)
+        current = deferred.passes[private_autograd.backward_id()] = BackwardPass(observed, stops >= _MOST_GRAPHS)
         self._plain_passes = self._plain_passes + 1 if current.is_plain else 0
         # Only this holds it, so it goes with the pass even if that fails.
-        private.after_backward(current.close)
+        private_autograd.after_backward(current.close)
         return current
 
     def count(self, mask: int, gradients: Gradients) -> None:
@@ -125,14 +125,14 @@ class Deferral:
 
 def running_inputs() -> list[Any] | None:
     """The nodes of at least the running pass's `inputs`, or None if those cannot be found."""
-    if private.backward_reaches_all():
+    if private_autograd.backward_reaches_all():
         return []
     inputs: list[Any] = []
     # On a GPU the pass runs on another thread than the one that asked for it.
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame is not None:
-            if (request := private.backward_request(frame)) is not None:
+            if (request := private_autograd.backward_request(frame)) is not None:
                 inputs += request.inputs
             frame = frame.f_back
     return [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in inputs] if inputs else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.training.activations import (
     SECOND_BACKWARD,
     Activations,
@@ -50,13 +50,17 @@ class Differentiable:
         self._position_of = dict(zip(retained.result_numbers, positions, strict=True))
         # Values that pass between stages without being results. Autograd needs only their shapes.
         self._blanks = {
-            number: private.blank_for(*retained.edges[number], device)
+            number: private_autograd.blank_for(*retained.edges[number], device)
             for stage in retained.stages
             for number in stage.makes
             if number not in self._position_of
         }
         self._unshared, self._views, self._arguments, self._state = unshared, views, arguments, state
-        masks = {private.node_number(node): 1 << n for n, stage in enumerate(retained.stages) for node in stage.nodes}
+        masks = {
+            private_autograd.node_number(node): 1 << n
+            for n, stage in enumerate(retained.stages)
+            for node in stage.nodes
+        }
         self._weights = [each.tensor for each in weights]
         self._saved_by = [masks.get(each.node_number, _ALL) for each in weights]
         self._frees, self._anchor = frees, _anchor()
@@ -70,9 +74,9 @@ class Differentiable:
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         activations, position_of, blanks = self.activations, self._position_of, self._blanks
-        was_enabled, checkpointed = torch.is_grad_enabled(), private.saved_tensor_hooks() is not None
+        was_enabled, checkpointed = torch.is_grad_enabled(), private_autograd.saved_tensor_hooks() is not None
         try:
-            private.set_grad_enabled(False)
+            private_autograd.set_grad_enabled(False)
             with activations:
                 activations.evict()
                 outputs = self._forward(arrays)
@@ -84,7 +88,7 @@ class Differentiable:
                 # Autograd forbids writing to a view that a custom function returns.
                 if private.is_view(outputs[position]):
                     outputs[position] = outputs[position].detach()
-            private.set_grad_enabled(True)
+            private_autograd.set_grad_enabled(True)
             leaves = [*(arrays[index] for index in self._arguments), *self._state]
             values = leaves.copy() if self._deferral is None else self._through_flush_nodes(replay, leaves, copy)
             for index, stage in enumerate(self.retained.stages):
@@ -101,7 +105,7 @@ class Differentiable:
                 view = outputs[position]
                 outputs[position] = outputs[base].as_strided(view.shape, view.stride(), view.storage_offset())
         finally:
-            private.set_grad_enabled(was_enabled)
+            private_autograd.set_grad_enabled(was_enabled)
         return outputs
 
     def _through_flush_nodes(
@@ -157,7 +161,7 @@ class Differentiable:
     def _current_pass(self, deferral: Deferral, replay: ForwardPass) -> BackwardPass:
         deferred = replay.deferred
         assert deferred is not None
-        if (current := deferred.passes.get(private.backward_id())) is None:
+        if (current := deferred.passes.get(private_autograd.backward_id())) is None:
             if (inputs := running_inputs()) is None:
                 asked = list(range(len(self.retained.stages)))
             else:
@@ -183,11 +187,11 @@ class Differentiable:
         if torch.is_grad_enabled():
             found = _differentiate(self, replay, *retained.ends_of(mask), gradients, retained.leaves, leaves)
         else:
-            is_batched = any(private.is_batched(each) for each in gradients if each is not None)
+            is_batched = any(private_autograd.is_batched(each) for each in gradients if each is not None)
             with self.activations:
                 self.activations.restore(replay)
                 found = (self.plain if is_batched else run)(mask, *gradients)
-        if self._frees and not private.backward_retains_graph():
+        if self._frees and not private_autograd.backward_retains_graph():
             replay.open &= ~ends
         return found
 
@@ -230,8 +234,8 @@ def _note_hook(node: Any) -> None:
             running.observed.update(owner.retained.stages[stage].makes)
 
 
-_apply_stage = private.quick_apply(GraphedCall)
-private.before_node_hooks(GraphedCall, _note_hook)
+_apply_stage = private_autograd.quick_apply(GraphedCall)
+private_autograd.before_node_hooks(GraphedCall, _note_hook)
 
 
 def _differentiate(
@@ -255,7 +259,7 @@ def _differentiate(
         return found
     inner = [*inner, *(each for each in seeds if each is not None and each.requires_grad)]
     outer = [*outer, *(each for each in gradients if each is not None and each.requires_grad)]
-    attached = iter(private.quick_apply(GraphedDerivative)((owner, replay, tracked, inner, outer), *outer))
+    attached = iter(private_autograd.quick_apply(GraphedDerivative)((owner, replay, tracked, inner, outer), *outer))
     return [next(attached) if each is not None and each.requires_grad else each for each in found]
 
 
@@ -292,7 +296,7 @@ class GraphedStep(torch.autograd.Function):
 
 def without_history(positions: Sequence[int], message: str = _THROUGH_EAGER) -> Callable[..., None]:
     """Makes those of a list's tensors need gradients that cannot be had."""
-    anchor, apply = _anchor(), private.quick_apply(GraphedStep)
+    anchor, apply = _anchor(), private_autograd.quick_apply(GraphedStep)
 
     def replace(outputs: list[Any], *_: object) -> None:
         with torch.enable_grad():

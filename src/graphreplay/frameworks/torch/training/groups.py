@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_training
 from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.training.updates import UPDATES
 from graphreplay.reasons import refuse
@@ -113,7 +113,7 @@ class ParameterGroup(dict[str, Any]):
         self.momentum: torch.Tensor | None = None  # its tensor, where guards can find it
         if device.type == "cpu" and group.get("capturable") and "centered" in group:
             # An RMSprop from an older pickle has none of our hooks, and takes PyTorch's capturable step.
-            private.allow_capturable_on_cpu(sys.modules[torch.optim.RMSprop.step.__module__])
+            private_training.allow_capturable_on_cpu(sys.modules[torch.optim.RMSprop.step.__module__])
 
     def adopt(self, momentum_key: str | None, is_fused: bool) -> None:
         """Fused kernels take the momentum as a float, so for them it stays on the host until it changes."""

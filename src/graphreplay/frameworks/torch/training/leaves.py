@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.tensors import has_memory
 
 _LOCK_SECONDS = 30
@@ -42,7 +42,7 @@ class PrivateLeaves:
                         self.with_history.add(id(real))
                 other.register_post_accumulate_grad_hook(functools.partial(_pass_gradient_on, real))
                 self.private.append(other)
-                private.swap_tensors(real, other)
+                private_autograd.swap_tensors(real, other)
                 self._swapped.append((real, other))
         except BaseException:
             self.__exit__()
@@ -53,7 +53,7 @@ class PrivateLeaves:
         torch.clear_autocast_cache()
         while self._swapped:
             real, other = self._swapped.pop()
-            private.swap_tensors(real, other)
+            private_autograd.swap_tensors(real, other)
             # Whoever undoes or repeats the call's effects looks at the real tensor.
             if id(real) not in self.with_history:
                 real.grad = other.grad

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphreplay.errors import InputError
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private_training
 from graphreplay.frameworks.torch.ambient import is_recording
 from graphreplay.frameworks.torch.training.groups import STEPPING_MODULES, ParameterGroup, device_of, momentum_key_of
 from graphreplay.frameworks.torch.training.stepping import COUNTS, FUSED, move_counts, step_group
@@ -41,10 +41,10 @@ def _attach(optimizer: Any) -> None:
     reference = weakref.ref(optimizer)
     # A subclass's own step may count on GradScaler to unscale the gradients, and to skip it.
     unscales = type(optimizer).step.__module__ in STEPPING_MODULES
-    private.declare_capturable(optimizer, functools.partial(step_group, reference), unscales)
+    private_training.declare_capturable(optimizer, functools.partial(step_group, reference), unscales)
     optimizer.add_param_group = functools.partial(_add_group, reference)
     optimizer.__reduce_ex__ = functools.partial(_reduce, reference)
-    if not private.has_step_hook(optimizer, _before_step):
+    if not private_training.has_step_hook(optimizer, _before_step):
         optimizer.register_step_pre_hook(_before_step)
         optimizer.register_step_post_hook(_after_step)
         optimizer.register_load_state_dict_post_hook(_convert)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.training.activations import Activations, SavedTensors
 from graphreplay.frameworks.torch.training.autograd_graph import (
     AroundBackward,
@@ -53,7 +53,7 @@ class AutogradRules:
         needs_leaves = not hints.accumulates and (torch.is_grad_enabled() or hints.builds_history)
         self._leaves = PrivateLeaves([*reached, *hints.trained] if needs_leaves else ())
         self.saving = SavedTensors()
-        self._first_node = private.next_node_number()
+        self._first_node = private_autograd.next_node_number()
         self._spent_nodes: set[Any] = set()
         self._has_hooks = self._has_saving_hooks = self.is_backward = self.runs_backward = False
         self._must_be_leaves: set[int] = set()  # arguments, which may have no hooks either
@@ -75,12 +75,12 @@ class AutogradRules:
 
     def before_builtin(self, name: str) -> None:
         self._has_hooks |= name in _HOOK_SETTERS
-        self._has_saving_hooks |= name == private.PUSH_SAVED_TENSOR_HOOKS
+        self._has_saving_hooks |= name == private_autograd.PUSH_SAVED_TENSOR_HOOKS
         if name == private.FORBID_SAVED_TENSOR_HOOKS:
             self.saving.pause_hooks()
 
     def before_backward(
-        self, request: private.BackwardRequest | None, is_made_or_given: Callable[[torch.Tensor], bool]
+        self, request: private_autograd.BackwardRequest | None, is_made_or_given: Callable[[torch.Tensor], bool]
     ) -> set[Any]:
         """Returns the accumulators that the pass will reach. No request stands for that of a `RetainedGraph`."""
         self.runs_backward = True
@@ -107,7 +107,7 @@ class AutogradRules:
     def _check_older(self, nodes: set[Any]) -> None:
         # Each thread counts its nodes by itself.
         known = (each.grad_fn for each in self._reached if id(each) not in self._leaves.with_history)
-        if not nodes.isdisjoint(known) or any(private.node_number(node) < self._first_node for node in nodes):
+        if not nodes.isdisjoint(known) or any(private_autograd.node_number(node) < self._first_node for node in nodes):
             _refuse("its backward pass goes on into history from before the call", _FORWARD_TOO)
 
     def _check_accumulation(
@@ -141,7 +141,7 @@ class AutogradRules:
         real |= {identity: self._arrays[index] for identity, index in self._arguments.items()}
         wanted = {id(each) for each in inputs} & {*real, *map(id, self._reached)}
         for identity in leaves.keys() & real.keys():
-            if identity in wanted and private.gradient_hooks(real[identity]):
+            if identity in wanted and private_autograd.gradient_hooks(real[identity]):
                 _refuse("it takes the gradient of a tensor that has hooks", "Register the hook inside the function.")
             if not wanted - {identity}:
                 continue
@@ -157,9 +157,9 @@ class AutogradRules:
             _refuse("it returns or stores a new leaf that needs a gradient", "Call requires_grad_() after the call.")
         self._tracked = [position for position, each in enumerate(outputs) if each.grad_fn is not None]
         results = [outputs[position] for position in self._tracked]
-        if any(private.gradient_hooks(self._inputs.arrays[index]) for index in self._arguments.values()):
+        if any(private_autograd.gradient_hooks(self._inputs.arrays[index]) for index in self._arguments.values()):
             _refuse("it registers a gradient hook on an argument", "Register it before the call.")
-        if any(each.retains_grad or private.gradient_hooks(each) for each in results):
+        if any(each.retains_grad or private_autograd.gradient_hooks(each) for each in results):
             _refuse("it registers a gradient hook, or calls retain_grad(), on a result", "Do that after the call.")
         if hints.accumulates:
             reached = results_reached([edge_of(each) for each in results])
@@ -207,12 +207,12 @@ class AutogradRules:
     def _check_retained(self, retained: RetainedGraph) -> None:
         reached = {id(node.variable) for node in retained.accumulators}
         self._require_private(retained.nodes, reached, self._leaves.real)
-        for node in filter(private.is_python_node, retained.nodes):
-            if node.name() == private.COMPILED_NODE:
+        for node in filter(private_autograd.is_python_node, retained.nodes):
+            if node.name() == private_autograd.COMPILED_NODE:
                 _refuse("a compiled backward pass can run only once for each forward pass", WHOLE_STEP)
-            if {"autograd", "backward"} <= private.backward_names(node):
+            if {"autograd", "backward"} <= private_autograd.backward_names(node):
                 _refuse("its backward pass starts another", f"Checkpoint with use_reentrant=False. {WHOLE_STEP}")
-            if "grad" in private.backward_names(node) or self.saving.drops_attributes:
+            if "grad" in private_autograd.backward_names(node) or self.saving.drops_attributes:
                 _refuse(f"{node.name()} may use the attributes of a tensor that it saves", WHOLE_STEP)
         if any(each.version != private.version_of(each.tensor) for each in self.saving.saved):
             _refuse("it overwrites a tensor that its backward pass needs", "Use an op that is not in place.")
@@ -225,13 +225,15 @@ class AutogradRules:
     def backward_runs_python(self) -> bool:
         if self.retained is None:
             return False
-        return self._has_hooks or self._has_saving_hooks or any(map(private.is_python_node, self.retained.nodes))
+        return (
+            self._has_hooks or self._has_saving_hooks or any(map(private_autograd.is_python_node, self.retained.nodes))
+        )
 
     def input_tests(self) -> list[Callable[[Sequence[Any]], bool]]:
         indices = self._must_be_leaves
 
         def are_leaves(arrays: Sequence[Any]) -> bool:
-            return not any(arrays[i].grad_fn is not None or private.gradient_hooks(arrays[i]) for i in indices)
+            return not any(arrays[i].grad_fn is not None or private_autograd.gradient_hooks(arrays[i]) for i in indices)
 
         return [are_leaves] if indices else []
 

@@ -10,7 +10,7 @@ import torch
 from torch import optim
 
 from graphreplay.errors import InputError
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private_training
 from graphreplay.frameworks.torch.training.groups import ParameterGroup, is_stock_step, momentum_key_of
 from graphreplay.frameworks.torch.training.updates import UPDATES, Batch, Tensors
 
@@ -26,14 +26,14 @@ def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list
     """
     optimizer = reference()
     if type(group) is not ParameterGroup:
-        return private.list_group(optimizer, group, lists)
+        return private_training.list_group(optimizer, group, lists)
     if any((gradient := each.grad) is not None and gradient.is_sparse for each in group["params"]):
         raise InputError("A capturable optimizer cannot take sparse gradients. Give those another optimizer.")
     options, is_stock = group.options(), is_stock_step(sys._getframe(1))
     is_fused = isinstance(optimizer, FUSED) and options.get("fused") and group.momentum is None
     if is_fused and is_stock:
         # Most steps end here, so all that is rare comes after.
-        result = private.list_group(optimizer, group, lists)
+        result = private_training.list_group(optimizer, group, lists)
         if _suit_fused_kernel(*lists):
             return result
         _clear(lists)
@@ -43,7 +43,7 @@ def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list
     # A subclass that asks for the lists itself has its own arithmetic.
     if is_fused or not is_stock:
         _match_strides(optimizer, trained if options.get("fused") else [])
-        result = private.list_group(optimizer, group, lists)
+        result = private_training.list_group(optimizer, group, lists)
         if not is_stock and options.get("fused"):
             lists[1][:] = map(_with_strides_of, lists[1], lists[0])
         if not is_stock or _suit_fused_kernel(*lists):
@@ -51,7 +51,7 @@ def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list
         _clear(lists)
     if trained:
         _update(optimizer, group, options, trained, [[] for _ in lists])
-    return private.list_group(optimizer, options | {"params": []}, lists)
+    return private_training.list_group(optimizer, options | {"params": []}, lists)
 
 
 def _clear(lists: Iterable[list[Any]]) -> None:
@@ -86,7 +86,7 @@ def _update(
         Tensors(each.grad for each in trained).mul_(scale.to(device).reshape(()).reciprocal())
     if overflow is not None and _is_starting(optimizer, options, trained) and overflow:
         return
-    private.list_group(optimizer, group, listed)
+    private_training.list_group(optimizer, group, listed)
     update = next(UPDATES[cls] for cls in type(optimizer).__mro__ if cls in UPDATES)
     for weights, gradients in _batches(*listed[:2]):
         states = [optimizer.state.get(each, {}) for each in weights]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, private_training
 
 
 class Tensors(list[torch.Tensor]):
@@ -201,7 +201,7 @@ def _muon(batch: Batch) -> None:
     for weight, gradient, state in zip(batch.weights, batch.decay(is_decoupled=True), batch.states, strict=True):
         mean = state["momentum_buffer"].lerp_(gradient, taken)
         direction = gradient.lerp(mean, kept) if batch.options["nesterov"] else mean
-        direction, gain = private.orthogonalize_as_muon(direction, batch.options)
+        direction, gain = private_training.orthogonalize_as_muon(direction, batch.options)
         weight.addcmul_(direction.to(dtype), batch.rate.to(dtype), value=-gain)
 
 
