@@ -62,10 +62,11 @@ def test_our_backward_pass_retains_the_graph():
 
 def test_a_checkpoint_and_its_recomputation_have_one_record():
     seen = []
-    square = lambda x: (
-        seen.append((private_autograd.saved_tensor_hooks_kind(), *private_autograd.checkpoint_frame())),
-        x * x,
-    )[1]
+
+    def square(x):
+        seen.append((private_autograd.saved_tensor_hooks_kind(), *private_autograd.checkpoint_frame()))
+        return x * x
+
     checkpoint(square, leaf(), use_reentrant=False).sum().backward()
     (kind, region, first), (_, same_region, second) = seen
     assert (kind, first) == ("checkpoint", None) and region is same_region and second is not None
