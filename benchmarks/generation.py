@@ -18,7 +18,7 @@ from benchmarks.devices import DEVICES
 from benchmarks.results import installed_versions
 from benchmarks.workloads import llama_model
 
-LENGTHS, UNSEEN_LENGTHS, ROUNDS = (41, 12, 27), (9, 33, 58, 120, 300), 3
+LENGTHS, UNSEEN_LENGTHS, ROUNDS = (21, 12, 17), (9, 33, 58, 120, 300), 3
 # The speed-up that each peer is to have over others.
 TARGETS = [("graphreplay", "plain", 7.0), ("graphreplay", "compiled static cache", 1.3)]
 TARGETS += [('optimize="fast"', "compiled static cache", 2.0)]

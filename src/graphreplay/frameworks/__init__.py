@@ -87,6 +87,12 @@ def capturable(optimizer: T) -> T:
     return optimizer
 
 
+def takes_weak_references(cls: type) -> bool:
+    """In PyTorch 2.11, a weak reference to a CUDA event or stream is not cleared, and goes on to read freed memory."""
+    torch = sys.modules.get("torch")
+    return bool(cls.__weakrefoffset__) and not (torch is not None and issubclass(cls, torch.Event | torch.Stream))
+
+
 def is_array(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

@@ -4,6 +4,7 @@ The prompt runs plainly, on the library's cache. For the steps, that cache is co
 cache has an engine of its own, and serves one request at a time.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -180,21 +181,27 @@ class _Decoding(_Router):
     def __init__(
         self, owner: GenerateEngine, modules: routing.ModuleCalls, models: list[Any], has_own_loop: bool
     ) -> None:
+        from graphreplay.frameworks.transformers import models as recognized
         from graphreplay.frameworks.transformers import steps
 
-        super().__init__(owner, modules, models)
+        self._encoders, self._for_a_prompt = recognized.text_encoders_of(models), recognized.for_a_prompt
+        super().__init__(owner, modules, [*models, *self._encoders])
         self._steps, self._has_own_loop = steps, has_own_loop
         self._decoder: _Decoder | None = None
         self._stop_expecting: Callable[[], None] | None = None
 
     def _call(self, model: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._encoders and any(model is each for each in self._encoders):
+            with self._for_a_prompt(model):
+                return call(*args, **kwargs)
         if self._has_own_loop and self._steps.cache_among(kwargs) is None:
             self.close()
             return super()._call(model, call, args, kwargs)
         step, decoder = self._steps.step_of(model, args, kwargs), self._decoder
         if step is None or isinstance(step, Reason):
             self.close()
-            return self._call_plainly(call, args, kwargs, step)
+            with self._for_a_prompt(model) if step is None else contextlib.nullcontext():
+                return self._call_plainly(call, args, kwargs, step)
         if decoder is None or decoder.speed_check is not None or not decoder.inputs.continues(step):
             self.close()
             if (layout := step.layout()) is None or isinstance(layout, Reason):

@@ -179,7 +179,13 @@ def test_no_memory_for_a_static_cache(graphed, device, monkeypatch):
 def test_a_large_cache_is_timed_against_plain_steps(graphed, device, monkeypatch, is_kept):
     monkeypatch.setattr(generation, "_TIMED_BYTES", 0)
     monkeypatch.setattr(generation, "times_parts", lambda backend: True)
-    monkeypatch.setattr("graphreplay.function.cache.speed_check._loses", lambda *_: not is_kept)
+
+    class Decided(generation.SpeedCheck):
+        def __init__(self, guard_seconds):
+            super().__init__(guard_seconds)
+            self._loses = lambda *_: not is_kept
+
+    monkeypatch.setattr(generation, "SpeedCheck", Decided)
     model = decoder(device)
     fast = graphed(model)
     with expect_fallbacks(*(() if is_kept else ["slower"])):

@@ -134,6 +134,26 @@ def test_peft_with_its_adapter_on_and_off(graphed, device):
         serves(fast, model, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 3], ids=["no mask", "padded"])
+@pytest.mark.parametrize("family", ["Llama", "Bart"])
+def test_a_prompt_in_half_precision_needs_no_plan_from_cudnn(batch, family):
+    if family == "Llama":
+        model = decoder("cuda", hidden_size=128).half()
+    else:
+        sizes = {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+        config = transformers.BartConfig(vocab_size=VOCABULARY, d_model=128, init_std=0.1, **sizes)
+        model = transformers.BartForConditionalGeneration(config).cuda().half().eval()
+    request = prompt("cuda", 23, batch, new=1) | DETAILS
+    if family == "Bart":
+        request["decoder_input_ids"] = request["input_ids"][:, -2:]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = gr.graphed(model).generate(**request)
+    names = {each.name for each in profile.events() if "scaled_dot_product" in each.name}
+    assert names and not any("cudnn" in name for name in names)
+    torch.testing.assert_close(got.logits, model.generate(**request).logits, atol=0.05, rtol=0.02)
+
+
 def test_whisper(graphed, device):
     sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 32, "init_std": 0.2}
     sizes |= {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads")}

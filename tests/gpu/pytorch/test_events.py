@@ -53,3 +53,23 @@ def test_waiting_for_an_earlier_record_falls_back():
         for _ in range(CALLS):
             ready.record()
             assert_same(fast(x := randn("cuda")), x * 2)
+
+
+@pytest.mark.filterwarnings("ignore::graphreplay.FallbackWarning")
+def test_events_and_streams_that_come_and_go():
+    """A weak reference to one of them would outlive it, on PyTorch 2.11, and crash the process."""
+    latest = {}
+
+    def timed(x, stream):
+        start, end = latest["pair"] = [timing_event(), timing_event()]
+        start.record(stream)
+        y = (x @ x).sin()
+        end.record(stream)
+        return y
+
+    fast = gr.graphed(timed)
+    for number in range(60):
+        x = randn("cuda", 64, 64)
+        assert_same(fast(x, torch.cuda.current_stream() if number > 30 else None), (x @ x).sin())
+        torch.cuda.synchronize()
+        assert latest["pair"][0].elapsed_time(latest["pair"][1]) > 0

@@ -327,6 +327,13 @@ def bytes_freed(device: int) -> int:
     return int(_C._cuda_memoryStats(device)["requested_bytes"]["all"]["freed"])
 
 
+flash_attention: Callable[..., Any] = torch._scaled_dot_product_flash_attention
+
+
+def picks_cudnn_attention(**arguments: Any) -> bool:
+    return bool(torch._fused_sdp_choice(**arguments) == int(_C._SDPBackend.CUDNN_ATTENTION))
+
+
 def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
     """The global ones too."""
     own, shared = vars(module), _modules

@@ -5,10 +5,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.attention_calls import ATTENTION, AttentionCall
 from graphreplay.ir.program import Opaque, Program, walk
 
 _HALVES = (torch.float16, torch.bfloat16)
+_FIRST_WITH_PLANS = 9  # the compute capability from which PyTorch prefers cuDNN
+# For each head. Beyond these, the time that cuDNN saves over each other way is worth its plan.
+_MOST_SCORES_FOR_FLASH, _MOST_SCORES_IN_FLOAT32 = 1 << 26, 1 << 20
 
 
 class Float32Attention(TorchFunctionMode):
@@ -18,6 +22,41 @@ class Float32Attention(TorchFunctionMode):
         if function is not ATTENTION:
             return function(*args, **(kwargs or {}))
         return _attend(function, AttentionCall(*args, **(kwargs or {})))
+
+
+class PromptAttention(TorchFunctionMode):
+    """Takes the place of cuDNN only, and only for small sizes."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not ATTENTION:
+            return function(*args, **(kwargs or {}))
+        call = AttentionCall(*args, **(kwargs or {}))
+        if (
+            call.dropout_p
+            or torch.is_grad_enabled()
+            or any(type(x) is not torch.Tensor or x.ndim != 4 for x in call[:3])
+        ):
+            return function(**call._asdict())
+        scores = len(call.query) * call.query.shape[2] * call.key.shape[2]
+        is_cast = torch.is_autocast_enabled("cuda")
+        if is_cast or private.picks_cudnn_attention(**call._asdict()):
+            if scores <= _MOST_SCORES_FOR_FLASH and not is_cast and _suits_flash(call):
+                return private.flash_attention(*call[:3], is_causal=call.is_causal, scale=call.scale)[0]
+            if scores <= _MOST_SCORES_IN_FLOAT32:
+                return _attend(function, call)
+        return function(**call._asdict())
+
+
+def _suits_flash(call: AttentionCall) -> bool:
+    parameters = torch.backends.cuda.SDPAParams(*call[:6], call.enable_gqa)
+    return call.query.shape[3] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
+
+
+def may_plan(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the attention of such a model may go to cuDNN."""
+    if device.type != "cuda" or not (dtype in _HALVES or torch.is_autocast_enabled("cuda")):
+        return False
+    return torch.backends.cuda.cudnn_sdp_enabled() and torch.cuda.get_device_capability(device)[0] >= _FIRST_WITH_PLANS
 
 
 def _attend(function: Any, call: AttentionCall) -> Any:

@@ -1,5 +1,6 @@
 """Says which models can take their decoding steps on a static cache that the user has not asked for."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from graphreplay.frameworks.torch import private
+from graphreplay.frameworks.torch import private, unplanned_attention
 from graphreplay.frameworks.transformers import can_generate
 from graphreplay.reasons import Reason, reason_here
 
@@ -88,3 +89,15 @@ def decoders_in(model: nn.Module, backend: str) -> list[Any] | Reason:
     if backend == "cuda" and not any(each.device.type == "cuda" for each in found):
         return reason_here("no_gpu_work", "the model is not on a GPU")
     return found
+
+
+def text_encoders_of(models: list[Any]) -> list[Any]:
+    return [x.get_encoder() for x in models if x.config.is_encoder_decoder and x.main_input_name == "input_ids"]
+
+
+def for_a_prompt(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """cuDNN would stall a request to plan its attention for each new length."""
+    weight = next(model.parameters())
+    if unplanned_attention.may_plan(weight.device, weight.dtype):
+        return unplanned_attention.PromptAttention()
+    return contextlib.nullcontext()

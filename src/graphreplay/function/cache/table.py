@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from graphreplay.frameworks import takes_weak_references
 from graphreplay.function.cache.entries import CacheEntry, Variant
 from graphreplay.function.cache.signature_cache import SignatureCache, lost_objects
 from graphreplay.function.cache.variables import VariableArguments
@@ -111,7 +112,7 @@ class SignatureTable:
                 alive.forget(key)
 
         owners = map(owner_of, states)
-        self._watchers[key] = [weakref.ref(owner, forget) for owner in owners if type(owner).__weakrefoffset__]
+        self._watchers[key] = [weakref.ref(owner, forget) for owner in owners if takes_weak_references(type(owner))]
 
 
 def _needs_back(variant: Variant) -> set[int]:

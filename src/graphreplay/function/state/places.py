@@ -11,6 +11,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from graphreplay.backend import Link, Words
+from graphreplay.frameworks import takes_weak_references
 from graphreplay.function.state import dict_words, words
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import own_dict, slots_of
@@ -20,10 +21,7 @@ from graphreplay.memory_words import WORD, word_at
 
 def reference(value: object) -> Callable[[], Any]:
     """A weak reference where the object allows one."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+    return weakref.ref(value) if takes_weak_references(type(value)) else lambda: value
 
 
 def _at(holder: object, *offsets: int | None) -> Words | None:
