@@ -94,7 +94,8 @@ def measure(model, name, batch, with_compiled):
         print(table.line([peer, f"{rate:,.0f}", f"{warm_up[peer][0]:.1f}", slowest, f"{worst[peer]:.0e}"]))
     reports = [gr.report(each) for each in wrappers.values()]
     print("", *reports, sep="\n", flush=True)
-    replayed = all(each.replays > 3 * each.eager_calls and each.captures == 1 for each in reports)
+    # The first use of torch.compile patches nn.Module, which costs the others a second capture.
+    replayed = all(each.replays > 3 * each.eager_calls and each.captures <= 1 + with_compiled for each in reports)
     return seconds, warm_up, replayed and max(worst.values()) <= TOLERANCES[model.dtype]
 
 

@@ -46,7 +46,8 @@ class Output:
         assert {*self.available, *self.missing} == {*ON_GPU, REHEARSAL, DICTS, MONITORING}, text
 
 
-def run_doctor(python=sys.executable, path=sys.path, **variables):
+def run_doctor(python=sys.executable, path=None, **variables):
+    path = sys.path if path is None else path  # Importing OpenCV spoils the old list, and puts a new one in its place.
     environment = os.environ | variables
     package_folder = Path(gr.__file__).parent.parent
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [*path, package_folder]))
