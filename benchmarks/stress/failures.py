@@ -37,8 +37,8 @@ def _dynamic_shape(y):
 
 
 def _hidden_host_read(y):
-    # The kernel calls item() on both ends inside C++, where no Python hook sees it.
-    torch.linspace(y[0, 0], y[0, 1], 4, device=y.device)
+    # The op calls item() on its value inside C++, where no Python hook sees it.
+    y.index_fill(0, y.new_zeros(1, dtype=torch.long), y[0, 0])
 
 
 def _raw_synchronize(y):

@@ -314,8 +314,8 @@ def test_a_scaler_skips_steps_as_it_does_plainly(graphed, device, rand):
 
 def test_a_scaler_with_a_stock_optimizer_names_the_fix(graphed, device, rand):
     loop = scaled_loop(device, rand, lambda optimizer: optimizer)
-    # On a GPU the optimizer counts its steps in CPU tensors.
-    report = compare(graphed, loop, fallbacks=[], maybe=["host_read", "cpu_tensor"])
+    # On a GPU the optimizer counts its steps in CPU tensors. If the warm-up skipped its step, a capture finds that.
+    report = compare(graphed, loop, fallbacks=[], maybe=["host_read", "cpu_tensor", "capture_failed"])
     assert report.reasons and all("capturable(optimizer)" in reason.fix for reason in report.reasons), report
 
 
