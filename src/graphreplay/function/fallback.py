@@ -92,7 +92,8 @@ class PlainRunner:
         self._threads.append(thread)
         _under_way.append(None)
         try:
-            routing.current.router = router
+            if router is not outer:
+                routing.current.router = router
             if len(_under_way) > _SHALLOW:
                 return recursion.call_beyond_own_frames(self._function, args, kwargs)
             return self._function(*args, **kwargs)
@@ -100,11 +101,12 @@ class PlainRunner:
             self._stats.raised_at = self._stats.eager_calls
             raise
         finally:
-            routing.current.router = outer
             _under_way.pop()
             self._threads.remove(thread)
-            if router is not None and router is not outer:
-                router.close()
+            if router is not outer:
+                routing.current.router = outer
+                if router is not None:
+                    router.close()
 
     def count_as_replay(self, graph: CacheEntry) -> None:
         """The latest plain call only served to check one."""
