@@ -83,6 +83,13 @@ def manual(page, device):
     torch.testing.assert_close(page.loss, page.step(page.batches[-1]))
 
 
+def readme(page, device):
+    language_model(page, device)
+    yield
+    assert torch.equal(page.tokens, page.model.generate(**page.inputs, max_new_tokens=64))
+    assert gr.report(page.fast).replays
+
+
 def recipes(page, device):
     modules = ("transformers", "lightning", "diffusers", "accelerate", "torchmetrics", "stable_baselines3")
     modules += ("sentence_transformers",)
@@ -136,5 +143,17 @@ def training(page, device):
 
 SETUPS = {
     setup.__name__: setup
-    for setup in (api, control_flow, generate, guarantees, host_values, manual, recipes, rehearsal, serving, training)
+    for setup in (
+        api,
+        control_flow,
+        generate,
+        guarantees,
+        host_values,
+        manual,
+        readme,
+        recipes,
+        rehearsal,
+        serving,
+        training,
+    )
 }

@@ -75,7 +75,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 
 def setup_name(page):
-    return page.stem.replace("-", "_")
+    return page.stem.replace("-", "_").lower()
 
 
 def compile_from_file(block, path, device):
