@@ -1,4 +1,4 @@
-"""The command line that the inference and training benchmarks share."""
+"""The command lines that several benchmarks share."""
 
 import argparse
 import importlib.util
@@ -30,6 +30,17 @@ def parse_options(program, description, workloads, peers):
     )
     options = parser.parse_args()
     options.peers = list(PEERS if "all" in options.peers else dict.fromkeys(options.peers))
+    return options
+
+
+def parse_cases(program, description, cases):
+    """For a benchmark whose only options are the names of its cases and the device."""
+    parser = argparse.ArgumentParser(prog=program, description=description)
+    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(cases)}; all by default")
+    parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in cases]:
+        parser.error(f"there is no case named {unknown[0]}")
     return options
 
 

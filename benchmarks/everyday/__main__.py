@@ -3,7 +3,6 @@
 python -m benchmarks.everyday [CASE ...]
 """
 
-import argparse
 import functools
 import sys
 import warnings
@@ -13,6 +12,7 @@ import torch
 import graphreplay as gr
 from benchmarks import table
 from benchmarks.accuracy import relative_error, variation
+from benchmarks.command import parse_cases
 from benchmarks.devices import DEVICES
 from benchmarks.everyday.cases import CASES
 from benchmarks.results import installed_versions
@@ -54,12 +54,7 @@ def latencies_of(case, device, effort):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.everyday", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; all by default")
-    parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
-    options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"there is no case named {unknown[0]}")
+    options = parse_cases("python -m benchmarks.everyday", __doc__, CASES)
     device, is_gpu, failed = DEVICES[options.device], options.device == "cuda", []
     warnings.simplefilter("ignore", gr.FallbackWarning)
     rows = [["workload", *(f"{each} us" for each in PEERS), "speed-up", "target"], ["---", *["--:"] * 4, "---", "---"]]

@@ -3,7 +3,6 @@
 python -m benchmarks.trainers [CASE ...]
 """
 
-import argparse
 import dataclasses
 import itertools
 import statistics
@@ -17,6 +16,7 @@ import torch
 import graphreplay as gr
 from benchmarks import table
 from benchmarks.accuracy import relative_error
+from benchmarks.command import parse_cases
 from benchmarks.devices import DEVICES
 from benchmarks.results import installed_version, installed_versions
 from benchmarks.timing import FULL, SMOKE
@@ -96,12 +96,7 @@ def rows_of(name, device_name):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.trainers", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; all by default")
-    parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
-    options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"there is no case named {unknown[0]}")
+    options = parse_cases("python -m benchmarks.trainers", __doc__, CASES)
     warnings.simplefilter("ignore")
     start, facts = perf_counter(), DEVICES[options.device].describe()
     rows = [each for name in options.cases or CASES for each in rows_of(name, options.device)]

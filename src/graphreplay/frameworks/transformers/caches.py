@@ -36,7 +36,7 @@ def recurrent_states(layers: Sequence[Any]) -> list[torch.Tensor]:
 
 def copy_states(targets: Sequence[Any], sources: Sequence[Any]) -> None:
     if states := recurrent_states(targets):
-        private.op_for_lists("copy_")(states, recurrent_states(sources))
+        private.copy_all(states, recurrent_states(sources))
 
 
 def unsupported_part(cache: Any) -> str | None:

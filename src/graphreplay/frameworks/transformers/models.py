@@ -43,9 +43,11 @@ def _is_vouched_for(model: Any) -> bool:
 
 def _drops_attention(module: nn.Module) -> bool:
     """Its random numbers are as many as the cache is long."""
+    if "Attention" not in type(module).__name__:
+        return False
     rates = [value for name, value in vars(module).items() if "dropout" in name]
     rates += [each.p for each in module.children() if isinstance(each, nn.Dropout)]
-    return "Attention" in type(module).__name__ and any(isinstance(each, float) and each > 0 for each in rates)
+    return any(isinstance(each, float) and each > 0 for each in rates)
 
 
 def _obstacle_in(module: Any, generates: bool) -> Reason | None:

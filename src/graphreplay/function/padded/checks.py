@@ -82,8 +82,12 @@ class Checks:
         """Whether code that tests one size, compares two, or has a threshold on them all would have failed by now."""
         if (shape := _shape_of(sizes)) in self._shapes:
             return True
-        is_above_one = any(all(map(operator.le, each, shape)) for each in self._smallest)
-        return self._shared.shapes >= _SHAPES_CHECKED and is_above_one and _traits_of(sizes) <= self._shared.traits
+        shared = self._shared
+        return shared.shapes >= _SHAPES_CHECKED and self._has_smaller(shape) and _traits_of(sizes) <= shared.traits
+
+    def _has_smaller(self, shape: tuple[int, ...]) -> bool:
+        """Whether a shape has passed that is no larger in any dimension."""
+        return any(all(map(operator.le, each, shape)) for each in self._smallest)
 
     def note_pass(self, sizes: Sizes, is_blank: bool) -> None:
         self._passed.add(kind := _kind_of(sizes))
@@ -93,7 +97,7 @@ class Checks:
             self._shared.shapes += (shape := _shape_of(sizes)) not in self._shapes
             self._shared.traits |= _traits_of(sizes)
             self._shapes.add(shape)
-            if not any(all(map(operator.le, each, shape)) for each in self._smallest):
+            if not self._has_smaller(shape):
                 self._smallest = [shape, *(each for each in self._smallest if not all(map(operator.le, shape, each)))]
 
     def note_failure(self, sizes: Sizes, reason: Reason) -> None:
