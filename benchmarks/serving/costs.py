@@ -12,6 +12,7 @@ _TORCH = "graphreplay.frameworks.torch"
 STEPS = {
     "dry runs": "graphreplay.function.warmup:_dry_run",
     "captures: the model's Python and the guards": "graphreplay.function.capture:_attempt",
+    "captures: the ops, with the libraries' plans": f"{_TORCH}.cuda.builder:GraphBuilder.run",
     "captures: rewriting and the rest of finishing": f"{_TORCH}.finish:Finisher.finish",
     "captures: NVRTC": "graphreplay.driver.nvrtc:compile_ahead",
     "captures: trials of fused kernels": f"{_TORCH}.cuda.fused:faults_of",

@@ -157,3 +157,12 @@ def test_an_awkward_program_gives_the_plain_result_with_little_code(name, device
     compiled = Compiled(lambda x: [AWKWARD[name](x)], torch.randint(-9, 9, (105_000,), device=device).float())
     assert all(map(torch.equal, compiled.run(), compiled.expected))
     assert 0 < max(len(each.code) for each in compiled.kernels) < 50_000
+
+
+@pytest.mark.parametrize("function", [lambda x: [(x * 2).relu()], lambda x: [x - (x * 2).sum(1, True)]])
+def test_batch_sizes_share_their_kernels(function, device):
+    programs = [Compiled(function, torch.randint(-9, 9, (rows, 512), device=device).float()) for rows in (24, 40)]
+    for compiled in programs:
+        assert all(map(torch.equal, compiled.run(), compiled.expected))
+    (first,), (second,) = (compiled.kernels for compiled in programs)
+    assert first.code == second.code and first.blocks < second.blocks

@@ -177,7 +177,9 @@ def _kernel(loops: Sequence[Loop]) -> KernelCall:
         function = functions.setdefault(loop.definition, f"loop{len(functions)}")
         given = ", ".join([f"BLOCK - {blocks}", *(names[each] for each in loop.arguments)])
         blocks += loop.blocks
-        calls.append(f"  if (BLOCK < {blocks}) return {function}({given});\n")
+        # Without this test a kernel often has one text for all batch sizes, and is compiled once. A tile's never has.
+        test = f"if (BLOCK < {blocks}) " if len(loops) > 1 or isinstance(loop, TileLoop) else ""
+        calls.append(f"  {test}return {function}({given});\n")
     kind = "INLINE" if len(loops) <= _MOST_INLINED_LOOPS else "OUTLINE"
     parameters = ", ".join(parameters_of(names))
     shared = max(each.shared_bytes for each in loops)

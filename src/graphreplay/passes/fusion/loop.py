@@ -280,7 +280,8 @@ class Loop:
             self._sections += [f"EACH(pack, {packs}) {{", *body, "}"]
         else:
             self.blocks = -(-packs // THREADS)
-            head = f"EACH(thread, {THREADS}) if (I pack = block * {THREADS} + thread; pack < {packs}) {{"
+            test = f"pack < {packs}" if packs % THREADS else "true"  # so that other sizes can share the kernel
+            head = f"EACH(thread, {THREADS}) if (I pack = block * {THREADS} + thread; {test}) {{"
             self._sections += [head, *body, "}"]
 
     def _section_for(self, stores: Sequence[Store], count: Index, lanes: int) -> list[str]:
