@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import traceback
+from pathlib import Path
 
 import torch
 
@@ -64,6 +65,9 @@ def work(connection, workload, peers, options, threads):
     torch.set_num_threads(threads)
     # More than the fair share, because a worker spends most of a compilation on one thread.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(4, 2 * threads)))
+    # Inductor's compile pool uses this ptxas. With another, autotuning would compile each kernel again, one by one.
+    if (ptxas := Path(torch.__file__).parent / "bin" / "ptxas").exists():
+        os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))
     channel = Channel(connection)
     try:
         channel.describe_machine(DEVICES[options.device].describe())
