@@ -8,7 +8,7 @@ from helpers.outcomes import expect_fallbacks
 
 import graphreplay as gr
 from graphreplay.frameworks.torch.arrays import TorchArrays
-from graphreplay.frameworks.torch.unplanned_attention import Float32Attention
+from graphreplay.frameworks.torch.unplanned_attention import Float32Attention, PromptAttention
 from graphreplay.function.padded.checks import Checks
 
 LOOKUPS = {
@@ -49,6 +49,15 @@ def test_attention_in_float32_is_the_same_attention(device, rand, kind):
     torch.testing.assert_close(got, want, rtol=3e-2, atol=3e-2)
     if kind == "plain":
         assert torch.equal(got, F.scaled_dot_product_attention(query.float(), key.float(), value.float()).to(dtype))
+
+
+@pytest.mark.parametrize("mode", [Float32Attention, PromptAttention])
+def test_compiled_attention_is_left_as_it_is(rand, mode):
+    x = rand(2, 2, 8, 8).bfloat16()
+    compiled = torch.compile(lambda x: F.scaled_dot_product_attention(x, x, x), backend="eager", fullgraph=True)
+    with torch.no_grad(), mode():
+        got = compiled(x)
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(x, x, x), rtol=3e-2, atol=3e-2)
 
 
 def test_a_check_under_that_mode_passes_and_leaves_inner_functions_alone(graphed, rand, monkeypatch):

@@ -1,5 +1,6 @@
 """How scaled_dot_product_attention is called, in a form in which a capture can be compared with a plain call."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from graphreplay.frameworks.torch import private
 from graphreplay.frameworks.torch.tensors import is_dense
 
-ATTENTION = torch.nn.functional.scaled_dot_product_attention
+ATTENTION: Callable[..., Any] = torch.nn.functional.scaled_dot_product_attention
 
 
 class Operand(NamedTuple):

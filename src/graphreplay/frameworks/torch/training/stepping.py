@@ -67,7 +67,7 @@ def _suit_fused_kernel(weights: list[torch.Tensor], *others: list[Any]) -> bool:
     if all(map(torch.Tensor.is_contiguous, itertools.chain(weights, *others))):
         return True
     pairs = (pair for each in others for pair in zip(each, weights, strict=False))
-    return not (any(map(_has_gaps, weights)) or any(itertools.starmap(_has_other_strides, pairs)))
+    return not (any(map(_has_gaps_or_overlaps, weights)) or any(itertools.starmap(_has_other_strides, pairs)))
 
 
 def _is_starting(optimizer: Any, options: dict[str, Any], trained: list[Any]) -> bool:
@@ -140,7 +140,7 @@ def _match_strides(optimizer: Any, parameters: list[Any]) -> None:
                 state[name] = matched
 
 
-def _has_gaps(tensor: torch.Tensor) -> bool:
+def _has_gaps_or_overlaps(tensor: torch.Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride != reach:
@@ -157,6 +157,6 @@ def _has_other_strides(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
 
 
 def _with_strides_of(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    if not _has_other_strides(tensor, parameter) or _has_gaps(parameter):
+    if not _has_other_strides(tensor, parameter) or _has_gaps_or_overlaps(parameter):
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
