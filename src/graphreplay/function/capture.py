@@ -226,7 +226,7 @@ class _Attempt:
             self._handler.eager_breaks,
             host.program,
         )
-        graph.unguarded_slots = run.carried.slots
+        graph.unguarded_slots, graph.written = run.carried.slots, frozenset(each.slot for each in run.changes.own)
         graph.drops_its_slots = (
             executable.breaks is None
             and builder.used.isdisjoint(id(each) for each in self._carried_copies if each is not None)

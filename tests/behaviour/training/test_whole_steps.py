@@ -88,6 +88,27 @@ def test_gradient_accumulation(graphed, device, rand, inside):
     assert replays(graphed, loop, tolerance=0).eager_calls <= 12
 
 
+@pytest.mark.parametrize("period", [2, 3, 5])
+def test_a_schedule_that_steps_only_in_some_calls(graphed, device, rand, period):
+    def loop(wrap):
+        model, optimizer = build(device)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=100)
+
+        def micro_step(x, index):
+            model(x).square().mean().backward()
+            if (index + 1) % period == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+
+        fast = wrap(micro_step)
+        for index in range(60):
+            fast(rand(), index)
+            yield model.state_dict(), schedule.get_last_lr(), schedule.last_epoch
+
+    assert replays(graphed, loop, tolerance=0).eager_calls <= 15
+
+
 def test_a_step_that_only_asks_whether_there_are_gradients(graphed, device, rand):
     def loop(wrap):
         model, optimizer = build(device)

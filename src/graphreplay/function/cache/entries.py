@@ -50,6 +50,8 @@ class ReplayCount:
 class Variant(Holder):
     """One Python state of a signature, with the guards that recognize it."""
 
+    written: frozenset[Any] = frozenset()  # the slots that its call changed
+
     def __init__(self, walk: Walk, flat: FlatArgs, ignored: set[Any], quick: bool) -> None:
         self._unread: dict[Contents, set[Any]] = {}
         for watch in walk.watches:

@@ -182,11 +182,7 @@ class SignatureCache:
         for change in writes:
             if type(change.old) is type(change.new) and change.key is not WHOLE:
                 self._note_new_objects(change.old, change.new, older)
-        writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
-        for name in self.carried.keys() & self.variables.slots.keys():
-            slot = self.carried.pop(name)
-            if isinstance(variant, WarmupRecord):
-                variant.carried = [each for each in variant.carried if each[0] is not slot]
+        writes = self._learn_variables(writes, variant)
         rebound = [change for change in writes if self._can_carry(change)]
         # Arrays that only trade places come round again, and then need no copies.
         if any(id(change.new) not in older for change in rebound):
@@ -206,6 +202,15 @@ class SignatureCache:
         self._unsettled_calls += 1
         if drifting or self._unsettled_calls > _WARMUPS_KEPT:
             self.budget.exhaust()
+
+    def _learn_variables(self, writes: list[Change], variant: Variant) -> list[Change]:
+        """From a call's own writes. Returns those that are not to variables."""
+        writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
+        for name in self.carried.keys() & self.variables.slots.keys():
+            slot = self.carried.pop(name)
+            if isinstance(variant, WarmupRecord):
+                variant.carried = [each for each in variant.carried if each[0] is not slot]
+        return writes
 
     def _note_new_objects(self, old: Any, new: Any, older: set[int]) -> None:
         """An object that the call made in the place of another of its class is data, and so are such objects in it."""
@@ -233,9 +238,12 @@ class SignatureCache:
             slot = variant.reshaped() if isinstance(variant, WarmupRecord) else None
             self.probe = probe_for(variant, self._instance(), slot.path, slot.place, slot.key) if slot else None
             return False
-        outside = changes
-        if isinstance(variant, WarmupRecord):
-            outside = [change for change in changes if change.slot not in variant.written]
+        outside = [change for change in changes if change.slot not in variant.written]
+        if isinstance(variant, CacheEntry):
+            # It may take a way that no warm-up has taken, such as that of every third call.
+            left = self._learn_variables([each for each in changes if each.slot in variant.written], variant)
+            kept = set(map(id, (*outside, *left)))
+            outside = [change for change in changes if id(change) in kept]
         self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
         if len(self._change_counts) > _MOST_CHANGE_COUNTS:
             self._change_counts.clear()
