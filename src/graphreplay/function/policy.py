@@ -11,7 +11,7 @@ from graphreplay.function.cache.budget import Budget
 from graphreplay.function.cache.entries import WarmupRecord
 from graphreplay.function.cache.probe import Probe
 from graphreplay.function.cache.signature_cache import SignatureCache
-from graphreplay.function.cache.table import SignatureTable
+from graphreplay.function.cache.table import SignatureTable, put_within
 from graphreplay.function.churn import FreshObjects, NewSignatures, Recaptures
 from graphreplay.function.fallback import QuickTest
 from graphreplay.function.options import Options
@@ -66,11 +66,11 @@ class Families:
             self._changing.pop(family, None)
             self._refusals.pop(family, None)
         elif cache.budget.is_spent and cache.last_reason and cache.probe and cache.probe.is_portable:
-            _put(self._changing, family, (cache.last_reason, cache.probe, cache.budget.patience))
+            put_within(_MOST_FAMILIES, self._changing, family, (cache.last_reason, cache.probe, cache.budget.patience))
         elif isinstance(latest, WarmupRecord) and latest.refusal is not None:
             known = self._refusals.get(family)
             if known is None or known.reason != latest.refusal:
-                _put(self._refusals, family, known := _RefusedSignatures(latest.refusal))
+                put_within(_MOST_FAMILIES, self._refusals, family, known := _RefusedSignatures(latest.refusal))
             if cache not in known.refused:
                 known.refused.add(cache)
                 known.budget.spend()
@@ -89,12 +89,6 @@ class Families:
             elif not known.budget.allows(0, plain_calls, cache.token):
                 return known.reason
         return None
-
-
-def _put(table: dict[int, Any], family: int, value: Any) -> None:
-    if family not in table and len(table) >= _MOST_FAMILIES:
-        del table[next(iter(table))]
-    table[family] = value
 
 
 class Observation(NamedTuple):

@@ -17,6 +17,13 @@ _GRAPHS_OF_REPLACED_ARRAYS = 3
 _MANY_SIGNATURES = 64
 
 
+def put_within(most: int, table: dict[Any, Any], key: Hashable, value: Any) -> None:
+    """A table that already has the `most` entries loses its oldest."""
+    if key not in table and len(table) >= most:
+        del table[next(iter(table))]
+    table[key] = value
+
+
 class SignatureTable:
     def __init__(self, max_graphs: int, instance: Callable[[], Any], has_variables: bool) -> None:
         """`instance` gives the object whose method the function is, or None."""

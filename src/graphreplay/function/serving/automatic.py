@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graphreplay.backend import Backend
 from graphreplay.function.cache.entries import CacheEntry
+from graphreplay.function.cache.table import put_within
 from graphreplay.function.serving.buckets import Buckets
 from graphreplay.function.serving.dimensions import (
     Axis,
@@ -160,12 +161,15 @@ class AutomaticBuckets:
         """With the call's arrays."""
         args, kwargs = arguments
         if (parameters := self._parameters.get(passing := (len(args), *kwargs))) is None:
-            parameters = _put(self._parameters, passing, NamedArguments.of_call(self._function, args, kwargs))
+            parameters = NamedArguments.of_call(self._function, args, kwargs)
+            put_within(_MOST_FORMS, self._parameters, passing, parameters)
         leaves = dict(leaves_of(parameters.given(args, kwargs), roles))
         arrays = arrays_among(leaves, roles)
         ranks = frozenset((path, len(each.shape)) for path, each in arrays.items())
         key = ranks, frozenset(leaf for leaf in leaves.items() if type(leaf[1]) in _FLAGS)
-        return self._forms.get(key) or _put(self._forms, key, Form(parameters)), arrays
+        if (form := self._forms.get(key)) is None:
+            put_within(_MOST_FORMS, self._forms, key, form := Form(parameters))
+        return form, arrays
 
     def equivalents(self) -> list[str]:
         """As Python. Forms share one `Buckets` where their specs agree."""
@@ -193,10 +197,3 @@ def sample_of(form: Form, given: Shapes, arguments: Arguments, result: Any, role
 def _is_real(array: Any, roles: Roles) -> bool:
     dtype = roles.arrays.format(roles.describe(array) or ())["dtype"]
     return "float" in dtype or "complex" in dtype
-
-
-def _put(table: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(table) >= _MOST_FORMS:
-        del table[next(iter(table))]
-    table[key] = value
-    return value

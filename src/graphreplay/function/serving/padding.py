@@ -212,30 +212,24 @@ class Padding:
                 write = arrays.write if is_counted else arrays.write_uncounted
                 write(array, arrays.narrowed(copy, dict(enumerate(array.shape))), before)
                 self._written.add(path)
-        is_lenient = True
-
-        def cut(array: Any, spec: Spec, path: str) -> Any:
-            try:
-                return self._cut(array, spec, path)
-            except InputError:
-                if is_lenient:
-                    return array
-                raise
-
-        # One mapper, so that an array that is both stored and returned stays one.
-        mapper = Mapper(self._roles, cut, self._originals)
+        mapper = Mapper(self._roles, self._cut_if_it_fits, self._originals)
         for original, copy, kind, spec, path, before in self._containers:
             if not _is_same(contents := kind.split(copy), before):
                 # The spec was written for what the container held before, so it need not fit.
                 with contextlib.suppress(InputError):
                     kind.fill(original, contents[0], mapper.children(spec, copy, kind, contents, path))
-        is_lenient = self._is_guess
+        if not self._is_guess:
+            return mapper.continued_with(self._cut)(self._buckets._outputs, result, "the result")
         try:
             return mapper(self._buckets._outputs, result, "the result")
         except InputError:
-            if is_lenient:
-                return result
-            raise
+            return result
+
+    def _cut_if_it_fits(self, array: Any, spec: Spec, path: str) -> Any:
+        try:
+            return self._cut(array, spec, path)
+        except InputError:
+            return array
 
     def _cut(self, array: Any, spec: Spec, path: str) -> Any:
         sizes = {}

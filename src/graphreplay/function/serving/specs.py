@@ -80,6 +80,12 @@ class Mapper:
         self._done: dict[tuple[int, int], Any] = {}
         self.remade: list[tuple[Any, Any, Any, str]] = []  # each container with its copy, its spec and its path
 
+    def continued_with(self, change: Callable[[Any, Spec, str], Any]) -> "Mapper":
+        """It keeps the replacements made so far, so that an array that both mappers meet stays one."""
+        other = Mapper(self._roles, change, self._known)
+        other._done = self._done
+        return other
+
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
         if id(value) in self._known:
             return self._known[id(value)]
