@@ -130,3 +130,22 @@ def test_a_list_that_is_replaced_by_an_equal_one(stateful):
     assert twins.report.captures == 2
     twins.follows(lambda state: setattr(state, "gains", [3]))
     assert kinds(twins.fast) == []
+
+
+def test_settings_that_another_signature_has_copied_stay_constants(stateful, rand):
+    """Lightning does this to the records of `self.log`, with several validation loaders."""
+    names = [f"record{n}" for n in range(12)]
+
+    def step(state, x):
+        for name in names if len(x) == 5 else ():
+            setattr(state, name, dict(getattr(state, name).items()))
+        return x * state.record0["gain"]
+
+    twins = stateful(step, lambda: {name: {"gain": 2} for name in names})
+    for _ in range(4):
+        for rows in (3, 3, 3, 3, 3, 5):
+            twins.call(lambda rows=rows: (rand(rows, 4),))
+    before = counts(twins.fast)[1]
+    for _ in range(CALLS):
+        twins.call(lambda: (rand(5, 4),))
+    assert counts(twins.fast)[1] >= before + CALLS - 2

@@ -102,7 +102,8 @@ class VariableSlots:
             self._seen.clear()
         if len(seen := self._seen.setdefault(change.slot, set())) < _VALUES:
             seen.update(marks)
-        if len(seen) < _VALUES and change.slot not in self._volatile:
+        is_only_copied = is_own and len(seen) == 1
+        if len(seen) < _VALUES and (is_only_copied or change.slot not in self._volatile):
             return False
         slots = dict(_slots_of(change, variant))
         if not slots or not self.fixed.keys().isdisjoint(slots):
