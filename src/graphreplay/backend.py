@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from graphreplay.graph.adapters import Objection
 from graphreplay.graph.pool import Pool
 from graphreplay.ir.program import Program
+from graphreplay.ir.source import Source
 from graphreplay.reasons import Reason, Refusals
 from graphreplay.runtime.executable import Executable
 from graphreplay.runtime.hints import CaptureHints, CaptureRequest
@@ -214,6 +215,15 @@ class ObserverRules(Protocol):
         return ()
 
 
+class BlindSpot(NamedTuple):
+    """An op at which it is unsafe to pad an axis that one of its arrays has and another lacks."""
+
+    whole: tuple[int, ...]  # the shapes of those arrays
+    part: tuple[int, ...]
+    problem: str
+    source: Source
+
+
 class PaddingOps(Protocol):
     """Padding arrays, and comparing the results of two calls."""
 
@@ -225,6 +235,10 @@ class PaddingOps(Protocol):
     def fills_of(self, program: Program) -> dict[int, Any]:
         """The value that marks padding, by the number of each input whose use shows it."""
         return {}
+
+    def blind_spots(self, program: Program) -> list[BlindSpot]:
+        """Where padding does harm only for some values, so that a check could miss it."""
+        return []
 
     def without_plans(self, program: Program) -> AbstractContextManager[Any] | None:
         """Under this, the program's eager call builds no slow plan for a new shape, but may round differently."""

@@ -74,6 +74,7 @@ _LBFGS = "Take LBFGS's step outside the graphed function, and graph its closure.
 _DENSE = "Use dense gradients, and an optimizer that graphreplay.capturable takes."
 _SCHEDULER = "Step the scheduler outside the graphed function."
 _NOT_NESTED = "Make the TransformerEncoder with enable_nested_tensor=False."
+_NO_CACHE = "Call the model with use_cache=False, or pad to a few sizes yourself, as pad_to_multiple_of does."
 _OWN_STEP = "If its class overrides step(), call the scaler's step() and update() outside the graphed function."
 _READ, _STATE, _STEP_FAULTS = {"host_read"}, {"changing_state"}, {"host_read", "cpu_tensor", "capture_failed"}
 # For a reason of these kinds in whose "file: message" the pattern is found. The first that fits replaces its fix.
@@ -100,6 +101,7 @@ _CURES = [
         r"\.layers\[\d+\]\.(keys|values) shape",
         "Pass it a StaticCache, or call generate() on the graphed model.",
     ),
+    ({"padding"}, r"the result.*\.layers\[\d+\]\.(keys|values): .*shape", _NO_CACHE),
     (_STATE, r"\.(last_epoch|_step_count)\b", _SCHEDULER),
 ]
 # Frames that only pass an op on.

@@ -209,6 +209,12 @@ def walk(block: Iterable[Instruction]) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
+def ops_of(block: Iterable[Instruction]) -> Iterator[Op]:
+    """With those that were fused."""
+    for each in walk(block):
+        yield from each.ops if isinstance(each, Fused) else [each] if isinstance(each, Op) else []
+
+
 def mentions(block: Iterable[Instruction]) -> Iterator[Buffer]:
     """Each buffer, as often as it is made or is an operand."""
     return (buffer for each in walk(block) for buffer in (*each.makes, *(view.buffer for view in each.operands)))

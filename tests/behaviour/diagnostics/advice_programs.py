@@ -658,6 +658,15 @@ def automatic_padding_of_whole_numbers(run):
     return lambda n: fast(run.rand(n + 17, 4)).argmax(1) if run.followed else fast(run.rand(n + 17, 4))
 
 
+@gets("Call the model with use_cache=False")
+def padding_of_a_returned_cache(run):
+    def model(x, use_cache):
+        return x * 2, SimpleNamespace(layers=[SimpleNamespace(keys=x + 1)]) if use_cache else None
+
+    fast = run.graphed(model, buckets="auto")
+    return lambda n: fast(run.rand(n + 17, 4), use_cache=not run.followed)[0]
+
+
 @gets("Add a larger bucket")
 def beyond_the_buckets(run):
     fast = padded(run, lambda x: x * 2, (2, 4) if run.followed else (2,))

@@ -5,6 +5,7 @@ import copy
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -175,6 +176,17 @@ def test_dropout_is_unpadded_only_in_training(twins, device, rand):
     both.change(nn.Module.eval)
     both.replays(lambda: (rand(3, 3),))
     assert "(8, 3)" in both.report.graphs[-1].signature
+
+
+def test_dropout_stops_no_padding_in_evaluation_after_its_graph_is_evicted(graphed, rand):
+    model = nn.Sequential(nn.Softsign(), nn.Dropout())
+    fast = graphed(model, buckets="auto", max_graphs=3)
+    with expect_fallbacks("padding", maybe=["too_many_graphs", "changing_signature"]):
+        for rows in (5, 6, 7, 9):
+            for _ in range(20):
+                fast(rand(rows, 3))
+    model.eval()
+    assert serve(fast, model, [(rand(17 + n, 3),) for n in range(14)]) > 8
 
 
 def test_given_buckets_name_the_tokenizers_option_for_dropout_too(pair):
@@ -368,3 +380,90 @@ def test_strict_raises_where_padding_fails(graphed, rand):
 def test_another_value_is_an_error(value):
     with pytest.raises(gr.InputError, match="buckets must be 'auto', a Buckets, or None"):
         gr.graphed(abs, buckets=value)
+
+
+def test_a_call_that_is_too_long_and_raises_adds_no_bucket(graphed, rand):
+    table = rand(32, 3)
+
+    def function(x):
+        return x + table[: len(x)]
+
+    fast = graphed(function, buckets="auto")
+    assert serve(fast, function, [(rand(5 + n % 3, 3),) for n in range(8)]) > 0
+    with pytest.raises(RuntimeError, match="must match"):
+        fast(rand(50, 3))
+    assert serve(fast, function, [(rand(9 + n % 7, 3),) for n in range(12)]) >= 9
+    assert "{'batch': (8, 16)}" in gr.report(fast).buckets[0]
+
+
+PICKS = {
+    "amax": lambda x: x.amax(1),
+    "min": lambda x: (-x).min(1).values,
+    "topk": lambda x: x.topk(2, 1).values,
+    "pooling": lambda x: F.adaptive_max_pool1d(x.transpose(1, 2).contiguous(), 1),
+    "a scale": lambda x: x / x.amax(1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_a_maximum_with_no_mask_keeps_its_length(graphed, rand, name):
+    """Zeros change nothing in it until all the values are negative."""
+    function, sizes = PICKS[name], [(2 + a, 4 + b) for a, b in shapes(40, (2, 3))]
+    fast = graphed(function, buckets="auto")
+    with expect_fallbacks("padding"):
+        serve(fast, function, [(rand(*shape, 2).abs() + 1,) for shape in sizes])
+        assert serve(fast, function, [(-rand(*shape, 2).abs() - 1,) for shape in sizes[:6]]) == 6
+    (reason,) = gr.report(fast).reasons
+    assert "'seq'" in reason.message and reason.line == function.__code__.co_firstlineno
+    assert "{'x': 'batch _ _'}" in gr.report(fast).buckets[0]
+
+
+def test_a_maximum_that_is_masked_or_over_another_axis_is_padded(graphed, masked):
+    def function(x, mask):
+        return x.masked_fill(mask[..., None] == 0, -1e4).amax(1), x.sum(1)[:, :1].repeat(1, 4).cumsum(1).amax(1)
+
+    fast = graphed(function, buckets="auto")
+    assert serve(fast, function, masked((2 + a, 4 + b) for a, b in shapes(20, (2, 4)))) > 12
+    assert "{'batch': (4,), 'seq': (8,)}" in gr.report(fast).buckets[0]
+
+
+@pytest.mark.parametrize("is_state", [False, True])
+def test_padded_positions_after_an_offset_never_run(graphed, device, rand, is_state):
+    table, start = rand(20, 3), torch.tensor(0, device=device)
+
+    def function(x, given):
+        return x + F.embedding((start if is_state else given) + torch.arange(len(x), device=device), table)
+
+    fast = graphed(function, buckets="auto")
+    with expect_fallbacks("padding"):
+        serve(fast, function, [(rand(5 + n % 3, 3), start.clone()) for n in range(20)])
+        start.fill_(15)
+        assert serve(fast, function, [(rand(5, 3), start.clone()) for _ in range(3)]) == 3
+    assert "out of bounds" in gr.report(fast).reasons[0].message
+
+
+def test_a_transposed_argument_gives_the_plain_strides(graphed, rand):
+    def function(x):
+        return x * 2, (x * 2).transpose(1, 2)
+
+    fast = graphed(function, buckets="auto")
+    assert serve(fast, function, [(rand(2 + a, 3, 4 + b).transpose(1, 2),) for a, b in shapes(16, (2, 3))]) > 8
+
+
+def test_a_result_that_is_a_slice_can_be_viewed_as_the_plain_one_can(graphed, rand):
+    fast = graphed(lambda x: (x * 2)[..., :2], buckets="auto")
+    for a, b in shapes(16, (2, 3)):
+        x = rand(2 + a, 4 + b, 3)
+        assert torch.equal(fast(x).view(-1, 2), (x * 2)[..., :2].view(-1, 2))
+    assert counts(fast)[1] > 8
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_printed_buckets_take_a_plain_object_apart(graphed, rand, is_nested):
+    def function(batch):
+        return (batch[0] if is_nested else batch).x * 2
+
+    fast, batches = graphed(function, buckets="auto"), [SimpleNamespace(x=rand(5 + n % 3, 3)) for n in range(24)]
+    calls = [([each] if is_nested else each,) for each in batches]
+    assert serve(fast, function, calls) > 8
+    assert serve(graphed(function, **pasted(fast)), function, calls) > 20

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphreplay.backend import Arrays, Link, Words
 from graphreplay.frameworks.torch import (
+    blind_spots,
     compiled,
     fills,
     private,
@@ -69,6 +70,7 @@ class TorchArrays(Arrays):
     resized = staticmethod(resizing.resized)
     narrowed = staticmethod(resizing.narrowed)
     fills_of = staticmethod(fills.fills_of)
+    blind_spots = staticmethod(blind_spots.blind_spots)
     without_plans = staticmethod(unplanned_attention.without_plans)
     constants_of = staticmethod(compiled.constants_of)
 

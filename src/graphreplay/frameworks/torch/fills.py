@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from graphreplay.ir.program import Buffer, Fused, Kind, Op, Program, View, walk
+from graphreplay.ir.program import Buffer, Kind, Op, Program, View, ops_of
 
 _COPIES = ("clone", "_to_copy", "constant_pad_nd")
 _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
@@ -13,16 +13,15 @@ def fills_of(program: Program) -> dict[int, Any]:
     """By the input's number, for those inputs whose use shows it."""
     inputs: dict[Buffer, int] = {}  # with their copies
     uses: defaultdict[int, list[tuple[Op, int]]] = defaultdict(list)
-    for each in walk(program.body):
-        for op in each.ops if isinstance(each, Fused) else [each] if isinstance(each, Op) else []:
-            for position, view in enumerate(op.args):
-                if not isinstance(view, View):
-                    continue
-                number = view.buffer.number if view.buffer.kind is Kind.INPUT else inputs.get(view.buffer)
-                if number is not None and op.name in _COPIES:
-                    inputs.update(dict.fromkeys(op.makes, number))
-                elif number is not None:
-                    uses[number].append((op, position))
+    for op in ops_of(program.body):
+        for position, view in enumerate(op.args):
+            if not isinstance(view, View):
+                continue
+            number = view.buffer.number if view.buffer.kind is Kind.INPUT else inputs.get(view.buffer)
+            if number is not None and op.name in _COPIES:
+                inputs.update(dict.fromkeys(op.makes, number))
+            elif number is not None:
+                uses[number].append((op, position))
     return {number: fill for number, each in uses.items() if (fill := _fill_for(each)) is not None}
 
 

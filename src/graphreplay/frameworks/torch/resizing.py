@@ -18,7 +18,7 @@ def resized(array: torch.Tensor, sizes: Mapping[int, int], fill: Any) -> torch.T
         for axis in reversed(range(array.dim()))
         for each in (0, sizes.get(axis, array.shape[axis]) - array.shape[axis])
     ]
-    padded = torch.constant_pad_nd(array, widths, fill).contiguous(memory_format=_format_of(array))
+    padded = _dense_like(array, torch.constant_pad_nd(array, widths, fill))
     if 1 not in padded.shape:
         return padded
     # The strides of such dimensions are arbitrary, but part of a signature.
@@ -32,14 +32,34 @@ def _format_of(array: torch.Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
+def _order_of(array: torch.Tensor) -> list[int]:
+    """Its axes as they lie in memory, the outermost first."""
+    return sorted(range(array.dim()), key=array.stride, reverse=True)
+
+
+def _dense_like(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With the model's order of axes, which decides whether `view` works on it and on what is computed from it."""
+    layout = _format_of(model)
+    if model.is_contiguous(memory_format=layout) or 0 in model.stride():
+        return values.contiguous(memory_format=layout)
+    order = _order_of(model)
+    if values.permute(order).is_contiguous():
+        return values
+    return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device).copy_(values)
+
+
 def narrowed(array: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
-    """Dense if the tensor is, as the result of the unpadded call would be."""
+    """Without gaps where the padding was, since the result of the unpadded call has none."""
     part = array
     for axis, size in sizes.items():
         if size != part.shape[axis]:
             part = part.narrow(axis, 0, size)
-    layout = _format_of(array)
-    return part.contiguous(memory_format=layout) if array.is_contiguous(memory_format=layout) else part
+    if array.is_contiguous(memory_format=(layout := _format_of(array))):
+        return part.contiguous(memory_format=layout)
+    inner = [axis for axis in _order_of(array) if array.shape[axis] > 1][1:]
+    # A copy of an expanded tensor could be many times its size.
+    has_gaps = any(part.shape[axis] != array.shape[axis] for axis in inner) and 0 not in array.stride()
+    return _dense_like(array, part) if has_gaps else part
 
 
 def dense_copy(array: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A padded call whose specs are guesses. It is checked more often, and what the checks find is learned."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,25 @@ class GuessedCall(PaddedCall):
     def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
         if not graph.paddings and self._form.learn_fills(self._fills_in(graph, flat)):
             return self.plainly()  # The next call is padded with them.
+        if self._specs not in graph.paddings and self._refuses_blind_spot(graph):
+            return self.plainly()
         return super().use(graph, flat, replay)
+
+    def _refuses_blind_spot(self, graph: CacheEntry) -> bool:
+        for whole, part, problem, source in self._arrays.blind_spots(graph.executable.program):
+            for size in self._bucket.values():
+                names = [name for name, each in self._bucket.items() if each == size]
+                # If the part has that size for each such dimension, the axis that it lacks is another one.
+                if part.count(size) < min(whole.count(size), len(names)):
+                    message = f"padding {' and '.join(map(repr, names))} cannot be checked, since {problem}"
+                    reason = reason_here("padding", message, _MASK)
+                    if source.file:
+                        reason = dataclasses.replace(reason, file=source.file, line=source.line)
+                    axes = list(map(self._form.axis, names))
+                    self._form.note_refusal(axes, reason, graph, self._backend.ambient(), is_evident=True)
+                    self._plain.report(reason)
+                    return True
+        return False
 
     def _fills_in(self, graph: CacheEntry, flat: FlatArgs) -> dict[Path, Any]:
         originals, groups = self._padding.unpadded(flat.arrays), graph.executable.inputs.groups
@@ -59,5 +78,5 @@ class GuessedCall(PaddedCall):
         # Then no dimension is worth a capture to try it alone.
         is_general = graph.executable.draws or graph.executable.has_flow
         for axes in [[each] for each in self._all_axes] if is_general else [self._axes]:
-            self._form.note_refusal(axes, reason, graph, self._backend.ambient())
+            self._form.note_refusal(axes, reason, graph, self._backend.ambient(), is_evident=is_general)
         super()._refuse(graph, reason)

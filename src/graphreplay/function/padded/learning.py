@@ -1,6 +1,7 @@
 """One call under `buckets="auto"`: padded as far as is known to be right, or else unpadded and learned from."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from graphreplay.function import phases
@@ -23,6 +24,18 @@ _MOST_FAILED_TRIES = 8
 
 
 def call_and_learn(engine: Engine, arguments: Arguments, written: set[str]) -> Any:
+    undo: list[Callable[[], None]] = []
+    try:
+        return _call(engine, arguments, written, undo)
+    except Exception:
+        # The call may have been too large for the function, so that no other can be padded to its size.
+        with engine.mutex:
+            for each in undo:
+                each()
+        raise
+
+
+def _call(engine: Engine, arguments: Arguments, written: set[str], undo: list[Callable[[], None]]) -> Any:
     with engine.mutex:
         assert engine.automatic is not None
         form, arrays = engine.automatic.form_of(arguments, engine.roles)
@@ -31,6 +44,7 @@ def call_and_learn(engine: Engine, arguments: Arguments, written: set[str]) -> A
         sizes = {} if is_empty else form.sizes_in(shapes)
         unpadded = form.unpadded(engine.backend) if sizes else {}
         padded = {name: size for name, size in (sizes or {}).items() if name not in unpadded}
+        undo += (ladder.saved() for name, size in padded.items() if size > (ladder := form.ladder(name)).largest_seen)
         # Under "replay" a better size could get no graph.
         most_graphs = 0 if phases.current().name == "replay" else engine.options.max_graphs
         bucket = form.bucket_for(padded, most_graphs) if sizes else {}

@@ -39,10 +39,12 @@ class _Refusal(NamedTuple):
     reason: Reason
     graph: Callable[[], CacheEntry | None]  # its guards know the state
     ambient: Any
+    is_evident: bool  # from any such graph, with no check. It can then end with this one.
 
     def applies(self, backend: Backend) -> bool:
-        graph = self.graph()
-        return self.ambient in (None, backend.ambient()) and (graph is None or graph.guards.hold())
+        if self.ambient not in (None, backend.ambient()):
+            return False
+        return not self.is_evident if (graph := self.graph()) is None else graph.guards.hold()
 
 
 class Guess(NamedTuple):
@@ -139,9 +141,11 @@ class Form:
     def note_pass(self, axes: Collection[Axis]) -> None:
         self._passed.update(axes)
 
-    def note_refusal(self, axes: Collection[Axis], reason: Reason, graph: CacheEntry | None, ambient: Any) -> None:
+    def note_refusal(
+        self, axes: Collection[Axis], reason: Reason, graph: CacheEntry | None, ambient: Any, is_evident: bool = False
+    ) -> None:
         """Without a graph, it holds in every state."""
-        refusal = _Refusal(frozenset(axes), reason, weakref.ref(graph) if graph else lambda: None, ambient)
+        refusal = _Refusal(frozenset(axes), reason, weakref.ref(graph) if graph else lambda: None, ambient, is_evident)
         self._refusals = [*self._refusals[1 - _MOST_REFUSALS :], refusal]
 
     def equivalent(self) -> tuple[dict[str, list[int]], Specs] | None:

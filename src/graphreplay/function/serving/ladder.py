@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections import Counter
+from collections.abc import Callable
 
 # A new size costs a capture for each size of the other dimensions. So it must have been able to save this share of
 # the dimension's padded work, and as much as this many whole calls.
@@ -63,6 +64,15 @@ class Ladder:
             if may_refine:
                 self._refine()
         return self.sizes[bisect.bisect_left(self.sizes, size)]
+
+    def saved(self) -> Callable[[], None]:
+        """Returns a function that forgets all that is learned from now on."""
+        state = list(self.sizes), self.largest_seen, self._ceiling, self._counts.copy()
+
+        def restore() -> None:
+            self.sizes, self.largest_seen, self._ceiling, self._counts = state
+
+        return restore
 
     def stay_below(self, size: int) -> None:
         self._ceiling, self.sizes = size, [each for each in self.sizes if each < size]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
-from graphreplay.function.serving.specs import Contents, Mapper, Spec
+from graphreplay.function.serving.specs import Contents, Mapper, Spec, role_under
 from graphreplay.function.values.containers import ContainerType
 from graphreplay.function.values.signature import ARRAY, Arguments, Roles
 
@@ -116,7 +116,9 @@ class Padding:
         self._expected: set[str] = set()  # the paths of the arrays that the graph may write
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
-            if roles.of(value) is not ARRAY and type(roles.of(value)) is not ContainerType:
+            if (role := role_under(buckets._inputs[name], value, roles)) is not ARRAY and type(
+                role
+            ) is not ContainerType:
                 raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
         self._map(self._measure)
         if not self.sizes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphreplay.errors import InputError
 from graphreplay.function.values.containers import ContainerLayout, ContainerType
-from graphreplay.function.values.signature import ARRAY, MAX_DEPTH, Roles
+from graphreplay.function.values.signature import ARRAY, MAX_DEPTH, STATE, Roles
 
 _ONE, _ANY = "_", "..."
 # The key of the attribute in which a mapping class keeps its items. It has the mapping's own spec.
@@ -69,6 +69,13 @@ def keys_of(value: Any, container: ContainerType, layout: ContainerLayout, child
     return keys
 
 
+def role_under(spec: Any, value: Any, roles: Roles) -> Any:
+    """A plain object whose attributes have specs is taken apart, as a dataclass is."""
+    if type(spec) is dict and roles.of(value) is STATE:
+        roles.treat_as_data(type(value))
+    return roles.of(value)
+
+
 class Mapper:
     """Replaces each array that a spec describes. A string stands for all the arrays inside a container."""
 
@@ -89,7 +96,7 @@ class Mapper:
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
         if id(value) in self._known:
             return self._known[id(value)]
-        role = self._roles.of(value)
+        role = role_under(spec, value, self._roles)
         if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is ContainerType):
             return value
         key = id(value), hash(spec) if type(spec) is Spec else id(spec)

@@ -64,7 +64,7 @@ class Roles(dict[type, Role | ContainerType]):
         if self[cls] is not STATE or container_type(cls) is None:
             return False
         self._data.add(cls)
-        del self[cls]
+        self.pop(cls, None)
         return True
 
     def of(self, value: Any) -> Role | ContainerType:

@@ -1,0 +1,65 @@
+"""Finding the ops of a program at which padding does harm only for some values, so that a check could miss it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from graphreplay.backend import BlindSpot
+from graphreplay.ir.program import Buffer, Kind, Op, Program, View, leaves, ops_of
+
+_PICKS = re.compile(r"(a|arg|amin)?(max|min)|topk|(adaptive_)?max_pool\dd(_with_indices)?")
+_SUMS = re.compile(r"(add|sub)_?")
+_UNBOUNDED = re.compile(r"(add|sub|mul|copy)_?|clone|_to_copy|repeat")  # unlike a clamp or a remainder
+_PICKED = "it picks the largest or smallest value with no mask, which could be the padding"
+_SHIFTED = "it adds an offset to a range of indices, whose padded end could be out of bounds"
+
+
+def blind_spots(program: Program) -> list[BlindSpot]:
+    ops = list(ops_of(program.body))
+    return [*_unmasked_picks(ops), *_shifted_ranges(ops)]
+
+
+def _changed_by(op: Op) -> list[Buffer]:
+    return [*op.makes, *(view.buffer for view in op.writes)]
+
+
+def _unmasked_picks(ops: list[Op]) -> Iterator[BlindSpot]:
+    """A value may be masked if a boolean or a second input has gone into it."""
+    inputs: defaultdict[Buffer, set[Buffer]] = defaultdict(set)
+    masked: set[Buffer] = set()
+    for op in ops:
+        buffers = {view.buffer for view in op.operands}
+        sources = {each for buffer in buffers for each in ([buffer] if buffer.kind is Kind.INPUT else inputs[buffer])}
+        if len(sources) > 1 or buffers & masked or any(view.dtype is torch.bool for view in op.operands):
+            masked.update(_changed_by(op))
+        elif sources:
+            inputs.update(dict.fromkeys(_changed_by(op), sources))
+            if _PICKS.fullmatch(op.name) and (values := op.operands[0]).dtype.is_floating_point:
+                results = (each for each in leaves(op.results) if isinstance(each, View))
+                yield from (BlindSpot(values.shape, each.shape, _PICKED, op.source) for each in results)
+
+
+def _shifted_ranges(ops: list[Op]) -> Iterator[BlindSpot]:
+    """As in `table[start + arange(length)]`. On a GPU, an index that is out of bounds stops the device for good."""
+    kinds: defaultdict[Buffer, set[Kind]] = defaultdict(set)  # of all that has gone into each
+    spots: defaultdict[Buffer, set[BlindSpot]] = defaultdict(set)
+
+    def kinds_in(view: View) -> set[Kind]:
+        return kinds[view.buffer] | {view.buffer.kind}
+
+    for op in ops:
+        shifted = {spot for view in op.operands for spot in spots[view.buffer]}
+        if op.can_trap:
+            yield from shifted
+        terms = [each for each in op.args if isinstance(each, View) and each.dtype in (torch.int32, torch.int64)]
+        if _SUMS.fullmatch(op.name) and len(terms) == 2:
+            for run, offset in (terms, terms[::-1]):
+                if Kind.INPUT not in kinds_in(run) and kinds_in(offset) & {Kind.INPUT, Kind.STATE}:
+                    whole = np.broadcast_shapes(run.shape, offset.shape)
+                    shifted.add(BlindSpot(whole, offset.shape, _SHIFTED, op.source))
+        given = {kind for view in op.operands for kind in kinds_in(view)}
+        for buffer in _changed_by(op):
+            kinds[buffer], spots[buffer] = given, shifted if _UNBOUNDED.fullmatch(op.name) else set()
