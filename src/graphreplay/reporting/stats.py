@@ -53,6 +53,7 @@ class CallStats:
         # By the family of a warm-up, and by its refusal if it had one.
         self._obstacles: dict[tuple[object, _Key | None], list[Reason]] = {}
         self.waste = Waste()
+        self.more_fixes: dict[str, str] = {}  # by the kind of reason, where an option may be its cause
         self._announced: set[_Key] = set()
         self._forward: CallStats | None = None
         self._home: Reason | None = None
@@ -140,7 +141,8 @@ class CallStats:
         return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {}, list(buckets))
 
     def _worded(self, reason: Reason) -> Reason:
-        return dataclasses.replace(reason, message=f"{self.name}() runs plainly because {reason.message}")
+        message, more = f"{self.name}() runs plainly because {reason.message}", self.more_fixes.get(reason.kind)
+        return dataclasses.replace(reason, message=message, fix=f"{reason.fix} {more}" if more else reason.fix)
 
     def write(self, path: Path, text: str) -> None:
         """A file that cannot be written is no reason to lose the call."""

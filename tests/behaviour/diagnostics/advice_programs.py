@@ -194,6 +194,11 @@ def number_beside_buckets(run):
     return lambda n: fast(run.rand(), n / 7)
 
 
+@gets("Most changing numbers")
+def read_beside_buckets(run):
+    return each_call(run, lambda x: (x * 2, x.sum().item()), buckets=None if run.followed else "auto")
+
+
 @gets("Give graphed ", calls=30)
 def changing_shape(run):
     fast = run.graphed(lambda x: x * 2, buckets="auto" if run.followed else None)

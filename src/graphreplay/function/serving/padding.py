@@ -116,9 +116,8 @@ class Padding:
         self._expected: set[str] = set()  # the paths of the arrays that the graph may write
         self._bucket: dict[str, int] = {}
         for name, value in self._given.items():
-            if (role := role_under(buckets._inputs[name], value, roles)) is not ARRAY and type(
-                role
-            ) is not ContainerType:
+            role = role_under(buckets._inputs[name], value, roles)
+            if role is not ARRAY and type(role) is not ContainerType:
                 raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
         self._map(self._measure)
         if not self.sizes:
