@@ -302,6 +302,8 @@ def test_gradients(graphed, heads, forward, is_whole_step, count):
         function = wrap(lambda x: backward(forward(x * weight)) if is_whole_step else forward(x * weight))
         return [function(*heads()) if is_whole_step else backward(function(*heads())) for _ in range(CALLS)], function
 
+    # A process's first attention may change a setting, which would cost only the first run another warm-up.
+    attend(*heads())
     got, fast = run(graphed)
     want, _ = run((lambda function: function) if count else lambda function: graphed(function, optimize=False))
     assert_same(got, want, tolerance=0)
