@@ -4,6 +4,7 @@ A part that falls back in turn leaves the router in place, so the modules inside
 run there is no router.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,8 @@ _MOST_GRAPHS = 8
 _SLOW_CALLS = 20
 _MOST_IDLE_CALLS, _IDLE_WITHOUT_MODULES = 64, 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 256, 16_384
+# What keeps changing, such as a growing cache, mostly reaches the inner modules too. Only a long run pays for a try.
+_ABOUT_CHANGES = ("changing_state", "changing_signature")
 
 
 class _Pauses:
@@ -46,10 +49,19 @@ class _Pauses:
         return True
 
 
+def _router_inside(part: weakref.ref[Engine], outer: routing.Router | None) -> routing.Router | None:
+    """For a part's own fallback."""
+    engine = part()
+    if engine is None or engine.stats.eager_calls > _MOST_IDLE_CALLS:  # as it is after its first pause
+        return outer
+    reason = engine.plain.last_reported
+    return None if reason is not None and reason.kind in _ABOUT_CHANGES else outer
+
+
 class _Part(Held):
     def __init__(self, module: object, call: Function, options: Options, owner: "Parts") -> None:
         self.engine = Engine(call, options, CallStats(type(module).__name__, strict=False, is_part=True))
-        self.engine.plain.open_router = lambda outer: outer
+        self.engine.plain.open_router = functools.partial(_router_inside, weakref.ref(self.engine))
         self._owner = weakref.ref(owner)
         self._pauses = _Pauses()
         self.gains = 0  # its replays, and those of the parts inside it

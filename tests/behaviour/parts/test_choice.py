@@ -168,6 +168,32 @@ def test_a_part_whose_shapes_keep_changing_stops_capturing(graphed, device, rand
 
 
 @draws
+def test_a_part_whose_state_keeps_growing_gives_way_only_in_a_long_run(graphed, device, rand):
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.past = network(device), rand(1, 4)
+
+        def forward(self, x):
+            self.past = torch.cat([self.past, x])
+            return self.inner(x) + self.past.mean()
+
+    steady, model = network(device), Remembering()
+    fast = graphed(step := noisy(lambda x: model(steady(x))))
+    for _ in range(300):
+        fast(rand(1, 4))
+    assert sum(each.observed_calls for each in part_engines(fast)) <= 10
+    assert list(gr.report(fast).parts) == ["Sequential"]
+    for _ in range(50):
+        fast(rand(1, 4))
+    assert list(gr.report(fast).parts) == ["Sequential", "Remembering.inner"]
+    x, past, state = rand(1, 4), model.past, random.getstate()
+    got, model.past = fast(x), past
+    random.setstate(state)
+    assert_same(got, step(x))
+
+
+@draws
 def test_a_part_that_is_no_quicker_is_dropped(graphed, device, rand, monkeypatch):
     """The clock makes each replay of the second model a microsecond slower than its plain call."""
     step = noisy(nn.Sequential(network(device), network(device)).forward)
