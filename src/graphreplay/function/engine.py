@@ -130,7 +130,7 @@ class Engine:
             self.table = SignatureTable(self.options.max_graphs, self._instance, self.follows_host_values)
             self.automatic = AutomaticBuckets(self.function) if self.options.buckets == "auto" else None
             self.fast_path: EntryPoint | None = None
-            self.plain.skipping = Skipping()
+            self.plain.skipping = Skipping(self.mutex)
             if self.is_connected:
                 self._start_policy()
             if self.parts is not None:

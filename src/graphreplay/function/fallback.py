@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from graphreplay.errors import InputError
@@ -42,7 +43,8 @@ class Skipping:
     Lookups or quick tests come often enough that a graph replays within 16 calls once the cause is gone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mutex: AbstractContextManager[object]) -> None:
+        self._mutex = mutex  # of the lookups, whose records a quick test uses
         self.fallbacks = self.skips = 0
         self._stride = 1
         self._quick_test: QuickTest | None = None
@@ -64,8 +66,11 @@ class Skipping:
         """For a call that comes while `skips` are left."""
         left, quick_test = self.skips, self._quick_test
         self.skips = left - 1
-        if left % self._stride or quick_test is None or not quick_test(args, kwargs):
+        if left % self._stride or quick_test is None:
             return True
+        with self._mutex:
+            if not quick_test(args, kwargs):
+                return True
         # The next call is looked up too, since a signature is only known to repeat at its second lookup.
         self.skips, self.fallbacks = 0, _FALLBACKS_BEFORE_SKIPPING - 1
         return False
@@ -77,7 +82,7 @@ class PlainRunner:
     def __init__(self, function: Function, stats: CallStats, expected: tuple[str, ...]) -> None:
         self._function, self._stats, self._expected = function, stats, expected
         self._threads: list[int] = []
-        self.skipping = Skipping()
+        self.skipping: Skipping  # The engine sets it.
         self.last_reported: Reason | None = None
         self._last_fallback: Reason | None = None
         # From a fallback until the next replay, this gives each run its router. It takes the thread's present one.

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphreplay import frameworks
@@ -19,6 +20,7 @@ from graphreplay.function.proposals import Proposals
 from graphreplay.function.state.guards import Guards
 from graphreplay.function.state.observer import can_observe
 from graphreplay.function.values.signature import (
+    VARIABLE,
     FlatArgs,
     Function,
     Roles,
@@ -125,6 +127,7 @@ class Policy:
         # Under `strict` a reason raises, so it must be the signature's own.
         self._generalizes = not options.strict
         self._refused = 0
+        self._last_routine: int | None = None  # the hash of the signature that a quick test was last asked for
         self._refused_before: dict[int, int] = {}  # by the hashes of signatures that are warming up
 
     def decide(self, key: Any, flat: FlatArgs, phase: str | None, is_real: bool, busy: bool) -> Decision:
@@ -214,9 +217,16 @@ class Policy:
         return self._observe(key, flat, cache, record, record is not None or not (self._warmup or cache.failures))
 
     def quick_test_for(self, key: Any, reason: Reason, roles: Roles) -> QuickTest | None:
-        """For signatures that never repeat, and for state that a probe follows."""
+        """For signatures that never repeat, for state that a probe follows, and for a refused call that repeats."""
         cache, stats, tokens = self._table.caches.get(key), self._stats, list(key[0])
-        if cache is not None and (cache.graphs or cache.probe is None or reason.kind != "changing_state"):
+        latest, is_repeated, self._last_routine = cache and cache.latest, self._last_routine == hash(key), hash(key)
+        if cache is not None and cache.graphs:
+            return None
+        if isinstance(latest, WarmupRecord) and latest.refusal is reason and is_repeated:
+            if any(token[0] is VARIABLE for token in tokens):
+                return None  # Only a lookup gives the arguments such tokens.
+            return functools.partial(_is_another_call, key, roles, self._backend.ambient_matcher(frozenset()), latest)
+        if cache is not None and (cache.probe is None or reason.kind != "changing_state"):
             return None
 
         def quick_test(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -286,3 +296,17 @@ class Policy:
 
     def _no_graph_error(self, cause: str) -> CaptureError:
         return CaptureError(f"No graph of {self._stats.name}() fits this call: {cause}")
+
+
+def _is_another_call(
+    key: Any,
+    roles: Roles,
+    ambient_matches: Callable[[], bool],
+    record: WarmupRecord,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> bool:
+    flat = try_flatten((*args, *kwargs.values()), roles)
+    if flat is None or (tuple(flat.tokens), tuple(kwargs)) != key[:2]:
+        return True
+    return not (ambient_matches() and record.matches(flat))

@@ -244,3 +244,26 @@ def test_more_shapes_than_graphs_that_seldom_come_back(graphed, rand):
         for step in range(30):
             assert_same(fast(x := rand(1 + request * 73 % 200 + step)), x * 2)
     assert counts(fast)[0] <= 16
+
+
+@pytest.mark.falls_back("host_read")
+@pytest.mark.parametrize("calls", [200, 205, 331])
+@pytest.mark.parametrize("cause", ["argument", "keyword", "state", "setting"])
+def test_a_refusal_that_ends_after_many_calls(graphed, rand, cause, calls):
+    state, args, kwargs = SimpleNamespace(logs=True), [True], {"verbose": True}
+
+    def step(x, logs, verbose=False, other=False):
+        return x * refused_read(x.sum()) if logs and verbose and state.logs and torch.is_grad_enabled() else x * 2
+
+    def call():
+        assert_same(fast(x := rand(), *args, **kwargs), step(x, *args, **kwargs))
+
+    fast = graphed(step)
+    for _ in range(calls):
+        call()
+    args, state.logs = [cause != "argument"], cause != "state"
+    kwargs = {"other": True} if cause == "keyword" else kwargs
+    with torch.set_grad_enabled(cause != "setting"):
+        for _ in range(SOON):
+            call()
+    assert counts(fast)[1] >= 2

@@ -240,7 +240,9 @@ class HostRecorder:
             self.was_given_up = True
             reasons = [self._unobserved(origin, how) for origin in list(origins)]
             self.was_given_up = not any(reasons)
-            self.refusals.first = next(filter(None, reasons), None) or reason_here("changing_state", how)
+            self.refusals.first = next(filter(None, reasons), None) or self._unobserved(
+                reason_here, "changing_state", how
+            )
         raise Refusal(self.refusals.first)
 
 
