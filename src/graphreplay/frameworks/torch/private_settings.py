@@ -157,6 +157,9 @@ _ASKED = {
 ASKED_SETTINGS = {name: setting for name, setting in _ASKED.items() if setting is not None}
 
 
+sync_debug_mode: Callable[[], int] = getattr(_C, "_cuda_get_sync_debug_mode", int)
+
+
 def global_state_matcher() -> Callable[[], bool]:
     """One call that tests that all settings in IN_GLOBAL_STATE, and a few more, are as they are now."""
     return _C._dynamo.guards.GlobalStateGuard().check  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ from graphreplay.frameworks.torch.host.cpu import CpuTensors
 from graphreplay.frameworks.torch.host.functions import CONSTRUCTORS, IN_AN_OP, Functions
 from graphreplay.frameworks.torch.host.indexing import IndexedViews
 from graphreplay.frameworks.torch.host.reads import Reads
+from graphreplay.frameworks.torch.host.transfers import Transfers
 from graphreplay.frameworks.torch.ops import UPLOADERS, Step, tensors_in
 from graphreplay.frameworks.torch.target import CaptureParts, CaptureTarget
 from graphreplay.frameworks.torch.tensors import has_memory, is_dense
@@ -38,7 +39,8 @@ class HostTensors(Framework):
         self._new_on_device = functools.partial(_new_on_device, parts, target)
         self._host, self._recorder = parts.request.host, parts.recorder
         self._cpu, self._placeholders = CpuTensors(parts), numbers.Placeholders(self._host, self._new_on_device)
-        self.reads = Reads(parts, self._cpu, breaks, conditionals)
+        self._transfers = Transfers(parts.device)
+        self.reads = Reads(parts, self._cpu, self._transfers, breaks, conditionals)
         self.ops_run: list[Any] = []
         self._views = IndexedViews(self._host, self._recorder)
         self._functions = Functions(parts, self._cpu, self._placeholders, self._views, breaks, self.ops_run)
@@ -128,8 +130,11 @@ class HostTensors(Framework):
         return result
 
     def _upload(self, position: int, may_be_async: bool = False) -> torch.Tensor:
-        copy = self._new_on_device(self._host.facts[position].example)
-        self._host.upload(functools.partial(_send, copy, may_be_async), position)
+        example, stage, _, _ = self._host.facts[position]
+        copy = self._new_on_device(example)
+        with private.untraced():
+            send = self._transfers.sender(copy, example, may_be_async, precedes_launch=not stage)
+        self._host.upload(send, position)
         return copy
 
     def _uploading(self, step: Step) -> Any:
@@ -196,8 +201,3 @@ class HostTensors(Framework):
 def _new_on_device(parts: CaptureParts, target: CaptureTarget, example: torch.Tensor) -> torch.Tensor:
     parts.checks.unguarded.append(tensor := target.upload(example))
     return tensor
-
-
-def _send(destination: torch.Tensor, may_be_async: bool, source: torch.Tensor) -> None:
-    """From pageable memory, the driver has taken the values by the time that the call returns."""
-    destination.copy_(source, non_blocking=may_be_async or not source.is_pinned())
