@@ -82,15 +82,13 @@ def copier() -> Callable[[int, int, int, int], None]:
     return copy
 
 
-def uploader() -> Callable[[int, int, int, int], bool]:
+def uploader() -> Callable[[int, int | memoryview, int, int], bool]:
     """The same for a source on the host. Its result says whether the copy was queued."""
     memcpy = bindings().cuMemcpyHtoDAsync
     return lambda destination, source, size, stream: not memcpy(destination, source, size, stream)[0]
 
 
 def downloader() -> Callable[[int, int, int, int], bool]:
-    """The same for a destination on the host. It waits for the stream, and its result says whether all went well."""
-    memcpy, wait = bindings().cuMemcpyDtoHAsync, bindings().cuStreamSynchronize
-    return lambda destination, source, size, stream: (
-        not (memcpy(destination, source, size, stream)[0] or wait(stream)[0])
-    )
+    """The same for a destination on the host."""
+    memcpy = bindings().cuMemcpyDtoHAsync
+    return lambda destination, source, size, stream: not memcpy(destination, source, size, stream)[0]

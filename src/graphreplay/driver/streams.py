@@ -1,7 +1,7 @@
 """Streams, events and stream capture."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphreplay.driver.api import DriverError, bindings, call
@@ -22,6 +22,12 @@ def is_blocking(stream: int) -> bool:
 
 def synchronize(stream: int) -> None:
     call("cuStreamSynchronize", stream)
+
+
+def waiter() -> Callable[[int], bool]:
+    """`synchronize` for the replay path. Its result says whether all went well."""
+    wait = bindings().cuStreamSynchronize
+    return lambda stream: not wait(stream)[0]
 
 
 class Event:

@@ -67,6 +67,15 @@ class HostProgram:
         self.values = []
         return is_met
 
+    def merge(self, position: int, user: Callable[..., Any], merged: Callable[..., Any]) -> None:
+        """If the only step that uses this value calls `user`, `merged` takes the place of both steps."""
+        lists = [each for stage in self.stages for each in (stage.steps, stage.uploads)]
+        uses = [(steps, step) for steps in lists for step in steps if position in step.operands]
+        if [step.function for _, step in uses] == [user]:
+            (later, second), (earlier, first) = uses[0], next((x, y) for x in lists for y in x if y.result == position)
+            later[later.index(second)] = HostStep(second.result, merged, first.operands)
+            earlier.remove(first)
+
     def after_uploads(self, launch: Callable[[int], None]) -> Callable[[int], None]:
         uploads = self.stages[0].uploads
 

@@ -36,6 +36,7 @@ class TensorMemory(ArrayMemory):
         super().__init__(-1 if device.index is None else device.index, adapter_for, arena)
         self.torch_device = device
         self._tables: list[torch.Tensor] = []
+        self._lent: dict[int, tuple[torch.Tensor, object]] = {}  # by the ids of outputs
 
     def layout(self, array: Any) -> Layout | None:
         if not isinstance(array, torch.Tensor):
@@ -124,6 +125,10 @@ class TensorMemory(ArrayMemory):
 
         return make
 
+    def always_hand_out(self, output: torch.Tensor, tensor: torch.Tensor, owner: object) -> None:
+        """For an output that only the host program reads: this tensor can stand in for a new one in each replay."""
+        self._lent[id(output)] = tensor, owner
+
     def allocator(self, group: Group, span: Span) -> Allocator:
         if not _on_one_storage(list(group.values())):
             return super().allocator(group, span)
@@ -139,14 +144,15 @@ class TensorMemory(ArrayMemory):
                 results[at] = _view_on(block, *layout)
 
         if len(group) == 1 and (_start(first), span_bytes(first)) == (start, size):
-            allocate = _empty(tuple(first.shape), first.stride(), first)
+            lent, _ = self._lent.get(id(first), (None, None))
+            allocate = _empty(tuple(first.shape), first.stride(), first) if lent is None else lambda: lent
             return Allocator(allocate, torch.Tensor.data_ptr, hand_over, position)
         return Allocator(_empty((-(-size // first.itemsize),), (1,), first), torch.Tensor.data_ptr, hand_out)
 
     def batches(self, outputs: Group, gradients: set[int]) -> list[tuple[Group, Maker]]:
         kinds: dict[tuple[bool, torch.dtype], Group] = {}
         for position, output in _tensors(outputs).items():
-            if _can_be_batched(output):
+            if _can_be_batched(output) and id(output) not in self._lent:
                 kinds.setdefault((position in gradients, output.dtype), {})[position] = output
         return [
             (batch, (self._block_copier(batch) if is_gradients else None) or _batch_copier(batch))

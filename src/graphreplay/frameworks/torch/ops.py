@@ -40,7 +40,10 @@ _NEVER_TRAP = re.compile(
 _MAY_TRAP = re.compile(
     r"embedding(_dense)?|gather|scatter(_add|_reduce)?|index(_select|_copy|_add|_fill|_put)?|_index_put_impl|take|nll_loss.*"
 )
-_DENSE_MATH = re.compile(r"(add)?mm|_unsafe_view|sum|mean|(ones|empty)_like|empty|_foreach_.*|_fused_(adamw?|sgd)_")
+_DENSE_MATH = re.compile(
+    r"(add)?mm|_unsafe_view|sum|mean|(ones|empty)_like|empty|_foreach_.*|_fused_(adamw?|sgd)_"
+    r"|_to_copy|clone|_local_scalar_dense"
+)
 _OVERWRITES = re.compile(r"copy_|fill_|zero_|uniform_|normal_|_foreach_.*|_fused_(adamw?|sgd)_")
 _COLLECTIVES = re.compile(r"_?(allreduce|broadcast|allgather|reduce|gather|scatter|alltoall)_.*")
 _INDEX_WRITES = ("index_put", "index_put_", "_index_put_impl_")

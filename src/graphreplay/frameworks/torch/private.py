@@ -273,9 +273,6 @@ def quick_empty_strided(device: torch.device) -> Callable[..., torch.Tensor] | N
     return _C._dynamo.guards._empty_strided_cuda if device.type == "cuda" and device.index == current_device() else None
 
 
-# From a shape, strides and a dtype, without the dispatcher.
-empty_strided_cpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cpu
-
 # From a tensor, a shape, strides and an offset: a tensor on its storage that is no view, made without the dispatcher.
 reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 

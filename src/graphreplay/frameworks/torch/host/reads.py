@@ -5,7 +5,6 @@ The graph copies such a tensor aside, and the host reads that copy at the next g
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from graphreplay.frameworks.torch import private, private_autograd
 from graphreplay.frameworks.torch.flow.break_recorder import BreakRecorder
 from graphreplay.frameworks.torch.flow.conditional_recorder import ConditionalRecorder
 from graphreplay.frameworks.torch.host.cpu import CpuTensors
-from graphreplay.frameworks.torch.host.transfers import Transfers
+from graphreplay.frameworks.torch.host.transfers import TO_ARRAY, Transfers
 from graphreplay.frameworks.torch.ops import Step
 from graphreplay.frameworks.torch.target import CaptureParts
 from graphreplay.frameworks.torch.tensors import is_dense
@@ -25,8 +24,6 @@ from graphreplay.runtime.host.recorder import HostValue, Origin, origin_here
 from graphreplay.runtime.host.stand_ins import stand_in_for
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-# Given the capture's copy of a tensor, makes the function that reads each replay's.
-Reader = Callable[[torch.Tensor], Callable[[torch.Tensor], Any]]
 
 
 class Reads:
@@ -61,9 +58,8 @@ class Reads:
         example = self._guess(tensor, options.get("dtype"), options.get("memory_format"))
         is_usual = example.dtype is tensor.dtype and not (options.get("non_blocking") or options.get("memory_format"))
         # It must block, since the plain call may have waited for it with a read that came later.
-        unusual = functools.partial(step.overload, **options | {"non_blocking": False})
-        reader = self._transfers.reader if is_usual else lambda _: unusual
-        position = self._copy_aside(tensor, reader, example, origin_here("host_read", "a copy to the CPU"), step)
+        read = None if is_usual else functools.partial(step.overload, **options | {"non_blocking": False})
+        position = self._copy_aside(tensor, read, example, origin_here("host_read", "a copy to the CPU"), step)
         with private.untraced():
             self._cpu.adopt(result := example.detach(), position)
         return result
@@ -73,7 +69,7 @@ class Reads:
         seen, kind = self._breaks.value_in_warmup(site), float if tensor.is_floating_point() else int
         example = seen[0] if seen and type(seen[0]) is kind else kind(1)
         origin = origin_here("host_read", "item()") if kind is float else functools.partial(self._read_plainly, site)
-        self.position = self._copy_aside(tensor, self._transfers.number_reader, example, origin, step)
+        self.position = self._copy_aside(tensor, None, example, origin, step)
         return example
 
     def _guess(self, tensor: torch.Tensor, dtype: Any = None, memory_format: Any = None) -> torch.Tensor:
@@ -83,15 +79,17 @@ class Reads:
             guess = torch.ones_like(tensor, device="cpu", dtype=dtype, memory_format=memory_format)
             return guess.copy_(seen[0]) if seen and torch.is_tensor(seen[0]) and seen[0].shape == guess.shape else guess
 
-    def _copy_aside(self, tensor: torch.Tensor, reader: Reader, example: Any, origin: Origin, step: Step | None) -> int:
+    def _copy_aside(self, tensor: torch.Tensor, read: Any, example: Any, origin: Origin, step: Step | None) -> int:
+        """With no `read`, it is read as `cpu()` or `item()` would."""
         if self._conditionals.open_bodies:
             self._parts.checks.host_read(tensor, "a read in a body of cond, switch or while_loop")
         with self._recorder.substituting(), torch.no_grad():
             copy = tensor.detach().clone()
         if step is not None:
             self._recorder.add_read(step, copy)
-        with private.untraced():
-            return self._host.read(reader(copy), copy, example, origin)
+        if read is None:
+            return self._transfers.download(copy, example, origin)
+        return self._host.read(read, copy, example, origin)
 
     def _read_plainly(self, site: CallSite, how: str) -> None:
         """Whole numbers often repeat, so a graph can break there and expect the same one."""
@@ -133,14 +131,16 @@ class Reads:
         if name == "item":
             return self.number_in(tensor) if tensor.numel() == 1 else function(tensor)
         raises = not kwargs.get("force") and (tensor.is_cuda or (tensor.requires_grad and torch.is_grad_enabled()))
-        is_rehearsal, convert = self._parts.device.type == "cpu", operator.methodcaller(name)
+        is_rehearsal = self._parts.device.type == "cpu"
+        convert = TO_ARRAY if name == "numpy" else operator.methodcaller(name)
         if name == "numpy" and (raises or (is_rehearsal and not self._recorder.is_fresh(tensor))):
             self._parts.checks.host_read(tensor, "numpy()")
         if is_rehearsal:
             with private.untraced():
                 example = convert(self._guess(tensor))
-            origin = origin_here("host_read", f"{name}()")
-            position = self._copy_aside(tensor, lambda _: lambda copy: convert(copy.clone()), example, origin, None)
+            position = self._copy_aside(
+                tensor, lambda copy: convert(copy.clone()), example, origin_here("host_read", f"{name}()"), None
+            )
             self._listed[self._recorder.find(tensor)] = tensor
             self.shared.update([self._recorder.find(tensor)] * (name == "numpy"))
             return stand_in_for(host, position)

@@ -39,7 +39,7 @@ class HostTensors(Framework):
         self._new_on_device = functools.partial(_new_on_device, parts, target)
         self._host, self._recorder = parts.request.host, parts.recorder
         self._cpu, self._placeholders = CpuTensors(parts), numbers.Placeholders(self._host, self._new_on_device)
-        self._transfers = Transfers(parts.device)
+        self._transfers, self._handed_out = Transfers(self._host, parts.memory), set[int | None]()
         self.reads = Reads(parts, self._cpu, self._transfers, breaks, conditionals)
         self.ops_run: list[Any] = []
         self._views = IndexedViews(self._host, self._recorder)
@@ -62,7 +62,8 @@ class HostTensors(Framework):
             self._views.check_handed_out(value)
             if self._recorder.find(value) in self.reads.shared:
                 self._parts.refuse("host_array", "it returns or stores a tensor that shares a NumPy array's memory")
-        return self._cpu.handed_out(value)
+        self._handed_out.add(position := self._cpu.handed_out(value))
+        return position
 
     def graph_break(self, outcome: Callable[[], Hashable], expected: Hashable) -> None:
         self._breaks.host_stage(outcome, expected)
@@ -130,11 +131,9 @@ class HostTensors(Framework):
         return result
 
     def _upload(self, position: int, may_be_async: bool = False) -> torch.Tensor:
-        example, stage, _, _ = self._host.facts[position]
-        copy = self._new_on_device(example)
+        copy = self._new_on_device(self._host.facts[position].example)
         with private.untraced():
-            send = self._transfers.sender(copy, example, may_be_async, precedes_launch=not stage)
-        self._host.upload(send, position)
+            self._transfers.upload(position, copy, may_be_async)
         return copy
 
     def _uploading(self, step: Step) -> Any:
@@ -180,6 +179,8 @@ class HostTensors(Framework):
         make = make or functools.partial(torch.tensor, dtype=tensor.dtype, device="cpu")
         with private.untraced():
             position = host.record(make, [data], can_fail=not tensor.is_floating_point())
+        if type(data) is Array:
+            self._transfers.arrays[position] = data._example
         if self._parts.device.type == "cpu":
             with self._recorder.substituting():
                 tensor = self._upload(position).clone()
@@ -196,6 +197,7 @@ class HostTensors(Framework):
             self._views.check_unseen_writes()
         tensors = [each for each in reached if issubclass(type(each), torch.Tensor) and has_memory(each)]
         self._cpu.finish(tensors, [each.tensor for each in autograd.saving.saved])
+        self._transfers.finish(self._handed_out)
 
 
 def _new_on_device(parts: CaptureParts, target: CaptureTarget, example: torch.Tensor) -> torch.Tensor:
