@@ -13,11 +13,9 @@ def resized(array: torch.Tensor, sizes: Mapping[int, int], fill: Any) -> torch.T
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             return resized(array, sizes, fill)
-    widths = [
-        each
-        for axis in reversed(range(array.dim()))
-        for each in (0, sizes.get(axis, array.shape[axis]) - array.shape[axis])
-    ]
+    widths: list[int] = []
+    for axis, size in enumerate(array.shape):
+        widths[:0] = 0, sizes.get(axis, size) - size
     padded = _dense_like(array, torch.constant_pad_nd(array, widths, fill))
     if 1 not in padded.shape:
         return padded

@@ -50,9 +50,13 @@ def _call(engine: Engine, arguments: Arguments, written: set[str], undo: list[Ca
         bucket = form.bucket_for(padded, most_graphs) if sizes else {}
         if bucket != padded:
             guess = form.guess(tuple(padded))
-            padding = Padding(guess.buckets, form.parameters, engine.roles, written, arguments, is_guess=True)
+            padding = Padding(guess.buckets, form.parameters, engine.roles, written, arguments, guessed_sizes=padded)
             call = GuessedCall(engine, padding, bucket, form, guess, arrays)
-            trials = [_Trial(engine, form, name, bucket[name]) for name in padded if bucket[name] != padded[name]]
+            trials = [
+                _Trial(engine, form, name, size)
+                for name, size in bucket.items()
+                if size != padded[name] and form.trial_key(name, size) not in form.tried
+            ]
     if sizes is None:
         return _call_as_sample(engine, form, shapes, arguments)
     for reason in unpadded.values():
@@ -82,15 +86,12 @@ class _Trial:
         self._engine, self._form, self._name, self._size = engine, form, name, size
         self._axis: Axis = form.axis(name)
         self._ladder: Ladder = form.ladder(name)
-        # No real call has shown that such a size is allowed. A table of positions may end sooner.
         self._is_beyond = size > self._ladder.largest_seen
-        self._key = self._axis, size if self._is_beyond else None
+        self._key = form.trial_key(name, size)
         self._refusal: Reason | None = None
         self._raised = False
 
     def passes(self, padding: Padding) -> bool:
-        if self._key in self._form.tried:
-            return True
         engine, key = self._engine, object()
         try:
             # With a key of its own, it has no graph yet, and leaves nothing that a real call would find.

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Form:
         self.dimensions = Dimensions([])
         self.tried: set[Hashable] = set()  # paddings that have been through a dry run
         self.failed_tries = 0
-        self._ladders: dict[Axis, Ladder] = {}
+        self._ladders: defaultdict[Axis, Ladder] = defaultdict(Ladder)
         self._fills: dict[Path, Any] = {}
         self._refusals: list[_Refusal] = []
         self._passed: set[Axis] = set()
@@ -74,7 +75,11 @@ class Form:
         return self.dimensions.axes[name][0]
 
     def ladder(self, name: str) -> Ladder:
-        return self._ladders.setdefault(self.axis(name), Ladder())
+        return self._ladders[self.axis(name)]
+
+    def trial_key(self, name: str, size: int) -> tuple[Axis, int | None]:
+        """One dry run stands for all sizes that real calls have reached. A table of positions may end beyond those."""
+        return self.axis(name), size if size > self.ladder(name).largest_seen else None
 
     def sizes_in(self, shapes: Shapes) -> dict[str, int] | None:
         """Counts the call. None if it should run unpadded, and become a sample."""
@@ -100,13 +105,15 @@ class Form:
         dimensions, sizes = Dimensions([Sample(each, {}, {}) for each in examples]), {}
         for name, axes in dimensions.axes.items():
             seen = [each[axes[0][0]][axes[0][1]] for each in examples]
-            ladder = self._ladders.setdefault(axes[0], Ladder())
+            ladder = self._ladders[axes[0]]
             ladder.cover(max(min(seen), 1), max(seen))
             sizes[name] = ladder.sizes
         return Buckets(sizes, *dimensions.specs(sizes, self._fills).nested()) if sizes else None
 
     def unpadded(self, backend: Backend) -> dict[str, Reason]:
         """The dimensions that must now keep their true sizes."""
+        if self._has_floats and not self._refusals:
+            return {}
         names = {self.axis(name): name for name in self.dimensions.axes}
         if names and not self._has_floats:
             return dict.fromkeys(names.values(), reason_here("padding", _ONLY_WHOLE_NUMBERS, _RETURN_SCORES))
@@ -167,7 +174,7 @@ class AutomaticBuckets:
         if (parameters := self._parameters.get(passing := (len(args), *kwargs))) is None:
             parameters = NamedArguments.of_call(self._function, args, kwargs)
             put_within(_MOST_FORMS, self._parameters, passing, parameters)
-        leaves = dict(leaves_of(parameters.given(args, kwargs), roles))
+        leaves = leaves_of(parameters.given(args, kwargs), roles)
         arrays = arrays_among(leaves, roles)
         ranks = frozenset((path, len(each.shape)) for path, each in arrays.items())
         key = ranks, frozenset(leaf for leaf in leaves.items() if type(leaf[1]) in _FLAGS)
@@ -191,9 +198,9 @@ class AutomaticBuckets:
 def sample_of(form: Form, given: Shapes, arguments: Arguments, result: Any, roles: Roles) -> tuple[Sample, bool]:
     """After a call. With whether a check would have real numbers to compare, or else no result at all."""
     named = form.parameters.given(*arguments)
-    left = {path: x for path, x in arrays_among(dict(leaves_of(named, roles)), roles).items() if path not in given}
+    left = {path: x for path, x in arrays_among(leaves_of(named, roles), roles).items() if path not in given}
     is_an_argument = any(result is each for each in named.values())
-    returned = {} if is_an_argument else arrays_among(dict(leaves_of(result, roles)), roles)
+    returned = {} if is_an_argument else arrays_among(leaves_of(result, roles), roles)
     results = [*left.values(), *returned.values()]
     return Sample(given, shapes_of(left), shapes_of(returned)), not results or any(_is_real(x, roles) for x in results)
 

@@ -1,7 +1,7 @@
 """Working out from a few calls which dimensions vary, and which of the results' follow them."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphreplay.function.serving.specs import SAME, keys_of
@@ -15,16 +15,22 @@ Shapes = dict[Path, tuple[int, ...]]
 Axis = tuple[Path, int]
 
 
-def leaves_of(value: Any, roles: Roles, path: Path = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_of(value: Any, roles: Roles) -> dict[Path, Any]:
     """All that is no container, as far as a spec can name it."""
+    leaves: dict[Path, Any] = {}
+    _add_leaves(leaves, value, roles, (), ())
+    return leaves
+
+
+def _add_leaves(leaves: dict[Path, Any], value: Any, roles: Roles, path: Path, outer: tuple[int, ...]) -> None:
     role = roles.of(value)
     if type(role) is not ContainerType:
-        yield path, value
+        leaves[path] = value
     elif len(outer) < _DEEPEST and id(value) not in outer:
-        layout, children = role.split(value)
+        (layout, children), outer = role.split(value), (*outer, id(value))
         for key, child in zip(keys_of(value, role, layout, children), children, strict=False):
             if key is SAME or type(key) in (str, int):
-                yield from leaves_of(child, roles, path if key is SAME else (*path, key), (*outer, id(value)))
+                _add_leaves(leaves, child, roles, path if key is SAME else (*path, key), outer)
 
 
 def arrays_among(leaves: Mapping[Path, Any], roles: Roles) -> dict[Path, Any]:

@@ -91,8 +91,8 @@ class _Copy(NamedTuple):
 class Padding:
     """`sizes` has the true size of each named dimension that the arguments have.
 
-    `written` has the paths of the arrays that calls of this function have written, and is added to. If the specs are a
-    guess, a result that they do not fit is left as it is, for the check to find.
+    `written` has the paths of the arrays that calls of this function have written, and is added to. Specs that are a
+    guess come with `guessed_sizes`, and a result that they do not fit is left as it is, for the check to find.
     """
 
     def __init__(
@@ -102,13 +102,13 @@ class Padding:
         roles: Roles,
         written: set[str],
         arguments: Arguments,
-        is_guess: bool = False,
+        guessed_sizes: dict[str, int] | None = None,
     ) -> None:
-        self._written, self._is_guess = written, is_guess
+        self._written, self._guessed_sizes = written, guessed_sizes
         self._buckets, self._parameters, self._roles, self.arguments = buckets, parameters, roles, arguments
         given = parameters.given(*arguments)
         self._given = {name: value for name, value in given.items() if value is not None and name in buckets._inputs}
-        self.sizes: dict[str, int] = {}
+        self.sizes = dict(guessed_sizes or {})
         self.paths: dict[str, str] = {}  # where each dimension was first seen
         self._copies: list[_Copy] = []
         self._containers: list[_Container] = []
@@ -119,12 +119,15 @@ class Padding:
             role = role_under(buckets._inputs[name], value, roles)
             if role is not ARRAY and type(role) is not ContainerType:
                 raise InputError(f"The buckets pad the argument {name}, but it is a {type(value).__name__}.")
-        self._map(self._measure)
+        if guessed_sizes is None:
+            self._map(self._measure)
         if not self.sizes:
             raise InputError(f"The buckets pad {list(buckets._inputs)}, but the call has no array by such a name.")
 
     def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
-        other = Padding(self._buckets, self._parameters, self._roles, self._written, (args, kwargs), self._is_guess)
+        other = Padding(
+            self._buckets, self._parameters, self._roles, self._written, (args, kwargs), self._guessed_sizes
+        )
         other._expected = self._expected
         return other
 
@@ -134,11 +137,17 @@ class Padding:
         return {name: mapper(self._buckets._inputs[name], value, name) for name, value in self._given.items()}
 
     def _measure(self, array: Any, spec: Spec, path: str) -> Any:
-        for axis, name in spec.axes(array.shape, path):
-            size, first = array.shape[axis], self.paths.setdefault(name, path)
+        self._axes_of(array, spec, path)
+        return array
+
+    def _axes_of(self, array: Any, spec: Spec, path: str) -> list[tuple[int, str]]:
+        """Its named dimensions, whose sizes must agree with the other arrays'."""
+        axes = spec.axes(shape := array.shape, path)
+        for axis, name in axes:
+            size, first = shape[axis], self.paths.setdefault(name, path)
             if self.sizes.setdefault(name, size) != size:
                 raise InputError(f"The dimension '{name}' is {self.sizes[name]} in {first}, but {size} in {path}.")
-        return array
+        return axes
 
     def resized(self, bucket: dict[str, int]) -> Arguments:
         """New arrays, so that no padding is left over from an earlier call."""
@@ -146,8 +155,9 @@ class Padding:
         self._bucket, self._copies = bucket, []
 
         def resize(array: Any, spec: Spec, path: str) -> Any:
-            sizes = {axis: bucket[name] for axis, name in spec.axes(array.shape, path)}
-            if all(array.shape[axis] == size for axis, size in sizes.items()):
+            axes = self._axes_of(array, spec, path)
+            sizes = {axis: bucket[name] for axis, name in axes if bucket[name] != self.sizes[name]}
+            if not sizes:
                 return array
             try:
                 copy = arrays.resized(array, sizes, spec.fill)
@@ -219,7 +229,7 @@ class Padding:
                 # The spec was written for what the container held before, so it need not fit.
                 with contextlib.suppress(InputError):
                     kind.fill(original, contents[0], mapper.children(spec, copy, kind, contents, path))
-        if not self._is_guess:
+        if self._guessed_sizes is None:
             return mapper.continued_with(self._cut)(self._buckets._outputs, result, "the result")
         try:
             return mapper(self._buckets._outputs, result, "the result")

@@ -96,8 +96,8 @@ class Mapper:
     def __call__(self, spec: Any, value: Any, path: str, depth: int = 0) -> Any:
         if id(value) in self._known:
             return self._known[id(value)]
-        role = role_under(spec, value, self._roles)
-        if spec is None or depth > MAX_DEPTH or not (role is ARRAY or type(role) is ContainerType):
+        role = None if spec is None else role_under(spec, value, self._roles)
+        if depth > MAX_DEPTH or not (role is ARRAY or type(role) is ContainerType):
             return value
         key = id(value), hash(spec) if type(spec) is Spec else id(spec)
         if key not in self._done:
@@ -132,5 +132,5 @@ class Mapper:
             specs = [*spec, *(by_identity.get(id(each)) for each in children[layout.length :])]
         else:
             raise InputError(f"The buckets have {len(spec)} specs for {path}, which has {layout.length} items.")
-        paths = (path + label for label in layout.labels())
-        return [self(*each, depth) for each in zip(specs, children, paths, strict=True)]
+        labelled = zip(specs, children, layout.labels(), strict=True)
+        return [self(each, child, path + label, depth) for each, child, label in labelled]
