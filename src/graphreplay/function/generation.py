@@ -89,16 +89,16 @@ class GenerateEngine(Engine):
             return dispatch(self, args, kwargs)
         assert isinstance(self.function, MethodType)
         request = transformers.Request(self.function.__self__, args, kwargs)
-        models = transformers.decoders_for(request, self.backend.name)
+        obstacle = transformers.obstacle_for(request, self.backend.name)
         modules = self._modules = self._modules or frameworks.module_calls()
         assert modules is not None
         has_own_loop = self._has_own_loop or request.has_custom_loop()
-        if not isinstance(models, Reason):
-            router: _Router = _Decoding(self, modules, models, has_own_loop)
+        if obstacle is None:
+            router: _Router = _Decoding(self, modules, request.models, has_own_loop)
         elif request.has_static_cache() or has_own_loop:
-            router = _Router(self, modules, request.models())
+            router = _Router(self, modules, request.models)
         else:
-            return self.plain.fall_back((args, kwargs), models)
+            return self.plain.fall_back((args, kwargs), obstacle)
         args, kwargs = request.without_compilation()
         outer, routing.current.router = routing.current.router, router
         try:

@@ -4,6 +4,7 @@ This file works with any release, and imports nothing from it. The others need a
 """
 
 import copy
+import functools
 import sys
 from types import MethodType
 from typing import Any
@@ -44,9 +45,15 @@ class Request:
         value = getattr(self._config, name, None)
         return getattr(self._defaults, name, None) if value is None else value
 
+    @functools.cached_property
+    def modules(self) -> list[Any]:
+        """Listed for each request, since nothing tells of a new module, hook or mode."""
+        return list(self.model.modules())
+
+    @functools.cached_property
     def models(self) -> list[Any]:
         """Those whose steps it may take."""
-        return [each for each in self.model.modules() if can_generate(each)]
+        return list(filter(can_generate, self.modules))
 
     def option_with_varying_steps(self) -> str | None:
         if self._setting("use_cache") is False:
@@ -74,8 +81,8 @@ class Request:
         )
 
 
-def decoders_for(request: Request, backend: str) -> list[Any] | Reason:
-    """The models whose steps can be taken on a static cache of ours, or why the request cannot be served so."""
+def obstacle_for(request: Request, backend: str) -> Reason | None:
+    """Why the request's steps cannot be taken on a static cache of ours."""
     version: str = sys.modules["transformers"].__version__
     if not RELEASES[0] <= tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) < RELEASES[1]:
         fix = "Use a release of transformers that the README lists, or pass generate() a StaticCache of your own."
@@ -85,4 +92,4 @@ def decoders_for(request: Request, backend: str) -> list[Any] | Reason:
         return reason_here("generation", message, "Leave that option out, or pass use_cache=True.")
     from graphreplay.frameworks.transformers import models
 
-    return models.decoders_in(request.model, backend)
+    return models.obstacle_among(request, backend)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from graphreplay.frameworks.torch import private, unplanned_attention
-from graphreplay.frameworks.transformers import can_generate
+from graphreplay.frameworks.transformers import Request
 from graphreplay.reasons import Reason, reason_here
 
 _ATTENTION = ("sdpa", "eager")
@@ -68,29 +68,26 @@ def _obstacle_in(module: Any, generates: bool) -> Reason | None:
     return None
 
 
-def decoders_in(model: nn.Module, backend: str) -> list[Any] | Reason:
-    """The models whose steps `model.generate` may take."""
-    found: list[Any] = []
+def obstacle_among(request: Request, backend: str) -> Reason | None:
+    """One in the request's modules."""
+    models, generating = request.models, set(map(id, request.models))
     changed: list[Any] = []
     is_foreign_class: Callable[[type], bool] = functools.cache(lambda cls: _is_foreign(cls.forward))
-    for module in model.modules():
-        generates = can_generate(module)
-        if (reason := _obstacle_in(module, generates)) is not None:
+    for module in request.modules:
+        if (reason := _obstacle_in(module, id(module) in generating)) is not None:
             return reason
-        if generates:
-            found.append(module)
         if _is_foreign(vars(module).get("forward")) or is_foreign_class(type(module)):
             changed.append(module)
-    if not any(map(_is_vouched_for, [model, *found])) and (seeing := list(filter(_takes_cache, changed))):
+    if not any(map(_is_vouched_for, [request.model, *models])) and (seeing := list(filter(_takes_cache, changed))):
         message = (
             f"{type(seeing[0]).__name__}.forward is not transformers' own, and would see a cache and masks with padding"
         )
         return reason_here(
             "generation", message, "If it works with a static cache, set model._can_compile_fullgraph = True."
         )
-    if backend == "cuda" and not any(each.device.type == "cuda" for each in found):
+    if backend == "cuda" and not any(each.device.type == "cuda" for each in models):
         return reason_here("no_gpu_work", "the model is not on a GPU")
-    return found
+    return None
 
 
 def text_encoders_of(models: list[Any]) -> list[Any]:
