@@ -33,14 +33,16 @@ def parse_options(program, description, workloads, peers):
     return options
 
 
-def parse_cases(program, description, cases):
-    """For a benchmark whose only options are the names of its cases and the device."""
+def parse_cases(program, description, cases, noun="case", flags=()):
+    """For a benchmark whose options are the names of its cases, the device, and `flags`, each with its help."""
     parser = argparse.ArgumentParser(prog=program, description=description)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(cases)}; all by default")
+    parser.add_argument("cases", nargs="*", metavar=f"{noun}s", help=f"some of {', '.join(cases)}; all by default")
     parser.add_argument("--device", choices=DEVICES, default="cuda", help="cpu is a smoke run of the benchmark itself")
+    for flag, text in flags:
+        parser.add_argument(flag, action="store_true", help=text)
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in cases]:
-        parser.error(f"there is no case named {unknown[0]}")
+        parser.error(f"there is no {noun} named {unknown[0]}")
     return options
 
 
