@@ -172,7 +172,7 @@ class AutomaticBuckets:
         """With the call's arrays."""
         args, kwargs = arguments
         if (parameters := self._parameters.get(passing := (len(args), *kwargs))) is None:
-            parameters = NamedArguments.of_call(self._function, args, kwargs)
+            parameters = NamedArguments(self._function, kwargs)
             put_within(_MOST_FORMS, self._parameters, passing, parameters)
         leaves = leaves_of(parameters.given(args, kwargs), roles)
         arrays = arrays_among(leaves, roles)

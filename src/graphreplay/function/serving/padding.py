@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from graphreplay.errors import InputError
 from graphreplay.function.serving.buckets import Buckets
@@ -23,9 +23,12 @@ def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramet
 class NamedArguments:
     """Finds the arguments that an option names, however they were passed. `*args` is one argument, a tuple."""
 
-    def __init__(self, function: Callable[..., Any], names: Iterable[str], option: str) -> None:
+    def __init__(self, function: Callable[..., Any], names: Iterable[str], option: str | None = None) -> None:
+        """With no `option`, the names are a call's keywords, and it finds all that the function has a place for."""
         declared = _parameters_of(function)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
+        if option is None:
+            names = [*declared, *(names if takes_any else ())]
         positional = [name for name, each in declared.items() if each.kind <= each.VAR_POSITIONAL]
         self._rest = next((name for name, each in declared.items() if each.kind is each.VAR_POSITIONAL), None)
         self._positions = {name: positional.index(name) if name in positional else None for name in names}
@@ -36,13 +39,6 @@ class NamedArguments:
             for name in self._positions.keys() & declared.keys()
             if declared[name].kind is not inspect.Parameter.POSITIONAL_ONLY
         }
-
-    @classmethod
-    def of_call(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        """For all the arguments that the function has a place for."""
-        declared = _parameters_of(function)
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
-        return cls(function, [*declared, *(kwargs if takes_any else ())], "buckets")
 
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         found = {}
