@@ -218,11 +218,14 @@ def is_plumbing(file: str) -> bool:
     return any(part in file for part in _PLUMBING)
 
 
+def cure_for(kind: str, clues: str) -> str | None:
+    return next((fix for kinds, pattern, fix in _CURES if kind in kinds and re.search(pattern, clues)), None)
+
+
 def reason_at(kind: str, message: str, file: str, line: int, inside: str = "") -> Reason:
     """`inside` is the file in which it arose, if that is known."""
     clues = f"{inside.replace(os.sep, '/')}: {message}"
-    cures = (fix for kinds, pattern, fix in _CURES if kind in kinds and re.search(pattern, clues))
-    return Reason(kind, message, file, line, next(cures, FIXES[kind]))
+    return Reason(kind, message, file, line, cure_for(kind, clues) or FIXES[kind])
 
 
 def _users_line(places: list[tuple[str, int]]) -> tuple[str, int] | None:

@@ -17,7 +17,7 @@ from graphreplay.function.state.outcome import ComparableCall, Outcome, differen
 from graphreplay.function.state.ownership import signals_postponed
 from graphreplay.function.values.pytree import copy_containers
 from graphreplay.function.values.signature import ARRAY, Arguments, FlatArgs, Roles, flatten
-from graphreplay.reasons import FIXES, Reason, Refusal, reason_here
+from graphreplay.reasons import FIXES, Reason, Refusal, cure_for, reason_here
 
 # A value that has shrunk, as a converging gradient does, keeps the rounding errors of its terms.
 _SHARE_OF_EARLIER_SCALE = 0.1
@@ -208,8 +208,7 @@ class PaddedCall:
         message = f"padding {change} changes {found.rstrip('.')}"
         if graph.executable.draws:
             return reason_here("padding", f"{message}, and its random numbers depend on the shape", PAD_IT_YOURSELF)
-        reason = reason_here("padding", message, fix)
-        return dataclasses.replace(reason, fix=self.usual_fix) if reason.fix == FIXES["padding"] else reason
+        return reason_here("padding", message, fix or cure_for("padding", message) or self.usual_fix)
 
 
 @contextlib.contextmanager
