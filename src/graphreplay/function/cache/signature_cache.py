@@ -182,7 +182,8 @@ class SignatureCache:
         for change in writes:
             if type(change.old) is type(change.new) and change.key is not WHOLE:
                 self._note_new_objects(change.old, change.new, older)
-        writes = self._learn_variables(writes, variant)
+        writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
+        self._stop_carrying_variables(variant)
         rebound = [change for change in writes if self._can_carry(change)]
         # Arrays that only trade places come round again, and then need no copies.
         if any(id(change.new) not in older for change in rebound):
@@ -203,14 +204,11 @@ class SignatureCache:
         if drifting or self._unsettled_calls > _WARMUPS_KEPT:
             self.budget.exhaust()
 
-    def _learn_variables(self, writes: list[Change], variant: Variant) -> list[Change]:
-        """From a call's own writes. Returns those that are not to variables."""
-        writes = [change for change in writes if not self.variables.take(change, variant, is_own=True)]
+    def _stop_carrying_variables(self, variant: Variant) -> None:
         for name in self.carried.keys() & self.variables.slots.keys():
             slot = self.carried.pop(name)
             if isinstance(variant, WarmupRecord):
                 variant.carried = [each for each in variant.carried if each[0] is not slot]
-        return writes
 
     def _note_new_objects(self, old: Any, new: Any, older: set[int]) -> None:
         """An object that the call made in the place of another of its class is data, and so are such objects in it."""
@@ -238,22 +236,21 @@ class SignatureCache:
             slot = variant.reshaped() if isinstance(variant, WarmupRecord) else None
             self.probe = probe_for(variant, self._instance(), slot.path, slot.place, slot.key) if slot else None
             return False
-        outside = [change for change in changes if change.slot not in variant.written]
+        written, take = variant.written, self.variables.take
         if isinstance(variant, CacheEntry):
             # It may take a way that no warm-up has taken, such as that of every third call.
-            left = self._learn_variables([each for each in changes if each.slot in variant.written], variant)
-            kept = set(map(id, (*outside, *left)))
-            outside = [change for change in changes if id(change) in kept]
+            outside = [each for each in changes if each.slot not in written or not take(each, variant, is_own=True)]
+            self._stop_carrying_variables(variant)
+        else:
+            outside = [each for each in changes if each.slot not in written]
         self._has_lost_objects |= any(lost_objects(change) and not self._is_gradient(change) for change in changes)
         if len(self._change_counts) > _MOST_CHANGE_COUNTS:
             self._change_counts.clear()
         if len(self._volatile) > _MOST_CHANGE_COUNTS:
             self._volatile.clear()
-        varying = [
-            each for each in outside if not variant.is_unread(each) and self.variables.take(each, variant, False)
-        ]
-        loosened = bool(varying) and isinstance(variant, WarmupRecord)
-        outside = [change for change in outside if all(change is not each for each in varying)] if varying else outside
+        count = len(outside)
+        outside = [each for each in outside if variant.is_unread(each) or not take(each, variant, is_own=False)]
+        loosened = len(outside) < count and isinstance(variant, WarmupRecord)
         ignored = len(self.ignored)
         for change in outside:
             # Changing twice in a row is proof enough that it will go on.
