@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from graphreplay.frameworks.torch.training.updates import UPDATES, Batch, Tensor
 FUSED = (optim.SGD, optim.Adam)
 COUNTS = ("step", "mu_product")  # which stock optimizers keep on the host
 _BATCH_ELEMENTS = 1 << 25  # bounds the memory of an update's temporaries
+_UNSUITED = object()
 
 
 def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list[Any]) -> Any:
@@ -31,32 +32,35 @@ def step_group(reference: Callable[[], Any], group: dict[str, Any], *lists: list
         raise InputError("A capturable optimizer cannot take sparse gradients. Give those another optimizer.")
     options, is_stock = group.options(), is_stock_step(sys._getframe(1))
     is_fused = isinstance(optimizer, FUSED) and options.get("fused") and group.momentum is None
-    if is_fused and is_stock:
-        # Most steps end here, so all that is rare comes after.
-        result = private_training.list_group(optimizer, group, lists)
-        if _suit_fused_kernel(*lists):
-            return result
-        _clear(lists)
+    # Most steps end here, so all that is rare comes after.
+    if is_fused and is_stock and (result := _list_for_fused_kernel(optimizer, group, lists)) is not _UNSUITED:
+        return result
     if isinstance(optimizer, optim.SGD) and options["momentum"] and not options["dampening"]:
         _start_buffers(optimizer, group["params"])
     trained = [each for each in group["params"] if each.grad is not None]
+    if options.get("fused") and (is_fused or not is_stock):
+        _match_strides(optimizer, trained)
     # A subclass that asks for the lists itself has its own arithmetic.
-    if is_fused or not is_stock:
-        _match_strides(optimizer, trained if options.get("fused") else [])
+    if not is_stock:
         result = private_training.list_group(optimizer, group, lists)
-        if not is_stock and options.get("fused"):
+        if options.get("fused"):
             lists[1][:] = map(_with_strides_of, lists[1], lists[0])
-        if not is_stock or _suit_fused_kernel(*lists):
-            return result
-        _clear(lists)
+        return result
+    if is_fused and (result := _list_for_fused_kernel(optimizer, group, lists)) is not _UNSUITED:
+        return result
     if trained:
         _update(optimizer, group, options, trained, [[] for _ in lists])
     return private_training.list_group(optimizer, options | {"params": []}, lists)
 
 
-def _clear(lists: Iterable[list[Any]]) -> None:
+def _list_for_fused_kernel(optimizer: Any, group: ParameterGroup, lists: Sequence[list[Any]]) -> Any:
+    """Leaves the lists empty, and returns `_UNSUITED`, if the kernel cannot take their tensors."""
+    result = private_training.list_group(optimizer, group, lists)
+    if _suit_fused_kernel(*lists):
+        return result
     for each in lists:
         each.clear()
+    return _UNSUITED
 
 
 def _suit_fused_kernel(weights: list[torch.Tensor], *others: list[Any]) -> bool:
