@@ -140,8 +140,8 @@ class CallStats:
         found = self._present_reasons(passing), list(graphs), bytes_held
         return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {}, list(buckets))
 
-    def _worded(self, reason: Reason) -> Reason:
-        message, more = f"{self.name}() runs plainly because {reason.message}", self.more_fixes.get(reason.kind)
+    def _worded(self, reason: Reason, outcome: str = "runs plainly") -> Reason:
+        message, more = f"{self.name}() {outcome} because {reason.message}", self.more_fixes.get(reason.kind)
         return dataclasses.replace(reason, message=message, fix=f"{reason.fix} {more}" if more else reason.fix)
 
     def write(self, path: Path, text: str) -> None:
@@ -156,8 +156,7 @@ class CallStats:
         reason = reason if self._home is None else _at_home(reason, self._home)
         if self.strict:
             self.note(reason)
-            message = f"{self.name}() cannot be graphed because {reason.message}"
-            raise CaptureError(str(dataclasses.replace(reason, message=message)))
+            raise CaptureError(str(self._worded(reason, "cannot be graphed")))
         self.warn(reason)
 
     def warn(self, reason: Reason) -> None:

@@ -184,3 +184,14 @@ def test_dynamic_is_not_proposed_for_a_size_a_text_or_a_key(graphed, rand, use, 
     (reason,) = gr.report(fast).reasons
     assert "dynamic" not in reason.fix
     assert how in reason.message
+
+
+@pytest.mark.parametrize("buckets", [None, "auto"])
+def test_an_error_under_strict_has_the_advice_of_the_report(graphed, rand, buckets):
+    fast = graphed(lambda x: x * len(f"{x.sum().item()}"), buckets=buckets, strict=True)
+    with pytest.raises(gr.CaptureError) as raised:
+        for _ in range(30):
+            fast(rand())
+    (reason,) = gr.report(fast).reasons
+    assert str(raised.value).endswith(reason.fix)
+    assert reason.fix.count("leave out buckets") == (buckets is not None)
