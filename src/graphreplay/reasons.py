@@ -76,8 +76,10 @@ _SCHEDULER = "Step the scheduler outside the graphed function."
 _NOT_NESTED = "Make the TransformerEncoder with enable_nested_tensor=False."
 _NO_CACHE = "Call the model with use_cache=False, or pad to a few sizes yourself, as pad_to_multiple_of does."
 _OWN_STEP = "If its class overrides step(), call the scaler's step() and update() outside the graphed function."
+_WITHOUT_BUCKETS = "Most changing numbers, appends, reads and host data do replay if you leave out buckets."
 _READ, _STATE, _STEP_FAULTS = {"host_read"}, {"changing_state"}, {"host_read", "cpu_tensor", "capture_failed"}
-# For a reason of these kinds in whose "file: message" the pattern is found. The first that fits replaces its fix.
+# For a reason of these kinds. The first whose pattern is found in its "file: message" replaces its fix, and the first
+# whose pattern is found in the name of the function's option is added to that.
 _CURES = [
     (_READ, "it waits for the device with", "Wait for the device after the call."),
     (_READ, "a list of tensors", "Join those tensors with torch.stack."),
@@ -103,6 +105,7 @@ _CURES = [
     ),
     ({"padding"}, r"the result.*\.layers\[\d+\]\.(keys|values): .*shape", _NO_CACHE),
     (_STATE, r"\.(last_epoch|_step_count)\b", _SCHEDULER),
+    ({*_READ, *_STATE, "changing_signature", "cpu_tensor"}, "^buckets$", _WITHOUT_BUCKETS),
 ]
 # Frames that only pass an op on.
 _PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]

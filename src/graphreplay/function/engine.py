@@ -26,9 +26,6 @@ from graphreplay.reporting.stats import CallStats
 # The graph that a call replayed, if any, and the tokens of its arguments.
 _Route = tuple[CacheEntry | None, Any]
 
-_ABOUT_HOST_VALUES = ("changing_state", "changing_signature", "host_read", "cpu_tensor")
-_WITHOUT_BUCKETS = "Most changing numbers, appends, reads and host data do replay if you leave out buckets."
-
 
 class GraphedParts(Protocol):
     """The modules that replay while the function falls back."""
@@ -99,7 +96,7 @@ class Engine:
         # The check of a padding compares arrays only.
         self.follows_host_values = options.buckets is None and backward_context is None
         if options.buckets is not None:
-            stats.more_fixes = dict.fromkeys(_ABOUT_HOST_VALUES, _WITHOUT_BUCKETS)
+            stats.option = "buckets"
         self.changing: Changing = {}  # The instances of a method share one.
         self.parts: GraphedParts | None = None
         self.release()

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graphreplay.errors import CaptureError, FallbackWarning
-from graphreplay.reasons import Origin, Reason, origin_of_file
+from graphreplay.reasons import Origin, Reason, cure_for, origin_of_file
 from graphreplay.reporting.report import Report
 from graphreplay.reporting.summary import GraphSummary
 from graphreplay.reporting.text import code_at
@@ -53,7 +53,7 @@ class CallStats:
         # By the family of a warm-up, and by its refusal if it had one.
         self._obstacles: dict[tuple[object, _Key | None], list[Reason]] = {}
         self.waste = Waste()
-        self.more_fixes: dict[str, str] = {}  # by the kind of reason, where an option may be its cause
+        self.option = ""  # one of the function's that can be the cause of a reason
         self._announced: set[_Key] = set()
         self._forward: CallStats | None = None
         self._home: Reason | None = None
@@ -141,7 +141,7 @@ class CallStats:
         return Report(self.name, self.backend, *counts, *found, self.partial_calls, parts or {}, list(buckets))
 
     def _worded(self, reason: Reason, outcome: str = "runs plainly") -> Reason:
-        message, more = f"{self.name}() {outcome} because {reason.message}", self.more_fixes.get(reason.kind)
+        message, more = f"{self.name}() {outcome} because {reason.message}", cure_for(reason.kind, self.option)
         return dataclasses.replace(reason, message=message, fix=f"{reason.fix} {more}" if more else reason.fix)
 
     def write(self, path: Path, text: str) -> None:
