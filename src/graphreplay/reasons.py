@@ -144,6 +144,12 @@ class Origin(enum.Enum):
     OURS = enum.auto()
 
 
+class LibraryState:
+    """Marks a class of ours that extends a library's. Guards look inside it, as they do inside the library's own."""
+
+    __slots__ = ()
+
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _DEMO = _PACKAGE + "demo.py"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -211,6 +217,10 @@ def origin_of_module(name: object) -> Origin:
     if package in sys.stdlib_module_names:
         return Origin.STANDARD
     return origin_of_module(package) if package != name else Origin.USER
+
+
+def origin_of_class(cls: type) -> Origin:
+    return Origin.LIBRARY if issubclass(cls, LibraryState) else origin_of_module(cls.__module__)
 
 
 def within(module: str, packages: tuple[str, ...]) -> bool:

@@ -10,6 +10,7 @@ from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache, StaticLayer
 
 from graphreplay.frameworks.torch import private
+from graphreplay.reasons import LibraryState
 
 _LAYERS: tuple[type, ...] = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _LAYERS += (StaticLayer, cache_utils.StaticSlidingWindowLayer)
@@ -75,9 +76,7 @@ def tensors_of(layers: Sequence[Any]) -> list[torch.Tensor]:
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
 
-class _Layer(StaticLayer):  # type: ignore[misc]
-    __module__ = StaticLayer.__module__  # Guards do not look inside graphreplay's own objects.
-
+class _Layer(StaticLayer, LibraryState):  # type: ignore[misc]
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # Under autocast a dynamic layer may be wider than what it is given, which its `cat` then promotes.
         if keys.dtype != self.keys.dtype or values.dtype != self.values.dtype:

@@ -35,7 +35,7 @@ from graphreplay.function.values.constants import VALUE_TYPES
 from graphreplay.function.values.containers import IMMUTABLE_TYPE, container_type, own_dict
 from graphreplay.graph.manual import Graph
 from graphreplay.graph.static import StaticGraph
-from graphreplay.reasons import Origin, origin_of_module, within
+from graphreplay.reasons import Origin, origin_of_class, origin_of_module, within
 
 _CONTEXT_MANAGER = type(contextlib.contextmanager(lambda: iter(()))())
 # Extension types that only lead to other objects, for good.
@@ -81,7 +81,7 @@ def add_special(walk: FoundState, value: Any, path: Path, inside: bool) -> bool:
         if origin_of_module(module) is Origin.OURS:
             walk.reach.open(id(value))  # Our code is not observed, so it names no attribute.
         return False
-    elif within(module, walk.arrays.framework_modules) or origin_of_module(module) is Origin.OURS:
+    elif within(module, walk.arrays.framework_modules) or origin_of_class(cls) is Origin.OURS:
         walk.push((own_dict(value) or {}).get("__wrapped__"), path, inside)
     elif any(value is each for each in (sys.stdout, sys.stderr, sys.stdin, os.environ, vars(builtins))):
         pass  # The observer sees what is done with these.

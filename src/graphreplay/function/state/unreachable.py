@@ -15,6 +15,7 @@ from typing import Any
 
 from graphreplay.function.state.walk import Transparent
 from graphreplay.function.values.containers import is_lasting, own_dict
+from graphreplay.reasons import LibraryState
 
 # The search ends after this many objects, and this many more for each that is guarded. What it missed counts as in use.
 _MOST_OBJECTS, _OBJECTS_PER_GUARDED = 30_000, 50
@@ -22,6 +23,7 @@ _MOST_OBJECTS, _OBJECTS_PER_GUARDED = 30_000, 50
 _NOT_FOLLOWED = (FrameType, CodeType)
 _SIZED = set(map(id, (list, dict, deque, set, tuple)))
 _PACKAGE = __name__.partition(".")[0] + "."
+_AS_USERS = (Transparent, LibraryState)
 
 
 class Holder:
@@ -87,4 +89,4 @@ def _is_ours(value: Any) -> bool:
     cls = type(value)
     if cls in (dict, tuple, list):
         return False
-    return issubclass(cls, Holder) or (str(cls.__module__).startswith(_PACKAGE) and not issubclass(cls, Transparent))
+    return issubclass(cls, Holder) or (str(cls.__module__).startswith(_PACKAGE) and not issubclass(cls, _AS_USERS))

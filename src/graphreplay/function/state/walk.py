@@ -23,7 +23,7 @@ from graphreplay.function.state.variables import Globals, is_module
 from graphreplay.function.state.watches import Path, Placement
 from graphreplay.function.values.constants import MISSING
 from graphreplay.function.values.containers import IMMUTABLE_TYPE, own_dict
-from graphreplay.reasons import Origin, origin_of_file, origin_of_module, within
+from graphreplay.reasons import Origin, origin_of_class, origin_of_file, within
 from graphreplay.runtime.host.recorder import HostValue
 
 FUNCTION_PARTS = frozenset({"__closure__", "__defaults__", "__kwdefaults__"})
@@ -254,7 +254,7 @@ class Walk(FoundState):
     def _add_class(self, cls: type) -> None:
         if cls.__flags__ & IMMUTABLE_TYPE or cls in self.arrays.bookkeeping_classes:
             return
-        origin = origin_of_module(cls.__module__)
+        origin = origin_of_class(cls)
         generated = cls.__module__ in ("types", "abc")  # where make_dataclass and type() leave their classes
         watched = origin in (Origin.USER, Origin.LIBRARY) or generated
         if watched and not within(str(cls.__module__), self.arrays.framework_modules):
