@@ -76,8 +76,10 @@ _SCHEDULER = "Step the scheduler outside the graphed function."
 _NOT_NESTED = "Make the TransformerEncoder with enable_nested_tensor=False."
 _NO_CACHE = "Call the model with use_cache=False, or pad to a few sizes yourself, as pad_to_multiple_of does."
 _OWN_STEP = "If its class overrides step(), call the scaler's step() and update() outside the graphed function."
+_WITHOUT_BUCKETS = "Most changing numbers, appends, reads and host data do replay if you leave out buckets."
 _READ, _STATE, _STEP_FAULTS = {"host_read"}, {"changing_state"}, {"host_read", "cpu_tensor", "capture_failed"}
-# For a reason of these kinds in whose "file: message" the pattern is found. The first that fits replaces its fix.
+# For a reason of these kinds. The first whose pattern is found in its "file: message" replaces its fix, and the first
+# whose pattern is found in the name of the function's option is added to that.
 _CURES = [
     (_READ, "it waits for the device with", "Wait for the device after the call."),
     (_READ, "a list of tensors", "Join those tensors with torch.stack."),
@@ -103,6 +105,7 @@ _CURES = [
     ),
     ({"padding"}, r"the result.*\.layers\[\d+\]\.(keys|values): .*shape", _NO_CACHE),
     (_STATE, r"\.(last_epoch|_step_count)\b", _SCHEDULER),
+    ({*_READ, *_STATE, "changing_signature", "cpu_tensor"}, "^buckets$", _WITHOUT_BUCKETS),
 ]
 # Frames that only pass an op on.
 _PLUMBING = [os.path.join("torch", name) for name in ("_dynamo", "_ops.py", "_compile.py")]
@@ -139,6 +142,12 @@ class Origin(enum.Enum):
     LIBRARY = enum.auto()
     STANDARD = enum.auto()
     OURS = enum.auto()
+
+
+class LibraryState:
+    """Marks a class of ours that extends a library's. Guards look inside it, as they do inside the library's own."""
+
+    __slots__ = ()
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -210,6 +219,10 @@ def origin_of_module(name: object) -> Origin:
     return origin_of_module(package) if package != name else Origin.USER
 
 
+def origin_of_class(cls: type) -> Origin:
+    return Origin.LIBRARY if issubclass(cls, LibraryState) else origin_of_module(cls.__module__)
+
+
 def within(module: str, packages: tuple[str, ...]) -> bool:
     return module.startswith(packages) and any(module == each or module.startswith(each + ".") for each in packages)
 
@@ -218,11 +231,14 @@ def is_plumbing(file: str) -> bool:
     return any(part in file for part in _PLUMBING)
 
 
+def cure_for(kind: str, clues: str) -> str | None:
+    return next((fix for kinds, pattern, fix in _CURES if kind in kinds and re.search(pattern, clues)), None)
+
+
 def reason_at(kind: str, message: str, file: str, line: int, inside: str = "") -> Reason:
     """`inside` is the file in which it arose, if that is known."""
     clues = f"{inside.replace(os.sep, '/')}: {message}"
-    cures = (fix for kinds, pattern, fix in _CURES if kind in kinds and re.search(pattern, clues))
-    return Reason(kind, message, file, line, next(cures, FIXES[kind]))
+    return Reason(kind, message, file, line, cure_for(kind, clues) or FIXES[kind])
 
 
 def _users_line(places: list[tuple[str, int]]) -> tuple[str, int] | None:
