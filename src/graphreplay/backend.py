@@ -216,10 +216,9 @@ class ObserverRules(Protocol):
 
 
 class BlindSpot(NamedTuple):
-    """An op at which it is unsafe to pad an axis that one of its arrays has and another lacks."""
+    """An op at which it is unsafe to pad this dimension."""
 
-    whole: tuple[int, ...]  # the shapes of those arrays
-    part: tuple[int, ...]
+    dimension: str
     problem: str
     source: Source
 
@@ -236,8 +235,13 @@ class PaddingOps(Protocol):
         """The value that marks padding, by the number of each input whose use shows it."""
         return {}
 
-    def blind_spots(self, program: Program) -> list[BlindSpot]:
-        """Where padding does harm only for some values, so that a check could miss it."""
+    def blind_spots(
+        self, program: Program, bucket: Mapping[str, int], inputs: Mapping[int, list[tuple[Any, int, str]]]
+    ) -> list[BlindSpot]:
+        """Where padding does harm only for some values, so that a check could miss it.
+
+        `inputs` has the padded axes, by the numbers of the input buffers. Each is an array, an axis and a dimension.
+        """
         return []
 
     def without_plans(self, program: Program) -> AbstractContextManager[Any] | None:

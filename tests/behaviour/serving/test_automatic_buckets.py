@@ -418,6 +418,45 @@ def test_a_maximum_with_no_mask_keeps_its_length(graphed, rand, name):
     assert "{'x': 'batch _ _'}" in gr.report(fast).buckets[0]
 
 
+def convolved(x):
+    return F.conv1d(x.T[None], torch.ones(8, 8, 1, device=x.device) / 8)[:, :, 1:]
+
+
+HIDDEN_PICKS = {
+    "beside an axis of the same size": lambda x: x.amax(0),
+    "transposed": lambda x: (x.T * 2).contiguous().amax(1),
+    "flattened": lambda x: x.flatten().max(),
+    "after a product": lambda x: (x @ torch.eye(8, device=x.device)).amax(0),
+    "shortened": lambda x: convolved(x).amax(2),
+    "in windows": lambda x: F.max_pool1d(x.T, 3, 1, 1).T,
+}
+
+
+@pytest.mark.parametrize("function", HIDDEN_PICKS.values(), ids=HIDDEN_PICKS)
+def test_a_maximum_over_the_padded_axis_is_found_whatever_the_sizes(graphed, rand, function):
+    fast = graphed(function, buckets="auto")
+    with expect_fallbacks("padding"):
+        serve(fast, function, [(rand(8 - n % 4, 8).abs() + 1,) for n in range(120)])
+        assert serve(fast, function, [(-rand(6, 8).abs() - 1,) for _ in range(8)]) == 8
+    assert "picks the largest" in gr.report(fast).reasons[0].message
+
+
+@pytest.mark.parametrize("name", ["features", "classes", "pixels", "tokens"])
+def test_a_maximum_over_another_axis_of_the_buckets_size_is_padded(graphed, device, rand, name):
+    linear, convolution = nn.Linear(8, 8).to(device), nn.Conv2d(7, 8, 3, padding=1).to(device)
+    function = {
+        "features": lambda x: x.amax(-1),
+        "classes": lambda x: linear(x[:, 0, 0]).softmax(-1).max(-1).values,
+        "pixels": lambda x: F.max_pool2d(convolution(x).relu(), 2),
+        "tokens": lambda x: linear(x[:, :, 0].contiguous()).amax(1),
+    }[name]
+    fast = graphed(function, buckets="auto")
+    with torch.no_grad():
+        serve(fast, function, [(rand(8 - n % 4, 7, 8, 8),) for n in range(40)])
+        assert serve(fast, function, [(rand(5 + n % 3, 7, 8, 8),) for n in range(6)]) == 6
+    assert "{'batch': (8,)}" in gr.report(fast).buckets[0]
+
+
 def test_a_maximum_that_is_masked_or_over_another_axis_is_padded(graphed, masked):
     def function(x, mask):
         return x.masked_fill(mask[..., None] == 0, -1e4).amax(1), x.sum(1)[:, :1].repeat(1, 4).cumsum(1).amax(1)

@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 
 from graphreplay.backend import BlindSpot
-from graphreplay.ir.program import Buffer, Kind, Op, Program, View, leaves, ops_of
+from graphreplay.frameworks.torch.ops import op_of
+from graphreplay.frameworks.torch.padded_axes import PaddedAxes
+from graphreplay.ir.program import Buffer, Kind, Op, Program, View, ops_of
 
 _PICKS = re.compile(r"(a|arg|amin)?(max|min)|topk|(adaptive_)?max_pool\dd(_with_indices)?")
 _SUMS = re.compile(r"(add|sub)_?")
@@ -17,16 +19,20 @@ _PICKED = "it picks the largest or smallest value with no mask, which could be t
 _SHIFTED = "it adds an offset to a range of indices, whose padded end could be out of bounds"
 
 
-def blind_spots(program: Program) -> list[BlindSpot]:
-    ops = list(ops_of(program.body))
-    return [*_unmasked_picks(ops), *_shifted_ranges(ops)]
+def blind_spots(
+    program: Program, bucket: Mapping[str, int], inputs: Mapping[int, list[tuple[Any, int, str]]]
+) -> list[BlindSpot]:
+    ops, padded = list(ops_of(program.body)), PaddedAxes(bucket, inputs)
+    for op in ops:
+        padded.note(op)
+    return [*_unmasked_picks(ops, padded), *_shifted_ranges(ops, padded)]
 
 
 def _changed_by(op: Op) -> list[Buffer]:
     return [*op.makes, *(view.buffer for view in op.writes)]
 
 
-def _unmasked_picks(ops: list[Op]) -> Iterator[BlindSpot]:
+def _unmasked_picks(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
     """A value may be masked if a boolean or a second input has gone into it."""
     inputs: defaultdict[Buffer, set[Buffer]] = defaultdict(set)
     masked: set[Buffer] = set()
@@ -38,11 +44,20 @@ def _unmasked_picks(ops: list[Op]) -> Iterator[BlindSpot]:
         elif sources:
             inputs.update(dict.fromkeys(_changed_by(op), sources))
             if _PICKS.fullmatch(op.name) and (values := op.operands[0]).dtype.is_floating_point:
-                results = (each for each in leaves(op.results) if isinstance(each, View))
-                yield from (BlindSpot(values.shape, each.shape, _PICKED, op.source) for each in results)
+                names = (name for axis in _picked_axes(op, len(values.shape)) for name in padded.of(values, axis))
+                yield from (BlindSpot(name, _PICKED, op.source) for name in names)
 
 
-def _shifted_ranges(ops: list[Op]) -> Iterator[BlindSpot]:
+def _picked_axes(op: Op, rank: int) -> Sequence[int]:
+    if pool := re.search(r"pool(\d)d", op.name):
+        return range(rank - int(pool[1]), rank)
+    axes = op_of(op.target, "cuda").argument("dim", op.args, op.kwargs)
+    if axes is None and op.name == "topk":
+        axes = -1
+    return [axes] if type(axes) is int and rank else axes if axes and rank else range(rank)
+
+
+def _shifted_ranges(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
     """As in `table[start + arange(length)]`. On a GPU, an index that is out of bounds stops the device for good."""
     kinds: defaultdict[Buffer, set[Kind]] = defaultdict(set)  # of all that has gone into each
     spots: defaultdict[Buffer, set[BlindSpot]] = defaultdict(set)
@@ -58,8 +73,9 @@ def _shifted_ranges(ops: list[Op]) -> Iterator[BlindSpot]:
         if _SUMS.fullmatch(op.name) and len(terms) == 2:
             for run, offset in (terms, terms[::-1]):
                 if Kind.INPUT not in kinds_in(run) and kinds_in(offset) & {Kind.INPUT, Kind.STATE}:
-                    whole = np.broadcast_shapes(run.shape, offset.shape)
-                    shifted.add(BlindSpot(whole, offset.shape, _SHIFTED, op.source))
+                    # Those along which the offset is the same.
+                    axes = [at for at in range(-len(run.shape), 0) if -at > len(offset.shape) or offset.shape[at] == 1]
+                    shifted.update(BlindSpot(name, _SHIFTED, op.source) for at in axes for name in padded.of(run, at))
         given = {kind for view in op.operands for kind in kinds_in(view)}
         for buffer in _changed_by(op):
             kinds[buffer], spots[buffer] = given, shifted if _UNBOUNDED.fullmatch(op.name) else set()

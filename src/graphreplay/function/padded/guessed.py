@@ -38,25 +38,23 @@ class GuessedCall(PaddedCall):
     def use(self, graph: CacheEntry, flat: FlatArgs, replay: Callable[[], Any]) -> Any:
         if not graph.paddings and self._form.learn_fills(self._fills_in(graph, flat)):
             return self.plainly()  # The next call is padded with them.
-        if self._specs not in graph.paddings and self._refuses_blind_spot(graph):
+        if self._specs not in graph.paddings and self._refuses_blind_spot(graph, flat):
             return self.plainly()
         return super().use(graph, flat, replay)
 
-    def _refuses_blind_spot(self, graph: CacheEntry) -> bool:
-        for whole, part, problem, source in self._arrays.blind_spots(graph.executable.program):
-            for size in self._bucket.values():
-                names = [name for name, each in self._bucket.items() if each == size]
-                # If the part has that size for each such dimension, the axis that it lacks is another one.
-                if part.count(size) < min(whole.count(size), len(names)):
-                    message = f"padding {' and '.join(map(repr, names))} cannot be checked, since {problem}"
-                    reason = reason_here("padding", message, _MASK)
-                    if source.file:
-                        reason = dataclasses.replace(reason, file=source.file, line=source.line)
-                    axes = list(map(self._form.axis, names))
-                    self._form.note_refusal(axes, reason, graph, self._backend.ambient(), is_evident=True)
-                    self._plain.report(reason)
-                    return True
-        return False
+    def _refuses_blind_spot(self, graph: CacheEntry, flat: FlatArgs) -> bool:
+        inputs = {
+            number: [(x, *axis) for x in (flat.arrays[i] for i in group) for axis in self._padding.axes.get(id(x), ())]
+            for number, group in enumerate(graph.executable.inputs.groups)
+        }
+        spots = self._arrays.blind_spots(graph.executable.program, self._bucket, inputs)
+        for name, problem, source in {each.dimension: each for each in reversed(spots)}.values():
+            reason = reason_here("padding", f"padding {name!r} cannot be checked, since {problem}", _MASK)
+            if source.file:
+                reason = dataclasses.replace(reason, file=source.file, line=source.line)
+            self._form.note_refusal([self._form.axis(name)], reason, graph, self._backend.ambient(), is_evident=True)
+            self._plain.report(reason)
+        return bool(spots)
 
     def _fills_in(self, graph: CacheEntry, flat: FlatArgs) -> dict[Path, Any]:
         originals, groups = self._padding.unpadded(flat.arrays), graph.executable.inputs.groups

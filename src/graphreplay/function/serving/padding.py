@@ -106,6 +106,7 @@ class Padding:
         self._given = {name: value for name, value in given.items() if value is not None and name in buckets._inputs}
         self.sizes = dict(guessed_sizes or {})
         self.paths: dict[str, str] = {}  # where each dimension was first seen
+        self.axes: dict[int, list[tuple[int, str]]] = {}  # the named ones, by the ids of the resized arguments' arrays
         self._copies: list[_Copy] = []
         self._containers: list[_Container] = []
         self._originals: dict[int, Any] = {}  # by the ids of the copies, which `_copies` and `_remade` keep alive
@@ -148,12 +149,13 @@ class Padding:
     def resized(self, bucket: dict[str, int]) -> Arguments:
         """New arrays, so that no padding is left over from an earlier call."""
         arrays = self._roles.arrays
-        self._bucket, self._copies = bucket, []
+        self._bucket, self._copies, self.axes = bucket, [], {}
 
         def resize(array: Any, spec: Spec, path: str) -> Any:
             axes = self._axes_of(array, spec, path)
             sizes = {axis: bucket[name] for axis, name in axes if bucket[name] != self.sizes[name]}
             if not sizes:
+                self.axes[id(array)] = axes
                 return array
             try:
                 copy = arrays.resized(array, sizes, spec.fill)
@@ -164,6 +166,7 @@ class Padding:
                 raise InputError(f"The buckets cannot pad {path} with {spec.fill!r}: {cause}") from error
             before = self._before_writes(copy, array) if path in self._written else None
             self._copies.append(_Copy(array, copy, arrays.write_count(copy), path, before))
+            self.axes[id(copy)] = axes
             return copy
 
         values, self._containers = self._map(resize), []
