@@ -87,6 +87,64 @@ def test_a_pageable_argument_may_be_overwritten_while_the_gpu_is_busy():
     assert counts(fast)[1] >= 4
 
 
+WRITERS = {
+    "a product": lambda x: x.half() @ x.half().T,
+    "a convolution": lambda x: torch.conv2d(x.half().view(1, 16, 16, 16), x[:36].half().view(16, 16, 3, 3)),
+    "atomic sums": lambda x: torch.zeros(8, device="cuda").index_add(0, (x[0] > 0).long(), x[1].round()),
+    "a histogram": lambda x: x.histc(8, -2, 2),
+    "a sort": lambda x: x.sort().indices,
+    "a reduction": lambda x: x.repeat(64, 64).sum(0),
+    "a copy": lambda x: x[1],
+    "many": lambda x: torch.stack([x.sin(), x.cos()]),
+    "a large result": lambda x: x.repeat(8, 8),
+}
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_results_that_are_read_stay_as_they_were(write, optimize):
+    def act(array):
+        result = write(torch.as_tensor(array, device="cuda"))
+        return result.cpu().numpy(), (result * 2).cpu()
+
+    fast = gr.graphed(act, strict=True, optimize=optimize)
+    arrays = [np.random.randn(64, 64).astype(np.float32) for _ in range(16)]
+    for array, got in zip(arrays, list(map(fast, arrays)), strict=True):
+        torch.testing.assert_close(got, act(array), rtol=0, atol=0)
+        assert got[0].flags.writeable and not got[1].is_pinned()
+    assert counts(fast)[1] >= 4
+
+
+def test_an_array_and_a_tensor_that_are_both_returned_share_their_memory():
+    def act(array):
+        given = torch.from_numpy(array)
+        result = (given.cuda() * 2).cpu()
+        return given, result, result.numpy()
+
+    fast = gr.graphed(act, strict=True)
+    for value in range(16):
+        given, tensor, array = fast(argument := np.full(3, value, np.float32))
+        array += 1
+        argument -= 1
+        assert tensor.tolist() == [2 * value + 1] * 3 and given.tolist() == [value - 1] * 3
+    assert counts(fast)[1] >= 4
+
+
+@pytest.mark.parametrize(
+    "layout", [np.asarray, np.transpose, lambda x: x[::2], lambda x: x[0, :1], lambda x: x[0, 0, ...]]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.bool_])
+def test_arrays_of_any_layout_arrive(layout, dtype):
+    def act(array):
+        return (torch.tensor(array, dtype=torch.float32).cuda() + torch.as_tensor(array, device="cuda")).cpu().numpy()
+
+    fast = gr.graphed(act, strict=True)
+    for _ in range(16):
+        array = layout(np.random.randint(0, 3, (4, 4)).astype(dtype))
+        np.testing.assert_array_equal(fast(array), act(array), strict=True)
+    assert counts(fast)[1] >= 4
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_sync_debug_mode_reports_a_read():
     fast = gr.graphed(lambda x: (x * 2).cpu(), strict=True)
