@@ -14,6 +14,7 @@ import torch
 from graphreplay.driver import device_memory, streams
 from graphreplay.frameworks.torch import private, private_settings
 from graphreplay.frameworks.torch.memory import TensorMemory
+from graphreplay.frameworks.torch.private import CURRENT_DEVICE, current_raw_stream
 from graphreplay.frameworks.torch.tensors import on_storage
 from graphreplay.graph.clone import ALIGNMENT
 from graphreplay.runtime.host.recorder import HostRecorder, Origin
@@ -23,10 +24,6 @@ TO_ARRAY = operator.methodcaller("numpy")
 # Kernels write to the host more slowly than a copy does, and pinned memory is scarce.
 _LARGEST_DOWNLOAD = 64 << 10
 _NUMPY_DTYPES = (torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool)
-
-
-def _current_stream() -> int:
-    return private.current_raw_stream(private.CURRENT_DEVICE)
 
 
 class Transfers:
@@ -88,7 +85,7 @@ class _Upload:
 
     def from_tensor(self, source: torch.Tensor) -> None:
         fits = source.dtype is self._dtype and source.shape == self._shape and source.is_contiguous()
-        is_safe, stream = fits and (self.is_awaited or not source.is_pinned()), _current_stream()
+        is_safe, stream = fits and (self.is_awaited or not source.is_pinned()), current_raw_stream(CURRENT_DEVICE)
         if not (is_safe and self._copy(self._address, source.data_ptr(), self._size, stream)):
             self._by_pytorch(source)
 
@@ -100,7 +97,7 @@ class _Upload:
         """For one that is like an example that suits."""
         memory = array.data
         fits = memory.c_contiguous and memory.nbytes == self._size
-        if not (fits and self._copy(self._address, memory, self._size, _current_stream())):
+        if not (fits and self._copy(self._address, memory, self._size, current_raw_stream(CURRENT_DEVICE))):
             self._by_pytorch(torch.from_numpy(array.copy()))
 
 
@@ -128,7 +125,7 @@ class _Download:
 
     def _arrive(self, source: torch.Tensor) -> None:
         """PyTorch is left to raise if a kernel has failed, and to report a wait if it was asked to."""
-        address, stream = source.data_ptr(), _current_stream()
+        address, stream = source.data_ptr(), current_raw_stream(CURRENT_DEVICE)
         if address != self._address and not self._copy(self._address, address, self._size, stream):
             self._pinned.copy_(source)
         elif private_settings.sync_debug_mode() or not self._wait(stream):
