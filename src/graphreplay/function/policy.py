@@ -225,7 +225,9 @@ class Policy:
         if isinstance(latest, WarmupRecord) and latest.refusal is reason and is_repeated:
             if any(token[0] is VARIABLE for token in tokens):
                 return None  # Only a lookup gives the arguments such tokens.
-            return functools.partial(_is_another_call, key, roles, self._backend.ambient_matcher(frozenset()), latest)
+            ambient_matches = self._backend.ambient_matcher(frozenset())
+            # The test outlives the run of fallbacks, and the record's guards hold the user's objects.
+            return functools.partial(_is_another_call, key, roles, ambient_matches, weakref.ref(latest))
         if cache is not None and (cache.probe is None or reason.kind != "changing_state"):
             return None
 
@@ -302,11 +304,11 @@ def _is_another_call(
     key: Any,
     roles: Roles,
     ambient_matches: Callable[[], bool],
-    record: WarmupRecord,
+    refused: weakref.ref[WarmupRecord],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> bool:
-    flat = try_flatten((*args, *kwargs.values()), roles)
-    if flat is None or (tuple(flat.tokens), tuple(kwargs)) != key[:2]:
+    record, flat = refused(), try_flatten((*args, *kwargs.values()), roles)
+    if record is None or flat is None or (tuple(flat.tokens), tuple(kwargs)) != key[:2]:
         return True
     return not (ambient_matches() and record.matches(flat))

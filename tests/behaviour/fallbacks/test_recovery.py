@@ -1,5 +1,7 @@
 """A function that cannot replay is observed only a few times, and replays soon after the cause is gone."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -267,3 +269,17 @@ def test_a_refusal_that_ends_after_many_calls(graphed, rand, cause, calls):
         for _ in range(SOON):
             call()
     assert counts(fast)[1] >= 2
+
+
+@pytest.mark.falls_back("host_read")
+def test_a_long_run_of_refusals_does_not_keep_a_model_that_was_replaced(graphed, device, rand):
+    fast = graphed(lambda model, x: model(x) * refused_read(x))
+    model = torch.nn.Linear(4, 4).to(device)
+    weight = weakref.ref(model.weight)
+    for _ in range(200):
+        fast(model, rand(2, 4))
+    model = torch.nn.Linear(4, 4).to(device)
+    for _ in range(SOON):
+        fast(model, rand(2, 4))
+    gc.collect()
+    assert weight() is None
