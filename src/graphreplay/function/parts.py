@@ -94,6 +94,10 @@ class _Part(Held):
             engine.release()
             self._affordable = engine.observed_calls + _SLOW_CALLS
 
+    def wait(self, calls: int) -> None:
+        """Its pause runs on through these calls, which do not reach it."""
+        self._pauses.left = max(self._pauses.left - calls, 0)
+
     def counts(self) -> tuple[int, ...]:
         return (self.engine.observed_calls,)
 
@@ -155,6 +159,8 @@ class Parts:
         idle_calls = 0 if call.replays or call.new_parts else 1 if call.met_modules else _IDLE_WITHOUT_MODULES
         if self._pauses.begins_after(idle_calls):
             self._modules = None
+            for part in list(self._parts.values()):
+                part.wait(self._pauses.left)
 
     def part_for(self, module: Any, own_call: Function, call: _PartialCall) -> _Part | None:
         """A module that lasts only for one call, such as a slice of a Sequential, leaves it to those inside it."""

@@ -167,18 +167,27 @@ def test_a_part_whose_shapes_keep_changing_stops_capturing(graphed, device, rand
     assert sum(each.observed_calls for each in part_engines(fast)) < 30
 
 
+class Remembering(nn.Module):
+    def __init__(self, device, past):
+        super().__init__()
+        self.inner, self.past = network(device), past
+
+    def forward(self, x):
+        self.past = torch.cat([self.past, x])
+        return self.inner(x) + self.past.mean()
+
+
+@draws
+def test_a_parts_pause_runs_on_during_that_of_the_function(graphed, device, rand):
+    fast = graphed(noisy(Remembering(device, rand(1, 4))))
+    for _ in range(350):
+        fast(rand(1, 4))
+    assert list(gr.report(fast).parts) == ["Remembering.inner"]
+
+
 @draws
 def test_a_part_whose_state_keeps_growing_gives_way_only_in_a_long_run(graphed, device, rand):
-    class Remembering(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner, self.past = network(device), rand(1, 4)
-
-        def forward(self, x):
-            self.past = torch.cat([self.past, x])
-            return self.inner(x) + self.past.mean()
-
-    steady, model = network(device), Remembering()
+    steady, model = network(device), Remembering(device, rand(1, 4))
     fast = graphed(step := noisy(lambda x: model(steady(x))))
     for _ in range(300):
         fast(rand(1, 4))
