@@ -422,6 +422,13 @@ def convolved(x):
     return F.conv1d(x.T[None], torch.ones(8, 8, 1, device=x.device) / 8)[:, :, 1:]
 
 
+def filled_in_a_loop(x):
+    result = x.new_zeros(len(x), 3)
+    for position, row in enumerate(x):
+        result[position] = row[:3]
+    return result
+
+
 HIDDEN_PICKS = {
     "beside an axis of the same size": lambda x: x.amax(0),
     "transposed": lambda x: (x.T * 2).contiguous().amax(1),
@@ -429,6 +436,14 @@ HIDDEN_PICKS = {
     "after a product": lambda x: (x @ torch.eye(8, device=x.device)).amax(0),
     "shortened": lambda x: convolved(x).amax(2),
     "in windows": lambda x: F.max_pool1d(x.T, 3, 1, 1).T,
+    "shortened and summed": lambda x: convolved(x).sum(1).amax(1),
+    "shortened and indexed": lambda x: x[1:][:, [0, 2]].amax(0),
+    "doubled": lambda x: (torch.stack([x, x]).flatten(0, 1) @ x.new_ones(8, 3)).amax(0),
+    "filled in a loop": lambda x: filled_in_a_loop(x).amax(0),
+    "joined after a loop": lambda x: torch.cat([each * 2 for each in x.split(1)]).amax(0),
+    "sorted": lambda x: x.sort(0, descending=True).values[0].clone(),
+    "by rank": lambda x: (-x).kthvalue(1, 0).values,
+    "running": lambda x: x.cummax(0).values[-1].clone(),
 }
 
 
@@ -441,7 +456,7 @@ def test_a_maximum_over_the_padded_axis_is_found_whatever_the_sizes(graphed, ran
     assert "picks the largest" in gr.report(fast).reasons[0].message
 
 
-@pytest.mark.parametrize("name", ["features", "classes", "pixels", "tokens"])
+@pytest.mark.parametrize("name", ["features", "classes", "pixels", "tokens", "summed", "stacked", "gated"])
 def test_a_maximum_over_another_axis_of_the_buckets_size_is_padded(graphed, device, rand, name):
     linear, convolution = nn.Linear(8, 8).to(device), nn.Conv2d(7, 8, 3, padding=1).to(device)
     function = {
@@ -449,11 +464,25 @@ def test_a_maximum_over_another_axis_of_the_buckets_size_is_padded(graphed, devi
         "classes": lambda x: linear(x[:, 0, 0]).softmax(-1).max(-1).values,
         "pixels": lambda x: F.max_pool2d(convolution(x).relu(), 2),
         "tokens": lambda x: linear(x[:, :, 0].contiguous()).amax(1),
+        "summed": lambda x: x.sum(1).amax(2),
+        "stacked": lambda x: torch.stack([x, x], 1).amax(3),
+        "gated": lambda x: F.glu(torch.cat([x, x], 3)).amax(3),
     }[name]
     fast = graphed(function, buckets="auto")
     with torch.no_grad():
         serve(fast, function, [(rand(8 - n % 4, 7, 8, 8),) for n in range(40)])
         assert serve(fast, function, [(rand(5 + n % 3, 7, 8, 8),) for n in range(6)]) == 6
+    assert "{'batch': (8,)}" in gr.report(fast).buckets[0]
+
+
+@pytest.mark.parametrize("name", ["mm", "embedding", "max_pool3d"])
+def test_a_custom_op_with_the_name_of_one_of_pytorchs_is_padded(graphed, device, rand, name):
+    @torch.library.custom_op(f"padded_on_{device}::{name}", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    fast = graphed(lambda x: double(x), buckets="auto")
+    assert serve(fast, double, [(rand(5 + n % 3),) for n in range(20)]) > 12
     assert "{'batch': (8,)}" in gr.report(fast).buckets[0]
 
 
@@ -466,12 +495,20 @@ def test_a_maximum_that_is_masked_or_over_another_axis_is_padded(graphed, masked
     assert "{'batch': (4,), 'seq': (8,)}" in gr.report(fast).buckets[0]
 
 
+POSITIONS = {
+    "a range": lambda x, start: start + torch.arange(len(x), device=x.device),
+    "an expanded start": lambda x, start: start.expand(len(x)) + torch.arange(len(x), device=x.device),
+    "a count of ones": lambda x, start: start + torch.ones_like(x[:, 0], dtype=torch.long).cumsum(0) - 1,
+}
+
+
+@pytest.mark.parametrize("positions", POSITIONS.values(), ids=POSITIONS)
 @pytest.mark.parametrize("is_state", [False, True])
-def test_padded_positions_after_an_offset_never_run(graphed, device, rand, is_state):
+def test_padded_positions_after_an_offset_never_run(graphed, device, rand, is_state, positions):
     table, start = rand(20, 3), torch.tensor(0, device=device)
 
     def function(x, given):
-        return x + F.embedding((start if is_state else given) + torch.arange(len(x), device=device), table)
+        return x + F.embedding(positions(x, start if is_state else given), table)
 
     fast = graphed(function, buckets="auto")
     with expect_fallbacks("padding"):

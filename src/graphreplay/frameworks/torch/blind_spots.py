@@ -2,17 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from graphreplay.backend import BlindSpot
-from graphreplay.frameworks.torch.ops import op_of
-from graphreplay.frameworks.torch.padded_axes import PaddedAxes
+from graphreplay.frameworks.torch.padded_axes import PaddedAxes, axes_of
 from graphreplay.ir.program import Buffer, Kind, Op, Program, View, ops_of
 
-_PICKS = re.compile(r"(a|arg|amin)?(max|min)|topk|(adaptive_)?max_pool\dd(_with_indices)?")
+_PICKS = re.compile(r"(a|arg|amin|cum)?(max|min)|topk|sort|kthvalue|(adaptive_)?max_pool\dd(_with_indices)?")
 _SUMS = re.compile(r"(add|sub)_?")
 _UNBOUNDED = re.compile(r"(add|sub|mul|copy)_?|clone|_to_copy|repeat")  # unlike a clamp or a remainder
 _PICKED = "it picks the largest or smallest value with no mask, which could be the padding"
@@ -43,18 +42,10 @@ def _unmasked_picks(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
             masked.update(_changed_by(op))
         elif sources:
             inputs.update(dict.fromkeys(_changed_by(op), sources))
-            if _PICKS.fullmatch(op.name) and (values := op.operands[0]).dtype.is_floating_point:
-                names = (name for axis in _picked_axes(op, len(values.shape)) for name in padded.of(values, axis))
+            is_pick = _PICKS.fullmatch(op.name) and op.target.namespace == "aten"
+            if is_pick and (values := op.operands[0]).dtype.is_floating_point:
+                names = (name for axis in axes_of(op, len(values.shape)) for name in padded.of(values, axis))
                 yield from (BlindSpot(name, _PICKED, op.source) for name in names)
-
-
-def _picked_axes(op: Op, rank: int) -> Sequence[int]:
-    if pool := re.search(r"pool(\d)d", op.name):
-        return range(rank - int(pool[1]), rank)
-    axes = op_of(op.target, "cuda").argument("dim", op.args, op.kwargs)
-    if axes is None and op.name == "topk":
-        axes = -1
-    return [axes] if type(axes) is int and rank else axes if axes and rank else range(rank)
 
 
 def _shifted_ranges(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
@@ -73,9 +64,13 @@ def _shifted_ranges(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
         if _SUMS.fullmatch(op.name) and len(terms) == 2:
             for run, offset in (terms, terms[::-1]):
                 if Kind.INPUT not in kinds_in(run) and kinds_in(offset) & {Kind.INPUT, Kind.STATE}:
-                    # Those along which the offset is the same.
-                    axes = [at for at in range(-len(run.shape), 0) if -at > len(offset.shape) or offset.shape[at] == 1]
+                    axes = [at for at in range(-len(run.shape), 0) if _is_constant_along(offset, at)]
                     shifted.update(BlindSpot(name, _SHIFTED, op.source) for at in axes for name in padded.of(run, at))
-        given = {kind for view in op.operands for kind in kinds_in(view)}
+        given = {kind for view in op.reads for kind in kinds_in(view)}
         for buffer in _changed_by(op):
             kinds[buffer], spots[buffer] = given, shifted if _UNBOUNDED.fullmatch(op.name) else set()
+
+
+def _is_constant_along(view: View, axis: int) -> bool:
+    """The axis counts from the last, as in broadcasting."""
+    return -axis > len(view.shape) or view.shape[axis] == 1 or not view.strides[axis]
