@@ -432,6 +432,7 @@ def filled_in_a_loop(x):
 HIDDEN_PICKS = {
     "beside an axis of the same size": lambda x: x.amax(0),
     "transposed": lambda x: (x.T * 2).contiguous().amax(1),
+    "after a threshold": lambda x: torch.where((x > 0) & (x < 9), x, x / 10).amax(0),
     "flattened": lambda x: x.flatten().max(),
     "after a product": lambda x: (x @ torch.eye(8, device=x.device)).amax(0),
     "shortened": lambda x: convolved(x).amax(2),

@@ -12,6 +12,7 @@ from graphreplay.frameworks.torch.padded_axes import PaddedAxes, axes_of
 from graphreplay.ir.program import Buffer, Kind, Op, Program, View, ops_of
 
 _PICKS = re.compile(r"(a|arg|amin|cum)?(max|min)|topk|sort|kthvalue|(adaptive_)?max_pool\dd(_with_indices)?")
+_ORDERINGS = ("lt", "le", "gt", "ge")
 _SUMS = re.compile(r"(add|sub)_?")
 _UNBOUNDED = re.compile(r"(add|sub|mul|copy)_?|clone|_to_copy|repeat")  # unlike a clamp or a remainder
 _PICKED = "it picks the largest or smallest value with no mask, which could be the padding"
@@ -32,13 +33,18 @@ def _changed_by(op: Op) -> list[Buffer]:
 
 
 def _unmasked_picks(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
-    """A value may be masked if a boolean or a second input has gone into it."""
+    """A value may be masked if a second input has gone into it, or a boolean that is no threshold on real values."""
     inputs: defaultdict[Buffer, set[Buffer]] = defaultdict(set)
     masked: set[Buffer] = set()
+    thresholds: set[Buffer] = set()
     for op in ops:
         buffers = {view.buffer for view in op.operands}
         sources = {each for buffer in buffers for each in ([buffer] if buffer.kind is Kind.INPUT else inputs[buffer])}
-        if len(sources) > 1 or buffers & masked or any(view.dtype is torch.bool for view in op.operands):
+        booleans = {view.buffer for view in op.operands if view.dtype is torch.bool}
+        compares = op.name in _ORDERINGS and sources and op.operands[0].dtype.is_floating_point
+        if compares or (booleans and booleans <= thresholds):
+            thresholds.update(_changed_by(op))
+        if len(sources) > 1 or buffers & masked or booleans - thresholds:
             masked.update(_changed_by(op))
         elif sources:
             inputs.update(dict.fromkeys(_changed_by(op), sources))

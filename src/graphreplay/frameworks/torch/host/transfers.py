@@ -115,7 +115,8 @@ class _Download:
             block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             self._address, self._pinned = block.data_ptr(), on_storage(block.untyped_storage(), *layout)
             mapped = on_storage(private.borrowed_storage(self._address, source.device, self._size), *layout)
-        memory.always_hand_out(source, mapped, owner=block)
+        if self._address % ALIGNMENT == 0:
+            memory.always_hand_out(source, mapped, owner=block)
         self._copy, self._wait = device_memory.downloader(), streams.waiter()
         self._array = self._pinned.numpy() if source.dtype in _NUMPY_DTYPES else None
 
