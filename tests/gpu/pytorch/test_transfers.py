@@ -176,3 +176,19 @@ os._exit(0)
 
 def test_a_read_after_a_failed_kernel_raises_pytorchs_error(run_python):
     run_python("-c", FAULT)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_host_results_are_made_in_the_calls_own_inference_mode(inside):
+    def act(array):
+        with torch.inference_mode(inside):
+            y = (given := torch.tensor(array)).cuda() * 2
+            return y.cpu(), y.cpu().add_(1) * 2, y.to("cpu", torch.float64), given + 1, y.cpu().numpy()
+
+    fast = gr.graphed(act, strict=True)
+    with torch.inference_mode(not inside):
+        for _ in range(16):
+            got, want = fast(array := np.random.randn(4).astype(np.float32)), act(array)
+            torch.testing.assert_close(got, want)
+            assert [each.is_inference() for each in got[:-1]] == [inside] * 4
+    assert counts(fast)[1] >= 4

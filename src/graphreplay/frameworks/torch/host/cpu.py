@@ -31,10 +31,15 @@ class CpuTensors:
         self._copied: dict[int, torch.Tensor] = {}  # constants that each replay returns a copy of, by their storage
         # The stage in which each buffer may still be written. Steps of different stages do not keep their order.
         self._writable: dict[Buffer, int] = {}
+        self._is_inference = torch.is_inference_mode_enabled()  # around the call, and so around a replay's steps
 
     def is_on_device(self, value: Any) -> bool:
         device = value.device if torch.is_tensor(value) else value
         return device is not None and device.type == self._parts.device.type
+
+    def in_mode(self, function: Callable[..., Any], is_inference: bool) -> Callable[..., Any]:
+        """For a step that makes a tensor, which the call may have done in another inference mode."""
+        return function if is_inference == self._is_inference else functools.partial(_in_mode, is_inference, function)
 
     def can_change(self, tensor: torch.Tensor) -> bool:
         if not tensor.is_cpu or self._parts.device.type == "cpu":
@@ -91,7 +96,7 @@ class CpuTensors:
             return self._position_of(value)
         is_alone = value.untyped_storage().resizable() and not private.is_view(value)
         is_alone &= self._copied.setdefault(private.storage_id(value), value) is value
-        return self._host.record(torch.Tensor.clone, [value]) if is_alone else None
+        return self._host.record(self.in_mode(torch.Tensor.clone, value.is_inference()), [value]) if is_alone else None
 
     def element(self, tensor: torch.Tensor, index: HostValue) -> torch.Tensor | None:
         """`tensor[index]`, for a tensor that is older than the call."""
@@ -129,7 +134,8 @@ class CpuTensors:
                 op.is_view or op.name == "_local_scalar_dense" or not (op.can_trap or op.name.startswith(_DIVISIONS))
             )
             self._require_writable(step)
-            position = host.record(step.overload, args, kwargs, can_fail=not is_safe)
+            function = self.in_mode(step.overload, torch.is_inference_mode_enabled())
+            position = host.record(function, args, kwargs, can_fail=not is_safe)
             result, stage, _, _ = host.facts[position]
             for buffer in filter(None, map(self._recorder.find, step.tensors)):
                 if self._writable.get(buffer, stage) != stage:
@@ -176,6 +182,11 @@ class CpuTensors:
         state = {private.storage_id(each) for each, _ in self.state}
         if any(self.can_change(each) and private.storage_id(each) not in state for each in saved):
             self._parts.refuse("cpu_tensor", "its backward pass needs a CPU tensor, whose values a replay would freeze")
+
+
+def _in_mode(is_inference: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.inference_mode(is_inference):
+        return function(*args, **kwargs)
 
 
 def _has_shape(shape: torch.Size, tensor: torch.Tensor) -> bool:

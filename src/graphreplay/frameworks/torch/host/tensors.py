@@ -39,7 +39,7 @@ class HostTensors(Framework):
         self._new_on_device = functools.partial(_new_on_device, parts, target)
         self._host, self._recorder = parts.request.host, parts.recorder
         self._cpu, self._placeholders = CpuTensors(parts), numbers.Placeholders(self._host, self._new_on_device)
-        self._transfers, self._handed_out = Transfers(self._host, parts.memory), set[int | None]()
+        self._transfers, self._handed_out = Transfers(self._host, self._cpu, parts.memory), set[int | None]()
         self.reads = Reads(parts, self._cpu, self._transfers, breaks, conditionals)
         self.ops_run: list[Any] = []
         self._views = IndexedViews(self._host, self._recorder)
@@ -121,7 +121,10 @@ class HostTensors(Framework):
         return value if position is None else HostValue(self._host, position)
 
     def _on_host(self, step: Step) -> Any:
-        result, position = self._cpu.run(step, self._with_values)
+        if step.op.name == "detach_" and not step.args[0].requires_grad:
+            result, position = step.args[0], 0  # A constructor ends with this, and in inference mode it is seen.
+        else:
+            result, position = self._cpu.run(step, self._with_values)
         if step.op.name == "_local_scalar_dense" and self.reads.wants_number:
             self.reads.position = position
         elif not (tensors_in([result]) or result is None):
@@ -178,7 +181,9 @@ class HostTensors(Framework):
         make = torch.from_numpy if type(data) is Array and not tensor.untyped_storage().resizable() else None
         make = make or functools.partial(torch.tensor, dtype=tensor.dtype, device="cpu")
         with private.untraced():
-            position = host.record(make, [data], can_fail=not tensor.is_floating_point())
+            position = host.record(
+                self._cpu.in_mode(make, tensor.is_inference()), [data], can_fail=not tensor.is_floating_point()
+            )
         if type(data) is Array:
             self._transfers.arrays[position] = data._example
         if self._parts.device.type == "cpu":

@@ -13,6 +13,7 @@ import torch
 
 from graphreplay.driver import device_memory, streams
 from graphreplay.frameworks.torch import private, private_settings
+from graphreplay.frameworks.torch.host.cpu import CpuTensors
 from graphreplay.frameworks.torch.memory import TensorMemory
 from graphreplay.frameworks.torch.private import CURRENT_DEVICE, current_raw_stream
 from graphreplay.frameworks.torch.tensors import on_storage
@@ -29,8 +30,8 @@ _NUMPY_DTYPES = (torch.float16, torch.float32, torch.float64, torch.int32, torch
 class Transfers:
     """Those of one capture."""
 
-    def __init__(self, host: HostRecorder, memory: TensorMemory) -> None:
-        self._host, self._memory, device = host, memory, memory.torch_device
+    def __init__(self, host: HostRecorder, cpu: CpuTensors, memory: TensorMemory) -> None:
+        self._host, self._cpu, self._memory, device = host, cpu, memory, memory.torch_device
         # The driver's default stream is that of the current device, which is part of the signature.
         self._is_direct = device.type == "cuda" and device.index == private.current_device()
         self._uploads: list[tuple[int, _Upload]] = []  # each with the position of its tensor on the host
@@ -48,12 +49,14 @@ class Transfers:
 
     def download(self, source: torch.Tensor, example: Any, origin: Origin) -> int:
         """`cpu()` or `item()`, as the example is a tensor or a number. The source has no gaps."""
-        is_tensor = torch.is_tensor(example)
-        if not (self._is_direct and 0 < source.nbytes <= _LARGEST_DOWNLOAD):
-            return self._host.read(torch.Tensor.cpu if is_tensor else torch.Tensor.item, source, example, origin)
-        download = _Download(source)
-        position = self._host.read(download.to_tensor if is_tensor else download.to_number, source, example, origin)
-        self._downloads.append((position, download))
+        download = _Download(source) if self._is_direct and 0 < source.nbytes <= _LARGEST_DOWNLOAD else None
+        if torch.is_tensor(example):
+            read = self._cpu.in_mode(download.to_tensor if download else torch.Tensor.cpu, example.is_inference())
+        else:
+            read = download.to_number if download else torch.Tensor.item
+        position = self._host.read(read, source, example, origin)
+        if download:
+            self._downloads.append((position, download))
         return position
 
     def finish(self, handed_out: Container[int | None]) -> None:
