@@ -58,7 +58,7 @@ class Reads:
         example = self._guess(tensor, options.get("dtype"), options.get("memory_format"))
         is_usual = example.dtype is tensor.dtype and not (options.get("non_blocking") or options.get("memory_format"))
         # It must block, since the plain call may have waited for it with a read that came later.
-        read = None if is_usual else functools.partial(step.overload, **options | {"non_blocking": False})
+        read: Any = None if is_usual else functools.partial(step.overload, **options | {"non_blocking": False})
         read = read and self._cpu.in_mode(read, example.is_inference())
         position = self._copy_aside(tensor, read, example, origin_here("host_read", "a copy to the CPU"), step)
         with private.untraced():
