@@ -130,6 +130,8 @@ def _fall_back(
     if substitute is not None:
         plain.report(reason)
         return substitute.plainly()
+    if engine.parts is not None and reason.kind == "changing_state" and (cache := engine.table.caches.get(key)):
+        engine.parts.changing_class = cache.probe.class_among(flat) if cache.probe else None
     can_test = key is not None and plain.skipping.is_routine and engine.options.key is None
     quick_test = engine.policy.quick_test_for(key, reason, engine.roles) if can_test else None
     return plain.fall_back(given, reason, len(flat.tokens), quick_test)

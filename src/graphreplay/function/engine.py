@@ -30,6 +30,8 @@ _Route = tuple[CacheEntry | None, Any]
 class GraphedParts(Protocol):
     """The modules that replay while the function falls back."""
 
+    changing_class: type | None  # of an argument of the function that keeps changing
+
     def release(self) -> None: ...
 
     def holdings(self) -> dict[int, int]: ...

@@ -31,6 +31,7 @@ _MOST_IDLE_CALLS, _IDLE_WITHOUT_MODULES = 64, 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 256, 16_384
 # What keeps changing, such as a growing cache, mostly reaches the inner modules too. Only a long run pays for a try.
 _ABOUT_CHANGES = ("changing_state", "changing_signature")
+_LONG_RUN = 1024  # calls of the function. Observing one level of modules costs about as much as 40.
 
 
 class _Pauses:
@@ -51,11 +52,9 @@ class _Pauses:
 
 def _router_inside(part: weakref.ref[Engine], outer: routing.Router | None) -> routing.Router | None:
     """For a part's own fallback."""
-    engine = part()
-    if engine is None or engine.stats.eager_calls > _MOST_IDLE_CALLS:  # as it is after its first pause
-        return outer
-    reason = engine.plain.last_reported
-    return None if reason is not None and reason.kind in _ABOUT_CHANGES else outer
+    reason = (engine := part()) and engine.plain.last_reported
+    is_early = isinstance(outer, _PartialCall) and outer.is_early
+    return None if is_early and reason and reason.kind in _ABOUT_CHANGES else outer
 
 
 class _Part(Held):
@@ -64,6 +63,7 @@ class _Part(Held):
         self.engine.plain.open_router = functools.partial(_router_inside, weakref.ref(self.engine))
         self._owner = weakref.ref(owner)
         self._pauses = _Pauses()
+        self._waits = False  # for a long run
         self.gains = 0  # its replays, and those of the parts inside it
         self._affordable = float(_SLOW_CALLS)
         super().__init__(module)
@@ -71,8 +71,9 @@ class _Part(Held):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         engine, call = self.engine, routing.current.router
         assert isinstance(call, _PartialCall)
-        if self._pauses.left > 0:
-            self._pauses.left -= 1
+        self._waits = call.is_early and (self._waits or call.passes_changes_on(args, kwargs))
+        if self._pauses.left > 0 or self._waits:
+            self._pauses.left -= self._pauses.left > 0
             try:
                 routing.current.router = None
                 return engine.function(*args, **kwargs)
@@ -109,8 +110,8 @@ class _Part(Held):
 class _PartialCall:
     """The router for one plain call of the whole function."""
 
-    def __init__(self, parts: "Parts", modules: routing.ModuleCalls, number: int) -> None:
-        self._parts, self._modules, self.number = parts, modules, number
+    def __init__(self, parts: "Parts", modules: routing.ModuleCalls, number: int, is_early: bool) -> None:
+        self._parts, self._modules, self.number, self.is_early = parts, modules, number, is_early
         self.replays = self.new_parts = 0
         self.met_modules = False
         self._chosen: _Part | None = None
@@ -125,6 +126,11 @@ class _PartialCall:
         self.met_modules = True
         self._chosen = self._parts.part_for(module, call, self)
         return self._chosen
+
+    def passes_changes_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a module with these arguments is likely to be given what keeps changing."""
+        changing = self._parts.changing_class
+        return changing is not None and any(type(x) is changing for x in (*args, *kwargs.values()))
 
     def close(self) -> None:
         self._parts.count(self)
@@ -143,6 +149,7 @@ class Parts:
         self._met: dict[int, tuple[weakref.ref[Any], int]] = {}  # each module, and the call that first met it
         self._modules: routing.ModuleCalls | None = None
         self._pauses, self._pool = _Pauses(), Pool()
+        self.changing_class: type | None = None
         self._least_age = 1  # in calls, for a module to become a part
 
     def open_router(self, outer: routing.Router | None) -> routing.Router | None:
@@ -152,7 +159,7 @@ class Parts:
         if phases.current().name or (modules := self._modules or frameworks.module_calls()) is None:
             return None
         self._modules, self._calls = modules, self._calls + 1
-        return _PartialCall(self, modules, self._calls)
+        return _PartialCall(self, modules, self._calls, self._stats.eager_calls < _LONG_RUN)
 
     def count(self, call: _PartialCall) -> None:
         self._stats.partial_calls += call.replays > 0

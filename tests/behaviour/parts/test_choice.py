@@ -180,7 +180,7 @@ class Remembering(nn.Module):
 @draws
 def test_a_parts_pause_runs_on_during_that_of_the_function(graphed, device, rand):
     fast = graphed(noisy(Remembering(device, rand(1, 4))))
-    for _ in range(350):
+    for _ in range(1500):
         fast(rand(1, 4))
     assert list(gr.report(fast).parts) == ["Remembering.inner"]
 
@@ -189,17 +189,49 @@ def test_a_parts_pause_runs_on_during_that_of_the_function(graphed, device, rand
 def test_a_part_whose_state_keeps_growing_gives_way_only_in_a_long_run(graphed, device, rand):
     steady, model = network(device), Remembering(device, rand(1, 4))
     fast = graphed(step := noisy(lambda x: model(steady(x))))
-    for _ in range(300):
+    for _ in range(1000):
         fast(rand(1, 4))
-    assert sum(each.observed_calls for each in part_engines(fast)) <= 10
+    assert sum(each.observed_calls for each in part_engines(fast)) <= 12
     assert list(gr.report(fast).parts) == ["Sequential"]
-    for _ in range(50):
+    for _ in range(500):
         fast(rand(1, 4))
     assert list(gr.report(fast).parts) == ["Sequential", "Remembering.inner"]
     x, past, state = rand(1, 4), model.past, random.getstate()
     got, model.past = fast(x), past
     random.setstate(state)
     assert_same(got, step(x))
+
+
+@pytest.mark.falls_back("changing_state")
+def test_a_module_that_is_given_the_growing_argument_is_tried_only_in_a_long_run(graphed, device, rand):
+    class Cache:
+        def __init__(self):
+            self.past = torch.zeros(1, 4, device=device)
+
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = network(device)
+
+        def forward(self, x, cache):
+            cache.past = torch.cat([cache.past, x])
+            return self.inner(x) + cache.past.mean()
+
+    def step(x, cache):
+        return model(steady(x), cache=cache)
+
+    def serve(requests):
+        for _ in range(requests):
+            ours, plain = Cache(), Cache()
+            for _ in range(50):
+                assert_same(fast(x := rand(1, 4), ours), step(x, plain))
+
+    steady, model, fast = network(device), Attending(), graphed(step)
+    serve(20)
+    assert [each.observed_calls for each in part_engines(fast) if each.stats.name == "Attending"] == [0]
+    assert list(gr.report(fast).parts) == ["Sequential"]
+    serve(2)
+    assert list(gr.report(fast).parts) == ["Sequential", "Attending.inner"]
 
 
 @draws

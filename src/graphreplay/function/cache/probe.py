@@ -35,6 +35,11 @@ class Probe:
         found = try_flatten([value], flat.roles)
         return () if found is None else (found.tokens, [_Identity(owner_of(each)) for each in found.states])
 
+    def class_among(self, flat: FlatArgs) -> type | None:
+        """That of the argument in which the value lies."""
+        is_argument = isinstance(self.start, int) and 0 <= self.start < len(flat.states)
+        return type(owner_of(flat.states[self.start])) if is_argument else None  # type: ignore[index]
+
 
 class _Identity:
     """A new object often gets the id of the one that it replaces."""
