@@ -166,7 +166,7 @@ def test_an_error_after_a_read_leaves_later_calls_right():
     for n in range(30):
         x = np.abs(array())
         if n in (15, 20):
-            with pytest.raises(ValueError, match="domain|positive"):
+            with pytest.raises(ValueError, match=r"domain|positive"):
                 fast(-x)
         assert_same(fast(x), function(x))
     assert counts(fast)[1] >= 8
@@ -346,7 +346,7 @@ def test_one_array_uploaded_twice_and_computed_arrays():
         return sum(parts).cpu().numpy()
 
     fast = gr.graphed(function)
-    for n in range(20):
+    for _ in range(20):
         state.mean += 1
         assert_same(fast(x := array(), y := array()), function(x, y))
     assert counts(fast)[1] >= 4
