@@ -10,6 +10,7 @@ import torch
 from graphreplay.backend import BlindSpot
 from graphreplay.frameworks.torch.padded_axes import PaddedAxes, axes_of
 from graphreplay.ir.program import Buffer, Kind, Op, Program, View, ops_of
+from graphreplay.passes.editing import written_by
 
 _PICKS = re.compile(r"(a|arg|amin|cum)?(max|min)|topk|sort|kthvalue|(adaptive_)?max_pool\dd(_with_indices)?")
 _ORDERINGS = ("lt", "le", "gt", "ge")
@@ -28,10 +29,6 @@ def blind_spots(
     return [*_unmasked_picks(ops, padded), *_shifted_ranges(ops, padded)]
 
 
-def _changed_by(op: Op) -> list[Buffer]:
-    return [*op.makes, *(view.buffer for view in op.writes)]
-
-
 def _unmasked_picks(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
     """A value may be masked if a second input has gone into it, or a boolean that is no threshold on real values."""
     inputs: defaultdict[Buffer, set[Buffer]] = defaultdict(set)
@@ -43,11 +40,11 @@ def _unmasked_picks(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
         booleans = {view.buffer for view in op.operands if view.dtype is torch.bool}
         compares = op.name in _ORDERINGS and sources and op.operands[0].dtype.is_floating_point
         if compares or (booleans and booleans <= thresholds):
-            thresholds.update(_changed_by(op))
+            thresholds.update(written_by(op))
         if len(sources) > 1 or buffers & masked or booleans - thresholds:
-            masked.update(_changed_by(op))
+            masked.update(written_by(op))
         elif sources:
-            inputs.update(dict.fromkeys(_changed_by(op), sources))
+            inputs.update(dict.fromkeys(written_by(op), sources))
             is_pick = _PICKS.fullmatch(op.name) and op.target.namespace == "aten"
             if is_pick and (values := op.operands[0]).dtype.is_floating_point:
                 names = (name for axis in axes_of(op, len(values.shape)) for name in padded.of(values, axis))
@@ -73,7 +70,7 @@ def _shifted_ranges(ops: list[Op], padded: PaddedAxes) -> Iterator[BlindSpot]:
                     axes = [at for at in range(-len(run.shape), 0) if _is_constant_along(offset, at)]
                     shifted.update(BlindSpot(name, _SHIFTED, op.source) for at in axes for name in padded.of(run, at))
         given = {kind for view in op.reads for kind in kinds_in(view)}
-        for buffer in _changed_by(op):
+        for buffer in written_by(op):
             kinds[buffer], spots[buffer] = given, shifted if _UNBOUNDED.fullmatch(op.name) else set()
 
 

@@ -8,6 +8,7 @@ import torch
 
 from graphreplay.frameworks.torch.ops import op_of
 from graphreplay.ir.program import Buffer, Kind, Op, View, leaves
+from graphreplay.passes.editing import written_by
 
 # Besides the pointwise ops, these keep each axis of their operands in its place.
 _KEEP_AXES = re.compile(
@@ -68,7 +69,7 @@ class PaddedAxes:
         return sorted(_names(self._all_of(view)[axis]) & self._bucket.keys())
 
     def note(self, op: Op) -> None:
-        changed = {*op.makes, *(each.buffer for each in op.writes)}
+        changed = written_by(op)
         views = (each for each in leaves(op.results) if isinstance(each, View))
         results = [each for each in views if each.buffer in changed and 0 not in each.shape]
         operands = {each: self._all_of(each) for each in op.reads} if results else {}
