@@ -2,6 +2,7 @@
 
 import math
 import operator
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from graphreplay.tuning import TUNING
 _RATIO = 1.2
 # For the estimate: few plain calls issue their kernels faster.
 _SECONDS_PER_LAUNCH = 3e-6
-_CALLS_OF_EACH = 4
+_LEAST_CALLS, _MOST_CALLS = 4, 12  # of each kind
+# On a shared GPU both kinds of call mostly wait for their turn, so a loss counts only beyond this many spreads.
+_SPREADS = 3
 
 
 def _loses(graphed: float, plain: float) -> bool:
@@ -53,12 +56,17 @@ class SpeedCheck:
 
     @property
     def is_cleared(self) -> bool:
+        if len(self._plain) >= _MOST_CALLS:
+            return self.verdict is None
         # The first plain call after a capture refills the allocator's cache.
         return len(self._plain) > 1 and not self._loses(min(self._replayed), min(self._plain))
 
     @property
     def verdict(self) -> str | None:
-        if len(self._plain) < _CALLS_OF_EACH or self.is_cleared:
+        if len(self._plain) < _LEAST_CALLS:
             return None
-        replayed, plain = min(self._replayed) * 1e6, min(self._plain) * 1e6
-        return f"a replay takes {replayed:,.0f} microseconds, and a plain call {plain:,.0f}"
+        replayed, plain = min(self._replayed), min(self._plain)
+        spread = max(statistics.median(times) - min(times) for times in (self._replayed, self._plain))
+        if not self._loses(replayed - _SPREADS * spread, plain):
+            return None
+        return f"a replay takes {replayed * 1e6:,.0f} microseconds, and a plain call {plain * 1e6:,.0f}"
